@@ -1,0 +1,177 @@
+"""The Operator base class: what every operator defines, and what is derived from that."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Protocol, Self, dataclass_transform
+
+import numpy as np
+
+from recaffe.operators.arguments import convert_arguments
+from recaffe.operators.signature import Signature, by_name
+from recaffe.operators.spec import FLOAT16, FLOAT32, Array, Spec, require
+from recaffe.proto import OperatorError
+
+# Stands for a tensor while operators are being emitted. Only the emitter knows what it is.
+Handle = Any
+
+
+class Emitter(Protocol):
+    """Where gradient and decomposition rules put their operators: a NetDef, a graph or a tape."""
+
+    def emit(self, op: "Operator", *inputs: Handle, outputs: int = 1) -> Sequence[Handle]: ...
+
+    def __call__(self, op: "Operator", *inputs: Handle) -> Handle:
+        """Emit an operator that has one output."""
+        return self.emit(op, *inputs)[0]
+
+
+@dataclass(frozen=True)
+class Backward:
+    """One use of an operator, as its gradient rule sees it. A gradient that nothing gives is None."""
+
+    emitter: Emitter
+    inputs: Sequence[Handle]
+    outputs: Sequence[Handle]
+    output_grads: Sequence[Handle | None]
+
+    @property
+    def dy(self) -> Handle:
+        require(self.output_grads[0] is not None, "only its first output can be differentiated")
+        return self.output_grads[0]
+
+    def __call__(self, op: "Operator", *inputs: Handle) -> Handle:
+        return self.emitter(op, *inputs)
+
+
+@dataclass_transform(kw_only_default=True, frozen_default=True)
+class Operator:
+    """What an operator means. A subclass's annotated fields are its NetDef arguments.
+
+    A subclass defines `infer` and `reference`, and registers with `@operator`.
+    """
+
+    type_name: ClassVar[str]
+    ports: ClassVar[str]
+    # The element types that its inputs may share: "float", "number" or "any".
+    types: ClassVar[str] = "float"
+    # The class of its XGradient operator, if `@operator` made one.
+    gradient_type: ClassVar[Any] = None
+    # Cheap enough to be part of preparing weights, so it may run once when its inputs are constant.
+    foldable: ClassVar[bool] = False
+
+    def __init_subclass__(cls) -> None:
+        dataclass(frozen=True, kw_only=True, eq=False)(cls)
+
+    def __post_init__(self) -> None:
+        """Check the arguments."""
+
+    @classmethod
+    def from_arguments(cls, arguments: Mapping[str, Any], outputs: int = 1) -> Self:
+        """The operator for a NetDef's arguments and number of outputs."""
+        return cls(**convert_arguments(cls, cls.type_name, arguments))
+
+    def arguments(self) -> dict[str, Any]:
+        """The arguments that differ from their defaults."""
+        fields: Any = dataclasses.fields(self)  # type: ignore[arg-type]
+        values = ((field, getattr(self, field.name)) for field in fields)
+        return {f.name: value for f, value in values if isinstance(value, np.ndarray) or value != f.default}
+
+    def replace(self, **arguments: Any) -> Self:
+        return dataclasses.replace(self, **arguments)  # type: ignore[type-var]
+
+    @property
+    def signature(self) -> Signature:
+        return Signature.parse(self.ports)
+
+    @property
+    def random(self) -> bool:
+        """Whether `reference` takes a generator as `rng`. Such an operator runs exactly once per run."""
+        return False
+
+    def written(self, outputs: int) -> int:
+        """How many of the outputs that a net names are written."""
+        return outputs
+
+    def infer(self, *inputs: Any, **_: Any) -> Spec | tuple[Spec, ...]:
+        """Check the inputs' specs and give those of all outputs, optional ones too."""
+        raise NotImplementedError
+
+    def reference(self, *inputs: Any, **_: Any) -> Array | tuple[Array, ...]:
+        """The outputs, in NumPy. The caller casts and reshapes them to what `infer` gave."""
+        raise NotImplementedError
+
+    def flops(self, inputs: Sequence[Spec], outputs: Sequence[Spec]) -> int:
+        """Nominal arithmetic, for benchmark figures and for choosing an engine."""
+        return max((spec.size for spec in (*inputs, *outputs)), default=0)
+
+    def is_identity(self, *inputs: Spec | None) -> bool:
+        """Whether the first output is certain to equal the first input. An unknown spec is None."""
+        return False
+
+    def decompose(self, g: Emitter, *inputs: Any, **_: Any) -> Sequence[Handle] | None:
+        """Emit primitive operators that give the same outputs. None if there is no such rule."""
+        return None
+
+    def gradient(self, g: Backward) -> Sequence[Handle | None]:
+        """Emit the operators that give each input's gradient. By default that is its XGradient."""
+        if self.gradient_type is None:
+            raise OperatorError("it has no gradient")
+        return list(self.gradient_type(forward=self).emit_for(g))
+
+    def gradient_ports(self) -> str:
+        """The signature of its XGradient, where the arguments change that."""
+        return str(self.gradient_type.ports)
+
+    def recover_inputs(self, given: Mapping[str, Spec]) -> dict[str, Spec]:
+        """Specs for the inputs that its XGradient is not given, from those that it is."""
+        return {} if "x" in given else {"x": given["dy"].like()}
+
+    def backward(self, *inputs: Any, **given: Any) -> Array | tuple[Array | None, ...]:
+        """XGradient in NumPy: it takes tensors by port name, and gives a gradient for each input."""
+        raise NotImplementedError
+
+    # The gradient of `backward`. It takes the gradients of backward's results, by input name, and
+    # backward's own tensors, and gives gradients for those tensors by name; any left out are zero.
+    # Without it, second gradients come from `decompose`.
+    second: ClassVar[Callable[..., dict[str, Array]] | None] = None
+
+    def output_specs(self, inputs: Sequence[Spec]) -> tuple[Spec, ...]:
+        """`infer`, with the inputs' types checked."""
+        self.signature.check_types(inputs, self.types)
+        specs = as_tuple(self.infer(*inputs))
+        for spec in specs:
+            require(min(spec.shape, default=0) >= 0, f"the output would have shape {spec.shape}")
+        return specs
+
+    def __call__(self, *inputs: Array, rng: np.random.RandomState | None = None) -> tuple[Array, ...]:
+        """Check the inputs and run the reference."""
+        return self.compute(inputs, self.output_specs([Spec.of(x) for x in inputs]), rng)
+
+    def compute(
+        self, inputs: Sequence[Array], specs: Sequence[Spec], rng: np.random.RandomState | None = None
+    ) -> tuple[Array, ...]:
+        """Run the reference on inputs that are already checked. An output may be a view of one."""
+        if specs and all(spec.data is not None or not spec.size for spec in specs):
+            return tuple(np.empty(s.shape, s.dtype) if s.data is None else s.data for s in specs)
+        inputs = [x.astype(FLOAT32) if x.dtype == FLOAT16 else x for x in inputs]
+        extra = {"rng": rng or np.random.RandomState()} if self.random else {}
+        with np.errstate(all="ignore"):
+            outputs = as_tuple(self.reference(*inputs, **extra))
+            return tuple(np.asarray(y).astype(s.dtype, copy=False).reshape(s.shape) for y, s in zip(outputs, specs))
+
+
+class Linear(Operator):
+    """An operator whose first output is linear in its first input, the only one with a gradient."""
+
+    def second(self, v: Mapping[str, Array], given: Mapping[str, Array]) -> dict[str, Array]:
+        others = [given[port.name] for port in self.signature.inputs[1:] if port.name in given]
+        return {"dy": self(v["x"], *others)[0]}
+
+
+def as_tuple(result: Any) -> tuple[Any, ...]:
+    return result if isinstance(result, tuple) else (result,)
+
+
+def named_tensors(op: Operator, inputs: Sequence[Any], outputs: Sequence[Any]) -> dict[str, Any]:
+    return by_name(op.signature.inputs, inputs) | by_name(op.signature.outputs, outputs)

@@ -1,0 +1,212 @@
+"""Operators that make tensors from their arguments or from random numbers."""
+
+import math
+from collections.abc import Sequence
+from typing import ClassVar
+
+import numpy as np
+
+from recaffe.operators.base import Backward, Handle, Operator
+from recaffe.operators.registry import operator, table_row
+from recaffe.operators.spec import BOOL, FLOAT32, FLOAT64, INT32, INT64, Array, DType, Shape, Spec, require
+from recaffe.operators.unary import element_type
+
+Generator = np.random.RandomState
+
+
+class Fill(Operator):
+    """The shape is `shape`; or the input's shape, or with `input_as_shape` its values, then `extra_shape`."""
+
+    foldable = True
+    default_type: ClassVar[DType] = FLOAT32
+
+    shape: tuple[int, ...] = ()
+    extra_shape: tuple[int, ...] = ()
+    input_as_shape: bool = False
+    dtype: int | str | None = None
+
+    @property
+    def element(self) -> DType:
+        return self.default_type if self.dtype is None else element_type(self.dtype)
+
+    def infer(self, like: Spec | None = None, *settings: Spec) -> Spec:
+        require(all(setting.size == 1 for setting in settings), "inputs after the first must hold one value")
+        if like is None:
+            require(not self.extra_shape and not self.input_as_shape, "extra_shape and input_as_shape need an input")
+            return Spec(self.shape, self.element)
+        require(not self.shape, "takes a `shape` argument or an input, not both")
+        is_shape = like.ndim == 1 and like.dtype.kind in "iu"
+        require(is_shape or not self.input_as_shape, f"input_as_shape needs a vector of integers, got {like}")
+        return Spec((*(like.values() if self.input_as_shape else like.shape), *self.extra_shape), self.element)
+
+    def output_shape(self, *inputs: Array | None) -> Shape:
+        return self.infer(*(Spec.of(x) for x in inputs if x is not None)).shape
+
+    def gradient(self, g: Backward) -> Sequence[None]:
+        return [None]
+
+
+@operator("like:any? value:any? -> y")
+class ConstantFill(Fill):
+    """Fill with `value`. Without `dtype`, a float gives float32 and an integer int64."""
+
+    value: int | float | bytes | None = None
+
+    @property
+    def element(self) -> DType:
+        return INT64 if self.dtype is None and isinstance(self.value, int) else super().element
+
+    def infer(self, like: Spec | None = None, *settings: Spec) -> Spec:
+        strings = self.element.kind == "O"
+        require(self.value is None or isinstance(self.value, bytes) == strings, f"value is no {self.element}")
+        require(all((s.dtype.kind == "O") == strings for s in settings), f"the value input is no {self.element}")
+        return super().infer(like, *settings)
+
+    def reference(self, like: Array | None = None, value: Array | None = None) -> Array:
+        given = self.value if value is None else value.item()
+        default = b"" if self.element.kind == "O" else 0
+        return np.full(self.output_shape(like), np.asarray(given or default).astype(self.element), self.element)
+
+
+@operator("like:any? -> y")
+class GivenTensorFill(Fill):
+    """Fill with the listed `values`."""
+
+    values: Array | None = None
+
+    def infer(self, like: Spec | None = None, *settings: Spec) -> Spec:
+        spec, values = super().infer(like), self.reference()
+        require(values.size == spec.size, f"has {values.size} values for shape {spec.shape}")
+        require(not values.size or (values.dtype.kind == "O") == (spec.dtype.kind == "O"), f"values are no {spec.dtype}")
+        return spec
+
+    def reference(self, like: Array | None = None) -> Array:
+        return np.empty(0) if self.values is None else self.values
+
+
+for _name, _type in dict(Double=FLOAT64, Int=INT32, Int16=np.dtype("i2"), Int64=INT64, Bool=BOOL, String=np.dtype("O")).items():
+    _doc = f"Fill with the listed `values`, as {_name.lower()}s."
+    operator("like:any? -> y")(table_row(f"GivenTensor{_name}Fill", GivenTensorFill, _doc, default_type=_type))
+
+
+@operator("like:any? -> y")
+class RangeFill(Fill):
+    """Fill with 0, 1, 2 and so on."""
+
+    def reference(self, like: Array | None = None) -> Array:
+        return np.arange(math.prod(self.output_shape(like)))
+
+
+class RandomFill(Fill):
+    @property
+    def random(self) -> bool:
+        return True
+
+
+@operator("like:any? min:number? max:number? -> y")
+class UniformFill(RandomFill):
+    """Draw from [min, max). Bounds given as inputs with min above max give no rows."""
+
+    min: float = 0.0
+    max: float = 1.0
+
+    def infer(self, like: Spec | None = None, *settings: Spec) -> Spec:
+        spec = super().infer(like, *settings)
+        require(len(settings) != 1, "takes both min and max as inputs, or neither")
+        require(settings or self.min <= self.max, f"min {self.min} is above max {self.max}")
+        if settings and settings[0].values() > settings[1].values():
+            return spec.like((0, *spec.shape[1:]))
+        return spec
+
+    def reference(self, *inputs: Array, rng: Generator) -> Array:
+        low, high = (bound.item() for bound in inputs[1:]) if inputs[1:] else (self.min, self.max)
+        return self.draw(rng, self.output_shape(*inputs), low, high)
+
+    def draw(self, rng: Generator, shape: Shape, low: float, high: float) -> Array:
+        return low + (high - low) * unit_uniform(rng, shape)
+
+
+@operator("like:any? min:int? max:int? -> y")
+class UniformIntFill(UniformFill):
+    """Draw integers from min to max, both included."""
+
+    default_type = INT32
+
+    min: int = 0
+    max: int = 1
+
+    def draw(self, rng: Generator, shape: Shape, low: float, high: float) -> Array:
+        return rng.randint(int(low), int(high) + 1, shape, INT64)
+
+
+@operator("like:any? -> y")
+class GaussianFill(RandomFill):
+    """Draw from a normal distribution."""
+
+    mean: float = 0.0
+    std: float = 1.0
+
+    def reference(self, like: Array | None = None, *, rng: Generator) -> Array:
+        return self.mean + self.std * np.asarray(rng.standard_normal(self.output_shape(like)))
+
+
+@operator("like:any? -> y")
+class XavierFill(RandomFill):
+    """Draw uniformly with variance 1 / fan-in, the size of all axes but the first."""
+
+    def reference(self, like: Array | None = None, *, rng: Generator) -> Array:
+        shape = self.output_shape(like)
+        return (2 * unit_uniform(rng, shape) - 1) * math.sqrt(3 / math.prod(shape[1:]))
+
+
+@operator("like:any? -> y")
+class MSRAFill(RandomFill):
+    """Draw normally with variance 2 / fan-out, the size of all axes but the second."""
+
+    def reference(self, like: Array | None = None, *, rng: Generator) -> Array:
+        shape = self.output_shape(like)
+        return np.asarray(rng.standard_normal(shape)) * math.sqrt(2 / math.prod(shape[:1] + shape[2:]))
+
+
+@operator("x -> y mask?", gradient="dy mask:bool? -> dx", gradient_name="DropoutGrad")
+class Dropout(Operator):
+    """Zero a share `ratio` of the values and scale up the rest. With `is_test`, y is x and mask is unwritten."""
+
+    ratio: float = 0.5
+    is_test: bool = False
+
+    def __post_init__(self) -> None:
+        require(0 <= self.ratio < 1, f"ratio must be in [0, 1), got {self.ratio}")
+
+    @property
+    def random(self) -> bool:
+        return not self.is_test
+
+    def written(self, outputs: int) -> int:
+        return 1 if self.is_test else outputs
+
+    def is_identity(self, *inputs: Spec | None) -> bool:
+        return self.is_test
+
+    def infer(self, x: Spec) -> tuple[Spec, Spec]:
+        return x.like(), Spec(x.shape, BOOL)
+
+    def reference(self, x: Array, rng: Generator | None = None) -> tuple[Array, ...]:
+        if rng is None:
+            return (x,)
+        mask = unit_uniform(rng, x.shape) >= self.ratio
+        return self.backward(x, mask), mask
+
+    def gradient(self, g: Backward) -> Sequence[Handle | None]:
+        require(self.is_test or len(g.outputs) == 2, "its gradient needs the mask as a second output")
+        return [g.dy] if self.is_test else super().gradient(g)
+
+    def backward(self, dy: Array, mask: Array | None = None) -> Array:
+        require(self.is_test or mask is not None, "needs the mask")
+        return dy if self.is_test else dy * mask / dy.dtype.type(1 - self.ratio)
+
+
+def unit_uniform(rng: Generator, shape: Shape) -> Array:
+    """Values in [0, 1): the low 24 bits of each draw, so that a seed gives what it gave in Caffe2."""
+    bits = rng.randint(0, 1 << 32, shape, np.uint32)
+    return np.asarray((bits & 0xFFFFFF).astype(FLOAT32) / np.float32(1 << 24))

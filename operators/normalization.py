@@ -1,0 +1,350 @@
+"""Normalization, and the per-channel scaling that it comes down to at test time."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from recaffe.operators.base import Emitter, Handle, Operator
+from recaffe.operators.binary import Add, Div, Mul, Sub
+from recaffe.operators.layout import Ordered, along_channels, other_than_channels
+from recaffe.operators.registry import operator, operator_type
+from recaffe.operators.shapes import NCHW2NHWC, NHWC2NCHW, Concat, Flatten, Reshape, ShapeOf, StopGradient
+from recaffe.operators.spec import FLOAT64, Array, Shape, Spec, as_matrix, canonical_axis, require, wide
+from recaffe.operators.unary import Exp, Pow, Rsqrt, Scale, Sqr, Sqrt
+
+
+def standardize(x: Array, axes: Shape, epsilon: float) -> tuple[Array, Array, Array]:
+    """x with zero mean and unit variance over `axes`, its mean, and 1 / sqrt(variance + epsilon)."""
+    x, count = wide(x), max(1, math.prod(x.shape[axis] for axis in axes))
+    mean = x.sum(axes, keepdims=True) / count
+    centred = x - mean
+    rstd = 1 / np.sqrt((centred * centred).sum(axes, keepdims=True) / count + epsilon)
+    return centred * rstd, mean, rstd
+
+
+def standardize_backward(unit: Array, rstd: Array, dunit: Array, axes: Shape) -> Array:
+    """The gradient of `standardize`'s first result, `unit`, carried back to x."""
+    count = max(1, math.prod(unit.shape[axis] for axis in axes))
+    drift = wide(dunit).sum(axes, keepdims=True) + unit * (dunit * unit).sum(axes, keepdims=True)
+    return np.asarray(rstd * (dunit - drift / count))
+
+
+# The rules use only operators that Caffe2 has, and need neither the rank nor the type of their inputs.
+
+
+def _reduce_back(g: Emitter, kind: str, x: Handle, axes: int = 1) -> Handle:
+    return g(operator_type(f"ReduceBack{kind}").from_arguments({"num_reduce_dim": axes}), x)
+
+
+def _plus_epsilon(g: Emitter, x: Handle, epsilon: float) -> Handle:
+    ones = g(Pow(exponent=0.0), g(StopGradient(), x))  # unlike a fill, this follows x's type
+    return g(Add(), x, g(Scale(scale=epsilon), ones))
+
+
+def _moments_rule(g: Emitter, x: Handle, epsilon: float, axes: int = 1) -> tuple[Handle, Handle, Handle]:
+    """x less its mean over the last `axes` axes, that mean, and the variance plus epsilon."""
+    mean = _reduce_back(g, "Mean", x, axes)
+    centred = g(Sub(broadcast=True, axis=0), x, mean)
+    return centred, mean, _plus_epsilon(g, _reduce_back(g, "Mean", g(Sqr(), centred), axes), epsilon)
+
+
+def _reshaped(g: Emitter, x: Handle, shape: Shape | Handle) -> Sequence[Handle]:
+    """x in a shape that is given as a tuple or as a tensor, and its old shape."""
+    if isinstance(shape, tuple):
+        return g.emit(Reshape(shape=shape), x, outputs=2)
+    return g.emit(Reshape(), x, shape, outputs=2)
+
+
+class ChannelOperator(Ordered):
+    """An operator that ends by scaling and shifting each channel."""
+
+    def affine(self, x: Array, scale: Array, bias: Array) -> Array:
+        """x is channels-first; the result is in this operator's order."""
+        return self.from_nchw(x * along_channels(scale, x.ndim) + along_channels(bias, x.ndim))
+
+    def affine_rule(self, g: Emitter, x: Handle, scale: Handle, bias: Handle, order: str) -> Handle:
+        axis = 1 if order == "NCHW" else -1
+        return g(Add(broadcast=True, axis=axis), g(Mul(broadcast=True, axis=axis), x, scale), bias)
+
+
+@operator("x scale bias -> y", gradient="dy x scale -> dx dscale dbias")
+class AffineChannel(ChannelOperator):
+    """Scale and shift each channel."""
+
+    is_learnable: bool = False
+
+    def infer(self, x: Spec, scale: Spec, bias: Spec) -> Spec:
+        self.require_per_channel(x, scale=scale, bias=bias)
+        return x.like()
+
+    def reference(self, x: Array, scale: Array, bias: Array) -> Array:
+        return self.affine(self.to_nchw(x), scale, bias)
+
+    def gradient_ports(self) -> str:
+        return super().gradient_ports() if self.is_learnable else "dy scale -> dx"
+
+    def recover_inputs(self, given: Mapping[str, Spec]) -> dict[str, Spec]:
+        return super().recover_inputs(given) | {"bias": given["scale"].like()}
+
+    def backward(self, x: Array, scale: Array, dy: Array) -> tuple[Array, ...]:
+        x, dy, axes = self.to_nchw(x), self.to_nchw(dy), other_than_channels(x)
+        return self.from_nchw(dy * along_channels(scale, x.ndim)), (dy * x).sum(axes, FLOAT64), dy.sum(axes, FLOAT64)
+
+
+class GroupedNorm(ChannelOperator):
+    """Normalizes groups of channels within each sample. The gradient works its statistics out afresh."""
+
+    epsilon: float = 1e-5
+
+    def __post_init__(self) -> None:
+        require(self.epsilon >= 0, f"epsilon cannot be negative, got {self.epsilon}")
+
+    def groups(self, channels: int) -> int:
+        raise NotImplementedError
+
+    def infer(self, x: Spec, scale: Spec, bias: Spec) -> tuple[Spec, ...]:
+        self.require_per_channel(x, scale=scale, bias=bias)
+        batch, channels, _ = self.split(x)
+        statistics = x.like((batch, self.groups(channels)))
+        return x.like(), statistics, statistics
+
+    def flops(self, inputs: Sequence[Spec], outputs: Sequence[Spec]) -> int:
+        return 5 * inputs[0].size
+
+    def reference(self, x: Array, scale: Array, bias: Array) -> tuple[Array, ...]:
+        x = self.to_nchw(x)
+        unit, mean, rstd = standardize(self._grouped(x), (2,), self.epsilon)
+        return self.affine(unit.reshape(x.shape), scale, bias), mean, rstd
+
+    def backward(self, x: Array, scale: Array, dy: Array) -> tuple[Array, ...]:
+        x, dy, axes = self.to_nchw(x), self.to_nchw(wide(dy)), other_than_channels(x)
+        unit, _, rstd = standardize(self._grouped(x), (2,), self.epsilon)
+        dx = standardize_backward(unit, rstd, self._grouped(dy * along_channels(scale, x.ndim)), (2,))
+        return self.from_nchw(dx.reshape(x.shape)), (dy * unit.reshape(x.shape)).sum(axes), dy.sum(axes)
+
+    def rule(self, g: Emitter, x: Handle, scale: Handle, bias: Handle, groups: int) -> Sequence[Handle]:
+        """`groups` is a size for Reshape, so 0 keeps the channels apart."""
+        x = x if self.order == "NCHW" else g(NHWC2NCHW(), x)
+        grouped, shape = _reshaped(g, x, (0, groups, -1))
+        centred, mean, variance = _moments_rule(g, grouped, self.epsilon)
+        rstd = g(Rsqrt(), variance)
+        unit = _reshaped(g, g(Mul(broadcast=True, axis=0), centred, rstd), shape)[0]
+        y = self.affine_rule(g, unit, scale, bias, "NCHW")
+        return y if self.order == "NCHW" else g(NCHW2NHWC(), y), mean, rstd
+
+    def _grouped(self, x: Array) -> Array:
+        groups = self.groups(x.shape[1])
+        return x.reshape(len(x), groups, math.prod(x.shape[1:]) // max(groups, 1))
+
+
+@operator("x scale bias -> y mean? rstd?", gradient="x scale bias dy mean? rstd? -> dx dscale dbias")
+class InstanceNorm(GroupedNorm):
+    """Normalize each channel of each sample, then scale and shift it. rstd is 1 / sqrt(variance + epsilon)."""
+
+    def groups(self, channels: int) -> int:
+        return channels
+
+    def decompose(self, g: Emitter, x: Handle, scale: Handle, bias: Handle) -> Sequence[Handle]:
+        return self.rule(g, x, scale, bias, 0)
+
+
+@operator("x scale bias -> y mean? rstd?", gradient="dy x scale bias mean rstd -> dx dscale dbias")
+class GroupNorm(GroupedNorm):
+    """Normalize each of `group` groups of channels in each sample, then scale and shift each channel."""
+
+    group: int = 32
+
+    def groups(self, channels: int) -> int:
+        require(self.group >= 1 and channels % self.group == 0, f"{channels} channels do not make {self.group} groups")
+        return self.group
+
+    def decompose(self, g: Emitter, x: Handle, scale: Handle, bias: Handle) -> Sequence[Handle]:
+        return self.rule(g, x, scale, bias, self.group)
+
+
+@operator("x scale? bias? -> y mean? std?", gradient="dy y mean std x scale -> dx dscale dbias")
+class LayerNorm(Operator):
+    """Normalize over the axes from `axis` on; with `elementwise_affine`, scale and shift each position."""
+
+    axis: int = 1
+    epsilon: float = 1e-5
+    elementwise_affine: bool = False
+
+    def infer(self, x: Spec, *affine: Spec) -> tuple[Spec, ...]:
+        axis = canonical_axis(self.axis, x.ndim)
+        width = as_matrix(x.shape, axis)[1]
+        require(len(affine) == 2 * self.elementwise_affine, "scale and bias go together with elementwise_affine")
+        require(all(part.size == width for part in affine), f"scale and bias need {width} values each")
+        statistics = x.like((*x.shape[:axis], 1))
+        return x.like(), statistics, statistics
+
+    def flops(self, inputs: Sequence[Spec], outputs: Sequence[Spec]) -> int:
+        return 5 * outputs[0].size
+
+    def reference(self, x: Array, *affine: Array) -> tuple[Array, ...]:
+        unit, mean, rstd = standardize(x.reshape(as_matrix(x.shape, self.axis)), (1,), self.epsilon)
+        return unit * affine[0].ravel() + affine[1].ravel() if affine else unit, mean, 1 / rstd
+
+    def gradient_ports(self) -> str:
+        return super().gradient_ports() if self.elementwise_affine else "dy y mean std x -> dx"
+
+    def recover_inputs(self, given: Mapping[str, Spec]) -> dict[str, Spec]:
+        return {"bias": given["scale"].like()} if "scale" in given else {}
+
+    def backward(self, x: Array, dy: Array, scale: Array | None = None) -> tuple[Array, ...]:
+        shape = as_matrix(x.shape, self.axis)
+        (unit, _, rstd), dy = standardize(x.reshape(shape), (1,), self.epsilon), wide(dy).reshape(shape)
+        dx = standardize_backward(unit, rstd, dy if scale is None else dy * scale.ravel(), (1,))
+        return dx, (dy * unit).sum(0), dy.sum(0)
+
+    def decompose(self, g: Emitter, x: Handle, *affine: Handle) -> Sequence[Handle]:
+        # A negative axis counts the axes to reduce; a positive one says where to flatten them into one.
+        rows, shape = (x, None) if self.axis < 0 else _reshaped(g, x, (*[0] * self.axis, -1))
+        centred, mean, variance = _moments_rule(g, rows, self.epsilon, max(1, -self.axis))
+        std = g(Sqrt(), variance)
+        y = g(Div(broadcast=True, axis=0), centred, std)
+        if affine:
+            y, full = g(Flatten(axis=self.axis), y), g(ShapeOf(), x)
+            scale, bias = (_reshaped(g, part, (-1,))[0] for part in affine)
+            y, shape = g(Add(), g(Mul(), y, scale), bias), full
+        columns = [g.emit(Concat(axis=-1, add_axis=True), part, outputs=2)[0] for part in (mean, std)]
+        return y if shape is None else _reshaped(g, y, shape)[0], *columns
+
+
+@operator(
+    "x scale bias mean var -> y new_mean? new_var? batch_mean? batch_rstd?",
+    gradient="x scale dy batch_mean batch_rstd -> dx dscale dbias",
+)
+class SpatialBN(ChannelOperator):
+    """Batch normalization. With `is_test` it uses mean and var; otherwise it measures the batch and updates them."""
+
+    is_test: bool = False
+    epsilon: float = 1e-5
+    momentum: float = 0.9
+
+    def infer(self, x: Spec, scale: Spec, bias: Spec, mean: Spec, var: Spec) -> tuple[Spec, ...]:
+        self.require_per_channel(x, scale=scale, bias=bias, mean=mean, var=var)
+        return (x.like(),) if self.is_test else (x.like(), *[mean.like()] * 4)
+
+    def written(self, outputs: int) -> int:
+        return 1 if self.is_test else outputs
+
+    def flops(self, inputs: Sequence[Spec], outputs: Sequence[Spec]) -> int:
+        return (2 if self.is_test else 5) * inputs[0].size
+
+    def as_affine(self, scale: Array, bias: Array, mean: Array, var: Array) -> tuple[Array, Array]:
+        """The scale and bias of the AffineChannel that this is at test time."""
+        gain = scale.ravel() / np.sqrt(wide(var.ravel()) + self.epsilon)
+        return gain.astype(scale.dtype), (bias.ravel() - mean.ravel() * gain).astype(scale.dtype)
+
+    def reference(self, x: Array, scale: Array, bias: Array, mean: Array, var: Array) -> tuple[Array, ...]:
+        x = self.to_nchw(x)
+        if self.is_test:
+            return (self.affine(x, *self.as_affine(scale, bias, mean, var)),)
+        unit, *statistics = standardize(x, other_than_channels(x), self.epsilon)
+        batch_mean, rstd = (part.reshape(mean.shape) for part in statistics)
+        count, share = x.size // x.shape[1], (1 - self.momentum) * bool(x.size)
+        unbiased = (1 / rstd**2 - self.epsilon) * count / max(count - 1, 1)
+        new_var = var + share * (unbiased.reshape(var.shape) - var)
+        return self.affine(unit, scale, bias), mean + share * (batch_mean - mean), new_var, batch_mean, rstd
+
+    def gradient_ports(self) -> str:
+        return "x scale dy mean var -> dx dscale dbias" if self.is_test else super().gradient_ports()
+
+    def recover_inputs(self, given: Mapping[str, Spec]) -> dict[str, Spec]:
+        return {name: given["scale"].like() for name in ("bias", "mean", "var") if name not in given}
+
+    def backward(self, x: Array, scale: Array, dy: Array, mean: Array, var: Array) -> tuple[Array, ...]:
+        x, dy, axes = self.to_nchw(x), self.to_nchw(wide(dy)), other_than_channels(x)
+        dunit = dy * along_channels(scale, x.ndim)
+        if self.is_test:
+            rstd = 1 / np.sqrt(along_channels(wide(var), x.ndim) + self.epsilon)
+            unit, dx = (x - along_channels(mean, x.ndim)) * rstd, dunit * rstd
+        else:
+            unit, _, rstd = standardize(x, axes, self.epsilon)
+            dx = standardize_backward(unit, rstd, dunit, axes)
+        return self.from_nchw(dx), (dy * unit).sum(axes), dy.sum(axes)
+
+    def decompose(self, g: Emitter, x: Handle, *parameters: Handle) -> Sequence[Handle] | None:
+        if not self.is_test:
+            return None
+        scale, bias, mean, var = parameters
+        mean, var = g(StopGradient(), mean), g(StopGradient(), var)
+        gain = g(Mul(), scale, g(Rsqrt(), _plus_epsilon(g, var, self.epsilon)))
+        return [self.affine_rule(g, x, gain, g(Sub(), bias, g(Mul(), mean, gain)), self.order)]
+
+
+@operator("x -> y scale?", gradient="x y dy -> dx")
+class LRN(Ordered):
+    """Divide by (bias + alpha * the mean square of `size` neighbouring channels) to the power beta."""
+
+    size: int = 0
+    alpha: float = 0.0
+    beta: float = 0.0
+    bias: float = 1.0
+
+    def __post_init__(self) -> None:
+        require(self.size >= 1, f"size must be at least 1, got {self.size}")
+
+    def infer(self, x: Spec) -> tuple[Spec, Spec]:
+        self.split(x)
+        return x.like(), x.like()
+
+    def flops(self, inputs: Sequence[Spec], outputs: Sequence[Spec]) -> int:
+        return (self.size + 4) * inputs[0].size
+
+    def reference(self, x: Array) -> tuple[Array, Array]:
+        scale = self.bias + self.alpha / self.size * self._neighbours(x * x, (self.size - 1) // 2)
+        return x * scale**-self.beta, scale
+
+    def backward(self, x: Array, dy: Array) -> Array:
+        y, scale = self.reference(x)
+        pull = self._neighbours(dy * y / scale, self.size // 2)
+        return np.asarray(dy * scale**-self.beta - 2 * self.alpha * self.beta / self.size * x * pull)
+
+    def _neighbours(self, x: Array, before: int) -> Array:
+        """The sum of `size` channels, starting `before` below each one."""
+        x = self.to_nchw(x)
+        total, channels = np.zeros_like(x), x.shape[1]
+        for shift in range(max(-before, 1 - channels), min(self.size - before, channels)):
+            total[:, max(0, -shift) : channels - max(0, shift)] += x[:, max(0, shift) : channels + min(0, shift)]
+        return self.from_nchw(total)
+
+
+@operator("x -> y", gradient="y dy -> dx")
+class Softmax(Operator):
+    """exp(x), divided by its sum over the axes from `axis` on."""
+
+    axis: int = 1
+
+    def infer(self, x: Spec) -> Spec:
+        canonical_axis(self.axis, x.ndim)
+        return x.like()
+
+    def flops(self, inputs: Sequence[Spec], outputs: Sequence[Spec]) -> int:
+        return 4 * outputs[0].size
+
+    def reference(self, x: Array) -> Array:
+        rows = self._rows(x)
+        powers = np.exp(rows - rows.max(1, keepdims=True))
+        return np.asarray(powers / powers.sum(1, FLOAT64, keepdims=True))
+
+    def backward(self, y: Array, dy: Array) -> Array:
+        y, dy = self._rows(y), self._rows(dy)
+        return np.asarray(y * (dy - (y * dy).sum(1, FLOAT64, keepdims=True)))
+
+    def second(self, v: Mapping[str, Array], given: Mapping[str, Array]) -> dict[str, Array]:
+        y, dy, along = (wide(self._rows(part)) for part in (given["y"], given["dy"], v["x"]))
+        by_y = along * (dy - (y * dy).sum(1, keepdims=True)) - dy * (y * along).sum(1, keepdims=True)
+        return {"dy": self.backward(given["y"], v["x"]), "y": by_y}
+
+    def decompose(self, g: Emitter, x: Handle) -> Sequence[Handle]:
+        rows = g(Flatten(axis=self.axis), x)
+        largest = g(StopGradient(), _reduce_back(g, "Max", rows))
+        powers = g(Exp(), g(Sub(broadcast=True, axis=0), rows, largest))
+        shares = g(Div(broadcast=True, axis=0), powers, _reduce_back(g, "Sum", powers))
+        return _reshaped(g, shares, g(ShapeOf(), x))[:1]
+
+    def _rows(self, x: Array) -> Array:
+        return x.reshape(as_matrix(x.shape, self.axis))

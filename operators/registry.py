@@ -1,0 +1,57 @@
+"""The table of operator types."""
+
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, TypeVar
+
+from recaffe.operators.base import Operator
+from recaffe.operators.gradient import derive_gradients
+from recaffe.proto import OperatorError
+from recaffe.proto.errors import suggestion
+
+Kind = TypeVar("Kind", bound=type[Operator])
+
+_types: dict[str, type[Operator]] = {}
+OPERATORS: Mapping[str, type[Operator]] = MappingProxyType(_types)
+
+
+def operator(
+    ports: str, *, gradient: str = "", gradient_name: str = "", aliases: Sequence[str] = ()
+) -> Callable[[Kind], Kind]:
+    """Register an operator class under its own name.
+
+    `ports` is its signature. With `gradient`, the signature of an XGradient operator that runs the
+    class's `backward`, that one is registered too. An alias is another name for the same class.
+    """
+
+    def register(kind: Kind) -> Kind:
+        kind.type_name, kind.ports, kind.gradient_type = kind.__name__, ports, None
+        _add(kind.type_name, kind)
+        if gradient:
+            for derived in derive_gradients(kind, gradient, gradient_name or f"{kind.type_name}Gradient"):
+                _add(derived.type_name, derived)
+        for alias in aliases:
+            _add(alias, kind)
+            if gradient:
+                _add(f"{alias}Gradient", kind.gradient_type)
+        return kind
+
+    return register
+
+
+def operator_type(name: str) -> type[Operator]:
+    if name not in _types:
+        raise OperatorError(f"there is no operator {name!r}{suggestion(name, _types)}")
+    return _types[name]
+
+
+def table_row(name: str, base: type[Operator], doc: str, **members: Any) -> Any:
+    """A class for one row of a family's table, to be registered like any other."""
+    functions = {key: staticmethod(value) for key, value in members.items() if callable(value)}
+    return type(name, (base,), {"__doc__": doc, "__module__": base.__module__, **members, **functions})
+
+
+def _add(name: str, kind: type[Operator]) -> None:
+    if name in _types:
+        raise OperatorError(f"an operator called {name!r} is already registered")
+    _types[name] = kind

@@ -1,0 +1,77 @@
+"""An operator's inputs and outputs, written as "x scale bias -> y mean? rstd?".
+
+A name ending in `?` is optional, and one ending in `*` repeats. Inputs share one element type unless
+they name a kind of their own: `lengths:int?`, `rois:float`, `mask:bool`, `like:any`.
+"""
+
+import functools
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from recaffe.operators.spec import Spec, require
+from recaffe.proto import OperatorError
+
+T = TypeVar("T")
+
+# NumPy's dtype.kind letters for each kind of input.
+_KINDS = {"float": "f", "int": "iu", "number": "fiu", "bool": "b", "any": "fiubO"}
+_PORT = re.compile(r"(\w+)(?::(\w+))?([?*]?)")
+
+
+class InputTypeError(OperatorError):
+    """One input has the wrong element type. The runtime knows it by `position`, and names the blob."""
+
+    def __init__(self, fault: str, position: int = 0) -> None:
+        super().__init__(fault)
+        self.position = position
+
+
+@dataclass(frozen=True)
+class Port:
+    name: str
+    kind: str | None
+    count: str  # "", "?" or "*"
+
+
+@dataclass(frozen=True)
+class Signature:
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+
+    @staticmethod
+    @functools.cache
+    def parse(text: str) -> "Signature":
+        inputs, outputs = (
+            tuple(Port(name, kind or None, count) for name, kind, count in _PORT.findall(side))
+            for side in text.split("->")
+        )
+        return Signature(inputs, outputs)
+
+    def check_counts(self, inputs: int, outputs: int) -> None:
+        for ports, count, noun in ((self.inputs, inputs, "inputs"), (self.outputs, outputs, "outputs")):
+            fewest = sum(port.count != "?" for port in ports)
+            if count < fewest or (count > len(ports) and not any(port.count == "*" for port in ports)):
+                names = ", ".join(port.name + port.count for port in ports)
+                raise OperatorError(f"has {count} {noun}, but takes ({names})")
+
+    def check_types(self, specs: Sequence[Spec], shared_kind: str) -> None:
+        first: tuple[Port, Spec] | None = None
+        for position, spec in enumerate(specs):
+            require(self.inputs, "takes no inputs")
+            port = self.inputs[min(position, len(self.inputs) - 1)]
+            kind = port.kind or shared_kind
+            if first and not port.kind and spec.dtype != first[1].dtype:
+                fault = f"{port.name} is {spec.dtype} but {first[0].name} is {first[1].dtype}"
+                raise InputTypeError(f"{fault}; convert one so that they match", position)
+            if spec.dtype.kind not in _KINDS[kind]:
+                expected = "float32 (or float16, float64)" if kind == "float" else f"a type of {kind}"
+                got = "strings" if spec.dtype.kind == "O" else spec.dtype
+                raise InputTypeError(f"expected {expected} for {port.name}, got {got}", position)
+            if not port.kind:
+                first = first or (port, spec)
+
+
+def by_name(ports: Sequence[Port], values: Sequence[T]) -> dict[str, T]:
+    return {port.name: value for port, value in zip(ports, values)}

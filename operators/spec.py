@@ -1,0 +1,92 @@
+"""What is known about a tensor before it is computed, and the checks that shape rules make."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from recaffe.proto import OperatorError
+from recaffe.proto.tensors import Array as Array
+
+Shape = tuple[int, ...]
+DType = np.dtype[Any]
+
+FLOAT16, FLOAT32, FLOAT64 = map(np.dtype, ("float16", "float32", "float64"))
+INT32, INT64, BOOL = map(np.dtype, ("int32", "int64", "bool"))
+
+
+class NeedsData(Exception):
+    """Raised by a shape rule whose answer depends on values that are not known yet."""
+
+
+@dataclass(frozen=True, slots=True)
+class Spec:
+    """A tensor's shape and type. `data` holds its values too, where those are known."""
+
+    shape: Shape
+    dtype: DType = FLOAT32
+    data: Array | None = field(default=None, compare=False, repr=False)
+
+    @classmethod
+    def of(cls, array: Array) -> "Spec":
+        return cls(array.shape, array.dtype, array)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def like(self, shape: Iterable[int] | None = None) -> "Spec":
+        """The spec of another tensor of this type, and by default of this shape."""
+        return Spec(self.shape if shape is None else tuple(map(int, shape)), self.dtype)
+
+    def values(self) -> list[Any]:
+        """The values in a flat list, for a shape rule that depends on them."""
+        if self.data is None:
+            raise NeedsData
+        return list(self.data.ravel().tolist())
+
+    def __str__(self) -> str:
+        return f"{self.dtype} {self.shape}"
+
+
+def require(condition: object, fault: str) -> None:
+    """State only the fault: the runtime adds the net, the operator and the blob names."""
+    if not condition:
+        raise OperatorError(fault)
+
+
+def require_shape(name: str, spec: Spec, shape: Shape) -> None:
+    require(spec.shape == shape, f"{name} should have shape {shape}, got {spec.shape}")
+
+
+def require_in_range(name: str, values: Array, stop: int, start: int = 0) -> None:
+    """Check values that will be used as indices, and say which one is wrong."""
+    wrong = np.flatnonzero((values < start) | (values >= stop))
+    if wrong.size:
+        raise OperatorError(f"{name}[{wrong[0]}] is {values.flat[wrong[0]]}, outside [{start}, {stop})")
+
+
+def canonical_axis(axis: int, ndim: int, name: str = "axis") -> int:
+    require(-ndim <= axis < ndim, f"{name} {axis} is out of range for {ndim} dimensions")
+    return axis % ndim
+
+
+def as_matrix(shape: Shape, axis: int, name: str = "axis") -> tuple[int, int]:
+    """The rows and columns left by flattening the axes before `axis`, and those from it on."""
+    require(-len(shape) <= axis <= len(shape), f"{name} {axis} is out of range for shape {shape}")
+    return math.prod(shape[:axis]), math.prod(shape[axis:])
+
+
+def wide(x: Array) -> Array:
+    """Floats as float64, for long sums. Integers stay exact as they are."""
+    return x.astype(FLOAT64, copy=False) if x.dtype.kind == "f" else x

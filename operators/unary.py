@@ -1,0 +1,240 @@
+"""Functions of one tensor, element by element."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import ClassVar
+
+import numpy as np
+
+from recaffe.operators.base import Backward, Handle, Operator
+from recaffe.operators.binary import Div, Mul
+from recaffe.operators.layout import Ordered, along_channels, other_than_channels
+from recaffe.operators.registry import operator, table_row
+from recaffe.operators.spec import BOOL, FLOAT16, FLOAT32, FLOAT64, Array, DType, Spec, require
+from recaffe.proto import FormatError, OperatorError, TensorProto
+from recaffe.proto.tensors import numpy_type
+
+Function = Callable[[Array], Array]
+
+
+class Unary(Operator):
+    """An operator that keeps the shape and type of its input."""
+
+    foldable = True
+
+    def infer(self, x: Spec) -> Spec:
+        return x.like()
+
+
+class Tabled(Unary):
+    """A row of the table below. `slope` is dy/dx and `curve` its derivative, both in terms of `saved`."""
+
+    saved: ClassVar[str]  # "x" or "y": what the gradient operator is given
+    function: ClassVar[Function]
+    slope: ClassVar[Function]
+    curve: ClassVar[Function]
+
+    def reference(self, x: Array) -> Array:
+        return type(self).function(x)
+
+    def backward(self, dy: Array, x: Array, y: Array | None = None) -> Array:
+        slope = type(self).slope(x if y is None else y)
+        return np.where(slope, dy, 0) if slope.dtype == BOOL else dy * slope
+
+    def second(self, v: Mapping[str, Array], given: Mapping[str, Array]) -> dict[str, Array]:
+        saved, kind = given[self.saved], type(self)
+        return {"dy": v["x"] * kind.slope(saved), self.saved: v["x"] * given["dy"] * kind.curve(saved)}
+
+
+def _row(name: str, doc: str, function: Function, ports: str, slope: Function, curve: Function) -> type[Tabled]:
+    saved = ports.replace("dy", "").strip()
+    row = table_row(name, Tabled, doc, function=function, saved=saved, slope=slope, curve=curve)
+    return operator("x -> y", gradient=f"{ports} -> dx")(row)  # type: ignore[no-any-return]
+
+
+def _sigmoid(x: Array) -> Array:
+    return 1 / (1 + np.exp(-x))
+
+
+Relu = _row("Relu", "max(x, 0).", lambda x: np.maximum(x, 0), "y dy", lambda y: y > 0, np.zeros_like)
+Sigmoid = _row("Sigmoid", "1 / (1 + exp(-x)).", _sigmoid, "y dy", lambda y: y * (1 - y), lambda y: 1 - 2 * y)
+Tanh = _row("Tanh", "The hyperbolic tangent.", np.tanh, "y dy", lambda y: 1 - y * y, lambda y: -2 * y)
+Abs = _row("Abs", "The absolute value.", np.abs, "x dy", np.sign, np.zeros_like)
+Rsqrt = _row("Rsqrt", "1 / sqrt(x).", lambda x: 1 / np.sqrt(x), "dy y", lambda y: -(y**3) / 2, lambda y: -1.5 * y * y)
+Reciprocal = _row("Reciprocal", "1 / x.", lambda x: 1 / x, "y dy", lambda y: -y * y, lambda y: -2 * y)
+
+
+class Composed(Unary):
+    """A row of the table below. Caffe2 spells these gradients out in other operators."""
+
+    function: ClassVar[Function]
+    rule: ClassVar[Callable[[Backward, Handle, Handle], Handle]]
+
+    def reference(self, x: Array) -> Array:
+        return type(self).function(x)
+
+    def gradient(self, g: Backward) -> Sequence[Handle]:
+        return [type(self).rule(g, g.inputs[0], g.outputs[0])]
+
+
+def _composed(
+    name: str, doc: str, function: Function, rule: Callable[[Backward, Handle, Handle], Handle], types: str = "float"
+) -> type[Composed]:
+    row = table_row(name, Composed, doc, function=function, rule=rule, types=types)
+    return operator("x -> y")(row)  # type: ignore[no-any-return]
+
+
+Exp = _composed("Exp", "e to the power x.", np.exp, lambda g, x, y: g(Mul(), y, g.dy))
+Log = _composed("Log", "The natural logarithm.", np.log, lambda g, x, y: g(Div(), g.dy, x))
+Sqr = _composed("Sqr", "x squared.", np.square, lambda g, x, y: g(Mul(), g(Scale(scale=2), g.dy), x))
+Sqrt = _composed("Sqrt", "The square root.", np.sqrt, lambda g, x, y: g(Div(), g(Scale(scale=0.5), g.dy), y))
+Negative: type[Composed] = _composed("Negative", "-x.", np.negative, lambda g, x, y: g(Negative(), g.dy), "number")
+
+
+@operator("x -> y", gradient="y dy -> dx")
+class LeakyRelu(Unary):
+    """x where it is positive, and alpha times x elsewhere."""
+
+    alpha: float = 0.01
+
+    def reference(self, x: Array) -> Array:
+        return np.where(x > 0, x, self.alpha * x)
+
+    def backward(self, y: Array, dy: Array) -> Array:
+        return np.where(y > 0, dy, self.alpha * dy)
+
+    def second(self, v: Mapping[str, Array], given: Mapping[str, Array]) -> dict[str, Array]:
+        return {"dy": self.backward(given["y"], v["x"])}
+
+
+@operator("x slope -> y", gradient="y dy x slope -> dx dslope")
+class PRelu(Ordered):
+    """LeakyRelu with a learned slope: one for each channel, or one for all."""
+
+    def infer(self, x: Spec, slope: Spec) -> Spec:
+        if slope.size != 1:
+            self.require_per_channel(x, slope=slope)
+        return x.like()
+
+    def reference(self, x: Array, slope: Array) -> Array:
+        return np.where(x > 0, x, x * self._spread(slope, x.ndim))
+
+    def backward(self, x: Array, slope: Array, dy: Array) -> tuple[Array, Array]:
+        terms = np.where(x > 0, 0, x * dy)
+        total = terms.sum(dtype=FLOAT64) if slope.size == 1 else self.to_nchw(terms).sum(other_than_channels(x), FLOAT64)
+        return np.where(x > 0, dy, dy * self._spread(slope, x.ndim)), total
+
+    def _spread(self, slope: Array, ndim: int) -> Array:
+        return along_channels(slope, ndim) if self.order == "NCHW" else slope.ravel()
+
+
+@operator("x -> y")
+class Scale(Unary):
+    """x * scale + bias, or (x + bias) * scale if `bias_after_scale` is 0."""
+
+    scale: float = 1.0
+    bias: float = 0.0
+    bias_after_scale: bool = True
+
+    def reference(self, x: Array) -> Array:
+        if not self.bias:
+            return x * self.scale
+        return x * self.scale + self.bias if self.bias_after_scale else (x + self.bias) * self.scale
+
+    def is_identity(self, *inputs: Spec | None) -> bool:
+        return self.scale == 1 and self.bias == 0
+
+    def gradient(self, g: Backward) -> Sequence[Handle]:
+        return [g(Scale(scale=self.scale), g.dy)]
+
+
+@operator("x -> y")
+class Pow(Unary):
+    """x to the power `exponent`."""
+
+    exponent: float | None = None
+
+    def __post_init__(self) -> None:
+        require(self.exponent is not None, "needs an `exponent` argument")
+
+    def reference(self, x: Array) -> Array:
+        return np.asarray(x ** (self.exponent or 0.0))
+
+    def gradient(self, g: Backward) -> Sequence[Handle | None]:
+        if not self.exponent:
+            return [g(Scale(scale=0), g.dy)]
+        slope = g(Pow(exponent=self.exponent - 1), g.inputs[0])
+        return [g(Scale(scale=self.exponent), g(Mul(), slope, g.dy))]
+
+
+class Conversion(Unary):
+    """An operator that changes the element type."""
+
+    types = "any"
+
+    @property
+    def target(self) -> DType:
+        raise NotImplementedError
+
+    def infer(self, x: Spec) -> Spec:
+        require(x.dtype.kind != "O" or self.target.kind == "O", "cannot convert strings to numbers")
+        return Spec(x.shape, self.target)
+
+    def reference(self, x: Array) -> Array:
+        if self.target.kind == "O" and x.dtype.kind != "O":
+            return np.array([str(value).encode() for value in x.flat], object)
+        return x
+
+    def is_identity(self, *inputs: Spec | None) -> bool:
+        return inputs[0] is not None and inputs[0].dtype == self.target
+
+
+@operator("x -> y")
+class Cast(Conversion):
+    """Convert to the type `to`: a TensorProto.DataType number or name. The gradient needs `from_type`."""
+
+    to: int | str = TensorProto.FLOAT
+    from_type: int | str | None = None
+
+    def __post_init__(self) -> None:
+        element_type(self.to)
+
+    @property
+    def target(self) -> DType:
+        return element_type(self.to)
+
+    def gradient(self, g: Backward) -> Sequence[Handle]:
+        require(self.from_type is not None, "its gradient needs a `from_type` argument")
+        return [g(Cast(to=self.from_type or 0, from_type=self.to), g.dy)]
+
+
+@operator("x:float -> y")
+class FloatToHalf(Conversion):
+    """Convert to float16."""
+
+    @property
+    def target(self) -> DType:
+        return FLOAT16
+
+    def gradient(self, g: Backward) -> Sequence[Handle]:
+        return [g(HalfToFloat(), g.dy)]
+
+
+@operator("x:float -> y")
+class HalfToFloat(Conversion):
+    """Convert to float32."""
+
+    @property
+    def target(self) -> DType:
+        return FLOAT32
+
+    def gradient(self, g: Backward) -> Sequence[Handle]:
+        return [g(FloatToHalf(), g.dy)]
+
+
+def element_type(number_or_name: int | str) -> DType:
+    """The NumPy type that a `to` or `dtype` argument stands for."""
+    try:
+        is_name = isinstance(number_or_name, str)
+        return numpy_type(TensorProto.DataType.Value(str(number_or_name).upper()) if is_name else int(number_or_name))
+    except (ValueError, FormatError):
+        raise OperatorError(f"{number_or_name!r} is not a tensor data type") from None
