@@ -1,0 +1,1 @@
+"""The names that Caffe2 scripts import, served by recaffe."""

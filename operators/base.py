@@ -59,6 +59,8 @@ class Operator:
     gradient_type: ClassVar[Any] = None
     # Cheap enough to be part of preparing weights, so it may run once when its inputs are constant.
     foldable: ClassVar[bool] = False
+    # It does something besides computing its outputs, so it is never skipped, put off or repeated.
+    has_effects: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
         dataclass(frozen=True, kw_only=True, eq=False)(cls)
@@ -158,7 +160,9 @@ class Operator:
         extra = {"rng": rng or np.random.RandomState()} if self.random else {}
         with np.errstate(all="ignore"):
             outputs = as_tuple(self.reference(*inputs, **extra))
-            return tuple(np.asarray(y).astype(s.dtype, copy=False).reshape(s.shape) for y, s in zip(outputs, specs))
+            return tuple(
+                np.asarray(y).astype(s.dtype, copy=False).reshape(s.shape) for y, s in zip(outputs, specs)
+            )
 
 
 class Linear(Operator):

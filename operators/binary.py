@@ -23,15 +23,24 @@ class Binary(Operator):
     axis_str: str = ""
     order: str = "NCHW"
 
+    def __post_init__(self) -> None:
+        require(
+            len(self.axis_str) <= 1 and self.axis_str in self.order,
+            f"axis_str is not a letter of {self.order}",
+        )
+
+    def first_axis(self, a_rank: int, b_rank: int) -> int:
+        """With `broadcast`, the axis of a that b's first axis matches."""
+        axis = self.order.index(self.axis_str) if self.axis_str else self.axis
+        return a_rank - b_rank if axis == -1 else axis
+
     def aligned(self, a: Shape, b: Shape) -> Shape:
         """The shape to give b so that NumPy's rule does the right thing."""
         if not self.broadcast:
             return b
         if math.prod(b) == 1:
             return ()
-        require(len(self.axis_str) <= 1 and self.axis_str in self.order, f"axis_str is not a letter of {self.order}")
-        axis = self.order.index(self.axis_str) if self.axis_str else self.axis
-        axis = len(a) - len(b) if axis == -1 else axis
+        axis = self.first_axis(len(a), len(b))
         shape = (*[1] * axis, *b, *[1] * (len(a) - len(b) - axis))
         fits = axis >= 0 and len(shape) == len(a) and all(n in (1, m) for n, m in zip(shape, a))
         require(fits, f"b of shape {b} does not match a of shape {a} from axis {axis}")

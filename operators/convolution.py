@@ -29,7 +29,9 @@ class Convolution(Windowed):
         return self.window(size, kernel)
 
     def check_weights(self, x: Spec, w: Spec, b: Spec | None) -> Window:
-        require(x.ndim == w.ndim, f"x has shape {x.shape} but w has {w.ndim} axes; is the batch axis missing?")
+        require(
+            x.ndim == w.ndim, f"x has shape {x.shape} but w has {w.ndim} axes; is the batch axis missing?"
+        )
         window = self.geometry(self.split(x)[2], self.split(w, "w")[2])
         require(w.shape[0] % self.group == 0, f"{w.shape[0]} filters do not divide into {self.group} groups")
         channels = self.output_channels(w)
@@ -134,7 +136,9 @@ class ConvTranspose(Convolution):
     def infer(self, x: Spec, w: Spec, b: Spec | None = None) -> Spec:
         window = self.check_weights(x, w, b)
         batch, channels, _ = self.split(x)
-        require(channels == w.shape[0], f"x has {channels} channels as {self.order}, but w expects {w.shape[0]}")
+        require(
+            channels == w.shape[0], f"x has {channels} channels as {self.order}, but w expects {w.shape[0]}"
+        )
         return x.like(self.join(batch, self.output_channels(w), window.size))
 
     def flops(self, inputs: Sequence[Spec], outputs: Sequence[Spec]) -> int:

@@ -32,12 +32,17 @@ class Fill(Operator):
     def infer(self, like: Spec | None = None, *settings: Spec) -> Spec:
         require(all(setting.size == 1 for setting in settings), "inputs after the first must hold one value")
         if like is None:
-            require(not self.extra_shape and not self.input_as_shape, "extra_shape and input_as_shape need an input")
+            require(
+                not self.extra_shape and not self.input_as_shape,
+                "extra_shape and input_as_shape need an input",
+            )
             return Spec(self.shape, self.element)
         require(not self.shape, "takes a `shape` argument or an input, not both")
         is_shape = like.ndim == 1 and like.dtype.kind in "iu"
         require(is_shape or not self.input_as_shape, f"input_as_shape needs a vector of integers, got {like}")
-        return Spec((*(like.values() if self.input_as_shape else like.shape), *self.extra_shape), self.element)
+        return Spec(
+            (*(like.values() if self.input_as_shape else like.shape), *self.extra_shape), self.element
+        )
 
     def output_shape(self, *inputs: Array | None) -> Shape:
         return self.infer(*(Spec.of(x) for x in inputs if x is not None)).shape
@@ -48,9 +53,13 @@ class Fill(Operator):
 
 @operator("like:any? value:any? -> y")
 class ConstantFill(Fill):
-    """Fill with `value`. Without `dtype`, a float gives float32 and an integer int64."""
+    """Fill with `value`. Without `dtype`, a float gives float32 and an integer int64.
+
+    With `dtype_from_input` it has the type of a float input, as the seed of a gradient must.
+    """
 
     value: int | float | bytes | None = None
+    dtype_from_input: bool = False
 
     @property
     def element(self) -> DType:
@@ -59,13 +68,18 @@ class ConstantFill(Fill):
     def infer(self, like: Spec | None = None, *settings: Spec) -> Spec:
         strings = self.element.kind == "O"
         require(self.value is None or isinstance(self.value, bytes) == strings, f"value is no {self.element}")
-        require(all((s.dtype.kind == "O") == strings for s in settings), f"the value input is no {self.element}")
-        return super().infer(like, *settings)
+        require(
+            all((s.dtype.kind == "O") == strings for s in settings), f"the value input is no {self.element}"
+        )
+        spec = super().infer(like, *settings)
+        return like.like(spec.shape) if self.dtype_from_input and like and like.dtype.kind == "f" else spec
 
     def reference(self, like: Array | None = None, value: Array | None = None) -> Array:
         given = self.value if value is None else value.item()
         default = b"" if self.element.kind == "O" else 0
-        return np.full(self.output_shape(like), np.asarray(given or default).astype(self.element), self.element)
+        return np.full(
+            self.output_shape(like), np.asarray(given or default).astype(self.element), self.element
+        )
 
 
 @operator("like:any? -> y")
@@ -77,16 +91,23 @@ class GivenTensorFill(Fill):
     def infer(self, like: Spec | None = None, *settings: Spec) -> Spec:
         spec, values = super().infer(like), self.reference()
         require(values.size == spec.size, f"has {values.size} values for shape {spec.shape}")
-        require(not values.size or (values.dtype.kind == "O") == (spec.dtype.kind == "O"), f"values are no {spec.dtype}")
+        require(
+            not values.size or (values.dtype.kind == "O") == (spec.dtype.kind == "O"),
+            f"values are no {spec.dtype}",
+        )
         return spec
 
     def reference(self, like: Array | None = None) -> Array:
         return np.empty(0) if self.values is None else self.values
 
 
-for _name, _type in dict(Double=FLOAT64, Int=INT32, Int16=np.dtype("i2"), Int64=INT64, Bool=BOOL, String=np.dtype("O")).items():
+for _name, _type in dict(
+    Double=FLOAT64, Int=INT32, Int16=np.dtype("i2"), Int64=INT64, Bool=BOOL, String=np.dtype("O")
+).items():
     _doc = f"Fill with the listed `values`, as {_name.lower()}s."
-    operator("like:any? -> y")(table_row(f"GivenTensor{_name}Fill", GivenTensorFill, _doc, default_type=_type))
+    operator("like:any? -> y")(
+        table_row(f"GivenTensor{_name}Fill", GivenTensorFill, _doc, default_type=_type)
+    )
 
 
 @operator("like:any? -> y")

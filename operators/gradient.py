@@ -35,13 +35,17 @@ class Gradient(Operator):
         """Emit this operator for one use of the forward one, and give the gradient of each input."""
         ports = self.forward.signature
         known = named_tensors(self.forward, g.inputs, g.outputs) | {"dy": g.dy}
-        require(all(grad is None for grad in g.output_grads[1:]), "only its first output can be differentiated")
+        require(
+            all(grad is None for grad in g.output_grads[1:]), "only its first output can be differentiated"
+        )
         if any(port.name not in known and port.count != "?" for port in self.signature.inputs):
             # The net did not keep a side output that the gradient reads.
             again = g.emitter.emit(self.forward, *g.inputs, outputs=len(ports.outputs))
             known = by_name(ports.outputs, again) | known
         inputs = [known[port.name] for port in self.signature.inputs if port.name in known]
-        grads = by_name(self.signature.outputs, g.emitter.emit(self, *inputs, outputs=len(self.signature.outputs)))
+        grads = by_name(
+            self.signature.outputs, g.emitter.emit(self, *inputs, outputs=len(self.signature.outputs))
+        )
         return [grads.get(f"d{port.name}") for port in ports.inputs[: len(g.inputs)]]
 
     def forward_inputs(self, given: Mapping[str, Spec]) -> dict[str, Spec]:
@@ -115,7 +119,9 @@ class SecondGradient(Operator):
         """Which of the first gradient's `count` inputs get a gradient. What follows from x gets none."""
         ports = [port.name for port in self.first.signature.inputs[:count] if port.kind is None]
         sources = {port.name for port in self.first.forward.signature.inputs}
-        return [name for name in ports if name in sources or name == "dy" or (name == "y" and "x" not in ports)]
+        return [
+            name for name in ports if name in sources or name == "dy" or (name == "y" and "x" not in ports)
+        ]
 
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
         grads, rest = inputs[: len(self.present)], inputs[len(self.present) :]

@@ -50,7 +50,10 @@ class Ordered(Operator):
     def split(self, x: Spec, name: str = "x", space: int | None = None) -> tuple[int, int, Shape]:
         """The batch size, channel count and spatial shape. `space` is the spatial rank needed, if any."""
         require(x.ndim >= 2, f"{name} needs batch and channel axes, got shape {x.shape}")
-        require(space in (None, x.ndim - 2), f"{name} should be {self.order} with a batch axis, got shape {x.shape}")
+        require(
+            space in (None, x.ndim - 2),
+            f"{name} should be {self.order} with a batch axis, got shape {x.shape}",
+        )
         if self.order == "NCHW":
             return x.shape[0], x.shape[1], x.shape[2:]
         return x.shape[0], x.shape[-1], x.shape[1:-1]
@@ -67,7 +70,10 @@ class Ordered(Operator):
     def require_per_channel(self, x: Spec, **vectors: Spec) -> None:
         channels = self.split(x)[1]
         for name, vector in vectors.items():
-            require(vector.size == channels, f"{name} needs a value for each of {channels} channels, got {vector.size}")
+            require(
+                vector.size == channels,
+                f"{name} needs a value for each of {channels} channels, got {vector.size}",
+            )
 
 
 @dataclass(frozen=True)
@@ -166,7 +172,9 @@ class Windowed(Padded):
         require(rank >= 1, "x needs batch, channel and spatial axes")
         kernel = per_axis("kernel", rank, self.kernels, self.kernel, (self.kernel_h, self.kernel_w), 0)
         if weights is not None:
-            require(kernel == weights or not any(kernel), f"kernel is {kernel} but the weights have {weights}")
+            require(
+                kernel == weights or not any(kernel), f"kernel is {kernel} but the weights have {weights}"
+            )
             kernel = weights
         stride = per_axis("stride", rank, self.strides, self.stride, (self.stride_h, self.stride_w), 1)
         both = (self.dilation_h, self.dilation_w)
@@ -204,5 +212,8 @@ def per_axis(
     """One value per axis. As in Caffe2, a list beats a single value, which beats a full set of sides."""
     if not listed and single is None and None not in sides:
         listed = tuple(side for side in sides if side is not None)
-    require(len(listed) in (0, count), f"{name}s {listed} should have {count} values for this input; is an axis missing?")
+    require(
+        len(listed) in (0, count),
+        f"{name}s {listed} should have {count} values for this input; is an axis missing?",
+    )
     return listed or (default if single is None else single,) * count

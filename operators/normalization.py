@@ -89,7 +89,11 @@ class AffineChannel(ChannelOperator):
 
     def backward(self, x: Array, scale: Array, dy: Array) -> tuple[Array, ...]:
         x, dy, axes = self.to_nchw(x), self.to_nchw(dy), other_than_channels(x)
-        return self.from_nchw(dy * along_channels(scale, x.ndim)), (dy * x).sum(axes, FLOAT64), dy.sum(axes, FLOAT64)
+        return (
+            self.from_nchw(dy * along_channels(scale, x.ndim)),
+            (dy * x).sum(axes, FLOAT64),
+            dy.sum(axes, FLOAT64),
+        )
 
 
 class GroupedNorm(ChannelOperator):
@@ -156,7 +160,10 @@ class GroupNorm(GroupedNorm):
     group: int = 32
 
     def groups(self, channels: int) -> int:
-        require(self.group >= 1 and channels % self.group == 0, f"{channels} channels do not make {self.group} groups")
+        require(
+            self.group >= 1 and channels % self.group == 0,
+            f"{channels} channels do not make {self.group} groups",
+        )
         return self.group
 
     def decompose(self, g: Emitter, x: Handle, scale: Handle, bias: Handle) -> Sequence[Handle]:
@@ -174,7 +181,9 @@ class LayerNorm(Operator):
     def infer(self, x: Spec, *affine: Spec) -> tuple[Spec, ...]:
         axis = canonical_axis(self.axis, x.ndim)
         width = as_matrix(x.shape, axis)[1]
-        require(len(affine) == 2 * self.elementwise_affine, "scale and bias go together with elementwise_affine")
+        require(
+            len(affine) == 2 * self.elementwise_affine, "scale and bias go together with elementwise_affine"
+        )
         require(all(part.size == width for part in affine), f"scale and bias need {width} values each")
         statistics = x.like((*x.shape[:axis], 1))
         return x.like(), statistics, statistics
@@ -308,7 +317,9 @@ class LRN(Ordered):
         x = self.to_nchw(x)
         total, channels = np.zeros_like(x), x.shape[1]
         for shift in range(max(-before, 1 - channels), min(self.size - before, channels)):
-            total[:, max(0, -shift) : channels - max(0, shift)] += x[:, max(0, shift) : channels + min(0, shift)]
+            total[:, max(0, -shift) : channels - max(0, shift)] += x[
+                :, max(0, shift) : channels + min(0, shift)
+            ]
         return self.from_nchw(total)
 
 

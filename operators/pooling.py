@@ -9,7 +9,17 @@ import numpy as np
 from recaffe.operators.base import Linear
 from recaffe.operators.layout import Ordered, Window, Windowed
 from recaffe.operators.registry import operator
-from recaffe.operators.spec import FLOAT64, INT32, Array, Shape, Spec, require, require_in_range, require_shape, wide
+from recaffe.operators.spec import (
+    FLOAT64,
+    INT32,
+    Array,
+    Shape,
+    Spec,
+    require,
+    require_in_range,
+    require_shape,
+    wide,
+)
 
 
 class Pool(Windowed):
@@ -23,7 +33,9 @@ class Pool(Windowed):
             ones = (1,) * len(size)
             return Window(size, ones, tuple(max(n, 1) for n in size), ones, ones, (0,) * len(size))
         window, (before, after) = self.window(size), self.padding(len(size))
-        fits = all(max(b, a) <= (k - 1) * d for b, a, k, d in zip(before, after, window.kernel, window.dilation))
+        fits = all(
+            max(b, a) <= (k - 1) * d for b, a, k, d in zip(before, after, window.kernel, window.dilation)
+        )
         require(fits, f"pads {before + after} must be smaller than the kernel {window.kernel}")
         return window
 
@@ -243,7 +255,9 @@ class SpatialPyramidPool(Ordered):
 
     def reference(self, x: Array) -> Array:
         x = self.to_nchw(x)
-        return np.hstack([_window_maxima(window, x).reshape(len(x), -1) for window in self.levels(x.shape[2:])])
+        return np.hstack(
+            [_window_maxima(window, x).reshape(len(x), -1) for window in self.levels(x.shape[2:])]
+        )
 
     def backward(self, x: Array, dy: Array) -> Array:
         x, dy = self.to_nchw(x), dy.reshape(len(dy), -1)

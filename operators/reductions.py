@@ -47,7 +47,9 @@ def _l2(x: Array, mask: Array) -> Array:
 
 REDUCERS = {
     "Sum": Reducer("sum", _sum, lambda x, y, mask: mask, "number"),
-    "Mean": Reducer("mean", lambda x, mask: _sum(x, mask) / _count(x, mask), lambda x, y, mask: mask / _count(x, mask)),
+    "Mean": Reducer(
+        "mean", lambda x, mask: _sum(x, mask) / _count(x, mask), lambda x, y, mask: mask / _count(x, mask)
+    ),
     "Max": Reducer("maximum", _extreme(np.maximum), lambda x, y, mask: (x == y) & mask, "number"),
     "Min": Reducer("minimum", _extreme(np.minimum), lambda x, y, mask: (x == y) & mask, "number"),
     "L1": Reducer("sum of magnitudes", lambda x, mask: _sum(np.abs(x), mask), lambda x, y, mask: np.sign(x)),
@@ -118,7 +120,9 @@ class AxesReduction(Reduction):
 
     def infer(self, x: Spec) -> Spec:
         axes = self.reduced_axes(x.ndim)
-        return x.like(1 if axis in axes else n for axis, n in enumerate(x.shape) if self.keepdims or axis not in axes)
+        return x.like(
+            1 if axis in axes else n for axis, n in enumerate(x.shape) if self.keepdims or axis not in axes
+        )
 
 
 class EndReduction(Reduction):
@@ -136,7 +140,9 @@ class EndReduction(Reduction):
     def infer(self, x: Spec, lengths: Spec | None = None) -> Spec:
         axes = self.reduced_axes(x.ndim)
         y = x.like(n for axis, n in enumerate(x.shape) if axis not in axes)
-        require(lengths is None or lengths.size == y.size, f"lengths needs a value for each of {y.size} outputs")
+        require(
+            lengths is None or lengths.size == y.size, f"lengths needs a value for each of {y.size} outputs"
+        )
         return y
 
     def recover_inputs(self, given: Mapping[str, Spec]) -> dict[str, Spec]:
@@ -156,7 +162,9 @@ def _register() -> None:
         operator("x -> y", gradient="dy x y -> dx")(row)
     for kind, saved in (("Sum", "x:any"), ("Mean", "x:any"), ("Max", "x y")):
         for end, word in (("Front", "first"), ("Back", "last")):
-            doc = f"The {REDUCERS[kind].noun} over the {word} `num_reduce_dim` axes, up to `lengths` if given."
+            doc = (
+                f"The {REDUCERS[kind].noun} over the {word} `num_reduce_dim` axes, up to `lengths` if given."
+            )
             members = {"kind": kind, "types": REDUCERS[kind].types, "front": end == "Front"}
             row = table_row(f"Reduce{end}{kind}", EndReduction, doc, **members)
             operator("x lengths:int? -> y", gradient=f"dy {saved} lengths:int? -> dx")(row)

@@ -32,7 +32,10 @@ class Resampling(Ordered, Linear):
         for terms in self.terms(x.shape[2:], *map(Spec.of, settings)):
             # Each turn takes the first spatial axis and leaves it last.
             x = np.moveaxis(x, 2, -1)
-            parts = [self.read(x, source) if weight is None else x[..., source] * weight for source, weight in terms]
+            parts = [
+                self.read(x, source) if weight is None else x[..., source] * weight
+                for source, weight in terms
+            ]
             x = sum(parts[1:], parts[0])
         return self.from_nchw(x)
 
@@ -73,7 +76,10 @@ class PadImage(Padded, Selection):
         if self.mode != "constant":
             require(all(size), f"cannot pad an empty image in {self.mode} mode")
         if self.mode == "reflect":
-            require(all(max(b, a) < n for b, a, n in zip(before, after, size)), f"reflection cannot reach past {size}")
+            require(
+                all(max(b, a) < n for b, a, n in zip(before, after, size)),
+                f"reflection cannot reach past {size}",
+            )
         return tuple(b + n + a for b, n, a in zip(before, size, after))
 
     def sources(self, size: Shape, *settings: Spec) -> list[Array]:
@@ -108,7 +114,9 @@ class Scaling(Resampling):
         """In float32, which is how Caffe2 rounds sizes and positions."""
         require(scales is None or scales.size == 2, "scales needs a height and a width factor")
         factors = np.array(scales.values() if scales else [self.height_scale, self.width_scale], np.float32)
-        require((np.isfinite(factors) & (factors > 0)).all(), f"scales must be positive, got {factors.tolist()}")
+        require(
+            (np.isfinite(factors) & (factors > 0)).all(), f"scales must be positive, got {factors.tolist()}"
+        )
         return factors
 
     def output_size(self, size: Shape, *settings: Spec) -> Shape:
@@ -121,7 +129,10 @@ class ResizeNearest(Scaling, Selection):
 
     def sources(self, size: Shape, *settings: Spec) -> list[Array]:
         axes = zip(size, self.output_size(size, *settings), self.factors(*settings))
-        return [(np.arange(out, dtype=np.float32) / factor).astype(np.int64).clip(0, n - 1) for n, out, factor in axes]
+        return [
+            (np.arange(out, dtype=np.float32) / factor).astype(np.int64).clip(0, n - 1)
+            for n, out, factor in axes
+        ]
 
 
 @operator("x -> y", gradient="x dy -> dx")

@@ -38,7 +38,9 @@ class RoIOperator(Ordered):
 
     def __post_init__(self) -> None:
         require(min(self.pooled_h, self.pooled_w) >= 1, "pooled_h and pooled_w must be at least 1")
-        require(0 < self.spatial_scale < math.inf, f"spatial_scale must be positive, got {self.spatial_scale}")
+        require(
+            0 < self.spatial_scale < math.inf, f"spatial_scale must be positive, got {self.spatial_scale}"
+        )
 
     def bins(self, box: Array, size: Shape) -> Iterator[Candidates]:
         """The candidates of each bin, row by row, for an (x1, y1, x2, y2) box."""
@@ -46,7 +48,11 @@ class RoIOperator(Ordered):
 
     def box_fault(self, box: Array) -> str | None:
         scaled = box * box.dtype.type(self.spatial_scale)
-        return None if np.isfinite([*scaled, *(scaled[2:4] - scaled[:2])]).all() else "a coordinate is not finite"
+        return (
+            None
+            if np.isfinite([*scaled, *(scaled[2:4] - scaled[:2])]).all()
+            else "a coordinate is not finite"
+        )
 
     def empty_value(self) -> float:
         """The value of a bin that has no candidates."""
@@ -65,10 +71,14 @@ class RoIOperator(Ordered):
         """The true cost depends on the boxes. This counts four samples a bin and one look at the image."""
         return 32 * outputs[0].size + inputs[0].size * bool(outputs[0].size)
 
-    def reference(self, x: Array, rois: Array, batch_indices: Array | None = None) -> Array | tuple[Array, ...]:
+    def reference(
+        self, x: Array, rois: Array, batch_indices: Array | None = None
+    ) -> Array | tuple[Array, ...]:
         return self.pool(x, x, rois, batch_indices, self.empty_value())[0]
 
-    def pool(self, source: Array, x: Array, rois: Array, indices: Array | None, empty: float) -> tuple[Array, Array]:
+    def pool(
+        self, source: Array, x: Array, rois: Array, indices: Array | None, empty: float
+    ) -> tuple[Array, Array]:
         """Each bin's sum over `source`, for the candidate that wins on x, and that candidate's first pixel."""
         planes = _planes(self.to_nchw(source))
         shape = (len(rois), planes.shape[1], self.pooled_h, self.pooled_w)
@@ -105,9 +115,15 @@ class RoIOperator(Ordered):
             box = row[-self.box_columns :]
             box = box if self.box_order == "xyxy" else box[[1, 0, 3, 2, *range(4, len(box))]]
             image = indices.flat[roi] if indices is not None else row[0] if len(row) > len(box) else 0
-            fault = self.box_fault(box) if 0 <= image < batch else f"its batch index {image:g} is not below {batch}"
+            fault = (
+                self.box_fault(box)
+                if 0 <= image < batch
+                else f"its batch index {image:g} is not below {batch}"
+            )
             if fault:
-                raise OperatorError(f"RoI {roi}, {row.tolist()}, is invalid: {'its batch index is negative' if image < 0 else fault}")
+                raise OperatorError(
+                    f"RoI {roi}, {row.tolist()}, is invalid: {'its batch index is negative' if image < 0 else fault}"
+                )
             yield int(image), box
 
 
@@ -124,7 +140,9 @@ def _interpolate(at: Array, size: int) -> Candidates:
     """For each position along an axis, the two pixels around it and their weights."""
     at = at.clip(0, size - 1)
     low = at.astype(np.intp)
-    return Candidates(np.stack([low, np.minimum(low + 1, size - 1)], -1), np.stack([1 - (at - low), at - low], -1))
+    return Candidates(
+        np.stack([low, np.minimum(low + 1, size - 1)], -1), np.stack([1 - (at - low), at - low], -1)
+    )
 
 
 def _samples(start: float, step: float, count: float, low: float, high: float) -> Array:
@@ -147,12 +165,16 @@ class Aligning(RoIOperator):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require(max(self.ratios) <= MAX_SAMPLING_RATIO, f"a sampling ratio cannot exceed {MAX_SAMPLING_RATIO}")
+        require(
+            max(self.ratios) <= MAX_SAMPLING_RATIO, f"a sampling ratio cannot exceed {MAX_SAMPLING_RATIO}"
+        )
 
     @property
     def ratios(self) -> tuple[int, int]:
         """The samples along a bin's height and width; 0 where that follows its size."""
-        height, width = (self.sampling_ratio if r is None else r for r in (self.sampling_ratio_h, self.sampling_ratio_w))
+        height, width = (
+            self.sampling_ratio if r is None else r for r in (self.sampling_ratio_h, self.sampling_ratio_w)
+        )
         return max(height, 0), max(width, 0)
 
     def grid(self, extent: Any, axis: int) -> tuple[float, float]:
@@ -188,7 +210,9 @@ class RoIAlign(Aligning):
             weights = (y_weights[:, None, :, None] * x_weights[None, :, None, :]).reshape(shape)
             if self.mode == "max_corner":
                 outside = [] if y_whole and x_whole else [0]  # a sample outside the image counts as 0
-                pixels, weights = (np.append(a, np.array(outside, a.dtype))[:, None] for a in (pixels, weights))
+                pixels, weights = (
+                    np.append(a, np.array(outside, a.dtype))[:, None] for a in (pixels, weights)
+                )
             yield Candidates(pixels, weights)
 
     def _axis(self, start: Any, end: Any, axis: int, size: int) -> Iterator[tuple[Candidates, bool]]:
@@ -218,7 +242,10 @@ class RoiAlign(RoIAlign):
         given = {names.get(name, name): value for name, value in arguments.items()}
         convention = given.pop("coordinate_transformation_mode", "half_pixel")
         convention = convention.decode(errors="replace") if isinstance(convention, bytes) else str(convention)
-        require(convention in ("half_pixel", "output_half_pixel"), f"unknown coordinate_transformation_mode {convention!r}")
+        require(
+            convention in ("half_pixel", "output_half_pixel"),
+            f"unknown coordinate_transformation_mode {convention!r}",
+        )
         op = super().from_arguments({"aligned": convention == "half_pixel", **given})
         return op.replace(mode="max_corner") if op.mode == "max" else op
 
@@ -249,7 +276,9 @@ class RoIAlignRotated(Aligning):
         for axis, (extent, bins) in enumerate(((height, self.pooled_h), (width, self.pooled_w))):
             span, count = self.grid(extent, axis)
             reach = corners[:, axis].min(), corners[:, axis].max()
-            axes.append([_samples((i - bins / 2) * span, span / max(count, 1), count, *reach) for i in range(bins)])
+            axes.append(
+                [_samples((i - bins / 2) * span, span / max(count, 1), count, *reach) for i in range(bins)]
+            )
             total *= max(count, 1)
         for down, across in itertools.product(*axes):
             points = np.stack(np.meshgrid(down, across), -1).reshape(-1, 2) @ turn.T + centre
@@ -302,5 +331,7 @@ class RoIPool(RoIOperator):
         # which rounds halves to even, in float64.
         real = np.float32 if self.rounding == "half_away" else np.float64
         edges = np.arange(bins + 1, dtype=real) * (real(max(end - start + self.inclusive, 1)) / real(bins))
-        firsts, stops = ((e.astype(FLOAT64) + start).clip(0, size) for e in (np.floor(edges[:-1]), np.ceil(edges[1:])))
+        firsts, stops = (
+            (e.astype(FLOAT64) + start).clip(0, size) for e in (np.floor(edges[:-1]), np.ceil(edges[1:]))
+        )
         return [np.arange(int(first), int(stop)) for first, stop in zip(firsts, stops)]

@@ -28,7 +28,9 @@ class View(Operator):
         return [g(ResizeLike(), g.dy, g.inputs[0])]
 
 
-@operator("x like:any? -> y", aliases=["CopyOnDeviceLike", "CopyCPUToGPU", "CopyGPUToCPU", "CopyFromCPUInput"])
+@operator(
+    "x like:any? -> y", aliases=["CopyOnDeviceLike", "CopyCPUToGPU", "CopyGPUToCPU", "CopyFromCPUInput"]
+)
 class Copy(View):
     """A copy of x."""
 
@@ -68,7 +70,9 @@ class Reshape(View):
     shape: tuple[int, ...] | None = None
 
     def infer(self, x: Spec, new_shape: Spec | None = None) -> tuple[Spec, Spec]:
-        require((new_shape is None) != (self.shape is None), "needs either a `shape` argument or a second input")
+        require(
+            (new_shape is None) != (self.shape is None), "needs either a `shape` argument or a second input"
+        )
         wanted = tuple(new_shape.values()) if new_shape else self.shape or ()
         require(min(wanted, default=0) >= -1 and wanted.count(-1) <= 1, f"{wanted} is not a valid shape")
         return x.like(_resolve(x.shape, wanted)), Spec.of(np.array(x.shape, INT64))
@@ -160,7 +164,9 @@ class Squeeze(View):
 
     def infer(self, x: Spec) -> Spec:
         for axis in self.dims:
-            require(0 <= axis < x.ndim and x.shape[axis] == 1, f"axis {axis} of {x.shape} does not have size 1")
+            require(
+                0 <= axis < x.ndim and x.shape[axis] == 1, f"axis {axis} of {x.shape} does not have size 1"
+            )
         return x.like(size for axis, size in enumerate(x.shape) if axis not in self.dims)
 
     def gradient(self, g: Backward) -> Sequence[Handle]:
@@ -254,7 +260,10 @@ class ChannelShuffle(Ordered, Linear):
 
     def infer(self, x: Spec) -> Spec:
         channels = self.split(x)[1]
-        require(self.group >= 1 and channels % self.group == 0, f"{channels} channels do not make {self.group} groups")
+        require(
+            self.group >= 1 and channels % self.group == 0,
+            f"{channels} channels do not make {self.group} groups",
+        )
         return x.like()
 
     def reference(self, x: Array) -> Array:
@@ -281,6 +290,15 @@ class Joint(Ordered):
         """The axis in the joined tensor, which has `ndim` of them."""
         default = 1 if self.order == "NCHW" else 3
         return canonical_axis(default if self.axis is None else self.axis, ndim)
+
+    def pieces(self, whole: Any, parts: Sequence[Spec]) -> list[Any]:
+        """Views of the joined array or buffer, one for each part."""
+        axis, pieces, start = self.joint_axis(whole.ndim), [], 0
+        for part in parts:
+            stop = start + (1 if self.add_axis else part.shape[axis])
+            pieces.append(whole[(*[slice(None)] * axis, start if self.add_axis else slice(start, stop))])
+            start = stop
+        return pieces
 
 
 @operator("parts* -> y sizes?", aliases=["DepthConcat"])
@@ -334,8 +352,7 @@ class Split(Joint):
         return tuple(x.like((*x.shape[:axis], *[n][self.add_axis :], *x.shape[axis + 1 :])) for n in cuts)
 
     def reference(self, x: Array, sizes: Array | None = None) -> tuple[Array, ...]:
-        cuts = self.split if sizes is None else sizes.ravel()
-        return tuple(np.split(x, np.cumsum(cuts)[:-1] if len(cuts) else self.parts, self.joint_axis(x.ndim)))
+        return tuple(self.pieces(x, self.infer(Spec.of(x), None if sizes is None else Spec.of(sizes))))
 
     def gradient(self, g: Backward) -> Sequence[Handle]:
         grads = [g(ZerosLike(), y) if dy is None else dy for y, dy in zip(g.outputs, g.output_grads)]

@@ -1,6 +1,6 @@
 """An operator's inputs and outputs, written as "x scale bias -> y mean? rstd?".
 
-A name ending in `?` is optional, and one ending in `*` repeats. Inputs share one element type unless
+A name ending in `?` is optional, and one ending in `*` repeats; it may be both. Inputs share one element type unless
 they name a kind of their own: `lengths:int?`, `rois:float`, `mask:bool`, `like:any`.
 """
 
@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 # NumPy's dtype.kind letters for each kind of input.
 _KINDS = {"float": "f", "int": "iu", "number": "fiu", "bool": "b", "any": "fiubO"}
-_PORT = re.compile(r"(\w+)(?::(\w+))?([?*]?)")
+_PORT = re.compile(r"(\w+)(?::(\w+))?([?*]*)")
 
 
 class InputTypeError(OperatorError):
@@ -32,7 +32,7 @@ class InputTypeError(OperatorError):
 class Port:
     name: str
     kind: str | None
-    count: str  # "", "?" or "*"
+    count: str  # "", "?", "*" or "?*"
 
 
 @dataclass(frozen=True)
@@ -51,8 +51,8 @@ class Signature:
 
     def check_counts(self, inputs: int, outputs: int) -> None:
         for ports, count, noun in ((self.inputs, inputs, "inputs"), (self.outputs, outputs, "outputs")):
-            fewest = sum(port.count != "?" for port in ports)
-            if count < fewest or (count > len(ports) and not any(port.count == "*" for port in ports)):
+            fewest = sum("?" not in port.count for port in ports)
+            if count < fewest or (count > len(ports) and not any("*" in port.count for port in ports)):
                 names = ", ".join(port.name + port.count for port in ports)
                 raise OperatorError(f"has {count} {noun}, but takes ({names})")
 

@@ -34,7 +34,9 @@ class Tape(Emitter):
         for op, inputs, outputs in steps:
             output_grads = [grads.get(y) for y in outputs]
             if any(output_grads):
-                self._accumulate(grads, list(zip(inputs, op.gradient(Backward(self, inputs, outputs, output_grads)))))
+                self._accumulate(
+                    grads, list(zip(inputs, op.gradient(Backward(self, inputs, outputs, output_grads))))
+                )
         return grads
 
     def _accumulate(self, grads: dict[Traced, Traced], terms: Sequence[tuple[Traced, Traced | None]]) -> None:

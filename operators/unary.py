@@ -45,7 +45,9 @@ class Tabled(Unary):
         return {"dy": v["x"] * kind.slope(saved), self.saved: v["x"] * given["dy"] * kind.curve(saved)}
 
 
-def _row(name: str, doc: str, function: Function, ports: str, slope: Function, curve: Function) -> type[Tabled]:
+def _row(
+    name: str, doc: str, function: Function, ports: str, slope: Function, curve: Function
+) -> type[Tabled]:
     saved = ports.replace("dy", "").strip()
     row = table_row(name, Tabled, doc, function=function, saved=saved, slope=slope, curve=curve)
     return operator("x -> y", gradient=f"{ports} -> dx")(row)  # type: ignore[no-any-return]
@@ -59,7 +61,9 @@ Relu = _row("Relu", "max(x, 0).", lambda x: np.maximum(x, 0), "y dy", lambda y: 
 Sigmoid = _row("Sigmoid", "1 / (1 + exp(-x)).", _sigmoid, "y dy", lambda y: y * (1 - y), lambda y: 1 - 2 * y)
 Tanh = _row("Tanh", "The hyperbolic tangent.", np.tanh, "y dy", lambda y: 1 - y * y, lambda y: -2 * y)
 Abs = _row("Abs", "The absolute value.", np.abs, "x dy", np.sign, np.zeros_like)
-Rsqrt = _row("Rsqrt", "1 / sqrt(x).", lambda x: 1 / np.sqrt(x), "dy y", lambda y: -(y**3) / 2, lambda y: -1.5 * y * y)
+Rsqrt = _row(
+    "Rsqrt", "1 / sqrt(x).", lambda x: 1 / np.sqrt(x), "dy y", lambda y: -(y**3) / 2, lambda y: -1.5 * y * y
+)
 Reciprocal = _row("Reciprocal", "1 / x.", lambda x: 1 / x, "y dy", lambda y: -y * y, lambda y: -2 * y)
 
 
@@ -77,7 +81,11 @@ class Composed(Unary):
 
 
 def _composed(
-    name: str, doc: str, function: Function, rule: Callable[[Backward, Handle, Handle], Handle], types: str = "float"
+    name: str,
+    doc: str,
+    function: Function,
+    rule: Callable[[Backward, Handle, Handle], Handle],
+    types: str = "float",
 ) -> type[Composed]:
     row = table_row(name, Composed, doc, function=function, rule=rule, types=types)
     return operator("x -> y")(row)  # type: ignore[no-any-return]
@@ -87,7 +95,9 @@ Exp = _composed("Exp", "e to the power x.", np.exp, lambda g, x, y: g(Mul(), y, 
 Log = _composed("Log", "The natural logarithm.", np.log, lambda g, x, y: g(Div(), g.dy, x))
 Sqr = _composed("Sqr", "x squared.", np.square, lambda g, x, y: g(Mul(), g(Scale(scale=2), g.dy), x))
 Sqrt = _composed("Sqrt", "The square root.", np.sqrt, lambda g, x, y: g(Div(), g(Scale(scale=0.5), g.dy), y))
-Negative: type[Composed] = _composed("Negative", "-x.", np.negative, lambda g, x, y: g(Negative(), g.dy), "number")
+Negative: type[Composed] = _composed(
+    "Negative", "-x.", np.negative, lambda g, x, y: g(Negative(), g.dy), "number"
+)
 
 
 @operator("x -> y", gradient="y dy -> dx")
@@ -120,7 +130,11 @@ class PRelu(Ordered):
 
     def backward(self, x: Array, slope: Array, dy: Array) -> tuple[Array, Array]:
         terms = np.where(x > 0, 0, x * dy)
-        total = terms.sum(dtype=FLOAT64) if slope.size == 1 else self.to_nchw(terms).sum(other_than_channels(x), FLOAT64)
+        total = (
+            terms.sum(dtype=FLOAT64)
+            if slope.size == 1
+            else self.to_nchw(terms).sum(other_than_channels(x), FLOAT64)
+        )
         return np.where(x > 0, dy, dy * self._spread(slope, x.ndim)), total
 
     def _spread(self, slope: Array, ndim: int) -> Array:
@@ -235,6 +249,8 @@ def element_type(number_or_name: int | str) -> DType:
     """The NumPy type that a `to` or `dtype` argument stands for."""
     try:
         is_name = isinstance(number_or_name, str)
-        return numpy_type(TensorProto.DataType.Value(str(number_or_name).upper()) if is_name else int(number_or_name))
+        return numpy_type(
+            TensorProto.DataType.Value(str(number_or_name).upper()) if is_name else int(number_or_name)
+        )
     except (ValueError, FormatError):
         raise OperatorError(f"{number_or_name!r} is not a tensor data type") from None

@@ -1,0 +1,1 @@
+"""Caffe2's protobuf schema."""

@@ -1,0 +1,17 @@
+"""The messages, and the plain device names that scripts use."""
+
+from recaffe.proto.caffe2_pb2 import *  # noqa: F403
+from recaffe.proto.caffe2_pb2 import (
+    PROTO_COMPILE_TIME_MAX_DEVICE_TYPES,
+    PROTO_CPU,
+    PROTO_CUDA,
+    PROTO_HIP,
+    PROTO_IDEEP,
+    PROTO_MKLDNN,
+    PROTO_OPENCL,
+    PROTO_OPENGL,
+)
+
+CPU, CUDA, HIP = PROTO_CPU, PROTO_CUDA, PROTO_HIP
+MKLDNN, IDEEP, OPENGL, OPENCL = PROTO_MKLDNN, PROTO_IDEEP, PROTO_OPENGL, PROTO_OPENCL
+COMPILE_TIME_MAX_DEVICE_TYPES = PROTO_COMPILE_TIME_MAX_DEVICE_TYPES

@@ -1,0 +1,140 @@
+"""Workspaces, blobs, tensors and nets as the objects that Caffe2's extension module handed out."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from recaffe import runtime
+from recaffe.operators import Array
+from recaffe.proto import BlobProto, NetDef, OperatorDef, WorkspaceError
+from recaffe.proto.files import parse
+from recaffe.proto.tensors import from_blob_proto, numpy_type, to_blob_proto
+from recaffe.runtime import blob as blobs
+from recaffe.runtime import net as nets
+
+# Engine preferences hold for the whole process, as they did in Caffe2.
+ENGINES = runtime.EnginePreferences()
+
+
+def as_message(thing: Any) -> Any:
+    """The message behind a builder such as core.Net. Anything else is returned as it is."""
+    return thing.Proto() if hasattr(type(thing), "Proto") else thing
+
+
+class TensorCPU:
+    def __init__(self, blob: blobs.Blob) -> None:
+        self._blob = blob
+
+    @property
+    def data(self) -> Array:
+        """The blob's own memory: runs see what is written to it."""
+        return self._blob.expose()
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._blob.read().array.shape
+
+    def feed(self, array: Array) -> None:
+        self._blob.feed(array)
+
+    def fetch(self) -> Any:
+        return self._blob.fetch()
+
+    def init(self, dims: Sequence[int], data_type: int) -> None:
+        self._blob.feed(np.zeros(dims, numpy_type(data_type)))
+
+    def reshape(self, dims: Sequence[int]) -> None:
+        self._blob.feed(self.fetch().reshape(dims))
+
+
+class Blob:
+    def __init__(self, workspace: runtime.Workspace, name: str) -> None:
+        self._workspace, self._blob = workspace, workspace.blob(name)
+
+    def feed(self, arg: Any, device_option: Any = None) -> bool:
+        self._workspace.feed_blob(self._blob.name, arg, device_option)
+        return True
+
+    def fetch(self) -> Any:
+        return self._blob.fetch()
+
+    def is_tensor(self) -> bool:
+        return isinstance(self.fetch(), np.ndarray)
+
+    def tensor(self) -> TensorCPU:
+        return TensorCPU(self._blob)
+
+    as_tensor = tensor
+
+    def serialize(self, name: str) -> bytes:
+        if self._blob.read() is blobs.UNWRITTEN:
+            raise WorkspaceError(f"blob {self._blob.name!r} has no value to serialize")
+        return to_blob_proto(name, self.fetch()).SerializeToString()
+
+    def deserialize(self, data: bytes) -> None:
+        self._blob.feed(from_blob_proto(parse(BlobProto, data, "the serialized blob")))
+
+
+class Net:
+    def __init__(self, net: nets.Net) -> None:
+        self._net = net
+
+    def run(self) -> None:
+        self._net.run()
+
+
+class _Current:
+    """`Workspace.current`, which is read from the class."""
+
+    def __get__(self, instance: object, owner: type) -> "Workspace":
+        from caffe2.python import _import_c_extension  # which holds the current one, and imports this module
+
+        return _import_c_extension.current()
+
+
+class Workspace:
+    """A workspace that is used directly, not by switching to it."""
+
+    current = _Current()
+
+    def __init__(self, parent: "Workspace | None" = None) -> None:
+        self.inner: runtime.Workspace = runtime.Workspace(parent and parent.inner, engines=ENGINES)
+        self.root_folder = "."
+
+    @property
+    def blobs(self) -> dict[str, Blob]:
+        return {name: Blob(self.inner, name) for name in self.inner.blobs()}
+
+    @property
+    def nets(self) -> dict[str, Net]:
+        return {name: Net(self.inner.net(name)) for name in self.inner.nets()}
+
+    def create_blob(self, name: Any) -> Blob:
+        return Blob(self.inner, self.inner.create_blob(str(name)).name)
+
+    def has_blob(self, name: Any) -> bool:
+        return self.inner.has_blob(str(name))
+
+    def remove_blob(self, name: Any) -> bool:
+        return self.inner.remove_blob(str(name))
+
+    def feed_blob(self, name: Any, arr: Any, device_option: Any = None) -> bool:
+        self.inner.feed_blob(str(name), arr, device_option)
+        return True
+
+    def fetch_blob(self, name: Any) -> Any:
+        return self.inner.fetch_blob(str(name))
+
+    def create_net(self, net: Any, overwrite: bool = False) -> Net:
+        return Net(self.inner.create_net(as_message(net), overwrite))
+
+    def run(self, obj: Any) -> None:
+        """Run a net or an operator once."""
+        message = as_message(obj)
+        if isinstance(message, OperatorDef):
+            self.inner.run_operator_once(message)
+        elif isinstance(message, NetDef):
+            self.inner.run_net_once(message)
+        else:
+            raise ValueError(f"cannot run a {type(obj).__name__}")

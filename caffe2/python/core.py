@@ -1,0 +1,139 @@
+"""Building nets: operators, blob references, devices, scopes and gradients."""
+
+import enum
+from collections.abc import Iterable, Sequence
+
+from caffe2.proto import caffe2_pb2
+from caffe2.python import _import_c_extension as C
+from caffe2.python import scope, utils, workspace
+from caffe2.python.execution import ExecutionStep, Plan, execution_step, to_execution_step
+from caffe2.python.gradient_registry import GradientRegistry, GradientSlice
+from caffe2.python.nets import Net
+from caffe2.python.references import BlobReference, CreateOperator, ScopedBlobReference, ScopedName
+from caffe2.python.scope import DeviceScope, NameScope
+from recaffe import proto
+from recaffe.operators import OPERATORS
+from recaffe.runtime.placement import ENGINES
+
+__all__ = [
+    "BlobReference",
+    "C",
+    "CreateOperator",
+    "DataType",
+    "DeviceOption",
+    "DeviceScope",
+    "ExecutionStep",
+    "GetGlobalInitArgs",
+    "GlobalInit",
+    "GradientRegistry",
+    "GradientSlice",
+    "InferOpBlobDevices",
+    "InferOpBlobDevicesAsDict",
+    "IsGPUDeviceType",
+    "IsOperator",
+    "IsOperatorWithEngine",
+    "NameScope",
+    "Net",
+    "Plan",
+    "ScopedBlobReference",
+    "ScopedName",
+    "SetEnginePref",
+    "SetGlobalEnginePref",
+    "SetOpEnginePref",
+    "SetPerOpEnginePref",
+    "caffe2_pb2",
+    "device_option_equal",
+    "execution_step",
+    "scope",
+    "to_execution_step",
+    "utils",
+    "workspace",
+]
+
+DataType = enum.IntEnum("DataType", proto.TensorProto.DataType.items())  # type: ignore[misc]
+
+SetEnginePref = C.set_engine_pref
+SetGlobalEnginePref = C.set_global_engine_pref
+SetOpEnginePref = C.set_op_engine_pref
+SetPerOpEnginePref = C.set_per_op_engine_pref
+
+_init_arguments: list[str] = []
+
+
+def GlobalInit(args: Sequence[str]) -> None:
+    _init_arguments.extend(args[1:])
+    C.global_init(args)
+
+
+def GetGlobalInitArgs() -> list[str]:
+    return list(_init_arguments)
+
+
+def IsOperator(op_type: str) -> bool:
+    return op_type in OPERATORS
+
+
+def IsOperatorWithEngine(op_type: str, engine: str) -> bool:
+    return IsOperator(op_type) and engine in (*ENGINES, "", "DEFAULT")
+
+
+def IsGPUDeviceType(device_type: int) -> bool:
+    return device_type in (caffe2_pb2.CUDA, caffe2_pb2.HIP)
+
+
+def DeviceOption(
+    device_type: int,
+    device_id: int = 0,
+    random_seed: int | None = None,
+    node_name: str | None = None,
+    numa_node_id: int | None = None,
+    extra_info: Iterable[str] | None = None,
+    *,
+    cuda_gpu_id: int | None = None,
+    hip_gpu_id: int | None = None,
+) -> proto.DeviceOption:
+    """`cuda_gpu_id` and `hip_gpu_id` are older names for `device_id`."""
+    return proto.DeviceOption(
+        device_type=device_type,
+        device_id=cuda_gpu_id or hip_gpu_id or device_id,
+        random_seed=random_seed,
+        node_name=node_name,
+        numa_node_id=numa_node_id,
+        extra_info=extra_info,
+    )
+
+
+def device_option_equal(
+    opt1: proto.DeviceOption | None,
+    opt2: proto.DeviceOption | None,
+    ignore_node_name: bool = True,
+    ignore_random_seed: bool = True,
+) -> bool:
+    if opt1 is None or opt2 is None:
+        return opt1 is opt2
+    fields = ["device_type"] + ["device_id"] * bool(opt1.device_type)
+    fields += ["node_name"] * (not ignore_node_name) + ["random_seed"] * (not ignore_random_seed)
+    return all(getattr(opt1, name) == getattr(opt2, name) for name in fields)
+
+
+def InferOpBlobDevices(op: proto.OperatorDef) -> tuple[list[proto.DeviceOption], list[proto.DeviceOption]]:
+    """The device of each input and of each output."""
+
+    def devices(names: Sequence[str], on_cpu: bool) -> list[proto.DeviceOption]:
+        return [
+            proto.DeviceOption.FromString(b"" if on_cpu else op.device_option.SerializeToString())
+            for _ in names
+        ]
+
+    reads_cpu, writes_cpu = (
+        op.type in ("CopyCPUToGPU", "CopyFromCPUInput"),
+        op.type in ("CopyGPUToCPU", "EnsureCPUOutput"),
+    )
+    return devices(op.input, reads_cpu), devices(op.output, writes_cpu)
+
+
+def InferOpBlobDevicesAsDict(
+    op: proto.OperatorDef,
+) -> tuple[dict[str, proto.DeviceOption], dict[str, proto.DeviceOption]]:
+    inputs, outputs = InferOpBlobDevices(op)
+    return dict(zip(op.input, inputs)), dict(zip(op.output, outputs))

@@ -1,0 +1,118 @@
+"""Builders of plans and their steps. Scripts reach them through `core`."""
+
+from typing import Any
+
+from caffe2.python._handles import as_message
+from caffe2.python.nets import Net
+from recaffe.proto import caffe2_pb2
+
+
+class ExecutionStep:
+    """Runs nets, or else other steps, a number of times or until a blob says to stop."""
+
+    def __init__(self, name: str, nets: Any = None, num_iter: int | None = None) -> None:
+        self._step = caffe2_pb2.ExecutionStep(name=name, num_iter=num_iter)
+        self._nets: dict[str, Any] = {}
+        for net in [nets] if isinstance(nets, Net) else nets or ():
+            self.AddNet(net)
+
+    def __str__(self) -> str:
+        return self.Name()
+
+    def Name(self) -> str:
+        return self._step.name
+
+    def Proto(self) -> caffe2_pb2.ExecutionStep:
+        return self._step
+
+    def Nets(self) -> list[Any]:
+        """All the nets that it runs, through its substeps too."""
+        return list(self._nets.values())
+
+    def AddNet(self, net: Any) -> "ExecutionStep":
+        assert not self._step.substep, "a step has nets or substeps, not both"
+        self._nets[as_message(net).name] = net
+        self._step.network.append(as_message(net).name)
+        return self
+
+    def AddSubstep(self, substep: "ExecutionStep") -> "ExecutionStep":
+        assert not self._step.network, "a step has nets or substeps, not both"
+        self._nets |= substep._nets
+        self._step.substep.append(substep.Proto())
+        return self
+
+    def SetIter(self, num_iter: int) -> None:
+        self._step.num_iter = num_iter
+
+    def SetShouldStopBlob(self, should_stop_blob: Any) -> None:
+        self._step.should_stop_blob = str(should_stop_blob)
+
+    def SetOnlyOnce(self, only_once: bool) -> None:
+        self._step.only_once = only_once
+
+    def SetConcurrentSubsteps(self, concurrent_substeps: bool) -> None:
+        self._step.concurrent_substeps = concurrent_substeps
+
+    def as_plan(self) -> "Plan":
+        return Plan(self)
+
+
+class Plan:
+    """Steps to run in order, and their nets."""
+
+    def __init__(self, name_or_step: str | ExecutionStep) -> None:
+        self._plan = caffe2_pb2.PlanDef(name=str(name_or_step))
+        self._nets: dict[str, Any] = {}
+        if isinstance(name_or_step, ExecutionStep):
+            self.AddStep(name_or_step)
+
+    def __str__(self) -> str:
+        return self._plan.name
+
+    def Proto(self) -> caffe2_pb2.PlanDef:
+        return self._plan
+
+    def Nets(self) -> list[Any]:
+        return list(self._nets.values())
+
+    def AddNets(self, nets: Any) -> None:
+        for net in nets:
+            if as_message(net).name not in self._nets:
+                self._nets[as_message(net).name] = net
+                self._plan.network.append(as_message(net))
+
+    def AddStep(self, step: ExecutionStep) -> None:
+        self.AddNets(step.Nets())
+        self._plan.execution_step.append(step.Proto())
+
+
+def execution_step(
+    default_name: str,
+    steps_or_nets: Any,
+    num_iter: int | None = None,
+    *,
+    concurrent_substeps: bool | None = None,
+    should_stop_blob: Any = None,
+    only_once: bool | None = None,
+) -> ExecutionStep:
+    """A step made of a net, a step, or a list of either."""
+    step = ExecutionStep(
+        default_name, num_iter=1 if num_iter is None and should_stop_blob is None else num_iter
+    )
+    stop = None if should_stop_blob is None else str(should_stop_blob)
+    step.Proto().MergeFrom(
+        caffe2_pb2.ExecutionStep(
+            concurrent_substeps=concurrent_substeps, should_stop_blob=stop, only_once=only_once
+        )
+    )
+    parts = list(steps_or_nets) if isinstance(steps_or_nets, list | tuple) else [steps_or_nets]
+    only_nets = all(isinstance(part, Net) for part in parts)
+    for part in parts:
+        step.AddNet(part) if only_nets else step.AddSubstep(to_execution_step(part))
+    return step
+
+
+def to_execution_step(step_or_nets: Any, default_name: str | None = None) -> ExecutionStep:
+    if isinstance(step_or_nets, ExecutionStep):
+        return step_or_nets
+    return execution_step(default_name or str(step_or_nets), step_or_nets)

@@ -1,0 +1,64 @@
+"""Where gradient rules are looked up. Scripts reach it through `core`."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+from caffe2.python import scope
+from caffe2.python.references import BlobReference
+from recaffe.proto import OperatorDef, OperatorError
+from recaffe.runtime.gradients import BackwardPass, backward_pass, operator_gradient
+
+
+class GradientSlice(NamedTuple):
+    """A sparse gradient: the rows that are not zero, and where they belong."""
+
+    indices: Any
+    values: Any
+
+
+class GradientRegistry:
+    """Rules registered here come before the operators' own."""
+
+    gradient_registry_: ClassVar[dict[str, Callable[..., Any]]] = {}
+
+    @classmethod
+    def RegisterGradient(cls, op_type: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+        """Decorate a function from (op, output gradients) to (gradient ops, input gradients)."""
+
+        def register(rule: Callable[..., Any]) -> Callable[..., Any]:
+            cls.gradient_registry_[op_type] = rule
+            return rule
+
+        return register
+
+    @classmethod
+    def GetGradientForOp(
+        cls, op: OperatorDef, g_output: Sequence[Any]
+    ) -> tuple[list[OperatorDef], list[Any]]:
+        grads = [None if grad is None else str(grad) for grad in g_output]
+        with scope.EmptyNameScope():  # the rule is given full names
+            ops, g_input = cls.gradient_registry_.get(op.type, operator_gradient)(op, grads)
+        return [ops] if isinstance(ops, OperatorDef) else list(ops or ()), list(g_input)
+
+    @classmethod
+    def GetBackwardPass(
+        cls, operators: Sequence[OperatorDef], ys: Any, ys_generate_gradient: bool = False
+    ) -> tuple[list[OperatorDef], dict[BlobReference, BlobReference]]:
+        result = differentiate(operators, ys)
+        for index, save in result.saves:
+            fault = f"operator #{index} overwrites {save.input[0]!r}, which a gradient needs"
+            raise OperatorError(f"{fault}; use Net.AddGradientOperators, which keeps a copy")
+        return result.operators, gradient_map(result)
+
+
+def differentiate(operators: Sequence[OperatorDef], ys: Iterable[Any] | Mapping[Any, Any]) -> BackwardPass:
+    """`ys` lists the blobs to differentiate, or maps each to its gradient."""
+    if not isinstance(ys, list | tuple | Mapping):
+        raise TypeError(f"ys should be a list or a dict, got {type(ys).__name__}")
+    given = ys if isinstance(ys, Mapping) else dict.fromkeys(ys)
+    seeds = {str(y): None if grad is None else str(grad) for y, grad in given.items()}
+    return backward_pass(operators, seeds, GradientRegistry.GetGradientForOp)
+
+
+def gradient_map(result: BackwardPass) -> dict[BlobReference, BlobReference]:
+    return {BlobReference(name): BlobReference(grad) for name, grad in result.gradients.items()}

@@ -1,0 +1,83 @@
+"""Conversions between protobuf messages and Python values."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+from google.protobuf.message import Message
+
+from recaffe.operators import Array
+from recaffe.operators.layout import channels_first, channels_last
+from recaffe.proto import Argument, FormatError, OperatorDef, TensorProto, argument_value, make_argument
+from recaffe.proto import from_tensor_proto, to_tensor_proto
+from recaffe.proto.files import parse, read_file, write_file
+
+
+def MakeArgument(key: str, value: Any) -> Argument:
+    return make_argument(key, value)
+
+
+def ArgsToDict(args: Iterable[Argument]) -> dict[str, Any]:
+    values = {argument.name: argument_value(argument) for argument in args}
+    return {
+        name: value.tolist() if isinstance(value, np.ndarray) else value for name, value in values.items()
+    }
+
+
+def Caffe2TensorToNumpyArray(tensor: TensorProto) -> Array:
+    return from_tensor_proto(tensor)
+
+
+def NumpyArrayToCaffe2Tensor(arr: Array, name: str | None = None) -> TensorProto:
+    return to_tensor_proto(arr, name)
+
+
+def CaffeBlobToNumpyArray(blob: Any) -> Array:
+    """The array in a Caffe 1 BlobProto, whose shape is in either of two forms."""
+    shape = (blob.num, blob.channels, blob.height, blob.width) if blob.num else tuple(blob.shape.dim)
+    return np.array(blob.data, np.float32).reshape(shape)
+
+
+def NHWC2NCHW(tensor: Array) -> Array:
+    return channels_first(tensor)
+
+
+def NCHW2NHWC(tensor: Array) -> Array:
+    return channels_last(tensor)
+
+
+def OpAlmostEqual(op_a: OperatorDef, op_b: OperatorDef, ignore_fields: str | list[str] | None = None) -> bool:
+    ignored = [ignore_fields] if isinstance(ignore_fields, str) else ignore_fields or []
+    a, b = ([(f.name, value) for f, value in op.ListFields() if f.name not in ignored] for op in (op_a, op_b))
+    return a == b
+
+
+def TryReadProtoWithClass(cls: type[Message], s: str | bytes) -> Message:
+    """Parse text or binary."""
+    return parse(cls, s.encode() if isinstance(s, str) else s, "the message")
+
+
+def GetContentFromProto(obj: Message, function_map: Mapping[type[Message], Callable[[Any], Any]]) -> Any:
+    return function_map[type(obj)](obj) if type(obj) in function_map else None
+
+
+def GetContentFromProtoString(
+    s: str | bytes, function_map: Mapping[type[Message], Callable[[Any], Any]]
+) -> Any:
+    """Apply the function for the first message type that `s` parses as."""
+    for kind, function in function_map.items():
+        try:
+            message = TryReadProtoWithClass(kind, s)
+        except FormatError:
+            continue
+        return function(message)
+    raise FormatError(f"the message is none of {', '.join(kind.__name__ for kind in function_map)}")
+
+
+def ConvertProtoToBinary(proto_class: type[Message], filename: str, out_filename: str) -> None:
+    write_file(out_filename, parse(proto_class, read_file(filename), filename).SerializeToString())
+
+
+def raiseIfNotEqual(a: Any, b: Any, msg: str) -> None:
+    if a != b:
+        raise ValueError(f"{msg}: {a} != {b}")

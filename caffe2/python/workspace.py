@@ -1,0 +1,221 @@
+"""Feeding, running and fetching in the current workspace."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from google.protobuf.message import Message
+
+from caffe2.proto import caffe2_pb2
+from caffe2.python import _import_c_extension as C
+from caffe2.python import scope
+from caffe2.python._handles import as_message
+from caffe2.python.references import BlobReference
+from recaffe.operators import Spec
+from recaffe.proto import DeviceOption, NetDef, TensorProto, load_net
+from recaffe.proto.tensors import data_type, numpy_type
+from recaffe.runtime.blob import UNWRITTEN
+from recaffe.runtime.inference import infer_shapes
+
+BlobName = str | bytes | BlobReference
+
+Workspace = C.Workspace
+Blobs = C.blobs
+BenchmarkNet = C.benchmark_net
+BenchmarkNetOnce = C.benchmark_net_once
+CurrentWorkspace = C.current_workspace
+GetBlobSizeBytes = C.get_blob_size_bytes
+GlobalInit = C.global_init
+Nets = C.nets
+RegisteredOperators = C.registered_operators
+RootFolder = C.root_folder
+SwitchWorkspace = C.switch_workspace
+Workspaces = C.workspaces
+
+has_gpu_support, has_cuda_support, has_hip_support = C.has_gpu_support, C.has_cuda_support, C.has_hip_support
+has_fbgemm, is_asan = C.has_fbgemm, C.is_asan
+GpuDeviceType = caffe2_pb2.CUDA
+NumCudaDevices = NumGpuDevices = C.num_cuda_devices
+
+
+def GetCUDAVersion() -> int:
+    return 0
+
+
+def GetCuDNNVersion() -> int:
+    return 0
+
+
+def GetGpuPeerAccessPattern() -> Any:
+    return np.eye(NumGpuDevices(), dtype=bool)
+
+
+def StringifyBlobName(name: BlobName) -> str:
+    assert isinstance(name, BlobName), f"expected a string or BlobReference, got {type(name).__name__}"
+    return name.decode() if isinstance(name, bytes) else str(name)
+
+
+def StringifyNetName(name: Any) -> str:
+    assert isinstance(name, str | bytes) or hasattr(name, "Name"), (
+        f"expected a string or Net, got {type(name).__name__}"
+    )
+    return StringifyBlobName(name) if isinstance(name, str | bytes) else str(name.Name())
+
+
+def GetNetName(net: Any) -> str:
+    return net.name if isinstance(net, NetDef) else StringifyNetName(net)
+
+
+def StringifyProto(obj: Any) -> bytes:
+    message = _message(obj)
+    return message if isinstance(message, bytes) else message.SerializeToString()
+
+
+def _message(obj: Any) -> Message | bytes:
+    message = as_message(obj)
+    if not isinstance(message, Message | bytes):
+        raise ValueError(f"expected a protobuf message, its bytes or a builder, got {type(obj).__name__}")
+    return message
+
+
+def GetNameScope() -> str:
+    return scope.CurrentNameScope()
+
+
+def ResetWorkspace(root_folder: str | None = None) -> bool:
+    """Drop all blobs and nets. A root folder that is given is created."""
+    if root_folder is not None:
+        os.makedirs(root_folder, exist_ok=True)
+    return C.reset_workspace(root_folder or C.root_folder())
+
+
+@contextmanager
+def WorkspaceGuard(workspace_name: str) -> Iterator[None]:
+    """Work in another workspace, creating it if need be, and switch back however the block ends."""
+    outer = CurrentWorkspace()
+    SwitchWorkspace(workspace_name, True)
+    try:
+        yield
+    finally:
+        SwitchWorkspace(outer)
+
+
+def HasBlob(name: BlobName) -> bool:
+    return C.has_blob(StringifyBlobName(name))
+
+
+def CreateBlob(name: BlobName) -> bool:
+    return C.create_blob(StringifyBlobName(name))
+
+
+def ResetBlob(name: BlobName) -> None:
+    C.reset_blob(StringifyBlobName(name))
+
+
+def FeedBlob(name: BlobName, arr: Any, device_option: DeviceOption | None = None) -> bool:
+    """Store a copy of `arr`. The device is by default that of the current scope."""
+    return C.feed_blob(StringifyBlobName(name), arr, device_option or scope.CurrentDeviceScope())
+
+
+def FetchBlob(name: BlobName) -> Any:
+    return C.fetch_blob(StringifyBlobName(name))
+
+
+def FetchBlobs(names: Iterable[BlobName]) -> list[Any]:
+    return [FetchBlob(name) for name in names]
+
+
+def SerializeBlob(name: BlobName) -> bytes:
+    return C.serialize_blob(StringifyBlobName(name))
+
+
+def DeserializeBlob(name: BlobName, data: bytes) -> None:
+    C.deserialize_blob(StringifyBlobName(name), data)
+
+
+def CreateNet(net: Any, overwrite: bool = False, input_blobs: Iterable[BlobName] | None = None) -> bool:
+    for name in input_blobs or ():
+        CreateBlob(name)
+    return C.create_net(_message(net), overwrite)
+
+
+def RunNet(name: Any, num_iter: int = 1, allow_fail: bool = False) -> bool:
+    return C.run_net(StringifyNetName(name), num_iter, allow_fail)
+
+
+def RunNetOnce(net: Any) -> bool:
+    return C.run_net_once(_message(net))
+
+
+def RunOperatorOnce(operator: Any) -> bool:
+    return C.run_operator_once(_message(operator))
+
+
+def RunOperatorsOnce(operators: Iterable[Any]) -> bool:
+    return all(map(RunOperatorOnce, operators))
+
+
+def RunOperatorMultiple(operator: Any, num_runs: int) -> bool:
+    return RunOperatorsOnce([operator] * num_runs)
+
+
+def RunPlan(plan_or_step: Any) -> bool:
+    """Run a Plan, or an ExecutionStep with the nets that it names."""
+    return C.run_plan(
+        _message(plan_or_step.as_plan() if hasattr(type(plan_or_step), "as_plan") else plan_or_step)
+    )
+
+
+def Predictor(init_net: Any, predict_net: Any, *, device: str | None = None) -> C.Predictor:
+    return C.Predictor(as_message(init_net), as_message(predict_net), device=device)
+
+
+def InferShapesAndTypes(
+    nets: Iterable[Any],
+    blob_dimensions: Mapping[Any, Sequence[int]] | None = None,
+    nets_proto: bool = False,
+    blob_types: Mapping[Any, int] | None = None,
+) -> tuple[dict[str, list[int]], dict[str, int]]:
+    """Each blob's shape and DataType, starting from the given dimensions or else from the workspace."""
+    definitions = [load_net(as_message(net)) for net in nets]
+    if blob_dimensions is None:
+        tensors = {name: C.current().inner.blob(name).read() for name in Blobs()}
+        known = {name: Spec.of(t.array) for name, t in tensors.items() if t is not UNWRITTEN}
+    else:
+        types = {str(name): number for name, number in (blob_types or {}).items()}
+        known = {
+            str(name): Spec(tuple(map(int, shape)), numpy_type(types.get(str(name), TensorProto.FLOAT)))
+            for name, shape in blob_dimensions.items()
+        }
+    specs = {
+        name: spec
+        for name, spec in infer_shapes(definitions, known).items()
+        if spec.dtype not in ("u4", "u8")
+    }
+    return {name: list(s.shape) for name, s in specs.items()}, {
+        name: data_type(s.dtype) for name, s in specs.items()
+    }
+
+
+class _BlobDict:
+    """The current workspace as a dictionary."""
+
+    def __getitem__(self, name: BlobName) -> Any:
+        return FetchBlob(name)
+
+    def __setitem__(self, name: BlobName, value: Any) -> None:
+        FeedBlob(name, value)
+
+    def __contains__(self, name: BlobName) -> bool:
+        return HasBlob(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(Blobs())
+
+    def __len__(self) -> int:
+        return len(Blobs())
+
+
+blobs = _BlobDict()

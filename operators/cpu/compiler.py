@@ -1,0 +1,185 @@
+"""Compiling numba functions to machine code with one calling convention, and caching it on disk.
+
+numba's own cache misses edits to helpers in other files, and takes longer to load than small nets
+take to run. This one is keyed on all the kernel sources and holds plain object files.
+"""
+
+import contextlib
+import functools
+import hashlib
+import os
+import sys
+import threading
+import typing
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import llvmlite
+import numba
+import platformdirs
+from llvmlite import binding as llvm
+from llvmlite import ir
+from numba import types
+
+from recaffe.operators.cpu import target
+from recaffe.operators.cpu.vector import DOUBLE, FLOAT, I32, I64, Doubles, Floats, Int32s, Ints
+from recaffe.proto import FormatError
+from recaffe.proto.files import write_file
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# A pointer travels as one word: the number of its block, then a signed offset of this many bits.
+OFFSET_BITS = 44
+SCRATCH_SLOT = 0
+
+_OPTIONS = {
+    "error_model": "numpy",
+    "fastmath": {"contract"},  # not True, which would assume that there is no NaN
+    "_nrt": False,
+    "no_cpython_wrapper": True,
+    "no_cfunc_wrapper": True,
+}
+_TYPES = {
+    int: types.int64,
+    float: types.float32,
+    bool: types.int64,
+    Floats: types.CPointer(types.float32),
+    Doubles: types.CPointer(types.float64),
+    Ints: types.CPointer(types.int64),
+    Int32s: types.CPointer(types.int32),
+}
+_lock = threading.RLock()
+
+
+def inline(function: F) -> F:
+    """Compile a helper into the routines that call it."""
+    return numba.njit(forceinline=True, **_OPTIONS)(function)  # type: ignore[no-any-return]
+
+
+class Call(NamedTuple):
+    routine: "Routine"
+    arguments: tuple[Any, ...]
+
+
+class Routine:
+    """A serial numba function on pointers and numbers. Calling it only records a `Call` for a launch.
+
+    It may return True to decline its data, and the operator's reference then takes over.
+    """
+
+    def __init__(self, function: Callable[..., Any], *variant: object) -> None:
+        self.function = function
+        self.name = "_".join(
+            [function.__module__.rpartition(".")[2], function.__name__.strip("_"), *map(str, variant)]
+        )
+        hints = typing.get_type_hints(function)
+        self.returns = hints.pop("return") is not type(None)
+        self.parameters = list(hints.values())
+
+    def __call__(self, *arguments: Any) -> Call:
+        assert len(arguments) == len(self.parameters), f"{self.name} takes {len(self.parameters)} arguments"
+        return Call(self, arguments)
+
+    @functools.cached_property
+    def address(self) -> int:
+        """Where `int64 entry(int64 *frame, int64 *blocks, int64 scratch)` is loaded."""
+        with _lock:
+            path = cache_folder() / f"{self.name}.o"
+            code = _read_cached(path) or _write_cached(path, _machine().emit_object(self.module()))
+            engine = _engine()
+            if not engine.get_function_address(f"recaffe_{self.name}"):
+                engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+                engine.finalize_object()
+            return int(engine.get_function_address(f"recaffe_{self.name}"))
+
+    def module(self) -> Any:
+        """The function as optimized LLVM code, with its entry point."""
+        _announce()
+        signature = (types.int64 if self.returns else types.void)(*(_TYPES[kind] for kind in self.parameters))
+        compiled = numba.njit(signature, **_OPTIONS)(self.function)
+        module = llvm.parse_assembly(compiled.inspect_llvm(signature.args))
+        module.link_in(
+            llvm.parse_assembly(str(self._entry(compiled.overloads[signature.args].fndesc.mangled_name)))
+        )
+        for symbol in (*module.functions, *module.global_variables):
+            if not symbol.is_declaration and not symbol.name.startswith(("recaffe_", "llvm.")):
+                symbol.linkage = "internal"
+        return module
+
+    def _entry(self, body_name: str) -> Any:
+        """A function that unpacks a frame of words and calls the body as numba would."""
+        module, words = ir.Module(), I64.as_pointer()
+        module.triple = target.TRIPLE
+        entry = ir.Function(module, ir.FunctionType(I64, [words, words, I64]), f"recaffe_{self.name}")
+        b = ir.IRBuilder(entry.append_basic_block())
+        frame, blocks, scratch = entry.args
+        result, error = b.alloca(I64), b.alloca(I64)
+        arguments = [result, error]
+        for index, kind in enumerate(self.parameters):
+            word = b.load(b.gep(frame, [I64(index)]))
+            if kind is float:
+                word = b.fptrunc(b.bitcast(word, DOUBLE), FLOAT)
+            elif kind not in (int, bool):
+                slot = b.ashr(b.add(word, I64(1 << OFFSET_BITS - 1)), I64(OFFSET_BITS))
+                base = b.select(
+                    b.icmp_signed("==", slot, I64(SCRATCH_SLOT)), scratch, b.load(b.gep(blocks, [slot]))
+                )
+                word = b.inttoptr(b.add(base, b.sub(word, b.shl(slot, I64(OFFSET_BITS)))), words)
+            arguments.append(word)
+        b.call(ir.Function(module, ir.FunctionType(I32, [a.type for a in arguments]), body_name), arguments)
+        b.ret(b.load(result) if self.returns else I64(0))
+        return module
+
+
+@functools.cache
+def cache_folder() -> Path:
+    """Where this version's code for this processor is kept. RECAFFE_CACHE_DIR moves it."""
+    digest = hashlib.sha256(
+        repr((numba.__version__, llvmlite.__version__, target.CPU, target.FEATURES)).encode()
+    )
+    for source in sorted(Path(__file__).parent.glob("*.py")):
+        digest.update(source.read_bytes())
+    root = os.environ.get("RECAFFE_CACHE_DIR") or platformdirs.user_cache_dir("recaffe")
+    return Path(root, digest.hexdigest()[:16])
+
+
+def _read_cached(path: Path) -> bytes | None:
+    try:
+        data = path.read_bytes()
+    except OSError:
+        return None
+    checksum, code = data[:32], data[32:]
+    return code if hashlib.sha256(code).digest() == checksum else None
+
+
+def _write_cached(path: Path, code: bytes) -> bytes:
+    with contextlib.suppress(OSError, FormatError):  # with nowhere to write, each process compiles
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_file(path, hashlib.sha256(code).digest() + code)
+    return code
+
+
+@functools.cache
+def _announce() -> None:
+    print(
+        f"recaffe: compiling kernels for this processor; later runs load them from {cache_folder()}",
+        file=sys.stderr,
+    )
+
+
+def _machine() -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    return llvm.Target.from_triple(target.TRIPLE).create_target_machine(
+        target.CPU, target.FEATURES, opt=3, jit=True
+    )
+
+
+@functools.cache
+def _engine() -> Any:
+    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine())
+
+
+if hasattr(os, "register_at_fork"):  # a child must not inherit the lock in mid-compile
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)

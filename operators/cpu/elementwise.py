@@ -1,0 +1,289 @@
+"""Element-by-element kernels, and the copies that change a tensor's layout."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from recaffe.operators.binary import Binary
+from recaffe.operators.buffer import Buffer
+from recaffe.operators.cpu.compiler import Routine, inline
+from recaffe.operators.cpu.launch import (
+    NUMBA,
+    Pointer,
+    crossed,
+    cut,
+    filled,
+    floor_of,
+    launch,
+    row_offsets,
+    task_count,
+)
+from recaffe.operators.cpu.target import LANES
+from recaffe.operators.cpu.vector import (
+    Floats,
+    Ints,
+    Vector,
+    advance,
+    at_least,
+    exp,
+    load,
+    magnitude,
+    splat,
+    sqrt,
+    store,
+    transpose_square,
+    where_positive,
+)
+from recaffe.operators.kernel import Site
+from recaffe.operators.layout import Ordered
+from recaffe.operators.unary import LeakyRelu, Scale
+
+
+def _tanh(x: Vector, b: Vector, c: Vector) -> Vector:
+    square = x * x  # near 0 the formula with exp would cancel, so a series takes over
+    series = x + x * square * (square * (square * (square * (62 / 2835) - 17 / 315) + 2 / 15) - 1 / 3)
+    return where_positive(square - 0.0625, 1 - 2 / (exp(x + x) + 1), series)
+
+
+# Each is a function of three vectors. The compiler drops the loads of those that it ignores.
+FUNCTIONS: dict[str, Callable[[Vector, Vector, Vector], Vector]] = {
+    "Copy": lambda a, b, c: a,
+    "Add": lambda a, b, c: a + b,
+    "Sub": lambda a, b, c: a - b,
+    "Mul": lambda a, b, c: a * b,
+    "Div": lambda a, b, c: a / b,
+    "Affine": lambda a, b, c: a * b + c,
+    "PRelu": lambda a, b, c: where_positive(a, a, a * b),
+    "Sigmoid": lambda a, b, c: 1 / (1 + exp(0 - a)),
+    "Tanh": _tanh,
+    "Exp": lambda a, b, c: exp(a),
+    "Sqr": lambda a, b, c: a * a,
+    "Sqrt": lambda a, b, c: sqrt(a),
+    "Rsqrt": lambda a, b, c: 1 / sqrt(a),
+    "Abs": lambda a, b, c: magnitude(a),
+    "ReluGradient": lambda y, dy, c: where_positive(y, dy, 0),
+    "SigmoidGradient": lambda y, dy, c: dy * y * (1 - y),
+    "TanhGradient": lambda y, dy, c: dy * (1 - y * y),
+}
+
+
+@inline
+def _operand(row: Floats, step: int, index: int, count: int) -> Vector:
+    return load(row, index, count) if step else splat(row[0])
+
+
+@functools.cache
+def mapping(name: str) -> Routine:
+    function = inline(FUNCTIONS[name])
+
+    def apply(
+        rows: int, width: int, floor: float, y: Floats, y_rows: Ints,
+        a: Floats, a_rows: Ints, a_step: int,
+        b: Floats, b_rows: Ints, b_step: int,
+        c: Floats, c_rows: Ints, c_step: int,
+    ) -> None:  # fmt: skip
+        for row in range(rows):
+            out, first = advance(y, y_rows[row]), advance(a, a_rows[row])
+            second, third = advance(b, b_rows[row]), advance(c, c_rows[row])
+            for i in range(0, width, LANES):
+                left = width - i
+                value = function(
+                    _operand(first, a_step, i, left),
+                    _operand(second, b_step, i, left),
+                    _operand(third, c_step, i, left),
+                )
+                store(out, i, at_least(value, floor), left)
+
+    return Routine(apply, name)
+
+
+@inline
+def transpose_matrix(x: Floats, x_pitch: int, y: Floats, y_pitch: int, rows: int, columns: int) -> None:
+    for i in range(0, rows, LANES):
+        for j in range(0, columns, LANES):
+            source, target = advance(x, i * x_pitch + j), advance(y, j * y_pitch + i)
+            transpose_square(source, x_pitch, target, y_pitch, rows - i, columns - j)
+
+
+@Routine
+def transpose(
+    count: int,
+    rows: int,
+    columns: int,
+    x: Floats,
+    x_at: Ints,
+    x_pitch: int,
+    y: Floats,
+    y_at: Ints,
+    y_pitch: int,
+) -> None:
+    for index in range(count):
+        for j in range(0, columns, 4 * LANES):  # a strip at a time, so that y is written in order
+            source, target = advance(x, x_at[index] + j), advance(y, y_at[index] + j * y_pitch)
+            transpose_matrix(source, x_pitch, target, y_pitch, rows, min(columns - j, 4 * LANES))
+
+
+@Routine
+def _copy_strided(
+    rows: int, width: int, x: Floats, x_rows: Ints, x_step: int, y: Floats, y_rows: Ints, y_step: int
+) -> None:
+    for row in range(rows):
+        for i in range(width):
+            y[y_rows[row] + i * y_step] = x[x_rows[row] + i * x_step]
+
+
+def _merged(*buffers: Buffer) -> list[Buffer]:
+    """Buffers of one shape, with axes in the first one's memory order and joined wherever all allow it."""
+    views = [buffer.transpose(buffers[0].order) for buffer in buffers]
+    shape: list[int] = []
+    strides: list[list[int]] = []
+    for size, *steps in zip(views[0].shape, *(view.strides for view in views)):
+        if shape and strides[-1] == [step * size for step in steps]:
+            shape[-1], strides[-1] = shape[-1] * size, steps
+        elif size > 1:
+            shape.append(size)
+            strides.append(steps)
+    return [view.view(shape or [1], [steps[k] for steps in strides] or [1]) for k, view in enumerate(views)]
+
+
+def _grid(site: Site, rows: int, width: int, cycles: float) -> list[Any]:
+    """Tasks over rows, which are cut as well if there are too few of them."""
+    tasks = task_count(site, cycles)
+    return crossed(
+        cut(rows, tasks), cut(width, 1 if rows >= 2 * tasks else -(-tasks // math.gcd(rows, tasks)), LANES)
+    )
+
+
+def apply(site: Site, name: str, y: Buffer, *operands: Buffer, floor: float = -np.inf) -> None:
+    """y = max(FUNCTIONS[name](*operands), floor). The operands are broadcast to y's shape."""
+    out, *views = _merged(y, *(operand.broadcast_to(y.shape) for operand in operands))
+    if not out.runs_along(-1):  # a lone column of something wider
+        out, *views = (view.reshaped(*view.shape, 1) for view in (out, *views))
+    rows, width = out.size // out.shape[-1], out.shape[-1]
+    row, count, column, length = _grid(site, rows, width, 3 * rows * -(-width // LANES) * (1 + len(views)))
+    arguments: list[Any] = []
+    for view in views:
+        if view.strides[-1] and not view.runs_along(-1):
+            view = copy(site, view, Buffer.new(view.shape))
+        step = min(view.strides[-1], 1) if width > 1 else 0
+        arguments += [Pointer(view, column * step), Pointer(row_offsets(site, view), row), step]
+    target = Pointer(out, column), Pointer(row_offsets(site, out), row)
+    launch(site, mapping(name)(count, length, floor, *target, *(arguments * 3)[:9]))
+
+
+def copy(site: Site, x: Buffer, y: Buffer) -> Buffer:
+    """Copy between any two layouts."""
+    target, source = _merged(y, x)
+    if source.strides[-1] in (0, 1) and target.runs_along(-1):
+        apply(site, "Copy", target, source)
+    elif 1 in source.strides and target.runs_along(-1):
+        along = source.strides.index(1)
+        axes = [*(axis for axis in range(source.ndim - 1) if axis != along), source.ndim - 1, along]
+        source, target = source.transpose(axes), target.transpose(axes)
+        *outer, rows, columns = source.shape
+        tasks = task_count(site, x.size / 2)
+        parts = -(-tasks // math.prod(outer))
+        cuts = (
+            (cut(rows, parts, LANES), cut(columns, 1))
+            if rows > columns
+            else (cut(rows, 1), cut(columns, parts, LANES))
+        )
+        first, count, i, height, j, width = crossed(cut(math.prod(outer), tasks), *cuts)
+        x_pitch, y_pitch = source.strides[-2], target.strides[-1]
+        read = Pointer(source, i * x_pitch + j), Pointer(row_offsets(site, source[..., 0]), first), x_pitch
+        write = Pointer(target, j * y_pitch + i), Pointer(row_offsets(site, target[..., 0]), first), y_pitch
+        launch(site, transpose(count, height, width, *read, *write))
+    else:
+        row, count, column, length = _grid(site, x.size // source.shape[-1], source.shape[-1], 2 * x.size)
+        ends = [
+            (Pointer(b, column * b.strides[-1]), Pointer(row_offsets(site, b), row), b.strides[-1])
+            for b in (source, target)
+        ]
+        launch(site, _copy_strided(count, length, *ends[0], *ends[1]))
+    return y
+
+
+def dense(site: Site, x: Buffer) -> Buffer:
+    """x laid out like a C-contiguous array, copied if it has to be."""
+    return x if x.is_dense else copy(site, x, Buffer.new(x.shape))
+
+
+def in_rows(site: Site, x: Buffer) -> Buffer:
+    """x with its last axis contiguous, copied if it has to be."""
+    return x if x.runs_along(-1) else copy(site, x, Buffer.new(x.shape))
+
+
+def reshaped(site: Site, x: Buffer, *shape: int) -> Buffer:
+    return x.reshape(shape) or dense(site, x).reshaped(*shape)
+
+
+def per_channel(site: Site, op: Ordered, values: Buffer, ndim: int) -> Buffer:
+    """A vector, shaped to broadcast along the channels of a tensor in the operator's order."""
+    return reshaped(site, values, values.size, *[1] * (ndim - 2 if op.order == "NCHW" else 0))
+
+
+def _finish(site: Site, name: str, *operands: Buffer, floor: float | None = None) -> Sequence[Buffer]:
+    """Compute the output, laid out like the first operand that has its shape."""
+    shape = site.outputs[0].shape
+    y = site.output(next((x.order for x in operands if x.shape == shape), range(len(shape))))
+    apply(site, name, y, *operands, floor=floor_of(site, site.after) if floor is None else floor)
+    return [y]
+
+
+def _number(site: Site, value: float) -> Buffer:
+    return filled(site, value, 1).reshaped()
+
+
+@NUMBA.kernel("Relu")
+def relu(op: Any, site: Site) -> Sequence[Buffer]:
+    return _finish(site, "Copy", *site.inputs, floor=0)
+
+
+@NUMBA.kernel(
+    "Sigmoid", "Tanh", "Exp", "Sqr", "Sqrt", "Rsqrt", "Abs", "ReluGradient", "SigmoidGradient", "TanhGradient"
+)
+def function(op: Any, site: Site) -> Sequence[Buffer]:
+    return _finish(site, op.type_name, *site.inputs)
+
+
+@NUMBA.kernel("Add", "Sub", "Mul", "Div", after=["Relu"])
+def arithmetic(op: Binary, site: Site) -> Sequence[Buffer]:
+    a, b = site.inputs
+    return _finish(site, op.type_name, a, b.reshaped(*op.aligned(a.shape, b.shape)))
+
+
+@NUMBA.kernel("Sum", after=["Relu"])
+def add_all(op: Any, site: Site) -> Sequence[Buffer]:
+    total, *terms = site.inputs
+    for term in terms[:-1]:
+        earlier, total = total, Buffer.new(total.shape, order=total.order)
+        apply(site, "Add", total, earlier, term)
+    return _finish(site, "Add" if terms else "Copy", total, *terms[-1:])
+
+
+@NUMBA.kernel("Scale", after=["Relu"])
+def scale(op: Scale, site: Site) -> Sequence[Buffer]:
+    bias = op.bias if op.bias_after_scale else op.bias * op.scale
+    return _finish(site, "Affine", site.inputs[0], _number(site, op.scale), _number(site, bias))
+
+
+@NUMBA.kernel("AffineChannel", after=["Relu"])
+def affine_channel(op: Ordered, site: Site) -> Sequence[Buffer]:
+    x, *parameters = site.inputs
+    return _finish(site, "Affine", x, *(per_channel(site, op, values, x.ndim) for values in parameters))
+
+
+@NUMBA.kernel("LeakyRelu")
+def leaky_relu(op: LeakyRelu, site: Site) -> Sequence[Buffer]:
+    return _finish(site, "PRelu", site.inputs[0], _number(site, op.alpha))
+
+
+@NUMBA.kernel("PRelu")
+def prelu(op: Ordered, site: Site) -> Sequence[Buffer]:
+    x, slope = site.inputs
+    return _finish(
+        site, "PRelu", x, slope.reshaped() if slope.size == 1 else per_channel(site, op, slope, x.ndim)
+    )

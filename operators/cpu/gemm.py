@@ -1,0 +1,302 @@
+"""The matrix product under every convolution and fully connected layer.
+
+    y[row] = max(bias + extra[row] + sum over runs of x[row + run] . w, floor)
+
+Rows and runs are tables of offsets, so the same code reads a matrix or the windows of an image,
+with no im2col. The weights are packed in panels, in the order in which they are read.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numba import types
+from numba.core import cgutils
+
+from recaffe.operators.buffer import Buffer, aligned_empty, offsets, round_up
+from recaffe.operators.cpu.compiler import Call, Routine
+from recaffe.operators.cpu.elementwise import copy, in_rows, reshaped
+from recaffe.operators.cpu.launch import (
+    NUMBA,
+    Pointer,
+    crossed,
+    cut,
+    floor_of,
+    launch,
+    row_offsets,
+    task_count,
+)
+from recaffe.operators.cpu.target import CACHE_BYTES, LANES, PANEL, TILE_ROWS
+from recaffe.operators.cpu.vector import I64, Floats, Ints, Simd, advance, instruction
+from recaffe.operators.kernel import Site
+from recaffe.operators.matrix import FC, MatMul
+from recaffe.operators.spec import Array, Shape, as_matrix
+
+# What a kernel that writes through an `Epilogue` can take in.
+WRITING = ("Sum|Add", "Relu")
+# The rows of a panel that all tiles use before moving on, so that they stay in cache.
+_DEPTH = CACHE_BYTES // (4 * 4 * PANEL)
+_LINE = 16  # floats in a cache line
+
+
+def _emit_tile(simd: Simd, rows: int, vectors: int, *arguments: Any) -> None:
+    """One tile of outputs, whose sums stay in registers from the bias to the store."""
+    x, x_rows, runs, run_count, w, ahead, step, bias, y, y_rows, extra, extra_rows, has_extra, floor, last = (
+        arguments
+    )
+    b, columns = simd.builder, range(vectors)
+    counts = [None] * (vectors - 1) + [last]
+    start = [simd.load(simd.at(bias, v * LANES), counts[v]) for v in columns]
+    sums = [[cgutils.alloca_once_value(b, value) for value in start] for _ in range(rows)]
+    sources = [simd.at(x, simd.read(x_rows, r)) for r in range(rows)]
+    for r in range(rows):
+        for line in range(0, vectors * LANES, _LINE):
+            simd.prefetch(simd.at(simd.at(y, simd.read(y_rows, r)), line), 2)
+            simd.prefetch(simd.at(simd.at(extra, simd.read(extra_rows, r)), line), 2)
+    cursor, upcoming = cgutils.alloca_once_value(b, w), cgutils.alloca_once_value(b, ahead)
+    with cgutils.for_range(b, run_count) as run:
+        first, stop = (simd.read(runs, b.add(b.shl(run.index, I64(1)), I64(side))) for side in (0, 1))
+        with cgutils.for_range(b, stop, first) as k:
+            weights = [simd.load(simd.at(b.load(cursor), v * LANES)) for v in columns]
+            simd.prefetch(b.load(upcoming), 2)
+            for source, row in zip(sources, sums):
+                value = simd.splat(simd.read(source, k.index))
+                for weight, total in zip(weights, row):
+                    b.store(simd.fma(value, weight, b.load(total)), total)
+            b.store(simd.at(b.load(cursor), vectors * LANES), cursor)
+            b.store(simd.at(b.load(upcoming), step), upcoming)
+    with b.if_then(b.icmp_signed("!=", has_extra, I64(0))):
+        for r, row in enumerate(sums):
+            source = simd.at(extra, simd.read(extra_rows, r))
+            for v, total in enumerate(row):
+                b.store(b.fadd(b.load(total), simd.load(simd.at(source, v * LANES), counts[v])), total)
+    for r, row in enumerate(sums):
+        target = simd.at(y, simd.read(y_rows, r))
+        for v, total in enumerate(row):
+            simd.store(simd.at(target, v * LANES), simd.at_least(b.load(total), simd.splat(floor)), counts[v])
+
+
+@instruction(types.void)
+def _tile(simd: Simd, rows: Any, vectors: Any, *arguments: Any) -> None:
+    """Jump to the code for a tile of this size."""
+    b = simd.builder
+    done = b.append_basic_block()
+    choice = b.switch(b.add(b.mul(vectors, I64(max(TILE_ROWS))), rows), done)
+    for width, most in enumerate(TILE_ROWS, 1):
+        for height in range(1, most + 1):
+            b.position_at_end(b.append_basic_block())
+            choice.add_case(I64(width * max(TILE_ROWS) + height), b.block)
+            _emit_tile(simd, height, width, *arguments)
+            b.branch(done)
+    b.position_at_end(done)
+
+
+@Routine
+def _multiply(
+    count: int, columns: int, x: Floats, x_rows: Ints, runs: Ints, run_count: int, w: Floats, zeros: Floats,
+    bias: Floats, has_bias: bool, y: Floats, y_rows: Ints, extra: Floats, extra_rows: Ints, has_extra: bool,
+    floor: float, groups: int, x_step: int, w_step: int, y_step: int,
+) -> None:  # fmt: skip
+    for group in range(groups):
+        panel, source = advance(w, group * w_step), advance(x, group * x_step)
+        for column in range(0, columns, PANEL):
+            width, at = min(PANEL, columns - column), group * y_step + column
+            vectors = -(-width // LANES)
+            tiles = -(-count // TILE_ROWS[vectors - 1])
+            height, taller = divmod(count, tiles)
+            # While these weights are in use, the tiles between them fetch the next ones from memory.
+            step = min(_LINE, -(-vectors * LANES // tiles))
+            start, target = advance(bias, at) if has_bias else zeros, advance(y, at)
+            carry, carry_rows, has_carry = advance(extra, at), extra_rows, has_extra
+            run = 0
+            while True:
+                first, depth = run, 0
+                while run < run_count and depth < _DEPTH * 3 // 4:
+                    depth, run = depth + runs[2 * run + 1] - runs[2 * run], run + 1
+                least, following = (
+                    floor if run == run_count else np.float32(-np.inf),
+                    advance(panel, depth * vectors * LANES),
+                )
+                for tile in range(tiles):
+                    row = tile * height + min(tile, taller)
+                    _tile(
+                        height + (tile < taller), vectors, source, advance(x_rows, row), advance(runs, 2 * first),
+                        run - first, panel, advance(following, tile * depth * step), step, start, target,
+                        advance(y_rows, row), carry, advance(carry_rows, row), has_carry, least,
+                        width - (vectors - 1) * LANES,
+                    )  # fmt: skip
+                panel, start, carry, carry_rows, has_carry = following, zeros, target, y_rows, 1
+                if run == run_count:
+                    break
+
+
+@dataclass(frozen=True)
+class Weights:
+    """A packed matrix for each group."""
+
+    panels: Buffer
+    groups: int
+    depth: int
+    columns: int
+
+    @classmethod
+    def pack(cls, site: Site, w: Buffer, column_axes: int = 1) -> "Weights":
+        """From a view of shape (groups, *depth, *columns). Steady weights are packed once, others on each run."""
+        shape = (*w.shape[:-column_axes], math.prod(w.shape[-column_axes:]))
+        groups, depth, columns = shape[0], math.prod(shape[1:-1]), shape[-1]
+        if site.plan.is_steady(w):
+            return cls(site.plan.prepared(pack, w, shape), groups, depth, columns)
+        w, panels = reshaped(site, w, *shape), Buffer.new((groups, depth * round_up(columns, LANES)))
+        _fill_panels(lambda source, target: copy(site, source, target), w, panels)
+        return cls(panels, groups, depth, columns)
+
+    @property
+    def nbytes(self) -> int:
+        return 4 * self.panels.size
+
+    def cycles(self, rows: int) -> float:
+        """The time of the arithmetic, at two vector operations a cycle."""
+        return rows * self.panels.size / LANES / 2
+
+
+def pack(w: Array, shape: Shape) -> Array:
+    w = w.reshape(shape)
+    panels = aligned_empty((len(w), math.prod(w.shape[1:-1]) * round_up(w.shape[-1], LANES)))
+    if w.shape[-1] % LANES:
+        panels.fill(0)
+    _fill_panels(lambda source, target: np.copyto(target, source), w, panels)
+    return panels
+
+
+def _fill_panels(assign: Callable[[Any, Any], object], w: Any, panels: Any) -> None:
+    """Works on arrays and on buffers alike. The last panel may be narrower."""
+    groups, *inner, columns = w.shape
+    whole, depth = columns // PANEL * PANEL, math.prod(inner)
+    if whole and depth:
+        source = w[..., :whole].reshape((groups, *inner, whole // PANEL, PANEL))
+        source = source.transpose((0, w.ndim - 1, *range(1, w.ndim - 1), w.ndim))
+        assign(source, panels[:, : whole * depth].reshape(source.shape))
+    if columns > whole and depth:
+        target = panels[:, whole * depth :].reshape((groups, *inner, round_up(columns - whole, LANES)))
+        assign(w[..., whole:], target[..., : columns - whole])
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """Where sums go, and what happens to them on the way. y and extra have a row for each row of sums."""
+
+    y: Buffer
+    bias: Buffer | None = None
+    extra: Buffer | None = None
+    floor: float = -np.inf
+
+    @classmethod
+    def of(
+        cls, site: Site, y: Buffer, bias: Sequence[Buffer], view: Callable[[Buffer], Buffer]
+    ) -> "Epilogue":
+        """With the parts that were fused after the operator. `view` arranges a tensor as y is."""
+        added = site.part("Sum|Add", site.after)
+        vector = in_rows(site, reshaped(site, bias[0], bias[0].size)) if bias else None
+        return cls(
+            y, vector, in_rows(site, view(added.others[0])) if added else None, floor_of(site, site.after)
+        )
+
+    def arguments(self, site: Site, row: Any, column: Any) -> list[Any]:
+        """bias, has_bias, y, y_rows, extra, extra_rows, has_extra and floor, for a routine."""
+        extra = self.extra or self.y
+        ends = [
+            part for b in (self.y, extra) for part in (Pointer(b, column), Pointer(row_offsets(site, b), row))
+        ]
+        return [Pointer(self.bias or self.y, column), bool(self.bias), *ends, bool(self.extra), self.floor]
+
+
+def run_table(shape: Shape, strides: Shape) -> Array:
+    """The start and end of each contiguous run in a window of this shape, whose last axis is contiguous."""
+    sizes, steps = list(shape), list(strides)
+    length = sizes.pop()
+    while sizes and (sizes[-1] == 1 or steps[len(sizes) - 1] == length):
+        length *= sizes.pop()
+    starts, lengths = cut(length, -(-length // _DEPTH))
+    starts = np.add.outer(offsets(sizes, steps), starts)
+    return np.stack([starts, starts + lengths], -1).reshape(-1, 2)
+
+
+def multiply(
+    site: Site, x: Pointer, x_rows: Pointer, window: Buffer, w: Weights, out: Epilogue, tasks: Sequence[Any],
+    steps: tuple[int, int] | None = None, local: bool = False,
+) -> Call:  # fmt: skip
+    """A call for `tasks`: first rows, row counts, first columns and column counts.
+
+    `window` is what one row reads for one group. `steps` is how far apart groups lie in x and in y, by
+    default side by side. With `local`, y holds only the task's own columns.
+    """
+    row, count, column, width = tasks
+    runs = site.plan.table(run_table, window.shape, window.strides)
+    x_step, y_step = steps or (window.shape[-1], w.columns)
+    read = (
+        x,
+        x_rows,
+        runs,
+        runs.shape[0],
+        Pointer(w.panels, column * w.depth),
+        site.plan.table(np.zeros, PANEL, "f4"),
+    )
+    groups = w.groups, x_step, w.panels.size // w.groups, y_step
+    return _multiply(count, width, *read, *out.arguments(site, row, 0 if local else column), *groups)
+
+
+def split_product(site: Site, rows: int, row_bytes: float, w: Weights) -> list[Array]:
+    """Tasks for a product whose input takes `row_bytes` for each row."""
+    threads, panels, tile = (
+        site.plan.threads,
+        -(-w.columns // PANEL),
+        TILE_ROWS[min(-(-w.columns // LANES), len(TILE_ROWS)) - 1],
+    )
+    tasks = task_count(site, max(w.cycles(rows), w.nbytes / 16))
+    # Each panel passes over a block of rows, which should stay in cache, as should the rows it writes.
+    blocks = math.ceil(rows / max(8 * tile, CACHE_BYTES / 2 / row_bytes))
+    # Threads share out whichever is larger, so that only the smaller is read by all.
+    if w.nbytes > rows * row_bytes and panels >= min(tasks, threads):
+        parts = max(n for n in range(1, min(tasks, panels) + 1) if n == 1 or n % threads == 0 or n == tasks)
+        if panels % threads and panels < 4 * threads and rows >= 2 * tile:
+            parts, blocks = panels, round_up(blocks, threads)
+        column, width, row, count = crossed(cut(w.columns, parts, PANEL), cut(rows, blocks, tile))
+        return [row, count, column, width]
+    blocks = max(blocks, min(tasks, max(threads, rows // (8 * tile))))
+    return crossed(cut(rows, round_up(blocks, threads) if blocks > 1 else 1, tile), cut(w.columns, 1))
+
+
+def _product(site: Site, x: Buffer, w: Buffer, bias: Sequence[Buffer]) -> Sequence[Buffer]:
+    """The output for matrices x and w."""
+    x, weights, y = (
+        in_rows(site, x),
+        Weights.pack(site, w.reshaped(1, *w.shape)),
+        Buffer.new(site.outputs[0].shape),
+    )
+    shape = x.shape[0], w.shape[1]
+    out = Epilogue.of(site, y.reshaped(*shape), bias, lambda extra: reshaped(site, extra, *shape))
+    tasks = split_product(site, x.shape[0], 4 * x.shape[1], weights)
+    launch(
+        site, multiply(site, Pointer(x), Pointer(row_offsets(site, x), tasks[0]), x[0], weights, out, tasks)
+    )
+    site.label = "gemm"
+    return [y]
+
+
+@NUMBA.kernel("FC", after=WRITING)
+def fully_connected(op: FC, site: Site) -> Sequence[Buffer]:
+    x, w, *bias = site.inputs
+    x, w = reshaped(site, x, *as_matrix(x.shape, op.axis)), reshaped(site, w, *as_matrix(w.shape, op.axis_w))
+    return _product(site, x, w.transpose((1, 0)), bias)
+
+
+@NUMBA.kernel("MatMul", after=WRITING)
+def matmul(op: MatMul, site: Site) -> Sequence[Buffer]:
+    sides = zip(site.inputs, (op.axis_a, op.axis_b), (op.trans_a, op.trans_b))
+    a, b = (
+        reshaped(site, x, *as_matrix(x.shape, axis)).transpose((1, 0) if flip else (0, 1))
+        for x, axis, flip in sides
+    )
+    return _product(site, a, b, ())

@@ -1,0 +1,176 @@
+"""Images as the kernels keep them: channels last, so that a vector runs across one pixel's channels."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from recaffe.operators.buffer import Buffer
+from recaffe.operators.cpu.compiler import Call, Routine
+from recaffe.operators.cpu.elementwise import apply, in_rows, reshaped
+from recaffe.operators.cpu.launch import (
+    NUMBA,
+    Pointer,
+    cut,
+    filled,
+    floor_of,
+    last_axis_order,
+    launch,
+    row_offsets,
+    task_count,
+)
+from recaffe.operators.cpu.target import LANES
+from recaffe.operators.cpu.vector import OUTSIDE, Floats, Ints, at_least, load, splat, store
+from recaffe.operators.kernel import Site
+from recaffe.operators.layout import Ordered, channels_first, channels_last
+from recaffe.operators.resampling import PadImage, Selection
+from recaffe.operators.spec import Array, Shape
+
+# What a kernel that reads through a `Source` can take in.
+READING = ("AffineChannel", "Relu", "ResizeNearest", "UpsampleNearest", "PadImage")
+
+
+def pixels(op: Ordered, x: Buffer) -> Buffer:
+    """A tensor in the operator's order, viewed as (batch, *space, channels)."""
+    return channels_last(x) if op.order == "NCHW" else x
+
+
+def from_pixels(op: Ordered, x: Buffer) -> Buffer:
+    return channels_first(x) if op.order == "NCHW" else x
+
+
+def output_pixels(op: Ordered, site: Site) -> Buffer:
+    return pixels(op, site.output(last_axis_order(site.outputs[0].ndim, 1 if op.order == "NCHW" else -1)))
+
+
+@Routine
+def _gather(
+    count: int, channels: int, x: Floats, sources: Ints, step: int, fill: float,
+    affine: bool, scale: Floats, bias: Floats, floor: float, y: Floats, y_rows: Ints,
+) -> None:  # fmt: skip
+    for pixel in range(count):
+        source, target = sources[pixel], y_rows[pixel]
+        if source < 0:
+            for c in range(0, channels, LANES):
+                store(y, target + c, splat(fill), channels - c)
+        elif step != 1:  # the planes of a photo
+            for c in range(min(channels, 4)):
+                y[target + c] = x[source + c * step]
+        else:
+            for c in range(0, channels, LANES):
+                value = load(x, source + c, channels - c)
+                if affine:
+                    value = value * load(scale, c, channels - c) + load(bias, c, channels - c)
+                store(y, target + c, at_least(value, floor), channels - c)
+
+
+@dataclass(frozen=True)
+class Source:
+    """An image as its reader sees it: x scaled, shifted and rectified, then resized and padded."""
+
+    x: Buffer  # (batch, *space, channels)
+    maps: tuple[Shape, ...]  # along each spatial axis, the position in x of each pixel, or -1 for `fill`
+    affine: Sequence[Buffer] = ()
+    floor: float = -np.inf
+    fill: float = 0.0
+
+    @classmethod
+    def whole(cls, x: Buffer) -> "Source":
+        return cls(x, tuple(tuple(range(n)) for n in x.shape[1:-1]))
+
+    @classmethod
+    def of(cls, op: Ordered, site: Site) -> "Source":
+        """The first input, through the parts that were fused in front of the operator."""
+        x, affine = pixels(op, site.inputs[0]), site.part("AffineChannel", site.before)
+        vectors = (
+            [in_rows(site, reshaped(site, vector, vector.size)) for vector in affine.others] if affine else []
+        )
+        source = replace(cls.whole(x), affine=vectors, floor=floor_of(site, site.before))
+        for part in site.before:
+            if isinstance(part.op, Selection):
+                source = source.through(part.op.sources(source.size))
+        return source
+
+    @property
+    def size(self) -> Shape:
+        return tuple(map(len, self.maps))
+
+    @property
+    def channels(self) -> int:
+        return self.x.shape[-1]
+
+    @property
+    def changes_values(self) -> bool:
+        return bool(self.affine) or self.floor > -np.inf
+
+    def through(self, positions: Sequence[Array]) -> "Source":
+        """The image whose pixels are those at `positions` in this one. Any out of range are padding."""
+        maps = [
+            np.append(old, -1)[np.where((new >= 0) & (new < len(old)), new, -1)]
+            for old, new in zip(self.maps, positions)
+        ]
+        return replace(self, maps=tuple(tuple(positions.tolist()) for positions in maps))
+
+    def direct(self) -> Buffer | None:
+        """The image as a plain view of x, if it is one."""
+        cropped = all(m[0] >= 0 and m == tuple(range(m[0], m[0] + len(m))) for m in self.maps)
+        if self.changes_values or not cropped or not self.x.runs_along(-1):
+            return None
+        return self.x[(slice(None), *(slice(m[0], m[-1] + 1) for m in self.maps))]
+
+    def plain(self, site: Site) -> "Source":
+        """The same image, for a reader that can follow the maps but do no more."""
+        if not self.changes_values:
+            return replace(self, x=in_rows(site, self.x))
+        x = Buffer.new(self.x.shape)
+        apply(site, "Affine" if self.affine else "Copy", x, self.x, *self.affine, floor=self.floor)
+        return Source(x, self.maps, fill=self.fill)
+
+    def axis_offsets(self, axis: int, positions: Array) -> Array:
+        """Where along one axis of x the pixels at `positions` are; OUTSIDE for padding."""
+        at = np.append(self.maps[axis], -1)[
+            np.where(positions < len(self.maps[axis]), positions, -1).clip(-1)
+        ]
+        return np.where(at < 0, OUTSIDE, at * self.x.strides[1 + axis])
+
+    def gather(self, site: Site, first: Any, count: Any, y: Buffer, y_first: Any = 0) -> Call:
+        """A call that writes `count` pixels, from number `first` in row order, to the rows of y."""
+        x = self.x if self.channels <= 4 and not self.changes_values else in_rows(site, self.x)
+        sources = site.plan.table(_pixel_offsets, x.shape[0], self.maps, x.strides[:-1])
+        scale, bias = self.affine or [filled(site, 0, 1)] * 2
+        read = x, Pointer(sources, first), 1 if x.runs_along(-1) else x.strides[-1], self.fill
+        write = y, Pointer(row_offsets(site, y), y_first)
+        return _gather(count, self.channels, *read, bool(self.affine), scale, bias, self.floor, *write)
+
+    def write(self, site: Site, y: Buffer) -> Buffer:
+        first, count = cut(y.size // self.channels, task_count(site, y.size / 4))
+        launch(site, self.gather(site, first, count, y, first))
+        return y
+
+
+def _pixel_offsets(batch: int, maps: tuple[Shape, ...], strides: Shape) -> Array:
+    axes = [
+        np.where(np.array(m) < 0, OUTSIDE, np.array(m) * stride)
+        for m, stride in zip((range(batch), *maps), strides)
+    ]
+    return np.asarray(functools.reduce(np.add.outer, axes)).ravel()
+
+
+def accepts(op: Ordered, part: Any, others: int) -> bool:
+    """Whether a neighbour of the right type can be part of this operator's `Source`."""
+    same_order = getattr(part, "order", op.order) == op.order
+    pads_with_zero = not isinstance(part, PadImage) or part.mode != "constant" or part.value == 0
+    return same_order and pads_with_zero and not (isinstance(part, Selection) and others)
+
+
+@NUMBA.kernel("PadImage", "ResizeNearest", "UpsampleNearest")
+def select_pixels(op: Selection, site: Site) -> Sequence[Buffer] | None:
+    if len(site.inputs) > 1:
+        return None
+    source = Source.of(op, site)
+    source = replace(
+        source.through(op.sources(source.size)), fill=op.value if isinstance(op, PadImage) else 0
+    )
+    return [from_pixels(op, source.write(site, output_pixels(op, site)))]

@@ -1,0 +1,359 @@
+"""InstanceNorm and its gradient, LayerNorm, GroupNorm, LRN and Softmax."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from recaffe.operators.buffer import Buffer, round_up
+from recaffe.operators.cpu.compiler import Routine, inline
+from recaffe.operators.cpu.elementwise import apply, dense, in_rows, reshaped
+from recaffe.operators.cpu.gemm import WRITING, Epilogue
+from recaffe.operators.cpu.image import from_pixels, output_pixels, pixels
+from recaffe.operators.cpu.launch import (
+    NUMBA,
+    Pointer,
+    crossed,
+    cut,
+    floor_of,
+    launch,
+    row_offsets,
+    scratch,
+    task_count,
+)
+from recaffe.operators.cpu.reductions import reduce_axes
+from recaffe.operators.cpu.target import LANES
+from recaffe.operators.cpu.vector import (
+    WIDE,
+    Floats,
+    Ints,
+    advance,
+    at_least,
+    exp,
+    keep,
+    lane,
+    load,
+    load_wide,
+    maximum,
+    narrow,
+    negative_power,
+    prefetch,
+    splat,
+    splat_wide,
+    sqrt,
+    store,
+    total,
+    widen,
+)
+from recaffe.operators.gradient import Gradient
+from recaffe.operators.kernel import Site
+from recaffe.operators.normalization import LRN, GroupedNorm, InstanceNorm, LayerNorm, Softmax
+from recaffe.operators.spec import as_matrix
+
+_RUN = 32 * WIDE  # values summed in float32 before the total moves to float64
+
+
+@inline
+def _moments(x: Floats, size: int, epsilon: float) -> tuple[float, float]:
+    """The mean and 1 / sqrt(variance + epsilon), in one pass over memory.
+
+    Each run is centred on its own mean while it is in cache, and the runs are merged in float64.
+    """
+    mean = squares = 0.0
+    for first in range(0, size, _RUN):
+        count, run = min(_RUN, size - first), advance(x, first)
+        sums = splat_wide(0.0)
+        for i in range(0, count, WIDE):
+            sums += load_wide(run, i, count - i)
+        centre = np.float32(total(sums) / count)
+        sums = spread = splat_wide(0.0)
+        for i in range(0, count, WIDE):
+            prefetch(run, i + _RUN)
+            prefetch(run, i + _RUN + LANES)
+            offset = keep(load_wide(run, i, count - i) - centre, count - i, 0.0)
+            sums, spread = sums + offset, spread + offset * offset
+        drift = np.float64(total(sums)) / count
+        gap, share = centre + drift - mean, count / (first + count)
+        mean += gap * share
+        squares += total(spread) - drift * drift * count + gap * gap * first * share
+    return mean, 1 / math.sqrt(abs(squares) / size + epsilon)
+
+
+@inline
+def _write_normalized(
+    x: Floats, size: int, mean: float, gain: float, bias: float, floor: float, y: Floats
+) -> None:
+    centre = np.float32(mean)
+    shift = bias - (mean - centre) * gain  # what rounding the mean left out
+    for i in range(0, size, WIDE):
+        store(y, i, at_least((load_wide(x, i, size - i) - centre) * gain + shift, floor), size - i)
+
+
+@Routine
+def _normalize_groups(
+    first: int, count: int, groups: int, planes: int, size: int, x: Floats, scale: Floats, bias: Floats,
+    epsilon: float, floor: float, y: Floats, means: Floats, rstds: Floats,
+) -> None:  # fmt: skip
+    for index in range(first, first + count):
+        mean, rstd = _moments(advance(x, index * planes * size), planes * size, epsilon)
+        means[index], rstds[index] = mean, rstd
+        for plane in range(planes):
+            at, channel = (index * planes + plane) * size, index % groups * planes + plane
+            _write_normalized(
+                advance(x, at), size, mean, rstd * scale[channel], bias[channel], floor, advance(y, at)
+            )
+
+
+@Routine
+def _normalize_rows(
+    count: int, size: int, x: Floats, affine: bool, scale: Floats, bias: Floats, epsilon: float,
+    y: Floats, means: Floats, stds: Floats,
+) -> None:  # fmt: skip
+    for row in range(count):
+        mean, rstd = _moments(advance(x, row * size), size, epsilon)
+        means[row], stds[row], out = mean, 1 / rstd, advance(y, row * size)
+        _write_normalized(advance(x, row * size), size, mean, rstd, 0.0, -np.inf, out)
+        for i in range(0, size if affine else 0, LANES):
+            store(
+                out, i, load(out, i, size - i) * load(scale, i, size - i) + load(bias, i, size - i), size - i
+            )
+
+
+@Routine
+def _pixel_moments(count: int, channels: int, x: Floats, rows: Ints, out: Floats) -> None:
+    """For each channel of some pixels: a centre, and the sums of the distances from it and of their squares."""
+    for c in range(0, channels, WIDE):
+        left, sums = channels - c, splat_wide(0.0)
+        for pixel in range(count):
+            sums += load_wide(x, rows[pixel] + c, left)
+        centre = sums / count
+        sums = spread = splat_wide(0.0)
+        for pixel in range(count):
+            offset = load_wide(x, rows[pixel] + c, left) - centre
+            sums, spread = sums + offset, spread + offset * offset
+        store(out, c, centre, left)
+        store(out, channels + c, sums, left)
+        store(out, 2 * channels + c, spread, left)
+
+
+@Routine
+def _merge_moments(
+    parts: int, counts: Ints, channels: int, moments: Floats, scale: Floats, bias: Floats, epsilon: float,
+    means: Floats, rstds: Floats, gains: Floats, shifts: Floats,
+) -> None:  # fmt: skip
+    for c in range(0, channels, LANES):
+        left, size = channels - c, 0
+        origin = widen(load(moments, c, left))
+        sums = squares = widen(splat(0.0))
+        for part in range(parts):
+            at, count = 3 * channels * part + c, counts[part]
+            gap, offsets = widen(load(moments, at, left)) - origin, widen(load(moments, at + channels, left))
+            squares += widen(load(moments, at + 2 * channels, left)) + gap * (2 * offsets + gap * count)
+            sums, size = sums + offsets + gap * count, size + count
+        mean = origin + sums / size
+        rstd = 1 / sqrt(at_least((squares - sums * sums / size) / size, 0.0) + epsilon)
+        gain = rstd * widen(load(scale, c, left))
+        store(means, c, narrow(mean), left)
+        store(rstds, c, narrow(rstd), left)
+        store(gains, c, narrow(gain), left)
+        store(shifts, c, load(bias, c, left) - narrow((mean - widen(narrow(mean))) * gain), left)
+
+
+@Routine
+def _normalize_pixels(
+    count: int, channels: int, x: Floats, rows: Ints, means: Floats, gains: Floats, shifts: Floats,
+    y: Floats, y_rows: Ints, extra: Floats, extra_rows: Ints, has_extra: bool, floor: float,
+) -> None:  # fmt: skip
+    for pixel in range(count):
+        for c in range(0, channels, LANES):
+            left = channels - c
+            value = (load(x, rows[pixel] + c, left) - load(means, c, left)) * load(gains, c, left) + load(
+                shifts, c, left
+            )
+            if has_extra:
+                value += load(extra, extra_rows[pixel] + c, left)
+            store(y, y_rows[pixel] + c, at_least(value, floor), left)
+
+
+def _by_pixels(op: GroupedNorm, site: Site, x: Buffer, scale: Buffer, bias: Buffer) -> Sequence[Buffer]:
+    batch, channels = x.shape[0], x.shape[-1]
+    size, rows = x.size // (batch * channels), row_offsets(site, x)
+    starts, counts = cut(size, max(-(-size // 256), min(size // 32, site.plan.threads)))
+    sample, _, start, count = crossed(cut(batch, batch), (starts, counts))
+    moments = Buffer.new((batch, len(starts), 3, channels))
+    own = Pointer(moments, np.arange(len(sample)) * 3 * channels)
+    launch(site, _pixel_moments(count, channels, x, Pointer(rows, sample * size + start), own))
+
+    means, rstds, gains, shifts = statistics = [Buffer.new((batch, channels)) for _ in range(4)]
+    each = np.arange(batch)
+    read = len(starts), Buffer.holding(counts), channels, Pointer(moments, each * moments.strides[0])
+    launch(
+        site,
+        _merge_moments(*read, scale, bias, op.epsilon, *(Pointer(b, each * channels) for b in statistics)),
+    )
+
+    out = Epilogue.of(site, output_pixels(op, site), (), functools.partial(pixels, op))
+    sample, _, start, count = crossed(cut(batch, batch), cut(size, -(-task_count(site, x.size / 4) // batch)))
+    row, factors = sample * size + start, [Pointer(b, sample * channels) for b in (means, gains, shifts)]
+    launch(
+        site,
+        _normalize_pixels(count, channels, x, Pointer(rows, row), *factors, *out.arguments(site, row, 0)[2:]),
+    )
+    site.label = "pixels"
+    return [from_pixels(op, out.y), means, rstds]
+
+
+def _vectors(site: Site, buffers: Sequence[Buffer]) -> list[Buffer]:
+    return [dense(site, buffer) for buffer in buffers]
+
+
+@NUMBA.kernel("InstanceNorm", "GroupNorm", after=WRITING)
+def grouped_norm(op: GroupedNorm, site: Site) -> Sequence[Buffer]:
+    x, (scale, bias) = op.to_nchw(site.inputs[0]), _vectors(site, site.inputs[1:])
+    batch, channels = x.shape[:2]
+    if isinstance(op, InstanceNorm) and channels > 1 and x.runs_along(1):
+        return _by_pixels(op, site, pixels(op, site.inputs[0]), scale, bias)
+    groups, y, added = op.groups(channels), Buffer.new(x.shape), site.part("Sum|Add", site.after)
+    means, rstds = Buffer.new((batch, groups)), Buffer.new((batch, groups))
+    first, count = cut(batch * groups, task_count(site, x.size / 2))
+    shape, floor = (groups, channels // groups, x.size // (batch * channels)), floor_of(site, site.after)
+    write = -np.inf if added else floor, y, means, rstds
+    launch(site, _normalize_groups(first, count, *shape, dense(site, x), scale, bias, op.epsilon, *write))
+    if added:
+        apply(site, "Add", y, y, op.to_nchw(added.others[0]), floor=floor)
+    site.label = "planes"
+    return [op.from_nchw(y), means, rstds]
+
+
+@NUMBA.kernel("LayerNorm")
+def layer_norm(op: LayerNorm, site: Site) -> Sequence[Buffer]:
+    x, *affine = _vectors(site, site.inputs)
+    rows, size = as_matrix(x.shape, op.axis)
+    y, means, stds = (Buffer.new(spec.shape) for spec in site.outputs)
+    row, count = cut(rows, task_count(site, x.size / 2))
+    write = Pointer(y, row * size), Pointer(means, row), Pointer(stds, row)
+    launch(
+        site,
+        _normalize_rows(
+            count, size, Pointer(x, row * size), bool(affine), *(affine or [x, x]), op.epsilon, *write
+        ),
+    )
+    return [y, means, stds]
+
+
+@Routine
+def _norm_backward(
+    first: int, count: int, channels: int, size: int, x: Floats, scale: Floats, dy: Floats, epsilon: float,
+    dx: Floats, dscales: Floats, dbiases: Floats,
+) -> None:  # fmt: skip
+    for plane in range(first, first + count):
+        at = plane * size
+        mean, rstd = _moments(advance(x, at), size, epsilon)
+        centre, plain, weighted = np.float32(mean), 0.0, 0.0
+        for start in range(at, at + size, _RUN):
+            sums = products = splat_wide(0.0)
+            for i in range(start, min(start + _RUN, at + size), WIDE):
+                grad = load_wide(dy, i, at + size - i)
+                sums, products = sums + grad, products + grad * (load_wide(x, i, at + size - i) - centre)
+            plain, weighted = plain + total(sums), weighted + total(products)
+        weighted = (weighted - (mean - centre) * plain) * rstd
+        dscales[plane], dbiases[plane], gain = weighted, plain, rstd * scale[plane % channels]
+        slope = -gain * weighted * rstd / size
+        shift = -gain * plain / size - slope * (mean - centre)
+        for i in range(at, at + size, WIDE):
+            left = at + size - i
+            store(
+                dx,
+                i,
+                load_wide(dy, i, left) * gain + ((load_wide(x, i, left) - centre) * slope + shift),
+                left,
+            )
+
+
+@NUMBA.kernel("InstanceNormGradient")
+def instance_norm_gradient(op: Gradient, site: Site) -> Sequence[Buffer]:
+    norm, (x, scale, _, dy) = op.forward, site.inputs[:4]
+    assert isinstance(norm, InstanceNorm)
+    x, scale, dy = _vectors(site, [norm.to_nchw(x), scale, norm.to_nchw(dy)])
+    planes, dx, sums = (
+        x.shape[0] * x.shape[1],
+        Buffer.new(x.shape),
+        [Buffer.new(x.shape[:2]) for _ in range(2)],
+    )
+    first, count = cut(planes, task_count(site, x.size))
+    launch(
+        site,
+        _norm_backward(first, count, x.shape[1], x.size // planes, x, scale, dy, norm.epsilon, dx, *sums),
+    )
+    totals = [
+        reduce_axes(site, "Sum", part, [0]).reshaped(*spec.shape)
+        for part, spec in zip(sums, site.outputs[1:])
+    ]
+    site.label = "planes"
+    return [norm.from_nchw(dx), *totals]
+
+
+@Routine
+def _local_response(
+    count: int, channels: int, x: Floats, rows: Ints, size: int, alpha: float, beta: float, bias: float,
+    squares: Floats, pitch: int, y: Floats, y_rows: Ints,
+) -> None:  # fmt: skip
+    """Several pixels are squared before any is summed, as a load just after overlapping stores would stall."""
+    for i in range(0, 8 * pitch, LANES):
+        store(squares, i, splat(0.0))
+    for first in range(0, count, 8):
+        for pixel in range(first, min(first + 8, count)):
+            for c in range(0, channels, LANES):
+                value = load(x, rows[pixel] + c, channels - c)
+                store(squares, (pixel - first) * pitch + (size - 1) // 2 + c, value * value)
+        for pixel in range(first, min(first + 8, count)):
+            for c in range(0, channels, LANES):
+                sums = splat(0.0)
+                for k in range(size):
+                    sums += load(squares, (pixel - first) * pitch + c + k)
+                factor = negative_power(sums * alpha + bias, beta)
+                store(y, y_rows[pixel] + c, load(x, rows[pixel] + c, channels - c) * factor, channels - c)
+
+
+@NUMBA.kernel("LRN")
+def lrn(op: LRN, site: Site) -> Sequence[Buffer] | None:
+    if any(site.wanted[1:]) or not (op.bias > 1e-30 and op.alpha >= 0 and op.beta > 0) or op.size > 1024:
+        return None
+    x, y = in_rows(site, pixels(op, site.inputs[0])), output_pixels(op, site)
+    channels = x.shape[-1]
+    row, count = cut(x.size // channels, task_count(site, x.size))
+    pitch = round_up(channels, LANES) + round_up(op.size, LANES)
+    read, write = ((b, Pointer(row_offsets(site, b), row)) for b in (x, y))
+    settings = op.size, op.alpha / op.size, op.beta, op.bias
+    launch(site, _local_response(count, channels, *read, *settings, scratch(site, 8 * pitch), pitch, *write))
+    return [from_pixels(op, y)]
+
+
+@Routine
+def _softmax(count: int, size: int, x: Floats, y: Floats) -> None:
+    for at in range(0, count * size, size):
+        largest = splat(-np.inf)
+        for i in range(0, size, LANES):
+            largest = maximum(largest, keep(load(x, at + i, size - i), size - i, -np.inf))
+        top = lane(largest, 0)
+        for k in range(1, LANES):
+            top = max(top, lane(largest, k))
+        sums = widen(splat(0.0))
+        for i in range(0, size, LANES):
+            powers = keep(exp(load(x, at + i, size - i) - top), size - i, 0.0)
+            store(y, at + i, powers, size - i)
+            sums += widen(powers)
+        factor = 1 / total(sums)
+        for i in range(0, size, LANES):
+            store(y, at + i, load(y, at + i, size - i) * factor, size - i)
+
+
+@NUMBA.kernel("Softmax")
+def softmax(op: Softmax, site: Site) -> Sequence[Buffer]:
+    x, y = dense(site, site.inputs[0]), Buffer.new(site.inputs[0].shape)
+    rows, size = as_matrix(x.shape, op.axis)
+    row, count = cut(rows, task_count(site, 2 * x.size))
+    launch(site, _softmax(count, size, Pointer(x, row * size), Pointer(y, row * size)))
+    return [y]

@@ -1,0 +1,377 @@
+"""Average RoIAlign and its gradient.
+
+A bin's mean is (row weights) x (pixels) x (column weights), so its cost follows the pixels covered,
+not the samples taken. A first launch works out each box's weights; a second applies them.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from recaffe.operators.buffer import Buffer, round_up
+from recaffe.operators.cpu.compiler import Routine, inline
+from recaffe.operators.cpu.elementwise import dense, transpose, transpose_matrix
+from recaffe.operators.cpu.image import from_pixels, pixels
+from recaffe.operators.cpu.launch import NUMBA, Pointer, crossed, cut, filled, launch, scratch, task_count
+from recaffe.operators.cpu.target import CACHE_BYTES, LANES
+from recaffe.operators.cpu.vector import (
+    WIDE,
+    Floats,
+    Int32s,
+    advance,
+    load,
+    load_wide,
+    splat,
+    splat_wide,
+    store,
+)
+from recaffe.operators.gradient import Gradient
+from recaffe.operators.kernel import Site
+from recaffe.operators.roi import RoIAlign
+from recaffe.operators.spec import FLOAT32, INT32
+
+# A box's record is its image, then where the taps of each row of bins and each column of bins start in
+# that same record, then the taps' positions. Their weights are at the same places in a second table.
+_BINS = 1
+# The most pixels that a task rearranges to put channels last.
+_STAGED_PIXELS = 1 << 16
+
+
+@inline
+def _add_tap(record: Int32s, weights: Floats, first: int, stop: int, position: int, weight: float) -> int:
+    """Samples come in order, so a pixel that is already listed is one of the last two."""
+    if weight == 0:
+        return stop
+    for known in range(max(first, stop - 2), stop):
+        if record[known] == position:
+            weights[known] += weight
+            return stop
+    record[stop], weights[stop] = position, weight
+    return stop + 1
+
+
+@inline
+def _axis_taps(
+    record: Int32s,
+    weights: Floats,
+    starts: Int32s,
+    pitch: int,
+    start: float,
+    extent: float,
+    bins: int,
+    ratio: int,
+    size: int,
+) -> bool:
+    """List the taps of each bin along one axis. True if they do not fit."""
+    count = np.float64(ratio) if ratio else np.float64(np.ceil(extent / np.float32(bins)))
+    span, stop = np.float64(extent) / bins, np.int64(starts[0])
+    step = span / max(count, 1.0)
+    for index in range(bins):
+        origin, skipped, most, first = start + index * span, 0.0, count, stop
+        if step > 0:  # visit only the samples that can be inside the image
+            skipped = max(0.0, np.floor((-1 - origin) / step - 0.5))
+            most = min(count - skipped, (size + 1) / step + 3)
+        for sample in range(int(max(most, 0.0))):
+            at = origin + (skipped + sample + 0.5) * step
+            if at < -1 or at > size:
+                continue
+            if stop + 2 > pitch:
+                return True
+            at = min(max(at, 0.0), size - 1.0)
+            low = int(at)
+            stop = _add_tap(record, weights, first, stop, low, (1 - (at - low)) / count)
+            stop = _add_tap(record, weights, first, stop, low + 1, (at - low) / count)
+        starts[index + 1] = stop
+    return False
+
+
+@Routine
+def _measure(
+    count: int, boxes: Floats, box_pitch: int, swap: int, images: Floats, image_pitch: int, scale: float, aligned: bool,
+    batch: int, height: int, width: int, down: int, across: int, ratio_h: int, ratio_w: int,
+    records: Int32s, weights: Floats, pitch: int, scaled: Floats,
+) -> bool:  # fmt: skip
+    for roi in range(count):
+        record, own = advance(records, roi * pitch), advance(weights, roi * pitch)
+        # Through memory, so that the product is rounded before the shift, as it is in the reference.
+        store(scaled, 0, load(boxes, roi * box_pitch, 4) * scale, 4)
+        shift = np.float32(0.5 if aligned else 0.0)
+        x1, y1, x2, y2 = (
+            scaled[swap] - shift,
+            scaled[1 - swap] - shift,
+            scaled[2 + swap] - shift,
+            scaled[3 - swap] - shift,
+        )
+        tall, wide, image = y2 - y1, x2 - x1, images[roi * image_pitch]
+        if not (0 <= image < batch and math.isfinite(tall) and math.isfinite(wide)):
+            return True
+        if aligned and (
+            boxes[roi * box_pitch + 2] < boxes[roi * box_pitch]
+            or boxes[roi * box_pitch + 3] < boxes[roi * box_pitch + 1]
+        ):
+            return True
+        least = np.float32(0.0 if aligned else 1.0)
+        record[0], record[_BINS] = int(image), _BINS + down + across + 1
+        if _axis_taps(
+            record, own, advance(record, _BINS), pitch, y1, max(tall, least), down, ratio_h, height
+        ):
+            return True
+        if _axis_taps(
+            record, own, advance(record, _BINS + down), pitch, x1, max(wide, least), across, ratio_w, width
+        ):
+            return True
+    return False
+
+
+@inline
+def _pool_pixels(
+    record: Int32s, weights: Floats, down: int, across: int, x: Floats, row_pitch: int, pixel_pitch: int,
+    channels: int, y: Floats, y_pitch: int,
+) -> None:  # fmt: skip
+    """One box, for up to WIDE channels of an image that has its channels last."""
+    for i in range(down):
+        for j in range(across):
+            first, stop, sums = record[_BINS + down + j], record[_BINS + down + j + 1], splat_wide(0.0)
+            for row in range(record[_BINS + i], record[_BINS + i + 1]):
+                line, partial = advance(x, record[row] * row_pitch), splat_wide(0.0)
+                for tap in range(first, stop):
+                    partial += load_wide(line, record[tap] * pixel_pitch, channels) * weights[tap]
+                sums += partial * weights[row]
+            store(y, (i * across + j) * y_pitch, sums, channels)
+
+
+@inline
+def _pool_plane(
+    record: Int32s, weights: Floats, down: int, across: int, x: Floats, width: int, y: Floats, line: Floats
+) -> None:
+    """One box, for one channel: blend the rows of each row of bins into `line`, then pool along that."""
+    first, stop = record[_BINS + down], record[_BINS + down + across]
+    left, right = (record[first], record[stop - 1] + 1) if stop > first else (np.int32(0), 0)
+    for i in range(down):
+        for k in range(left, right, LANES):
+            store(line, k, splat(0.0))
+        row, end = np.int64(record[_BINS + i]), record[_BINS + i + 1]
+        while row + 4 <= end:
+            a, b = advance(x, record[row] * width), advance(x, record[row + 1] * width)
+            c, d = advance(x, record[row + 2] * width), advance(x, record[row + 3] * width)
+            wa, wb, wc, wd = weights[row], weights[row + 1], weights[row + 2], weights[row + 3]
+            for k in range(left, right, LANES):
+                n = right - k
+                blend = load(a, k, n) * wa + load(b, k, n) * wb + (load(c, k, n) * wc + load(d, k, n) * wd)
+                store(line, k, load(line, k) + blend)
+            row += 4
+        for rest in range(row, end):
+            for k in range(left, right, LANES):
+                store(line, k, load(line, k) + load(x, record[rest] * width + k, right - k) * weights[rest])
+        for j in range(across):
+            value = 0.0
+            for tap in range(record[_BINS + down + j], record[_BINS + down + j + 1]):
+                value += line[record[tap]] * weights[tap]
+            y[i * across + j] = value
+
+
+@inline
+def _survey(
+    records: Int32s, pitch: int, first: int, stop: int, down: int, across: int, channels: int
+) -> tuple[int, ...]:
+    """The rectangle that some boxes read, and whether rearranging it would be quicker than going plane by plane."""
+    top = left = 1 << 40
+    bottom = right = by_planes = by_pixels = 0
+    for roi in range(first, stop):
+        record = advance(records, roi * pitch)
+        rows, columns, end = record[_BINS], record[_BINS + down], record[_BINS + down + across]
+        if rows < columns < end:
+            top, bottom = min(top, record[rows]), max(bottom, record[columns - 1] + 1)
+            left, right = min(left, record[columns]), max(right, record[end - 1] + 1)
+            vectors = (record[end - 1] - record[columns]) // LANES + 3
+            by_planes += channels * (
+                (columns - rows + down) * vectors + 3 * down * (end - columns + 2 * across)
+            )
+            by_pixels += 2 * (columns - rows) * (end - columns + across) + 20 * down * across
+    area = max(bottom - top, 0) * max(right - left, 0)
+    return top, bottom, left, right, 0 < area <= _STAGED_PIXELS and by_pixels + 8 * area < by_planes
+
+
+@Routine
+def _align_planes(
+    count: int, records: Int32s, weights: Floats, pitch: int, down: int, across: int, x: Floats, channels: int,
+    height: int, width: int, own_channels: int, y: Floats, staged: Floats, spare: Floats,
+) -> None:  # fmt: skip
+    """For `own_channels` of the channels of an NCHW image."""
+    plane, bins, first = height * width, down * across, 0
+    while first < count:
+        image, stop = records[first * pitch], first + 1
+        while stop < count and records[stop * pitch] == image:
+            stop += 1
+        source = advance(x, image * channels * plane)
+        top, bottom, left, right, rearrange = _survey(records, pitch, first, stop, down, across, own_channels)
+        step = LANES if own_channels <= LANES else WIDE
+        row_pitch = (right - left) * step
+        for row in range(top, bottom if rearrange else top):
+            target = advance(staged, (row - top) * row_pitch)
+            transpose_matrix(
+                advance(source, row * width + left), plane, target, step, own_channels, right - left
+            )
+        for roi in range(first, stop):
+            record, own, out = (
+                advance(records, roi * pitch),
+                advance(weights, roi * pitch),
+                advance(y, roi * channels * bins),
+            )
+            if rearrange:
+                origin = advance(staged, -top * row_pitch - left * step)
+                _pool_pixels(record, own, down, across, origin, row_pitch, step, own_channels, spare, WIDE)
+                transpose_matrix(spare, WIDE, out, bins, bins, own_channels)
+            else:
+                for c in range(own_channels):
+                    _pool_plane(
+                        record,
+                        own,
+                        down,
+                        across,
+                        advance(source, c * plane),
+                        width,
+                        advance(out, c * bins),
+                        spare,
+                    )
+        first = stop
+
+
+@Routine
+def _align_pixels(
+    count: int, records: Int32s, weights: Floats, pitch: int, down: int, across: int, x: Floats, image_pitch: int,
+    row_pitch: int, pixel_pitch: int, channels: int, y: Floats,
+) -> None:  # fmt: skip
+    for roi in range(count):
+        record, own = advance(records, roi * pitch), advance(weights, roi * pitch)
+        for c in range(0, channels, WIDE):
+            source, out = (
+                advance(x, record[0] * image_pitch + c),
+                advance(y, roi * down * across * channels + c),
+            )
+            _pool_pixels(
+                record, own, down, across, source, row_pitch, pixel_pitch, channels - c, out, channels
+            )
+
+
+def _records(
+    op: RoIAlign, site: Site, x: Buffer, rois: Buffer, indices: Sequence[Buffer]
+) -> tuple[Buffer, Buffer]:
+    """Launch the work of listing every box's taps. x is (batch, height, width, channels)."""
+    (count, columns), rois, bins = rois.shape, dense(site, rois), (op.pooled_h, op.pooled_w)
+    # Neighbouring bins share at most two pixels.
+    most = sum(
+        min(size + 2 * n, 2 * ratio * n or math.inf) for size, n, ratio in zip(x.shape[1:3], bins, op.ratios)
+    )
+    pitch = round_up(_BINS + sum(bins) + 3 + int(most), LANES)
+    records, weights = Buffer.new((count, pitch), INT32), Buffer.new((count, pitch))
+    if indices:
+        images, image_pitch = site.plan.converted(indices[0], FLOAT32), 1
+    else:
+        images, image_pitch = (rois, columns) if columns == 5 else (filled(site, 0, 1), 0)
+    first, share = cut(count, task_count(site, 60 * count * sum(bins)))
+    boxes = Pointer(rois, first * columns + columns - 4), columns, int(op.box_order == "yxyx")
+    settings = op.spatial_scale, op.aligned, *x.shape[:3], *bins, *op.ratios
+    write = Pointer(records, first * pitch), Pointer(weights, first * pitch), pitch, scratch(site, LANES)
+    launch(
+        site, _measure(share, *boxes, Pointer(images, first * image_pitch), image_pitch, *settings, *write)
+    )
+    return records, weights
+
+
+@NUMBA.kernel("RoIAlign", "RoiAlign")
+def roi_align(op: RoIAlign, site: Site) -> Sequence[Buffer] | None:
+    if op.mode != "avg":
+        return None
+    x, rois, *indices = site.inputs
+    x, count, bins = pixels(op, x), rois.shape[0], op.pooled_h * op.pooled_w
+    (_, height, width, channels), (records, weights) = x.shape, _records(op, site, x, rois, indices)
+    tasks, pitch = task_count(site, count * bins * channels + x.size / 8), records.shape[1]
+
+    def boxes(first: Any, share: Any) -> tuple[Any, ...]:
+        return (
+            share,
+            Pointer(records, first * pitch),
+            Pointer(weights, first * pitch),
+            pitch,
+            op.pooled_h,
+            op.pooled_w,
+        )
+
+    if channels > 1 and x.runs_along(-1):
+        y, (first, share) = Buffer.new((count, op.pooled_h, op.pooled_w, channels)), cut(count, tasks)
+        launch(
+            site,
+            _align_pixels(
+                *boxes(first, share), x, *x.strides[:3], channels, Pointer(y, first * bins * channels)
+            ),
+        )
+        site.label = "pixels"
+        return [from_pixels(op, y)]
+    # Each task rearranges its own channels, so boxes are shared out only to give every thread work.
+    threads, blocks = min(tasks, site.plan.threads), -(-channels // WIDE)
+    parts = threads // math.gcd(blocks, threads) if blocks < 4 * threads else 1
+    by_channel = cut(channels, blocks, WIDE) if count >= 2 * parts else cut(channels, max(blocks, tasks))
+    channel, own_channels, first, share = crossed(by_channel, cut(count, parts if count >= 2 * parts else 1))
+    x, y = dense(site, x.transpose((0, 3, 1, 2))), Buffer.new((count, channels, op.pooled_h, op.pooled_w))
+    spaces = (
+        scratch(site, min(height * width, _STAGED_PIXELS), WIDE),
+        scratch(site, max(bins * WIDE, width + LANES)),
+    )
+    read = Pointer(x, channel * height * width), channels, height, width, own_channels
+    launch(
+        site,
+        _align_planes(*boxes(first, share), *read, Pointer(y, (first * channels + channel) * bins), *spaces),
+    )
+    site.label = "planes"
+    return [op.from_nchw(y)]
+
+
+@Routine
+def _spread(
+    count: int, records: Int32s, weights: Floats, pitch: int, down: int, across: int, dy: Floats, channels: int,
+    image: int, top: int, rows: int, width: int, own_channels: int, band: Floats, step: int,
+) -> None:  # fmt: skip
+    """The gradient of a band of rows of one image, channels last. Boxes come in order, so the sums repeat exactly."""
+    for i in range(0, rows * width * step, LANES):
+        store(band, i, splat(0.0))
+    for roi in range(count):
+        record, own = advance(records, roi * pitch), advance(weights, roi * pitch)
+        for i in range(down if record[0] == image else 0):
+            for row in range(record[_BINS + i], record[_BINS + i + 1]):
+                if top <= record[row] < top + rows:
+                    line = advance(band, (record[row] - top) * width * step)
+                    for j in range(across):
+                        grad = load(dy, ((roi * down + i) * across + j) * channels, own_channels) * own[row]
+                        for tap in range(record[_BINS + down + j], record[_BINS + down + j + 1]):
+                            store(line, record[tap] * step, load(line, record[tap] * step) + grad * own[tap])
+
+
+@NUMBA.kernel("RoIAlignGradient")
+def roi_align_gradient(op: Gradient, site: Site) -> Sequence[Buffer] | None:
+    align, (x, rois, dy, *indices) = op.forward, site.inputs
+    assert isinstance(align, RoIAlign)
+    if align.mode != "avg":
+        return None
+    x, dy = pixels(align, x), dense(site, pixels(align, dy))
+    (batch, height, width, channels), (records, weights) = x.shape, _records(align, site, x, rois, indices)
+    blocks = -(-channels // LANES)
+    bands = max(
+        -(-height * width * 4 * LANES // CACHE_BYTES),
+        -(-task_count(site, x.size + dy.size) // (batch * blocks)),
+    )
+    image, _, channel, own_channels, top, rows = crossed(
+        cut(batch, batch), cut(channels, blocks, LANES), cut(height, bands)
+    )
+    band, dx = scratch(site, rows.max(), width, LANES), Buffer.new((batch, channels, height, width))
+    boxes = rois.shape[0], records, weights, records.shape[1], align.pooled_h, align.pooled_w
+    origin, plane = site.plan.table(np.zeros, 1, np.int64), height * width
+    target = Pointer(dx, (image * channels + channel) * plane + top * width)
+    launch(
+        site,
+        _spread(*boxes, Pointer(dy, channel), channels, image, top, rows, width, own_channels, band, LANES),
+        transpose(1, rows * width, own_channels, band, origin, LANES, target, origin, plane),
+    )
+    return [align.from_nchw(dx)]

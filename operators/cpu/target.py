@@ -1,0 +1,28 @@
+"""The processor that kernels are compiled for. Only this module knows about vector widths."""
+
+from llvmlite import binding as llvm
+from numba import config
+
+TRIPLE: str = llvm.get_process_triple()
+# numba's NUMBA_CPU_NAME and NUMBA_CPU_FEATURES choose another processor than the host.
+CPU: str = config.CPU_NAME or llvm.get_host_cpu_name()
+FEATURES: str = llvm.get_host_cpu_features().flatten() if config.CPU_FEATURES is None else config.CPU_FEATURES
+
+IS_X86 = TRIPLE.startswith("x86_64")
+IS_ARM = TRIPLE.startswith(("aarch64", "arm64"))
+_HAS = set(FEATURES.split(","))
+
+# Whether loading and storing part of a vector costs no more than the whole.
+FREE_MASKS = "+avx512f" in _HAS
+# The float32 values in a vector register.
+LANES = 16 if FREE_MASKS else 8 if "+avx" in _HAS else 4
+_REGISTERS = 32 if FREE_MASKS or IS_ARM else 16
+
+# A matrix product's register tile is 1 to TILE_VECTORS vectors wide. Each row keeps its sums in
+# registers, beside one row of weights and one input value. Eight rows use up the address registers.
+TILE_VECTORS = _REGISTERS // 8
+TILE_ROWS = tuple(min(8, (_REGISTERS - 1 - width) // width) for width in range(1, TILE_VECTORS + 1))
+PANEL = TILE_VECTORS * LANES
+
+# The working set that one task aims for: what a core's own cache holds, with room to spare.
+CACHE_BYTES = (512 if FREE_MASKS or IS_ARM else 256) << 10

@@ -1,0 +1,260 @@
+"""The threads that run launches, without the GIL.
+
+Each thread has a share of a launch's tasks, takes from the front of it, and then helps the others
+from the back of theirs. The caller waits for tasks, never for threads, so a worker that is asleep or
+descheduled costs only its help.
+"""
+
+import atexit
+import ctypes
+import os
+import sys
+import threading
+from pathlib import Path
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+
+from recaffe.operators.buffer import address_of, aligned_empty
+from recaffe.operators.cpu import target
+from recaffe.operators.cpu.compiler import Routine, inline
+from recaffe.operators.cpu.vector import I32, I64, Ints, Simd, instruction
+from recaffe.operators.spec import INT64
+from recaffe.proto import RecaffeError
+
+# Words of the shared state, on separate cache lines where different threads write them.
+_LAUNCH, _BLOCKS, _SCRATCH, _SCRATCH_PITCH, _STOP = range(5)
+_DONE, _DECLINED, _SHARES, _SHARE_PITCH = 16, 17, 32, 16
+_HALF = 32  # a share is one word: its next task, and the end of its tasks
+# A waiting thread offers its core to others this often, and after a few milliseconds a worker sleeps.
+_SPINS_PER_YIELD, _IDLE_SPINS = 128, 150_000
+
+_YIELD = "SwitchToThread" if sys.platform == "win32" else "sched_yield"
+_Entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)
+
+
+@instruction(types.CPointer(types.int64))
+def _words(simd: Simd, address: Any) -> Any:
+    return simd.builder.inttoptr(address, I64.as_pointer())
+
+
+@instruction(types.int64)
+def _invoke(simd: Simd, entry: Any, *arguments: Any) -> Any:
+    kind = ir.FunctionType(I64, [I64] * len(arguments))
+    return simd.builder.call(simd.builder.inttoptr(entry, kind.as_pointer()), arguments)
+
+
+@instruction(types.int64)
+def _peek(simd: Simd, state: Any, index: Any) -> Any:
+    return simd.builder.load_atomic(simd.at(state, index), "acquire", 8)
+
+
+@instruction(types.void)
+def _publish(simd: Simd, state: Any, index: Any, value: Any) -> None:
+    simd.builder.store_atomic(value, simd.at(state, index), "release", 8)
+
+
+@instruction(types.void)
+def _add(simd: Simd, state: Any, index: Any, value: Any) -> None:
+    simd.builder.atomic_rmw("add", simd.at(state, index), value, "acq_rel")
+
+
+@instruction(types.boolean)
+def _swap_if(simd: Simd, state: Any, index: Any, old: Any, new: Any) -> Any:
+    return simd.builder.extract_value(
+        simd.builder.cmpxchg(simd.at(state, index), old, new, "acq_rel", "acquire"), 1
+    )
+
+
+@instruction(types.void)
+def _pause(simd: Simd, spins: Any) -> None:
+    b = simd.builder
+    if target.IS_X86:
+        simd.call("llvm.x86.sse2.pause", ir.VoidType())
+    elif target.IS_ARM:
+        simd.call("llvm.aarch64.isb", ir.VoidType(), I32(15))
+    with b.if_then(b.icmp_signed("==", b.urem(spins, I64(_SPINS_PER_YIELD)), I64(0)), likely=False):
+        simd.call(_YIELD, I32)
+
+
+@inline
+def _perform(launch: int, task: int, blocks: int, scratch: int) -> int:
+    """Make one task's calls. A launch is three words: its table, its task count and its row width."""
+    call, declined = _words(launch)[0] + 8 * task * _words(launch)[2], 0
+    while _words(call)[0] and not declined:
+        declined = _invoke(_words(call)[0], call + 16, blocks, scratch)
+        call += 16 + 8 * _words(call)[1]
+    return declined
+
+
+@inline
+def _work(state: Ints, thread: int, threads: int) -> int:
+    """Do tasks until none is left to take, and say how many that was."""
+    done = 0
+    for distance in range(threads):
+        share = _SHARES + _SHARE_PITCH * ((thread + distance) % threads)
+        while True:
+            old = _peek(state, share)
+            front, back = old >> _HALF, old & ((1 << _HALF) - 1)
+            if front >= back:
+                break
+            # Holding a task keeps its launch open, so only then is the state safe to read.
+            if _swap_if(state, share, old, old - 1 if distance else old + (1 << _HALF)):
+                scratch = state[_SCRATCH] + thread * state[_SCRATCH_PITCH]
+                if _perform(state[_LAUNCH], back - 1 if distance else front, state[_BLOCKS], scratch):
+                    _add(state, _DECLINED, 1)
+                done += 1
+    if done:
+        _add(state, _DONE, done)
+    return done
+
+
+@Routine
+def _serve(shared: int, thread: int, threads: int) -> None:
+    state, idle = _words(shared), 0
+    while idle < _IDLE_SPINS and not _peek(state, _STOP):
+        idle = 1 if _work(state, thread, threads) else idle + 1
+        _pause(idle)
+
+
+@Routine
+def _run(launches: int, count: int, blocks: int, scratch: int, pitch: int, shared: int, threads: int) -> int:
+    """Run launches in order. Gives the number completed, which is fewer if one declined its data."""
+    state = _words(shared)
+    for index in range(count):
+        launch = launches + 24 * index
+        tasks = _words(launch)[1]
+        if tasks == 1 or threads == 1:
+            for task in range(tasks):
+                if _perform(launch, task, blocks, scratch):
+                    return index
+            continue
+        state[_LAUNCH], state[_BLOCKS], state[_SCRATCH], state[_SCRATCH_PITCH] = (
+            launch,
+            blocks,
+            scratch,
+            pitch,
+        )
+        state[_DONE] = state[_DECLINED] = 0
+        for thread in range(threads):
+            front, back = -(-thread * tasks // threads), -(-(thread + 1) * tasks // threads)
+            _publish(state, _SHARES + _SHARE_PITCH * thread, front << _HALF | back)
+        _work(state, 0, threads)
+        spins = 0
+        while _peek(state, _DONE) < tasks:
+            spins += 1
+            _pause(spins)
+        if state[_DECLINED]:
+            return index
+    return count
+
+
+class Pool:
+    """Worker threads. One caller at a time has their help; others meanwhile work alone."""
+
+    def __init__(self, threads: int) -> None:
+        self.threads = threads
+        self._state = aligned_empty((_SHARES + _SHARE_PITCH * threads,), INT64)
+        self._state[:] = 0
+        self._shared = address_of(self._state)
+        self._run, self._serve = _Entry(_run.address), _Entry(_serve.address)
+        self._in_use = threading.Lock()
+        self._sleepers: list[threading.Lock] = []
+        self._workers = [
+            threading.Thread(target=self._worker, args=(thread,), name=f"recaffe-{thread}", daemon=True)
+            for thread in range(1, threads)
+        ]
+        for worker in self._workers:
+            worker.start()
+
+    def run(self, launches: int, count: int, blocks: int, scratch: int, pitch: int, threads: int) -> int:
+        """Run launches on `threads` threads, each with `pitch` bytes of scratch. Gives the number completed."""
+        if threads != self.threads or threads == 1 or not self._in_use.acquire(False):
+            return int(self._run(_Frame(launches, count, blocks, scratch, pitch, 0, 1), self._shared, 0))
+        try:
+            self._wake()
+            return int(
+                self._run(
+                    _Frame(launches, count, blocks, scratch, pitch, self._shared, threads), self._shared, 0
+                )
+            )
+        finally:
+            self._in_use.release()
+
+    def close(self) -> None:
+        self._state[_STOP] = 1
+        for worker in self._workers:
+            while worker.is_alive():
+                self._wake()
+                worker.join(0.01)
+
+    def _wake(self) -> None:
+        while self._sleepers:
+            self._sleepers.pop().release()
+
+    def _worker(self, thread: int) -> None:
+        alarm = threading.Lock()
+        alarm.acquire()
+        while not self._state[_STOP]:
+            self._sleepers.append(alarm)
+            alarm.acquire()
+            self._serve(_Frame(self._shared, thread, self.threads), self._shared, 0)
+
+
+_Frame = ctypes.c_int64 * 7
+_pool: Pool | None = None
+_requested: int | None = None
+_changing = threading.Lock()
+
+
+def pool() -> Pool:
+    global _pool
+    if _pool is None:
+        with _changing:
+            _pool = _pool or Pool(thread_count())
+    return _pool
+
+
+def thread_count() -> int:
+    """The threads that a plan uses: as set, or else one for each CPU that this process may use."""
+    if _pool or _requested:
+        return _pool.threads if _pool else _requested or 1
+    for variable in ("RECAFFE_THREADS", "NUMBA_NUM_THREADS", "OMP_NUM_THREADS"):
+        text = os.environ.get(variable, "").partition(",")[0].strip()
+        if text.isdecimal() and int(text):
+            return int(text)
+        if text and variable == "RECAFFE_THREADS":
+            raise RecaffeError(f"RECAFFE_THREADS should be a positive whole number, got {text!r}")
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(allowed, _container_quota() or allowed)
+
+
+def set_thread_count(threads: int | None) -> None:
+    """Choose the thread count of plans made from now on. None goes back to the default."""
+    global _pool, _requested
+    if threads is not None and threads < 1:
+        raise RecaffeError(f"the thread count should be at least 1, got {threads}")
+    with _changing:
+        old, _pool, _requested = _pool, None, threads
+    if old:
+        old.close()
+
+
+def _container_quota() -> int | None:
+    try:
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return -(-int(quota) // int(period))
+    except (OSError, ValueError):  # no cgroup, or a quota of "max"
+        return None
+
+
+def _forget_pool() -> None:
+    """Threads do not survive a fork, so a child starts its own."""
+    global _pool, _changing
+    _pool, _changing = None, threading.Lock()
+
+
+atexit.register(set_thread_count, None)  # workers must leave compiled code before it is unloaded
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_pool)

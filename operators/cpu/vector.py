@@ -1,0 +1,380 @@
+"""Vectors and raw pointers for numba code.
+
+`Simd` emits LLVM instructions, for code that is unrolled in Python as it is generated. The functions
+below it offer the same instructions to ordinary numba functions.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+from llvmlite import ir
+from numba import extending, types
+from numba.core import cgutils
+from numba.core.typing import templates
+
+from recaffe.operators.cpu.target import FREE_MASKS, LANES
+
+I32, I64, FLOAT, DOUBLE = ir.IntType(32), ir.IntType(64), ir.FloatType(), ir.DoubleType()
+
+# Two registers' worth. LLVM splits it, which unrolls a loop at no cost in source.
+WIDE = 2 * LANES
+# A table's offset for a position in the padding. It stays negative when a real offset is added.
+OUTSIDE = -(1 << 40)
+
+
+class Floats(Protocol):
+    """A pointer to float32 values, with no length and no bounds checks."""
+
+    def __getitem__(self, index: int) -> Any: ...
+    def __setitem__(self, index: int, value: Any) -> None: ...
+
+
+class Doubles(Floats, Protocol):
+    """A pointer to float64 values."""
+
+
+class Ints(Floats, Protocol):
+    """A pointer to int64 values."""
+
+
+class Int32s(Floats, Protocol):
+    """A pointer to int32 values."""
+
+
+Vector = Any  # supports + - * / with vectors and numbers
+
+
+class Simd:
+    """Emits vector instructions. Its arguments and results are LLVM values."""
+
+    def __init__(self, builder: Any) -> None:
+        self.builder = builder
+
+    def call(self, name: str, result: Any, *arguments: Any) -> Any:
+        kind = ir.FunctionType(result, [argument.type for argument in arguments])
+        return self.builder.call(cgutils.get_or_insert_function(self.builder.module, kind, name), arguments)
+
+    def at(self, pointer: Any, index: Any) -> Any:
+        return self.builder.gep(pointer, [I64(index) if isinstance(index, int) else index])
+
+    def read(self, pointer: Any, index: Any) -> Any:
+        return self.builder.load(self.at(pointer, index))
+
+    def splat(self, value: Any, lanes: int = LANES) -> Any:
+        if isinstance(value, float):
+            return ir.Constant(ir.VectorType(FLOAT, lanes), [value] * lanes)
+        single = self.builder.insert_element(ir.VectorType(value.type, lanes)(ir.Undefined), value, I32(0))
+        return self.shuffle(single, single, [0] * lanes)
+
+    def shuffle(self, a: Any, b: Any, lanes: Sequence[int]) -> Any:
+        return self.builder.shuffle_vector(a, b, ir.VectorType(I32, len(lanes))(list(lanes)))
+
+    def mask(self, count: Any, lanes: int) -> Any:
+        """True in the first `count` lanes."""
+        b = self.builder
+        count = b.trunc(b.select(b.icmp_signed("<", count, I64(lanes)), count, I64(lanes)), I32)
+        return b.icmp_signed("<", ir.VectorType(I32, lanes)(list(range(lanes))), self.splat(count, lanes))
+
+    def load(self, pointer: Any, count: Any = None, lanes: int = LANES) -> Any:
+        """Read a vector, or only its first `count` lanes and leave the rest 0."""
+        kind = ir.VectorType(pointer.type.pointee, lanes)
+        source = self.builder.bitcast(pointer, kind.as_pointer())
+        name = f"llvm.masked.load.{_suffix(kind)}.p0"
+        return self._whole_or_part(
+            count,
+            lanes,
+            lambda: self.builder.load(source, align=4),
+            lambda mask: self.call(name, kind, source, I32(4), mask, kind(None)),
+        )
+
+    def store(self, pointer: Any, vector: Any, count: Any = None) -> None:
+        target = self.builder.bitcast(pointer, vector.type.as_pointer())
+        name = f"llvm.masked.store.{_suffix(vector.type)}.p0"
+        self._whole_or_part(
+            count,
+            vector.type.count,
+            lambda: self.builder.store(vector, target, align=4),
+            lambda mask: self.call(name, ir.VoidType(), vector, target, I32(4), mask),
+        )
+
+    def _whole_or_part(
+        self, count: Any, lanes: int, whole: Callable[[], Any], part: Callable[[Any], Any]
+    ) -> Any:
+        if count is None or FREE_MASKS:
+            return whole() if count is None else part(self.mask(count, lanes))
+        b, results = self.builder, []
+        with b.if_else(b.icmp_signed(">=", count, I64(lanes)), likely=True) as branches:
+            for branch, emit in zip(branches, (whole, lambda: part(self.mask(count, lanes)))):
+                with branch:
+                    results.append((emit(), b.block))
+        if isinstance(results[0][0].type, ir.VoidType):
+            return None
+        merged = b.phi(results[0][0].type)
+        for value, block in results:
+            merged.add_incoming(value, block)
+        return merged
+
+    def fma(self, a: Any, b: Any, c: Any) -> Any:
+        return self.call(f"llvm.fmuladd.{_suffix(a.type)}", a.type, a, b, c)
+
+    def at_least(self, vector: Any, floor: Any) -> Any:
+        """max(vector, floor) in one instruction. A NaN in `vector` stays."""
+        return self.builder.select(self.builder.fcmp_ordered("<", vector, floor), floor, vector)
+
+    def prefetch(self, pointer: Any, level: int = 1) -> None:
+        """Start fetching a line into the cache of the given level."""
+        address = self.builder.bitcast(pointer, ir.IntType(8).as_pointer())
+        self.call("llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(4 - level), I32(1))
+
+    def transposed(self, rows: list[Any]) -> list[Any]:
+        """The columns of a square of vectors, by repeated interleaving."""
+        count, half = len(rows), len(rows) // 2
+        low = [lane // 2 + count * (lane % 2) for lane in range(count)]
+        for _ in range(count.bit_length() - 1):
+            pairs = zip(rows[:half], rows[half:])
+            rows = [
+                self.shuffle(a, b, [lane + shift for lane in low]) for a, b in pairs for shift in (0, half)
+            ]
+        return rows
+
+
+def _suffix(kind: Any) -> str:
+    return f"v{kind.count}f{64 if kind.element == DOUBLE else 32}"
+
+
+class _VectorType(types.Type):  # type: ignore[misc]
+    def __init__(self, element: Any, lanes: int) -> None:
+        self.element, self.lanes = element, lanes
+        super().__init__(f"vector({element}, {lanes})")
+
+
+@extending.register_model(_VectorType)
+class _VectorModel(extending.models.PrimitiveModel):  # type: ignore[misc]
+    def __init__(self, manager: Any, kind: _VectorType) -> None:
+        super().__init__(
+            manager, kind, ir.VectorType(manager.lookup(kind.element).get_value_type(), kind.lanes)
+        )
+
+
+def instruction(result: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Make `emit(simd, *values)` callable from numba code. Integers reach it as int64.
+
+    `result` is a numba type, or a function from the arguments' types to one.
+    """
+
+    def decorate(emit: Callable[..., Any]) -> Callable[..., Any]:
+        def stub(*arguments: Any) -> Any:
+            raise TypeError(f"{emit.__name__} works only in compiled code")
+
+        def typer(*kinds: Any) -> Any:
+            return result if isinstance(result, types.Type) else result(*kinds)
+
+        def lower(context: Any, builder: Any, signature: Any, values: Sequence[Any]) -> Any:
+            values = [
+                context.cast(builder, value, kind, types.int64)
+                if isinstance(kind, types.Integer | types.Boolean)
+                else value
+                for value, kind in zip(values, signature.args)
+            ]
+            emitted = emit(Simd(builder), *values)
+            return context.get_dummy_value() if signature.return_type == types.void else emitted
+
+        _register(stub, typer)
+        extending.lower_builtin(stub, types.VarArg(types.Any))(lower)
+        return stub
+
+    return decorate
+
+
+def _register(function: Any, typer: Callable[..., Any]) -> None:
+    """Tell numba the result type of `function`."""
+
+    class Template(templates.AbstractTemplate):  # type: ignore[misc]
+        key = function
+
+        def generic(self, kinds: Sequence[Any], keywords: Any) -> Any:
+            result = typer(*kinds)
+            return None if result is None else result(*kinds)
+
+    templates.infer_global(function, types.Function(Template))
+
+
+def _first(*kinds: Any) -> Any:
+    return kinds[0]
+
+
+def _like(simd: Simd, value: Any, vector: Any) -> Any:
+    """A number or vector, as a vector of the same type as `vector`."""
+    b, element = simd.builder, vector.type.element
+    if isinstance(value.type, ir.VectorType):
+        return value
+    if value.type != element:
+        convert = (
+            b.sitofp if isinstance(value.type, ir.IntType) else b.fptrunc if element == FLOAT else b.fpext
+        )
+        value = convert(value, element)
+    return simd.splat(value, vector.type.count)
+
+
+def _arithmetic(function: Any, name: str) -> None:
+    def lower(context: Any, builder: Any, signature: Any, values: Sequence[Any]) -> Any:
+        vector = next(value for value in values if isinstance(value.type, ir.VectorType))
+        return getattr(builder, name)(*(_like(Simd(builder), v, vector) for v in values), flags=["contract"])
+
+    _register(function, lambda *kinds: next((kind for kind in kinds if isinstance(kind, _VectorType)), None))
+    for kinds in ((_VectorType, _VectorType), (_VectorType, types.Number), (types.Number, _VectorType)):
+        extending.lower_builtin(function, *kinds)(lower)
+
+
+for _name, _opcode in dict(add="fadd", sub="fsub", mul="fmul", truediv="fdiv").items():
+    _arithmetic(getattr(operator, _name), _opcode)
+    _arithmetic(getattr(operator, f"i{_name}"), _opcode)
+
+
+def _sized(lanes: int) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    @instruction(lambda pointer, *_: _VectorType(pointer.dtype, lanes))
+    def load(simd: Simd, pointer: Any, index: Any, count: Any = None) -> Any:
+        """The vector at `pointer[index]`. With `count`, lanes from that one on are not read, and are 0."""
+        return simd.load(simd.at(pointer, index), count, lanes)
+
+    @instruction(_VectorType(types.float32, lanes))
+    def splat(simd: Simd, value: Any) -> Any:
+        """A float32 vector with `value` in every lane."""
+        return _like(simd, value, simd.splat(0.0, lanes))
+
+    return load, splat
+
+
+load, splat = _sized(LANES)
+load_wide, splat_wide = _sized(WIDE)
+
+
+@instruction(types.void)
+def store(simd: Simd, pointer: Any, index: Any, vector: Any, count: Any = None) -> None:
+    simd.store(simd.at(pointer, index), vector, count)
+
+
+@instruction(_first)
+def advance(simd: Simd, pointer: Any, count: Any) -> Any:
+    return simd.at(pointer, count)
+
+
+@instruction(types.void)
+def prefetch(simd: Simd, pointer: Any, index: Any) -> None:
+    simd.prefetch(simd.at(pointer, index))
+
+
+@instruction(_first)
+def at_least(simd: Simd, vector: Any, floor: Any) -> Any:
+    return simd.at_least(vector, _like(simd, floor, vector))
+
+
+def _extreme(comparison: str) -> Callable[..., Any]:
+    @instruction(_first)
+    def pick(simd: Simd, a: Any, b: Any) -> Any:
+        """As in NumPy, a NaN on either side wins."""
+        plain = simd.builder.select(simd.builder.fcmp_ordered(comparison, b, a), b, a)
+        return simd.builder.select(simd.builder.fcmp_unordered("uno", b, b), b, plain)
+
+    return pick
+
+
+maximum, minimum = _extreme(">"), _extreme("<")
+
+
+def _function(name: str) -> Callable[..., Any]:
+    return instruction(_first)(lambda simd, x: simd.call(f"llvm.{name}.{_suffix(x.type)}", x.type, x))
+
+
+sqrt, magnitude = _function("sqrt"), _function("fabs")
+
+
+@instruction(_first)
+def where_positive(simd: Simd, test: Any, a: Any, b: Any) -> Any:
+    positive = simd.builder.fcmp_ordered(">", test, test.type(None))
+    return simd.builder.select(positive, _like(simd, a, test), _like(simd, b, test))
+
+
+@instruction(_first)
+def keep(simd: Simd, vector: Any, count: Any, fill: Any) -> Any:
+    """The first `count` lanes, and `fill` in the rest."""
+    return simd.builder.select(simd.mask(count, vector.type.count), vector, _like(simd, fill, vector))
+
+
+@instruction(lambda vector: _VectorType(types.float64, vector.lanes))
+def widen(simd: Simd, vector: Any) -> Any:
+    return simd.builder.fpext(vector, ir.VectorType(DOUBLE, vector.type.count))
+
+
+@instruction(lambda vector: _VectorType(types.float32, vector.lanes))
+def narrow(simd: Simd, vector: Any) -> Any:
+    return simd.builder.fptrunc(vector, ir.VectorType(FLOAT, vector.type.count))
+
+
+@instruction(lambda vector, index: vector.element)
+def lane(simd: Simd, vector: Any, index: Any) -> Any:
+    return simd.builder.extract_element(vector, index)
+
+
+@instruction(lambda vector: vector.element)
+def total(simd: Simd, vector: Any) -> Any:
+    """The sum of the lanes."""
+    while (half := vector.type.count // 2) >= 1:
+        vector = simd.builder.fadd(*(simd.shuffle(vector, vector, range(at, at + half)) for at in (0, half)))
+    return simd.builder.extract_element(vector, I32(0))
+
+
+def _exp(simd: Simd, x: Any) -> Any:
+    """e ** x as 2 ** n * e ** r, where |r| <= ln(2) / 2 is small enough for a short series."""
+    b, whole = simd.builder, ir.VectorType(I32, x.type.count)
+
+    def number(value: float) -> Any:
+        return simd.splat(value, x.type.count)
+
+    x = b.fneg(simd.at_least(b.fneg(simd.at_least(x, number(-104.0))), number(-89.0)))
+    magic = number(1.5 * 2**23)  # adding it rounds to a whole number, which is left in the low bits
+    shifted = simd.fma(x, number(1 / math.log(2)), magic)
+    n, count = b.fsub(shifted, magic), b.sub(b.bitcast(shifted, whole), b.bitcast(magic, whole))
+    high = 355 / 512  # ln(2) in two parts, the first of which multiplies exactly
+    r = simd.fma(n, number(high - math.log(2)), simd.fma(n, number(-high), x))
+    y = number(1 / math.factorial(7))
+    for power in reversed(range(7)):
+        y = simd.fma(y, r, number(1 / math.factorial(power)))
+    half = b.ashr(count, whole(1))
+    for part in (half, b.sub(count, half)):  # in two steps, to reach both ends of float32's range
+        y = b.fmul(y, b.bitcast(b.shl(b.add(part, whole(127)), whole(23)), x.type))
+    return y
+
+
+exp = instruction(_first)(_exp)
+
+
+@instruction(_first)
+def negative_power(simd: Simd, x: Any, power: Any) -> Any:
+    """x ** -power for positive x, from x = 2 ** n * m and a series for ln(m) in (m - 1) / (m + 1)."""
+    b, lanes = simd.builder, x.type.count
+    whole, one = ir.VectorType(I32, lanes), simd.splat(1.0, lanes)
+    bits = b.bitcast(x, whole)
+    n = b.ashr(b.sub(bits, whole(0x3F3504F3)), whole(23))  # the bits of sqrt(1/2), which centre m on 1
+    m = b.bitcast(b.sub(bits, b.shl(n, whole(23))), x.type)
+    t = b.fdiv(b.fsub(m, one), b.fadd(m, one))
+    series = simd.splat(2 / 7, lanes)
+    for odd in (5, 3, 1):
+        series = simd.fma(series, b.fmul(t, t), simd.splat(2 / odd, lanes))
+    log = simd.fma(b.sitofp(n, x.type), simd.splat(math.log(2), lanes), b.fmul(series, t))
+    log = b.select(b.fcmp_ordered("<", x, simd.splat(math.inf, lanes)), log, x)
+    return _exp(simd, b.fmul(b.fneg(log), _like(simd, power, x)))
+
+
+@instruction(types.void)
+def transpose_square(simd: Simd, x: Any, x_pitch: Any, y: Any, y_pitch: Any, rows: Any, columns: Any) -> None:
+    """y[j, i] = x[i, j] for up to LANES rows and columns."""
+    b = simd.builder
+    last = b.sub(rows, I64(1))
+    sources = [b.select(b.icmp_signed("<", I64(i), rows), I64(i), last) for i in range(LANES)]
+    square = simd.transposed([simd.load(simd.at(x, b.mul(i, x_pitch)), columns) for i in sources])
+    for j, vector in enumerate(square):
+        with b.if_then(b.icmp_signed("<", I64(j), columns), likely=True):
+            simd.store(simd.at(y, b.mul(I64(j), y_pitch)), vector, rows)

@@ -1,0 +1,282 @@
+"""Winograd's convolution, which trades most multiplications for additions.
+
+A tile of m x m outputs of an r x r kernel takes (m + r - 1) ** 2 multiplications for each pair of
+channels, in place of (m r) ** 2. A task transforms a block of tiles, multiplies, and transforms
+back, all in its own scratch space.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numba import types
+from numba.core import cgutils
+from numpy.polynomial import polynomial
+
+from recaffe.operators.buffer import Buffer, aligned_empty, round_up
+from recaffe.operators.cpu.compiler import Routine
+from recaffe.operators.cpu.gemm import Epilogue, Weights, multiply, pack
+from recaffe.operators.cpu.image import Source
+from recaffe.operators.cpu.launch import Pointer, crossed, cut, filled, launch, row_offsets, scratch
+from recaffe.operators.cpu.target import CACHE_BYTES, LANES, PANEL, TILE_ROWS
+from recaffe.operators.cpu.vector import I32, I64, OUTSIDE, Floats, Ints, Simd, advance, instruction
+from recaffe.operators.kernel import Site
+from recaffe.operators.layout import Window
+from recaffe.operators.spec import Array
+
+# Where the polynomials are evaluated, by the side of an input tile. Points near 1 keep rounding small.
+_POINTS = {4: (0, 1, -1), 5: (0, 1, -1, 0.5), 6: (0, 0.75, -0.75, 1.5, -1.5), 8: (0, 0.5, -0.5, 1, -1, 2, -2)}
+# The output tiles on offer for each kernel size.
+TILES = {3: (2, 3, 4), 5: (2, 4)}
+# The cost model, in cycles: to transform one vector of a tile, and to bring a byte of weights from memory.
+_TRANSFORM_CYCLES, _BYTE_CYCLES = 4.5, 0.11
+
+
+@functools.cache
+def matrices(tile: int, kernel: int) -> tuple[Array, Array, Array]:
+    """The Toom-Cook transforms of the input, the weights and the output, with a last point at infinity."""
+    points = np.array(_POINTS[tile + kernel - 1], float)
+    others = [np.delete(points, index) for index in range(len(points))]
+    inputs = np.array(
+        [*(np.append(polynomial.polyfromroots(rest), 0) for rest in others), polynomial.polyfromroots(points)]
+    )
+    scales = np.array([np.prod(point - rest) for point, rest in zip(points, others)])
+    weights = np.vstack([np.vander(points, kernel, increasing=True) / scales[:, None], np.eye(kernel)[-1]])
+    return inputs, weights, np.vstack([np.vander(points, tile, increasing=True), np.eye(tile)[-1]]).T
+
+
+def _combine(simd: Simd, coefficients: Array, vectors: Sequence[Any]) -> Any:
+    """A weighted sum. Even and odd terms are added apart, because the rows for p and -p share both sums."""
+    b, halves = simd.builder, []
+    for parity in (0, 1):
+        terms = [(float(c), v) for c, v in zip(coefficients[parity::2], vectors[parity::2]) if abs(c) > 1e-12]
+        if terms:
+            scale, total = terms.pop()
+            for c, vector in terms:
+                total = simd.fma(vector, simd.splat(c / scale), total)
+            halves.append((scale, total))
+    (scale, total), *rest = sorted(halves, key=lambda half: abs(half[0] - 1))
+    total = b.fmul(total, simd.splat(scale))
+    return simd.fma(rest[0][1], simd.splat(rest[0][0]), total) if rest else total
+
+
+def _sandwich(
+    simd: Simd, matrix: Array, read: Callable[[int, int], Any], write: Callable[[int, int, Any], None]
+) -> None:
+    """matrix @ tile @ matrix.T, where each entry of the tile is a vector of channels."""
+    size = matrix.shape[1]
+    columns = [[read(i, j) for i in range(size)] for j in range(size)]
+    half = [[_combine(simd, row, column) for row in matrix] for column in columns]
+    for i in range(len(matrix)):
+        for j, row in enumerate(matrix):
+            write(i, j, _combine(simd, row, [column[i] for column in half]))
+
+
+def _pixel_pointers(simd: Simd, x: Any, ys: Any, xs: Any, size: int, outside: Any) -> list[list[Any]]:
+    b = simd.builder
+    at = [[b.add(simd.read(ys, i), simd.read(xs, j)) for j in range(size)] for i in range(size)]
+    return [[b.select(b.icmp_signed("<", k, I64(0)), outside, simd.at(x, k)) for k in row] for row in at]
+
+
+@functools.cache
+def transform_input(size: int) -> Routine:
+    matrix = matrices(size - 2, 3)[0]  # which depends on the size alone
+
+    @instruction(types.void)
+    def one_tile(simd: Simd, x: Any, ys: Any, xs: Any, zeros: Any, channels: Any, v: Any, plane: Any) -> None:
+        b, sources = simd.builder, _pixel_pointers(simd, x, ys, xs, size, zeros)
+        with cgutils.for_range_slice(b, I64(0), channels, I64(LANES)) as (c, _):
+            left, target = b.sub(channels, c), simd.at(v, c)
+            _sandwich(
+                simd,
+                matrix,
+                lambda i, j: simd.load(simd.at(sources[i][j], c), left),
+                lambda i, j, value: simd.store(simd.at(target, b.mul(plane, I64(i * size + j))), value),
+            )
+
+    def inputs(
+        first: int, count: int, across: int, channels: int, x: Floats, ys: Ints, xs: Ints, zeros: Floats,
+        v: Floats, pitch: int, plane: int,
+    ) -> None:  # fmt: skip
+        for index in range(count):
+            row, column = divmod(first + index, across)
+            one_tile(
+                x,
+                advance(ys, row * size),
+                advance(xs, column * size),
+                zeros,
+                channels,
+                advance(v, index * pitch),
+                plane,
+            )
+
+    return Routine(inputs, size)
+
+
+@functools.cache
+def transform_output(tile: int, kernel: int) -> Routine:
+    matrix, size = matrices(tile, kernel)[2], tile + kernel - 1
+
+    @instruction(types.boolean)
+    def one_tile(simd: Simd, sums: Any, plane: Any, channels: Any, bias: Any, floor: Any, *ends: Any) -> Any:
+        b, (y, ys, xs, spare, extra, extra_ys, extra_xs, zeros, has_extra) = simd.builder, ends
+        targets = _pixel_pointers(simd, y, ys, xs, tile, spare)
+        extras = _pixel_pointers(simd, extra, extra_ys, extra_xs, tile, zeros)
+        poison = cgutils.alloca_once_value(b, simd.splat(0.0))  # turns NaN if any output is not finite
+        with cgutils.for_range_slice(b, I64(0), channels, I64(LANES)) as (c, _):
+            left, source, values = b.sub(channels, c), simd.at(sums, c), {}
+            start = simd.load(simd.at(bias, c), left)
+            _sandwich(
+                simd,
+                matrix,
+                lambda i, j: simd.load(simd.at(source, b.mul(plane, I64(i * size + j))), left),
+                lambda i, j, value: values.update({(i, j): value}),
+            )
+            b.store(
+                simd.fma(functools.reduce(b.fadd, values.values()), simd.splat(0.0), b.load(poison)), poison
+            )
+            with b.if_else(b.icmp_signed("==", has_extra, I64(0))) as branches:
+                for adding, branch in enumerate(branches):
+                    with branch:
+                        for (i, j), value in values.items():
+                            value = b.fadd(value, start)
+                            value = (
+                                b.fadd(value, simd.load(simd.at(extras[i][j], c), left)) if adding else value
+                            )
+                            simd.store(
+                                simd.at(targets[i][j], c), simd.at_least(value, simd.splat(floor)), left
+                            )
+        flags = b.fcmp_unordered("uno", b.load(poison), b.load(poison))
+        return b.icmp_unsigned("!=", b.zext(b.bitcast(flags, type(I32)(LANES)), I32), I32(0))
+
+    def outputs(
+        first: int, count: int, across: int, channels: int, sums: Floats, pitch: int, plane: int, bias: Floats,
+        floor: float, y: Floats, ys: Ints, xs: Ints, spare: Floats,
+        extra: Floats, extra_ys: Ints, extra_xs: Ints, zeros: Floats, has_extra: bool,
+    ) -> bool:  # fmt: skip
+        for index in range(count):
+            row, column = divmod(first + index, across)
+            i, j = row * tile, column * tile
+            if one_tile(
+                advance(sums, index * pitch), plane, channels, bias, floor, y, advance(ys, i), advance(xs, j), spare,
+                extra, advance(extra_ys, i), advance(extra_xs, j), zeros, has_extra,
+            ):  # fmt: skip
+                return True  # the transforms would spread a NaN or infinity over the whole tile
+        return False
+
+    return Routine(outputs, tile, kernel)
+
+
+def _transformed_weights(w: Array, tile: int) -> Array:
+    outputs, kernel, _, channels = w.shape
+    matrix = matrices(tile, kernel)[1]
+    taps = w.transpose(1, 2, 3, 0).reshape(kernel * kernel, -1)
+    planes = aligned_empty((len(matrix) ** 2, channels * round_up(outputs, LANES)))
+    for plane, mixture in zip(planes, np.kron(matrix, matrix).astype(np.float32)):
+        plane[:] = pack(np.einsum("t,tk->k", mixture, taps), (1, channels, outputs))
+    return planes
+
+
+def best_tile(site: Site, window: Window, x: Buffer, w: Buffer) -> int | None:
+    """The quickest tile size by the cost model, or None if the direct method is quicker."""
+    kernel, channels, vectors = window.kernel[0], x.shape[-1], -(-w.shape[0] // LANES)
+    if window.kernel != (kernel, kernel) or {*window.stride, *window.dilation} != {1} or 2 * channels < LANES:
+        return None
+
+    def cycles(rows: int, planes: int, transforms: float) -> float:
+        arithmetic, memory = (
+            rows * planes * channels * vectors / 2,
+            planes * channels * vectors * 4 * LANES * _BYTE_CYCLES,
+        )
+        return max(arithmetic, memory) + min(arithmetic, memory) / 4 + rows * planes * transforms
+
+    costs: dict[int | None, float] = {None: cycles(x.shape[0] * math.prod(window.output), kernel * kernel, 0)}
+    for tile in TILES.get(kernel, ()):
+        tiles = x.shape[0] * math.prod(-(-n // tile) for n in window.output)
+        costs[tile] = cycles(
+            tiles, (tile + kernel - 1) ** 2, _TRANSFORM_CYCLES * (-(-channels // LANES) + vectors)
+        )
+    return min(costs, key=costs.__getitem__)
+
+
+def _split(site: Site, tiles: int, tile_bytes: int, w: Weights) -> list[Array]:
+    """Blocks of tiles whose scratch space fits the cache, but which are long enough to repay reading w."""
+    threads, rows = site.plan.threads, TILE_ROWS[min(-(-w.columns // LANES), len(TILE_ROWS)) - 1]
+    cached = w.nbytes < CACHE_BYTES * 5 // 4
+    most = rows * max(2 if cached else 5, CACHE_BYTES // (4 if cached else 1) // (tile_bytes * rows))
+    blocks, panels = -(-tiles // most), -(-w.columns // PANEL)
+    if (
+        blocks < 2 * threads
+        and not cached
+        and panels % threads == 0
+        and (blocks % threads or tiles < 4 * rows * threads)
+    ):
+        column, width, first, count = crossed(cut(w.columns, threads, PANEL), cut(tiles, blocks))
+        return [first, count, column, width]
+    return crossed(
+        cut(tiles, round_up(blocks, threads), rows if blocks > 4 * threads else 1), cut(w.columns, 1)
+    )
+
+
+def _tile_tables(image: Source, starts: Sequence[Array], size: int) -> list[Buffer]:
+    """Where the rows of each row of tiles are, through the whole batch, and the columns of each column."""
+    ys, xs = (image.axis_offsets(axis, np.add.outer(at, np.arange(size))) for axis, at in enumerate(starts))
+    return [
+        Buffer.holding(np.add.outer(np.arange(image.x.shape[0]) * image.x.strides[0], ys)),
+        Buffer.holding(xs),
+    ]
+
+
+def convolve(site: Site, source: Source, window: Window, w: Buffer, out: Epilogue, tile: int) -> None:
+    """w is (outputs, kernel, kernel, channels), and steady."""
+    outputs, kernel, _, channels = w.shape
+    size, corners = tile + kernel - 1, [np.arange(0, n, tile) for n in window.output]
+    weights = Weights(site.plan.prepared(_transformed_weights, w, tile), size * size, channels, outputs)
+    across, tiles = len(corners[1]), source.x.shape[0] * len(corners[0]) * len(corners[1])
+    first, count, column, width = _split(site, tiles, 4 * size * size * (channels + outputs), weights)
+
+    def planes(length: int) -> Buffer:
+        # An odd number of cache lines apart, so that a tile's planes do not all fall in one cache set.
+        rows, pitch = int(count.max()), round_up(length, LANES)
+        plane = round_up(rows * pitch, 32) + 16
+        return scratch(site, size * size * plane).view((size * size, rows, length), (plane, pitch, 1))
+
+    def end(y: Buffer) -> list[Any]:
+        return [Pointer(y, column), *_tile_tables(Source.whole(y), corners, tile)]
+
+    v, sums, zeros = planes(channels), planes(int(width.max())), filled(site, 0, max(channels, outputs))
+    tables = _tile_tables(source, [at - before for at, before in zip(corners, window.before)], size)
+    steps, rows = (v.strides[0], sums.strides[0]), Pointer(row_offsets(site, v[0]))
+    write = *end(out.y), scratch(site, outputs), *end(out.extra or out.y), zeros, bool(out.extra)
+    launch(
+        site,
+        transform_input(size)(
+            first, count, across, channels, source.x, *tables, zeros, v, v.strides[1], steps[0]
+        ),
+        multiply(
+            site,
+            Pointer(v),
+            rows,
+            v[0, 0],
+            weights,
+            Epilogue(sums[0]),
+            (0, count, column, width),
+            steps,
+            local=True,
+        ),
+        transform_output(tile, kernel)(
+            first,
+            count,
+            across,
+            width,
+            sums,
+            sums.strides[1],
+            steps[1],
+            Pointer(out.bias or zeros, column),
+            out.floor,
+            *write,
+        ),
+    )
+    site.label = f"winograd {tile}x{tile}"

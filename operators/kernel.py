@@ -1,0 +1,99 @@
+"""How tuned kernels attach to operators, and what they are given while a plan is made."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+from recaffe.operators.base import Operator
+from recaffe.operators.buffer import Buffer
+from recaffe.operators.registry import operator_type
+from recaffe.operators.spec import Array, DType, Spec
+
+
+class Planning(Protocol):
+    """What a kernel may ask of the plan that it is joining."""
+
+    threads: int
+
+    def is_steady(self, buffer: Buffer) -> bool:
+        """Whether it holds weights, which stay the same from run to run."""
+
+    def prepared(self, function: Callable[..., Array], weights: Buffer, *settings: Hashable) -> Buffer:
+        """`function(weights, *settings)` for steady weights, worked out once and shared between plans."""
+
+    def table(self, function: Callable[..., Array], *settings: Hashable) -> Buffer:
+        """`function(*settings)`, worked out once for this plan."""
+
+    def converted(self, buffer: Buffer, dtype: DType) -> Buffer:
+        """A dense copy in another type, made by NumPy before the kernel's launches. For small tensors."""
+
+
+class Part(NamedTuple):
+    """An operator that is fused into its neighbour's kernel."""
+
+    op: Any
+    others: Sequence[Buffer]  # its inputs, less the one that runs through the chain
+    input: Spec
+
+
+@dataclass
+class Site:
+    """One use of an operator in a plan. Its kernel adds launches, and returns the output buffers.
+
+    Shapes and types are already checked, nothing is empty, and every float is float32. The first input
+    is that of the first part in `before`, and the first output that of the last part in `after`.
+    """
+
+    plan: Planning
+    inputs: Sequence[Buffer]
+    outputs: Sequence[Spec]
+    wanted: Sequence[bool]  # for each output, whether anything reads it
+    # A buffer for the first output, with its axes in the given order. It may have gaps between rows,
+    # when it is a piece of a Concat's output.
+    output: Callable[[Sequence[int]], Buffer]
+    before: Sequence[Part] = ()
+    after: Sequence[Part] = ()
+    label: str = ""  # the method chosen, for benchmark reports
+    launches: list[Any] = field(default_factory=list)
+    scratch_bytes: int = 0
+
+    def part(self, names: str, parts: Sequence[Part]) -> Part | None:
+        return next((part for part in parts if part.op.type_name in names.split("|")), None)
+
+
+# Gives the leading outputs, at least up to the last one wanted. None leaves the work to the reference.
+Lowering = Callable[[Any, Site], Sequence[Buffer] | None]
+L = TypeVar("L", bound=Lowering)
+
+
+@dataclass(frozen=True)
+class Kernel:
+    lower: Lowering
+    # The operator types that it can take in, in the order in which they would have run. "A|B" is either.
+    before: Sequence[str]
+    after: Sequence[str]
+    # Whether it can take in one such operator in front, given its own, that one, and its other inputs' count.
+    accepts: Callable[[Any, Any, int], bool]
+
+
+class Engine:
+    """A set of kernels, at most one for each operator type."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.kernels: dict[type[Operator], Kernel] = {}
+
+    def kernel(
+        self,
+        *types: str,
+        before: Sequence[str] = (),
+        after: Sequence[str] = (),
+        accepts: Callable[[Any, Any, int], bool] = lambda op, part, others: True,
+    ) -> Callable[[L], L]:
+        """Register a function as the kernel of the named operator types."""
+
+        def register(lower: L) -> L:
+            self.kernels |= dict.fromkeys(map(operator_type, types), Kernel(lower, before, after, accepts))
+            return lower
+
+        return register

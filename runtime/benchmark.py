@@ -1,0 +1,202 @@
+"""Timing a net, whole and layer by layer."""
+
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from recaffe.operators.spec import Shape
+from recaffe.proto import WorkspaceError
+from recaffe.runtime.graph import Origin
+from recaffe.runtime.net import Net
+from recaffe.runtime.placement import NUMBA
+from recaffe.runtime.plan import Step, specs
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Milliseconds for one run. `spread` is the distance between the quartiles."""
+
+    mean: float = 0.0
+    median: float = 0.0
+    spread: float = 0.0
+
+    @classmethod
+    def of(cls, seconds: Sequence[float]) -> "Timing":
+        times = [1e3 * value for value in seconds]
+        low, _, high = statistics.quantiles(times, method="inclusive") if len(times) > 1 else (0, 0, 0)
+        return cls(statistics.fmean(times), statistics.median(times), high - low)
+
+
+@dataclass
+class Layer:
+    """One operator of the net. The time and work of operators that ran as one go to the leading one."""
+
+    index: int
+    name: str
+    type: str
+    kernel: str = "removed"  # for an operator whose work was done while planning, or is not needed
+    fused_into: int | None = None
+    ms: Timing = Timing()
+    share: float = 0.0
+    input_shapes: list[Shape] = field(default_factory=list)
+    output_shapes: list[Shape] = field(default_factory=list)
+    flops: int = 0  # nominal: those of the direct method
+    bytes_read: int = 0
+    bytes_written: int = 0
+    parameter_bytes: int = 0  # the part of bytes_read that is weights
+
+    @property
+    def gflops(self) -> float:
+        """Nominal GFLOP/s."""
+        return self.flops / self.ms.median / 1e6 if self.ms.median else 0.0
+
+    @property
+    def gbps(self) -> float:
+        """GB/s, counting each input and output once."""
+        return (self.bytes_read + self.bytes_written) / self.ms.median / 1e6 if self.ms.median else 0.0
+
+
+@dataclass(frozen=True)
+class BenchmarkReport:
+    """What `Workspace.benchmark` measured. Layers have no times unless `per_layer` is set."""
+
+    net: str
+    device: str
+    threads: int
+    runs: int
+    per_layer: bool
+    ms: Timing
+    layers: list[Layer]
+
+    def by_type(self, measure: Callable[[Layer], float] = lambda layer: layer.ms.median) -> dict[str, float]:
+        """A total for each operator type, largest first: by default of the median milliseconds."""
+        totals: dict[str, float] = defaultdict(float)
+        for layer in self.layers:
+            totals[layer.type] += measure(layer)
+        return dict(sorted(totals.items(), key=lambda item: -item[1]))
+
+    def to_json(self) -> dict[str, Any]:
+        layers = [asdict(layer) | {"gflops": layer.gflops, "gbps": layer.gbps} for layer in self.layers]
+        return {"format": FORMAT_VERSION, **asdict(self), "layers": layers, "ms_by_type": self.by_type()}
+
+    def caffe2_times(self) -> list[float]:
+        return [self.ms.mean, *(layer.ms.mean for layer in self.layers)]
+
+    def caffe2_text(self) -> str:
+        """The lines that Caffe2 printed, which scripts parse, and after them what was fused."""
+        lines = ["Starting benchmark.", "Running warmup runs.", "Main runs."]
+        rate = 1e3 / self.ms.mean
+        lines.append(
+            f"Main run finished. Milliseconds per iter: {self.ms.mean:g}. Iters per second: {rate:g}"
+        )
+        if self.per_layer:
+            lines += map(_operator_line, self.layers)
+            lines += self._table("Time", "ms", lambda layer: layer.ms.mean)
+            lines += self._table("FLOP", "GFLOP", lambda layer: layer.flops / 1e9)
+            lines += self._table("Feature Memory Read", "MB", lambda layer: layer.bytes_read / 1e6)
+            lines += self._table("Feature Memory Written", "MB", lambda layer: layer.bytes_written / 1e6)
+            lines += self._table("Parameter Memory", "MB", lambda layer: layer.parameter_bytes / 1e6)
+            lines += self._fusions()
+        return "\n".join([*lines, f"Device: {self.device}, {self.threads} thread{'s' * (self.threads > 1)}"])
+
+    def _table(self, title: str, unit: str, measure: Callable[[Layer], float]) -> list[str]:
+        totals, counts = self.by_type(measure), self.by_type(lambda layer: 1)
+        whole = sum(totals.values())
+        rows = [
+            f"{total:15g} {unit}. {100 * total / (whole or 1):10g}%. {kind} ({counts[kind]:.0f} ops)"
+            for kind, total in totals.items()
+        ]
+        return [f"{title} per operator type:", *rows, f"{whole:15g} {unit} in Total"]
+
+    def _fusions(self) -> list[str]:
+        parts = defaultdict(list)
+        for layer in self.layers:
+            if layer.fused_into is not None:
+                parts[layer.fused_into].append(f"#{layer.index} {layer.type}")
+        return [
+            f"Fused into #{index} {self.layers[index].type}: {', '.join(parts[index])}"
+            for index in sorted(parts)
+        ]
+
+
+def _operator_line(layer: Layer) -> str:
+    line = f"Operator #{layer.index} ({layer.name}, {layer.type}) {layer.ms.mean:g} ms/iter"
+    if layer.flops:
+        line += f" ({layer.flops / 1e9:f} GFLOP, {layer.gflops:f} GFLOPS)"
+    return line + "".join(
+        f" ({size / 1e6:f} MB)" for size in (layer.bytes_written, layer.parameter_bytes) if size
+    )
+
+
+def benchmark(net: Net, warmup_runs: int, main_runs: int, per_layer: bool) -> BenchmarkReport:
+    if warmup_runs < 0 or main_runs < 1:
+        raise WorkspaceError(
+            f"a benchmark needs warmup_runs >= 0 and main_runs >= 1, got {warmup_runs} and {main_runs}"
+        )
+    net.forget_reads()
+    steps: list[Step] = []
+    net.run(lambda step, seconds: steps.append(step), keep=warmup_runs > 0)  # which plans and compiles
+    for _ in range(warmup_runs - 1):
+        net.run()
+    whole = Timing.of([_timed(net.run) for _ in range(main_runs)])
+    layers = _describe(net, steps)
+    if per_layer:
+        _time_layers(net, layers, main_runs)
+    threads = 1
+    if any(step.kernel.startswith(NUMBA) for step in steps):
+        from recaffe.operators.cpu import thread_count
+
+        threads = thread_count()
+    return BenchmarkReport(net.name, "cpu", threads, main_runs, per_layer, whole, layers)
+
+
+def _timed(function: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    function()
+    return time.perf_counter() - began
+
+
+def _describe(net: Net, steps: Sequence[Step]) -> list[Layer]:
+    layers = [_layer(node.origin) for node in net.graph.nodes]
+    for step in (step for step in steps if not step.is_helper):
+        anchor, inputs, outputs = step.group.anchor, step.group.inputs, step.group.outputs
+        layer = layers[anchor.origin.index]
+        for node in step.group.nodes:
+            for origin in (node.origin, *node.absorbed):
+                if origin.index != layer.index:
+                    layers[origin.index].kernel, layers[origin.index].fused_into = "fused", layer.index
+        layer.kernel, layer.fused_into, layer.flops = step.kernel, None, 0 if anchor.bodies else step.flops
+        layer.input_shapes, layer.output_shapes = (
+            [spec.shape for spec in specs(side)] for side in (inputs, outputs)
+        )
+        if step.launches or not step.kernel.startswith(NUMBA):  # a view moves nothing
+            layer.bytes_read = sum(spec.nbytes for spec in specs(inputs))
+            layer.bytes_written = sum(buffer.spec.nbytes for buffer in step.outputs)
+            layer.parameter_bytes = sum(
+                spec.nbytes for spec in specs([x for x in inputs if x.constant is not None])
+            )
+    return layers
+
+
+def _layer(origin: Origin) -> Layer:
+    return Layer(origin.index, origin.name or next(iter(origin.outputs), "NO_OUTPUT"), origin.type)
+
+
+def _time_layers(net: Net, layers: Sequence[Layer], runs: int) -> None:
+    seconds: dict[int, list[float]] = defaultdict(lambda: [0.0] * runs)
+    for run in range(runs):
+
+        def record(step: Step, elapsed: float, run: int = run) -> None:
+            seconds[step.group.anchor.origin.index][run] += elapsed
+
+        net.run(record)
+    for index, samples in seconds.items():
+        layers[index].ms = Timing.of(samples)
+    total = sum(layer.ms.median for layer in layers)
+    for layer in layers:
+        layer.share = layer.ms.median / total if total else 0.0

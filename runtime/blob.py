@@ -1,0 +1,151 @@
+"""What a workspace holds: named blobs, and the tensors in them."""
+
+import sys
+from typing import Any, Protocol
+
+import numpy as np
+
+from recaffe.operators.buffer import address_of, aligned_empty
+from recaffe.operators.spec import Array, DType, Shape, Spec
+from recaffe.proto import FormatError, TensorProto, WorkspaceError, from_tensor_proto
+from recaffe.proto.tensors import plain_array
+
+
+class Tensor:
+    """A C-contiguous array that is never written again. A new value is always a new Tensor.
+
+    That is why a plan can tell by identity whether its weights changed, and why a run can put off
+    computing a blob and still give the value that belongs to that run.
+    """
+
+    __slots__ = ("_address", "array", "key")
+
+    def __init__(self, array: Array, address: int = 0) -> None:
+        self.array = array
+        self.key = (array.shape, array.dtype)
+        self._address = address
+
+    @property
+    def address(self) -> int:
+        self._address = self._address or address_of(self.array)
+        return self._address
+
+    @property
+    def spec(self) -> Spec:
+        return Spec(*self.key)
+
+
+# Stands for a blob that nothing has written.
+UNWRITTEN = Tensor(np.empty((), "V1"))
+
+
+class Recycler:
+    """Hands out arrays again once nothing refers to them. Fresh memory would cost a page fault per page."""
+
+    _MOST = 3  # the blob's, the one that deferred blobs still need, and the one being written
+
+    def __init__(self) -> None:
+        self._key: tuple[Shape, DType] | None = None
+        self._arrays: list[tuple[Array, int]] = []
+        self._unshared = (0, 0)
+
+    def take(self, shape: Shape, dtype: DType) -> Tensor:
+        """An uninitialized tensor, for the caller to fill before anyone else sees it."""
+        if self._key != (shape, dtype):
+            self._key, self._arrays = (shape, dtype), []
+        for entry in self._arrays:
+            if _references(entry) == self._unshared:
+                return Tensor(*entry)
+        array = aligned_empty(shape, dtype)
+        entry = (array, address_of(array))
+        del array
+        self._unshared = _references(entry)
+        self._arrays = [*self._arrays, entry][-self._MOST :]
+        return Tensor(*entry)
+
+
+def _references(entry: tuple[Array, int]) -> tuple[int, int]:
+    """Views refer to the allocation, not to the array, so both are counted."""
+    return sys.getrefcount(entry[0]), sys.getrefcount(entry[0].base)
+
+
+class Pending(Protocol):
+    """Content that becomes a tensor when it is read."""
+
+    def resolve(self, name: str) -> Tensor: ...
+
+
+class Exposed:
+    """An array that the user may write to, so each reader gets a copy."""
+
+    def __init__(self, array: Array) -> None:
+        self.array = array
+
+    def resolve(self, name: str) -> Tensor:
+        return Tensor(self.array.copy())
+
+
+class Blob:
+    """A named place for a tensor. A string is held as an array of one object and no axes."""
+
+    __slots__ = ("_recycler", "content", "name")
+
+    def __init__(self, name: str, content: Tensor | Pending = UNWRITTEN) -> None:
+        self.name = name
+        self.content = content
+        self._recycler: Recycler | None = None
+
+    def read(self) -> Tensor:
+        content = self.content
+        return content if isinstance(content, Tensor) else content.resolve(self.name)
+
+    def clear(self) -> None:
+        self.content, self._recycler = UNWRITTEN, None
+
+    def feed(self, value: Any) -> None:
+        """Store a copy of an array, a string or a TensorProto."""
+        array = feedable(self.name, value)
+        if array.dtype.hasobject:
+            self.content = Tensor(array)
+            return
+        self._recycler = self._recycler or Recycler()
+        tensor = self._recycler.take(array.shape, array.dtype)
+        np.copyto(tensor.array, array)
+        self.content = tensor
+
+    def fetch(self) -> Any:
+        """A copy of the array, or a string's bytes."""
+        tensor = self.read()
+        if tensor is UNWRITTEN:
+            return f"{self.name}, a blob that nothing has written (uninitialized).".encode()
+        array = tensor.array
+        return array.item() if array.dtype.hasobject and not array.ndim else array.copy()
+
+    def expose(self) -> Array:
+        """The blob's own array. Writes to it are seen by later runs, until the blob is next written."""
+        if not isinstance(self.content, Exposed):
+            tensor = self.read()
+            if tensor is UNWRITTEN:
+                raise WorkspaceError(f"blob {self.name!r} holds no tensor yet")
+            self.content = Exposed(tensor.array.copy())
+        return self.content.array
+
+
+def feedable(name: str, value: Any) -> Array:
+    """`value` as an array of a type that a blob can hold. Only an array of strings is sure to be a copy."""
+    if isinstance(value, TensorProto):
+        return from_tensor_proto(value)
+    if isinstance(value, str | bytes):
+        value = np.array(value, object)
+    elif not isinstance(value, np.ndarray):
+        if isinstance(value, np.generic) or not (hasattr(value, "__array__") or hasattr(value, "__dlpack__")):
+            raise WorkspaceError(
+                f"cannot feed a {type(value).__name__} to blob {name!r}; make it a NumPy array"
+            )
+        value = np.asarray(value) if hasattr(value, "__array__") else np.from_dlpack(value)
+    if value.dtype.kind not in "fiubSUO" or (value.dtype.kind == "f" and value.dtype.itemsize > 8):
+        raise WorkspaceError(f"cannot feed an array of {value.dtype} to blob {name!r}")
+    try:
+        return plain_array(value)
+    except FormatError as error:
+        raise WorkspaceError(f"cannot feed blob {name!r}: {error}") from None

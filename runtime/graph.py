@@ -1,0 +1,233 @@
+"""A net in single-assignment form: each write of a blob name is a new value."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from recaffe.operators import NeedsData, Operator, Spec
+from recaffe.operators.signature import InputTypeError
+from recaffe.operators.spec import DType
+from recaffe.proto import DeviceOption, OperatorDef, OperatorError, RecaffeError
+from recaffe.runtime.constants import Constant, Derived, array_of, output_of
+from recaffe.runtime.placement import REFERENCE
+
+# A longer chain of operators on weights is left to run, which also bounds the recursion here.
+_FOLDING_DEPTH = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Origin:
+    """The OperatorDef that a node came from, and how it is to run."""
+
+    net: str
+    index: int
+    type: str
+    name: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    device: DeviceOption
+    engine: str | None = None
+    rng: np.random.RandomState | None = None
+    definition: OperatorDef | None = None  # kept only by those who will write the net out again
+
+    def __str__(self) -> str:
+        blobs = f"{_listed(self.inputs)} -> {_listed(self.outputs)}".strip()
+        return f"net {self.net!r}, operator #{self.index} {self.type} ({blobs})"
+
+    def error(self, cause: Exception) -> RecaffeError:
+        """The same fault, saying where it happened."""
+        fault = str(cause) if isinstance(cause, RecaffeError) else f"{type(cause).__name__}: {cause}"
+        if isinstance(cause, InputTypeError) and cause.position < len(self.inputs):
+            fault = f"blob {self.inputs[cause.position]!r} has the wrong type: {fault}"
+        keeps_type = isinstance(cause, RecaffeError) and not isinstance(cause, OperatorError)
+        return (type(cause) if keeps_type else OperatorError)(f"{self}: {fault}")  # type: ignore[return-value]
+
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        try:
+            yield
+        except NeedsData:
+            raise
+        except Exception as cause:
+            raise self.error(cause) from (None if isinstance(cause, RecaffeError) else cause)
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(names[:8]) + (", ..." if len(names) > 8 else "")
+
+
+@dataclass(eq=False, repr=False)
+class Value:
+    name: str
+    producer: "Node | None" = None
+    uses: dict["Node", None] = field(default_factory=dict)  # an ordered set
+    spec: Spec | None = None
+    dtype: DType | None = None  # for a value whose type is known but not its shape
+    constant: Constant | None = None
+    is_result: bool = False
+    is_bound: bool = False  # a sub-net refers to it by name
+
+    @property
+    def is_needed(self) -> bool:
+        return self.is_result or bool(self.uses)
+
+    @property
+    def sole_reader(self) -> "Node | None":
+        """The node that reads it, if nothing else can tell whether it exists."""
+        if self.is_result or self.is_bound or len(self.uses) != 1:
+            return None
+        (node,) = self.uses
+        return node if node.inputs.count(self) == 1 else None
+
+    def __repr__(self) -> str:
+        return f"Value({self.name!r})"
+
+
+@dataclass(eq=False, repr=False)
+class Node:
+    op: Operator
+    inputs: list[Value]
+    outputs: list[Value]
+    origin: Origin
+    bodies: dict[str, "Graph"] = field(default_factory=dict)  # sub-nets, by argument name
+    absorbed: list[Origin] = field(default_factory=list)  # operators whose work it has taken over
+    is_edited: bool = False  # it no longer matches its origin's OperatorDef
+    is_removed: bool = False
+
+    @property
+    def is_pure(self) -> bool:
+        """Whether its outputs follow from its inputs, and computing them is all that it does."""
+        inner = (node for body in self.bodies.values() for node in body.nodes)
+        return not (self.op.random or self.op.has_effects) and all(node.is_pure for node in inner)
+
+    def runs_with(self, other: "Node") -> bool:
+        """Whether the two may be merged: they share a device, and neither is pinned to the reference."""
+        a, b = self.origin, other.origin
+        same_device = (a.device.device_type, a.device.device_id) == (b.device.device_type, b.device.device_id)
+        return same_device and REFERENCE not in (a.engine, b.engine)
+
+    def __repr__(self) -> str:
+        return f"{self.op.type_name}({[v.name for v in self.inputs]} -> {[v.name for v in self.outputs]})"
+
+
+@dataclass(eq=False)
+class Graph:
+    """Nodes in the order in which they run."""
+
+    name: str
+    inputs: list[Value] = field(default_factory=list)
+    nodes: list[Node] = field(default_factory=list)
+    results: list[Value] = field(default_factory=list)
+    # The last value of each blob that the net writes, as it was built. Passes do not keep this up.
+    written: dict[str, Value] = field(default_factory=dict)
+    # Names that two fixed values share. Writing one of those any earlier could destroy the other.
+    contested: frozenset[str] = frozenset()
+
+    def set_results(self, values: Iterable[Value]) -> None:
+        self.results = list(dict.fromkeys(values))
+        for value in self.results:
+            value.is_result = True
+
+    def add(self, op: Operator, inputs: Sequence[Value], outputs: Sequence[Value], origin: Origin) -> Node:
+        """Append a node. During `sweep`, that puts it just before the node in hand."""
+        node = Node(op, [], list(outputs), origin, is_edited=True)
+        self.set_inputs(node, inputs)
+        for value in outputs:
+            value.producer = node
+        self.nodes.append(node)
+        return node
+
+    def remove(self, node: Node, heir: Node | None = None) -> None:
+        """Take a node out. `heir` is the node that now does its work."""
+        self.set_inputs(node, [])
+        node.is_removed = True
+        if heir is not None:
+            heir.absorbed += [node.origin, *node.absorbed]
+
+    def set_inputs(self, node: Node, inputs: Sequence[Value]) -> None:
+        for value in node.inputs:
+            value.uses.pop(node, None)
+        node.inputs = list(inputs)
+        for value in inputs:
+            value.uses[node] = None
+
+    def replace_uses(self, old: Value, new: Value) -> None:
+        for node in list(old.uses):
+            self.set_inputs(node, [new if value is old else value for value in node.inputs])
+
+    def take_over(self, old: Value, new: Value) -> None:
+        """Have the producer of `old` write `new` in its place."""
+        assert old.producer is not None
+        old.producer.outputs[old.producer.outputs.index(old)] = new
+        new.producer = old.producer
+
+    def can_write_early(self, value: Value) -> bool:
+        return value.name not in self.contested or not (value.is_result or value.is_bound)
+
+    def sweep(self, rule: Callable[["Graph", Node], bool]) -> int:
+        """Offer each node to `rule`, in order, and count the times that it fired."""
+        waiting, self.nodes, fired = self.nodes, [], 0
+        for node in waiting:
+            fired += not node.is_removed and rule(self, node)
+            self.nodes.append(node)
+        self.nodes = [node for node in self.nodes if not node.is_removed]
+        return fired
+
+    def constant(self, value: Value, depth: int = _FOLDING_DEPTH) -> Constant | None:
+        """What a value is if it follows from weights by cheap steps. Its producer is then no longer needed."""
+        node = value.producer
+        if (
+            value.constant is None
+            and node
+            and node.op.foldable
+            and node.is_pure
+            and depth
+            and not value.is_result
+        ):
+            inputs = [self.constant(x, depth - 1) for x in node.inputs]
+            if None not in inputs:
+                value.constant = Derived(output_of, (node.op, node.outputs.index(value), *inputs))
+        return value.constant
+
+    def spec_of(self, value: Value) -> Spec | None:
+        """A value's spec. That of a constant is known even if shapes were not inferred."""
+        if value.spec is None and value.constant is not None:
+            value.spec = Spec.of(array_of(value.constant)).like()
+        return value.spec
+
+    def copy(self, inputs: Sequence[Value], nodes: Iterable[Node], results: Sequence[Value]) -> "Graph":
+        """A new graph made of some of these nodes. Its values match `inputs` and `results` by position."""
+        twin = {value: Value(value.name) for value in inputs}
+        graph = Graph(self.name, list(twin.values()))
+        for node in nodes:
+            outputs = [Value(value.name) for value in node.outputs]
+            graph.add(
+                node.op, [twin[value] for value in node.inputs], outputs, node.origin
+            ).bodies = node.bodies
+            twin |= {old: new for old, new in zip(node.outputs, outputs) if old not in twin}
+        graph.set_results(twin[value] for value in results)
+        return graph
+
+    def ancestors(self, values: Iterable[Value], known: Iterable[Value] = ()) -> list[Node]:
+        """The nodes needed to compute `values`, when `known` are at hand."""
+        needed, given, nodes = set(values), set(known), []
+        for node in reversed(self.nodes):
+            if any(value in needed and value not in given for value in node.outputs):
+                needed.update(node.inputs)
+                nodes.append(node)
+        return nodes[::-1]
+
+    def verify(self) -> None:
+        """Check that a pass has left the graph whole."""
+        defined = set(self.inputs)
+        for node in self.nodes:
+            for value in node.inputs:
+                assert value in defined or value.constant is not None, (
+                    f"{node} reads {value} before it is written"
+                )
+                assert node in value.uses, f"{value} does not list {node} as a use"
+            assert all(value.producer is node for value in node.outputs), f"{node} does not own its outputs"
+            defined.update(node.outputs)
+        assert defined.issuperset(self.results), "a result is no longer computed"

@@ -1,0 +1,168 @@
+"""From NetDef to graph."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from recaffe.operators import OPERATORS, NeedsData, Operator, Spec, operator_type, require
+from recaffe.proto import DeviceOption, NetDef, OperatorDef, WorkspaceError, argument_value
+from recaffe.runtime.control import ControlFlow, If
+from recaffe.runtime.graph import Graph, Node, Origin, Value
+from recaffe.runtime.placement import EnginePreferences, check_device, inherited
+
+MAX_NESTING = 24  # of sub-nets
+
+
+class Foreign(Operator):
+    """An operator that recaffe lacks. Passes leave it alone, and a net with one cannot run."""
+
+    type_name, ports, types, has_effects = "Foreign", "inputs:any?* -> outputs?*", "any", True
+
+    def infer(self, *inputs: Spec) -> Any:
+        raise NeedsData
+
+
+class ForeignControlFlow(Foreign, ControlFlow):
+    """The same for one with sub-nets, which may read and write any blob that they name."""
+
+    bodies: dict[str, NetDef]
+
+    def nets(self) -> dict[str, NetDef]:
+        return self.bodies
+
+
+def parse_operator(definition: OperatorDef) -> Operator:
+    kind = operator_type(definition.type)
+    arguments: dict[str, Any] = {}
+    for argument in definition.arg:
+        value = argument_value(argument)
+        repeated = argument.name in arguments and not np.array_equal(arguments[argument.name], value)
+        require(not repeated, f"argument {argument.name!r} is given twice, with different values")
+        arguments[argument.name] = value
+    op = kind.from_arguments(arguments, len(definition.output))
+    op.signature.check_counts(len(definition.input), len(definition.output))
+    return op
+
+
+@dataclass
+class Parser:
+    """Builds graphs to run. With `editing` they are for writing out again, so nothing need be runnable."""
+
+    engines: EnginePreferences = field(default_factory=EnginePreferences)
+    device: str | None = None
+    editing: bool = False
+
+    def parse(self, net: NetDef, outer: DeviceOption | None = None, depth: int = 0) -> Graph:
+        require(depth <= MAX_NESTING, f"sub-nets are nested more than {MAX_NESTING} deep")
+        graph, device = Graph(net.name), inherited(outer or DeviceOption(), net.device_option)
+        latest: dict[str, Value] = {}
+
+        def read(name: str) -> Value:
+            if name not in latest:
+                latest[name] = Value(name)
+                graph.inputs.append(latest[name])
+            return latest[name]
+
+        last_read = {name: index for index, op in enumerate(net.op) for name in _mentions(op)}
+        for index, definition in enumerate(net.op):
+            op, origin, bodies = self._operator(definition, net.name, index, device, depth)
+            reads, writes = list(origin.inputs), list(origin.outputs[: op.written(len(origin.outputs))])
+            if bodies:
+                writes = list(
+                    dict.fromkeys([*writes, *(name for body in bodies.values() for name in body.written)])
+                )
+                # A blob that a body may leave alone keeps its old value, if anything will look at that.
+                certain = _always_written(op, bodies)
+                kept = [
+                    n for n in writes if n not in certain and (n in latest or last_read.get(n, 0) > index)
+                ]
+                reads += [value.name for body in bodies.values() for value in body.inputs] + kept
+            node = graph.add(op, list(map(read, reads)), list(map(Value, writes)), origin)
+            node.bodies, node.is_edited = bodies, False
+            for value in (*node.inputs, *node.outputs) if bodies else ():
+                value.is_bound = True
+            for value in node.outputs:
+                latest[value.name] = graph.written[value.name] = value
+        return graph
+
+    def _operator(
+        self, definition: OperatorDef, net: str, index: int, outer: DeviceOption, depth: int
+    ) -> tuple[Operator, Origin, dict[str, Graph]]:
+        device = inherited(outer, definition.device_option) if definition.HasField("device_option") else outer
+        names = tuple(definition.input), tuple(definition.output)
+        origin = Origin(net, index, definition.type, definition.name, *names, device)
+        with origin.blamed():
+            op = (
+                _foreign(definition)
+                if self.editing and definition.type not in OPERATORS
+                else parse_operator(definition)
+            )
+            nets = op.nets() if isinstance(op, ControlFlow) else {}
+            bodies = {name: self.parse(body, device, depth + 1) for name, body in nets.items()}
+            if self.editing:
+                return op, replace(origin, definition=definition), bodies
+            check_device(device, self.device)
+            engine = self.engines.choose(definition.type, definition.engine, device.device_type)
+            seed = device.random_seed if device.HasField("random_seed") else None
+            return (
+                op,
+                replace(origin, engine=engine, rng=np.random.RandomState(seed) if op.random else None),
+                bodies,
+            )
+
+
+def _foreign(definition: OperatorDef) -> Operator:
+    nets = {
+        f"{a.name}{k}": net
+        for a in definition.arg
+        for k, net in enumerate([a.n] if a.HasField("n") else a.nets)
+    }
+    return ForeignControlFlow(bodies=nets) if nets else Foreign()
+
+
+def _mentions(definition: OperatorDef) -> Iterable[str]:
+    yield from definition.input
+    for argument in definition.arg:
+        for inner in argument.n.op if argument.HasField("n") else ():
+            yield from _mentions(inner)
+
+
+def _always_written(op: Operator, bodies: dict[str, Graph]) -> set[str]:
+    plain = [
+        {v.name for node in body.nodes if not node.bodies for v in node.outputs} for body in bodies.values()
+    ]
+    return set.intersection(*plain) if isinstance(op, If) and len(bodies) == 2 else set()
+
+
+def declared_outputs(net: NetDef, graph: Graph) -> list[Value]:
+    known = {
+        *net.external_input,
+        *(value.name for value in graph.inputs),
+        *(n for op in net.op for n in op.output),
+    }
+    for name in net.external_output:
+        if name not in graph.written and name not in known:
+            raise WorkspaceError(f"net {net.name!r} declares the output {name!r}, but no operator writes it")
+    return [graph.written[name] for name in net.external_output if name in graph.written]
+
+
+def overwritten_inputs(graph: Graph) -> list[Value]:
+    """The new values of blobs that the net also reads: its state."""
+    return [graph.written[value.name] for value in graph.inputs if value.name in graph.written]
+
+
+def unread_outputs(graph: Graph) -> list[Value]:
+    """The main outputs that nothing reads or overwrites. An optional output is not a main one."""
+    return [v for v in graph.written.values() if v.producer and not v.uses and _is_main(v.producer, v)]
+
+
+def _is_main(node: Node, value: Value) -> bool:
+    if node.bodies:
+        inner = (body.written.get(value.name) for body in node.bodies.values())
+        return value.name in node.origin.outputs or any(
+            v and v.producer and not v.uses and _is_main(v.producer, v) for v in inner
+        )
+    ports = node.op.signature.outputs
+    return ports[min(node.outputs.index(value), len(ports) - 1)].count != "?"

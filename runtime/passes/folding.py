@@ -1,0 +1,169 @@
+"""Passes that do work on weights once, so that no run has to."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from recaffe.operators import Array, Operator, Spec
+from recaffe.operators.binary import Add, Binary, Mul, Sub
+from recaffe.operators.convolution import Conv, ConvTranspose
+from recaffe.operators.layout import Ordered
+from recaffe.operators.matrix import FC
+from recaffe.operators.normalization import AffineChannel, SpatialBN
+from recaffe.operators.spec import FLOAT16, as_matrix, wide
+from recaffe.runtime.blob import Tensor
+from recaffe.runtime.constants import Constant, Derived, array_of
+from recaffe.runtime.graph import Graph, Node, Value
+
+
+def fold_constant(graph: Graph, node: Node) -> bool:
+    """Mark the outputs of an operator whose inputs are all constants as constants too."""
+    inputs = [value.constant for value in node.inputs]
+    pinned = any(value.is_result or value.is_bound or value.constant is not None for value in node.outputs)
+    if pinned or None in inputs or not node.is_pure or node.bodies:
+        return False
+    with node.origin.blamed():
+        arrays = node.op(*(array_of(constant) for constant in inputs if constant is not None))
+    for value, array in zip(node.outputs, arrays):
+        value.constant, value.producer = Tensor(np.array(array, order="C")), None
+    graph.remove(node)
+    return True
+
+
+def find_weights(graph: Graph, node: Node) -> bool:
+    """Note which of a layer's parameters are constants, reshaped or scaled on the way or not."""
+    for value in () if node.op.foldable else node.inputs[1:]:
+        graph.constant(value)
+    return False
+
+
+class Affine(NamedTuple):
+    """x * scale + bias along one axis of x, with constant vectors. Either may be missing."""
+
+    x: Value
+    scale: Constant | None
+    bias: Constant | None
+
+
+def _as_affine(graph: Graph, node: Node, rank: int, axis: int, channels: int) -> Affine | None:
+    """What `node` does, if that is to scale and shift `axis` of a first input that has `rank` axes."""
+    op = node.op
+    if not isinstance(op, SpatialBN | AffineChannel | Mul | Add | Sub) or (
+        isinstance(op, SpatialBN) and not op.is_test
+    ):
+        return None
+    x, *parameters = node.inputs
+    constants = [graph.constant(value) for value in parameters]
+    specs = [spec for spec in map(graph.spec_of, parameters) if spec is not None]
+    if None in constants or any(spec.dtype.kind != "f" or spec.dtype == FLOAT16 for spec in specs):
+        return None
+    if isinstance(op, Binary):
+        if not _is_along(op, specs[0], rank, axis, channels):
+            return None
+        vector = Derived(_vector, (constants[0], channels, -1 if isinstance(op, Sub) else 1))
+        return Affine(x, vector, None) if isinstance(op, Mul) else Affine(x, None, vector)
+    if axis != (1 if op.order == "NCHW" else rank - 1) or any(spec.size != channels for spec in specs):
+        return None
+    if isinstance(op, SpatialBN):
+        return Affine(x, Derived(_batch_norm, (op, 0, *constants)), Derived(_batch_norm, (op, 1, *constants)))
+    return Affine(x, *(Derived(_vector, (constant, channels, 1)) for constant in constants))
+
+
+def _is_along(op: Binary, b: Spec, rank: int, axis: int, channels: int) -> bool:
+    if b.size == 1 or b.ndim > rank:
+        return b.size == 1 and (op.broadcast or b.ndim <= rank)
+    start = op.first_axis(rank, b.ndim) if op.broadcast else rank - b.ndim
+    return (
+        b.size == channels
+        and 0 <= axis - start < b.ndim <= rank - start
+        and b.shape[axis - start] == channels
+    )
+
+
+def _vector(values: Array, channels: int, sign: int) -> Array:
+    return np.asarray(np.broadcast_to(values.ravel(), (channels,)) * values.dtype.type(sign))
+
+
+def _batch_norm(op: SpatialBN, part: int, *parameters: Array) -> Array:
+    return op.as_affine(*parameters)[part]
+
+
+def _multiply_add(x: Array, scale: Array | None, bias: Array | None) -> Array:
+    scaled = wide(x).ravel() * (1 if scale is None else scale)
+    return np.asarray(scaled + (0 if bias is None else bias)).astype(x.dtype)
+
+
+def _scaled_weights(op: Operator, w: Array, scale: Array) -> Array:
+    """w, with the weights of each output channel multiplied by its scale."""
+    if not isinstance(op, ConvTranspose):
+        return np.asarray(w.reshape(len(scale), -1) * scale[:, None]).reshape(w.shape)
+    grouped = op.to_nchw(w).reshape(op.group, len(w) // op.group, len(scale) // op.group, -1)
+    return op.from_nchw((grouped * scale.reshape(op.group, 1, -1, 1)).reshape(op.to_nchw(w).shape))
+
+
+def _output_axis(op: Operator, w: Spec) -> tuple[int, int, int] | None:
+    """The rank of a layer's output, its channel axis, and the number of channels."""
+    if isinstance(op, Conv | ConvTranspose) and w.ndim > 2:
+        return w.ndim, 1 if op.order == "NCHW" else w.ndim - 1, op.output_channels(w)
+    if isinstance(op, FC) and op.axis >= 0 and abs(op.axis_w) <= w.ndim:
+        return op.axis + 1, op.axis, as_matrix(w.shape, op.axis_w)[0]
+    return None
+
+
+def fold_into_layer(graph: Graph, node: Node) -> bool:
+    """Fold a per-channel scale or shift into the weights of the Conv, ConvTranspose or FC before it."""
+    layer = node.inputs[0].producer if node.inputs else None
+    if (
+        layer is None
+        or not isinstance(layer.op, Conv | ConvTranspose | FC)
+        or layer.outputs[0].sole_reader is not node
+    ):
+        return False
+    x, w, *bias = layer.inputs
+    if any(graph.constant(value) is None for value in layer.inputs[1:]) or not node.runs_with(layer):
+        return False
+    spec = graph.spec_of(w)
+    axes = _output_axis(layer.op, spec) if spec and spec.size else None
+    affine = _as_affine(graph, node, *axes) if axes else None
+    if not (spec and axes and affine) or not graph.can_write_early(node.outputs[0]):
+        return False
+    if any(value.spec and value.spec.dtype != spec.dtype for value in node.inputs[1:]):
+        return False
+    name = node.outputs[0].name
+    if affine.scale is not None:
+        w = Value(
+            f"{name}_w",
+            spec=spec.like(),
+            constant=Derived(_scaled_weights, (layer.op, w.constant, affine.scale)),
+        )
+    shift = Derived(_multiply_add, (bias[0].constant, affine.scale, affine.bias)) if bias else affine.bias
+    bias = [] if shift is None else [Value(f"{name}_b", spec=spec.like(axes[2:]), constant=shift)]
+    graph.set_inputs(layer, [x, w, *bias])
+    graph.take_over(affine.x, node.outputs[0])
+    graph.remove(node, layer)
+    return True
+
+
+def merge_affine(graph: Graph, node: Node) -> bool:
+    """Turn test-mode SpatialBN, and any per-channel scales and shifts after it, into one AffineChannel."""
+    spec, earlier = (node.inputs[0].spec, node.inputs[0].producer) if node.inputs else (None, None)
+    follows = earlier and isinstance(earlier.op, AffineChannel) and earlier.outputs[0].sole_reader is node
+    if earlier is None or not follows or not node.runs_with(earlier):
+        earlier = None
+    leader = (earlier or node).op
+    if spec is None or not isinstance(leader, Ordered) or not (earlier or isinstance(leader, SpatialBN)):
+        return False
+    axes = spec.ndim, 1 if leader.order == "NCHW" else spec.ndim - 1, leader.split(spec)[1]
+    affine, first = _as_affine(graph, node, *axes), earlier and _as_affine(graph, earlier, *axes)
+    if affine is None or (earlier and not first) or not node.runs_with(node):
+        return False
+    if first:
+        scale, bias = (first.scale, affine.scale, None), (first.bias, affine.scale, affine.bias)
+        affine = Affine(first.x, Derived(_multiply_add, scale), Derived(_multiply_add, bias))
+    parameters = [Value("", spec=spec.like(axes[2:]), constant=constant) for constant in affine[1:]]
+    merged = graph.add(
+        AffineChannel(order=leader.order), [affine.x, *parameters], node.outputs, (earlier or node).origin
+    )
+    for old in filter(None, (earlier, node)):
+        graph.remove(old, merged)
+    return True

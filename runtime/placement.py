@@ -1,0 +1,109 @@
+"""Where and how an operator runs: its device, and its engine."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from recaffe.operators import operator_type
+from recaffe.proto import DeviceError, DeviceOption, RecaffeError, caffe2_pb2
+
+CPU, CUDA, HIP = caffe2_pb2.PROTO_CPU, caffe2_pb2.PROTO_CUDA, caffe2_pb2.PROTO_HIP
+REFERENCE, NUMBA = "REFERENCE", "NUMBA"
+ENGINES = (REFERENCE, NUMBA)
+
+_ON_THE_CPU = (CPU, caffe2_pb2.PROTO_MKLDNN, caffe2_pb2.PROTO_IDEEP)
+
+EnginesByDevice = Mapping[int, Sequence[str]]
+
+
+def inherited(outer: DeviceOption, inner: DeviceOption) -> DeviceOption:
+    """An operator's option within a net's: field by field, and the operator's wins."""
+    merged = DeviceOption()
+    merged.CopyFrom(outer)
+    merged.MergeFrom(inner)
+    return merged
+
+
+def device_name(device_type: int) -> str:
+    known = device_type in caffe2_pb2.DeviceTypeProto.values()
+    return (
+        caffe2_pb2.DeviceTypeProto.Name(device_type).removeprefix("PROTO_")
+        if known
+        else f"type {device_type}"
+    )  # type: ignore[arg-type]
+
+
+def check_device(option: DeviceOption, override: str | None = None) -> None:
+    """Raise unless something can serve `option`. `override` is a device that takes every operator."""
+    if override not in (None, "cpu"):
+        raise DeviceError(f"there is no device {override!r}; this version runs on 'cpu'")
+    if override or option.device_type in _ON_THE_CPU:
+        return
+    way_out = "pass device='cpu' to Predictor or Workspace, or --device cpu on the command line"
+    if option.device_type not in (CUDA, HIP):
+        raise DeviceError(
+            f"device {device_name(option.device_type)} is not supported; to use the CPU, {way_out}"
+        )
+    if _setting("RECAFFE_GPU", ("cpu",)) is None:
+        fault = f"it asks for a {device_name(option.device_type)} device, and there is no GPU to serve it"
+        raise DeviceError(f"{fault}; to run on the CPU, set RECAFFE_GPU=cpu, or {way_out}")
+
+
+@dataclass
+class EnginePreferences:
+    """Engine names to try, by device type. Names that recaffe lacks, such as CUDNN, are passed over."""
+
+    general: dict[int, list[str]] = field(default_factory=dict)
+    by_operator: dict[tuple[int, str], list[str]] = field(default_factory=dict)
+
+    def set_global(self, preferences: EnginesByDevice) -> None:
+        """Replace the preferences that hold for all operators."""
+        self.general = _checked(preferences)
+
+    def set_per_operator(self, preferences: Mapping[int, Mapping[str, Sequence[str]]]) -> None:
+        """Replace the preferences for particular operator types."""
+        fresh = EnginePreferences()
+        for device, by_type in preferences.items():
+            for name, engines in by_type.items():
+                fresh.set_for(name, {device: engines})
+        self.by_operator = fresh.by_operator
+
+    def set_for(self, type_name: str, preferences: EnginesByDevice) -> None:
+        """Update the preferences for one operator type."""
+        operator_type(type_name)
+        self.by_operator |= {(device, type_name): names for device, names in _checked(preferences).items()}
+
+    def choose(self, type_name: str, listed: str, device_type: int) -> str | None:
+        """The engine for an operator whose own list is `listed`. None leaves it to the size of the work."""
+        names = [name.strip() for name in listed.split(",")] if listed else []
+        names += self.by_operator.get((device_type, type_name), []) + self.general.get(device_type, [])
+        first = next((name for name in names if name in (*ENGINES, "", "DEFAULT")), None)
+        return forced_engine() or (first if first in ENGINES else None)
+
+
+def forced_engine() -> str | None:
+    return _setting("RECAFFE_ENGINE", ENGINES)
+
+
+def settings_key(preferences: EnginePreferences) -> str:
+    """Differs whenever the same net might be placed differently."""
+    return f"{preferences} {os.environ.get('RECAFFE_ENGINE')} {os.environ.get('RECAFFE_GPU')}"
+
+
+def _checked(preferences: EnginesByDevice) -> dict[int, list[str]]:
+    for device, names in preferences.items():
+        if int(device) not in (*_ON_THE_CPU, CUDA, HIP):
+            raise DeviceError(f"device {device_name(int(device))} has no engines")
+        if isinstance(names, str):
+            raise TypeError(f"engine preferences are lists of names, got {names!r}")
+    return {int(device): list(names) for device, names in preferences.items()}
+
+
+def _setting(variable: str, choices: Sequence[str]) -> str | None:
+    text = os.environ.get(variable)
+    if not text:
+        return None
+    for choice in choices:
+        if text.lower() == choice.lower():
+            return choice
+    raise RecaffeError(f"{variable} should be {' or '.join(choices)}, got {text!r}")

@@ -1,0 +1,93 @@
+"""Predictor: an init net and a predict net, as a function from arrays to arrays."""
+
+from collections.abc import Container, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from recaffe.proto import NetDef, NetSource, WorkspaceError, load_net
+from recaffe.proto.errors import suggestion
+from recaffe.runtime.blob import UNWRITTEN
+from recaffe.runtime.graph import Graph
+from recaffe.runtime.parsing import unread_outputs
+from recaffe.runtime.workspace import Workspace
+
+
+def input_names(net: NetDef, graph: Graph, filled: Container[str]) -> list[str]:
+    """The blobs to feed: those that an operator reads and nothing fills, in declared order.
+
+    Published init nets often fill the input too, with a dummy. Then it is the first declared.
+    """
+    read = [value.name for value in graph.inputs]
+    names = list(dict.fromkeys([*filter(set(read).__contains__, net.external_input), *read]))
+    return [name for name in names if name not in filled] or names[:1]
+
+
+class Predictor:
+    """Runs a model in a workspace of its own. It can read `parent`'s blobs, and never changes them.
+
+    `device="cpu"` runs a net that was saved with GPU options. Several threads may call `run` at once.
+    """
+
+    def __init__(
+        self,
+        init_net: NetSource,
+        predict_net: NetSource,
+        parent: Workspace | None = None,
+        *,
+        device: str | None = None,
+    ) -> None:
+        self._definition = NetDef()
+        self._definition.CopyFrom(load_net(predict_net))
+        self._weights = Workspace(parent, isolated=True, device=device)
+        self._weights.run_net_once(init_net)
+        self.workspace = self._new_session()
+        self.net = self.workspace.net(self._definition.name)
+        self._idle = [self.workspace]
+
+        graph, own = self.net.graph, self._weights.local_blobs()
+        self._accepted = list(
+            dict.fromkeys([*self._definition.external_input, *(v.name for v in graph.inputs)])
+        )
+        self.inputs = input_names(self._definition, graph, set(own))
+        # What the parent holds is left to it, unless the caller passes more arrays than the rest takes.
+        self._unfilled = [
+            n for n in self.inputs if (b := self._weights.find_blob(n)) is None or b.content is UNWRITTEN
+        ]
+        self._all_filled = all(value.name in own for value in graph.inputs)
+        self.outputs = list(self._definition.external_output) or [
+            value.name for value in unread_outputs(graph)
+        ]
+
+    def run(self, inputs: Sequence[Any] | Mapping[str, Any] | np.ndarray) -> list[Any]:
+        """Give the outputs for a list of inputs, a dict of them by name, or a single array."""
+        named = inputs if isinstance(inputs, Mapping) else self._by_position(inputs)
+        for name in named:
+            if name not in self._accepted:
+                raise WorkspaceError(f"the net has no input {name!r}{suggestion(name, self._accepted)}")
+        try:
+            session = self._idle.pop()
+        except IndexError:
+            session = self._new_session()
+        try:
+            for name, value in named.items():
+                session.feed_blob(name, value)
+            session.run_net(self._definition.name)
+            return [session.fetch_blob(name) for name in self.outputs]
+        finally:
+            self._idle.append(session)
+
+    def _by_position(self, inputs: Sequence[Any] | np.ndarray) -> dict[str, Any]:
+        arrays = [inputs] if isinstance(inputs, np.ndarray | str | bytes) else list(inputs)
+        for names in (self._unfilled, self.inputs, self._accepted if self._all_filled else []):
+            if len(arrays) <= len(names):
+                return dict(zip(names, arrays))
+        raise WorkspaceError(
+            f"got {len(arrays)} inputs, but the net takes {len(self.inputs)}: {', '.join(self.inputs)}"
+        )
+
+    def _new_session(self) -> Workspace:
+        """Each caller at work has its own activations. All share the weights, packed ones too."""
+        session = Workspace(self._weights, isolated=True)
+        session.create_net(self._definition)
+        return session

@@ -1,0 +1,180 @@
+"""The Workspace: named blobs, and the nets that run on them."""
+
+from collections import OrderedDict
+from collections.abc import Hashable
+from typing import Any
+
+from recaffe.proto import DeviceOption, NetDef, NetSource, OperatorDef, WorkspaceError, load_net
+from recaffe.proto.caffe2_pb2 import PlanDef
+from recaffe.proto.errors import suggestion
+from recaffe.proto.files import parse
+from recaffe.runtime.benchmark import BenchmarkReport, benchmark
+from recaffe.runtime.blob import UNWRITTEN, Blob, feedable
+from recaffe.runtime.execution import run_step
+from recaffe.runtime.net import Net
+from recaffe.runtime.parsing import Parser
+from recaffe.runtime.placement import EnginePreferences, check_device, settings_key
+from recaffe.runtime.planner import WeightCache
+from recaffe.runtime.program import Resources, remembered
+
+# The least work, in the units of `Operator.flops`, for which a net is compiled unless an engine is named.
+# A created net will run many times, so it repays compiling sooner.
+_CREATED_WORK, _ONE_OFF_WORK = 1e5, 2e7
+_ONE_OFF_NETS_KEPT = 4
+
+
+class Workspace:
+    """Holds blobs and nets.
+
+    A child workspace sees its parent's blobs and, as in Caffe2, writes to them; with `isolated` it
+    writes to copies of its own. `device="cpu"` runs every net there, whatever its options say.
+    """
+
+    def __init__(
+        self,
+        parent: "Workspace | None" = None,
+        *,
+        isolated: bool = False,
+        device: str | None = None,
+        engines: EnginePreferences | None = None,
+    ) -> None:
+        check_device(DeviceOption(), device)
+        self.parent, self.isolated = parent, isolated
+        self.device: str | None = device or (parent.device if parent else None)
+        self.engines: EnginePreferences = engines or (parent.engines if parent else EnginePreferences())
+        self._weights: WeightCache = parent._weights if parent else WeightCache()
+        self._blobs: dict[str, Blob] = {}
+        self._nets: dict[str, Net] = {}
+        self._one_off_nets: OrderedDict[Hashable, Net] = OrderedDict()
+        self._changes = 0
+
+    @property
+    def version(self) -> int:
+        """Grows whenever a blob is added or removed, here or in a parent."""
+        return self._changes + (self.parent.version if self.parent else 0)
+
+    def blobs(self) -> list[str]:
+        """The names of all blobs that can be fetched, newest first."""
+        return list(dict.fromkeys([*reversed(self._blobs), *(self.parent.blobs() if self.parent else ())]))
+
+    def local_blobs(self) -> list[str]:
+        return list(reversed(self._blobs))
+
+    def find_blob(self, name: str) -> Blob | None:
+        return self._blobs.get(name) or (self.parent.find_blob(name) if self.parent else None)
+
+    def has_blob(self, name: str) -> bool:
+        return self.find_blob(name) is not None
+
+    def blob(self, name: str) -> Blob:
+        blob = self.find_blob(name)
+        if blob is None:
+            raise WorkspaceError(f"there is no blob {name!r}{suggestion(name, self.blobs())}")
+        return blob
+
+    def create_blob(self, name: str) -> Blob:
+        """The blob that a write to `name` goes to. One that exists keeps its value."""
+        blob = self.find_blob(name)
+        if blob is None or (self.isolated and name not in self._blobs):
+            blob = self._blobs[name] = Blob(name, blob.content if blob else UNWRITTEN)
+            self._changes += 1
+        return blob
+
+    def remove_blob(self, name: str) -> bool:
+        self._changes += 1
+        return self._blobs.pop(name, None) is not None
+
+    def feed_blob(self, name: str, value: Any, device_option: DeviceOption | bytes | None = None) -> None:
+        """Store a copy of an array, a string or a TensorProto."""
+        if device_option is not None:
+            is_bytes = isinstance(device_option, bytes)
+            option: Any = (
+                parse(DeviceOption, device_option, "the device option") if is_bytes else device_option
+            )  # type: ignore[arg-type]
+            check_device(option, self.device)
+        array = feedable(name, value)
+        self.create_blob(name).feed(array)
+
+    def fetch_blob(self, name: str) -> Any:
+        """A copy of a blob's array, or a string's bytes."""
+        return self.blob(name).fetch()
+
+    def nets(self) -> list[str]:
+        return list(self._nets)
+
+    def net(self, name: str) -> Net:
+        if name not in self._nets:
+            raise WorkspaceError(
+                f"there is no net {name!r}{suggestion(name, self._nets) or '; create it first'}"
+            )
+        return self._nets[name]
+
+    def create_net(self, net: NetSource, overwrite: bool = False) -> Net:
+        """Check a net and keep it under its name. Its inputs may be fed later."""
+        definition = load_net(net)
+        if definition.name in self._nets and not overwrite:
+            raise WorkspaceError(
+                f"there is already a net {definition.name!r}; pass overwrite=True to replace it"
+            )
+        created = self._nets[definition.name] = self._instantiate(definition, _CREATED_WORK)
+        created.bind()
+        return created
+
+    def delete_net(self, name: str) -> None:
+        self._nets.pop(name, None)
+
+    def run_net(self, name: str, num_iter: int = 1) -> None:
+        net = self.net(name)
+        for _ in range(num_iter):
+            net.run()
+
+    def run_net_once(self, net: NetSource) -> None:
+        definition = load_net(net)
+        # Scripts often do this for each image, so recent plans are kept. A net with fills is not: it may be
+        # huge, and a seeded fill starts again each time.
+        if any(op.type.endswith("Fill") for op in definition.op):
+            self._instantiate(definition, _ONE_OFF_WORK).run()
+            return
+        key = definition.SerializeToString(), settings_key(self.engines)
+        once = remembered(
+            self._one_off_nets, key, lambda: self._instantiate(definition, _ONE_OFF_WORK), _ONE_OFF_NETS_KEPT
+        )
+        if not all(node.is_pure for node in once.graph.nodes):
+            del self._one_off_nets[key]
+        once.run()
+
+    def run_operator_once(self, operator: OperatorDef | bytes) -> None:
+        definition = parse(OperatorDef, operator, "the operator") if isinstance(operator, bytes) else operator
+        self.run_net_once(NetDef(name=definition.name, op=[definition], external_output=definition.output))
+
+    def run_plan(self, plan: PlanDef | bytes) -> None:
+        """Create a plan's nets, which stay in the workspace, and run its steps."""
+        definition = parse(PlanDef, plan, "the plan") if isinstance(plan, bytes) else plan
+        for net in definition.network:
+            self.create_net(net, overwrite=True)
+        for step in definition.execution_step:
+            run_step(step, self, self.run_net)
+
+    def benchmark(
+        self, name: str, warmup_runs: int = 10, main_runs: int = 100, per_layer: bool = True
+    ) -> BenchmarkReport:
+        """Time a created net as a whole and, with `per_layer`, step by step."""
+        return benchmark(self.net(name), warmup_runs, main_runs, per_layer)
+
+    def benchmark_net(
+        self, name: str, warmup_runs: int, main_runs: int, run_individual: bool = False
+    ) -> list[float]:
+        """Caffe2's benchmark: prints its lines, and gives the net's milliseconds and then each operator's."""
+        report = self.benchmark(name, warmup_runs, main_runs, run_individual)
+        print(report.caffe2_text(), flush=True)
+        return report.caffe2_times()
+
+    def reset(self) -> None:
+        """Drop all blobs and nets."""
+        for blob in self._blobs.values():
+            blob.clear()  # a deferred blob and its net refer to each other
+        self._blobs, self._nets, self._one_off_nets = {}, {}, OrderedDict()
+        self._changes += 1
+
+    def _instantiate(self, definition: NetDef, least_work: float) -> Net:
+        return Net(definition, self, Parser(self.engines, self.device), Resources(self._weights, least_work))
