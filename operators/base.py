@@ -73,6 +73,11 @@ class Operator:
         """The operator for a NetDef's arguments and number of outputs."""
         return cls(**convert_arguments(cls, cls.type_name, arguments))
 
+    @classmethod
+    def arguments_from(cls) -> type["Operator"]:
+        """The class whose fields are this operator's arguments."""
+        return cls
+
     def arguments(self) -> dict[str, Any]:
         """The arguments that differ from their defaults."""
         fields: Any = dataclasses.fields(self)  # type: ignore[arg-type]
@@ -111,9 +116,14 @@ class Operator:
         """Whether the first output is certain to equal the first input. An unknown spec is None."""
         return False
 
-    def decompose(self, g: Emitter, *inputs: Any, **_: Any) -> Sequence[Handle] | None:
-        """Emit primitive operators that give the same outputs. None if there is no such rule."""
-        return None
+    @property
+    def is_composite(self) -> bool:
+        """Whether `decompose` works with these arguments."""
+        return type(self).decompose is not Operator.decompose
+
+    def decompose(self, g: Emitter, *inputs: Any, **_: Any) -> Sequence[Handle]:
+        """Emit primitive operators that give the same outputs."""
+        raise NotImplementedError
 
     def gradient(self, g: Backward) -> Sequence[Handle | None]:
         """Emit the operators that give each input's gradient. By default that is its XGradient."""

@@ -34,6 +34,16 @@ class Binary(Operator):
         axis = self.order.index(self.axis_str) if self.axis_str else self.axis
         return a_rank - b_rank if axis == -1 else axis
 
+    def is_scalar(self, b: Shape, a_rank: int) -> bool:
+        """Whether b is one value, which leaves a's shape as it is."""
+        return math.prod(b) == 1 and (self.broadcast or len(b) <= a_rank)
+
+    def spread(self, b: Shape, a_rank: int) -> dict[int, int] | None:
+        """The axes of a along which b varies, and its size on each. None if b does not fit within a's axes."""
+        start = self.first_axis(a_rank, len(b)) if self.broadcast else a_rank - len(b)
+        fits = 0 <= start <= a_rank - len(b)
+        return {start + axis: size for axis, size in enumerate(b) if size != 1} if fits else None
+
     def aligned(self, a: Shape, b: Shape) -> Shape:
         """The shape to give b so that NumPy's rule does the right thing."""
         if not self.broadcast:

@@ -24,6 +24,10 @@ class Gradient(Operator):
     def from_arguments(cls, arguments: Mapping[str, Any], outputs: int = 1) -> Self:
         return cls(forward=cls.forward_type.from_arguments(arguments))
 
+    @classmethod
+    def arguments_from(cls) -> type[Operator]:
+        return cls.forward_type
+
     def arguments(self) -> dict[str, Any]:
         return self.forward.arguments()
 
@@ -105,6 +109,10 @@ class SecondGradient(Operator):
         count = len(first.signature.outputs)
         require(present and set(present) <= set(range(count)), f"present must list outputs below {count}")
         return cls(first=first, present=tuple(map(int, present)))
+
+    @classmethod
+    def arguments_from(cls) -> type[Operator]:
+        return cls.first_type.forward_type
 
     def arguments(self) -> dict[str, Any]:
         return self.first.arguments() | {"present": self.present}

@@ -14,6 +14,7 @@ class Planning(Protocol):
     """What a kernel may ask of the plan that it is joining."""
 
     threads: int
+    weight_bytes: int  # of the whole net, which decides whether they stay in cache between runs
 
     def is_steady(self, buffer: Buffer) -> bool:
         """Whether it holds weights, which stay the same from run to run."""

@@ -275,9 +275,11 @@ class SpatialBN(ChannelOperator):
             dx = standardize_backward(unit, rstd, dunit, axes)
         return self.from_nchw(dx), (dy * unit).sum(axes), dy.sum(axes)
 
-    def decompose(self, g: Emitter, x: Handle, *parameters: Handle) -> Sequence[Handle] | None:
-        if not self.is_test:
-            return None
+    @property
+    def is_composite(self) -> bool:
+        return self.is_test
+
+    def decompose(self, g: Emitter, x: Handle, *parameters: Handle) -> Sequence[Handle]:
         scale, bias, mean, var = parameters
         mean, var = g(StopGradient(), mean), g(StopGradient(), var)
         gain = g(Mul(), scale, g(Rsqrt(), _plus_epsilon(g, var, self.epsilon)))

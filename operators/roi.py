@@ -228,7 +228,7 @@ class RoIAlign(Aligning):
             yield Candidates(pixels, weights), len(at) == count
 
 
-@operator("x rois:float batch_indices:int -> y")
+@operator("x rois:float batch_indices:int? -> y")
 class RoiAlign(RoIAlign):
     """RoIAlign under ONNX's name, with its attributes and defaults.
 

@@ -52,9 +52,8 @@ def second_from_rule(op: Operator, v: Mapping[str, Array], given: Mapping[str, A
     tape = Tape(Sum())
     names = [port.name for port in op.signature.inputs if port.name in given]
     traced = {name: Traced(wide(np.asarray(given[name]))) for name in [*names, "dy"]}
+    require(op.is_composite, "it has no second gradient with these arguments")
     outputs = op.decompose(tape, *(traced[name] for name in names))
-    require(outputs, "it has no second gradient with these arguments")
-    assert outputs is not None
     first = tape.gradients([(outputs[0], traced["dy"])])
     second = tape.gradients([(first[traced[name]], Traced(wide(grad))) for name, grad in v.items()])
     return {name: second[tensor].array for name, tensor in traced.items() if tensor in second}

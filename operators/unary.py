@@ -198,9 +198,6 @@ class Conversion(Unary):
             return np.array([str(value).encode() for value in x.flat], object)
         return x
 
-    def is_identity(self, *inputs: Spec | None) -> bool:
-        return inputs[0] is not None and inputs[0].dtype == self.target
-
 
 @operator("x -> y")
 class Cast(Conversion):

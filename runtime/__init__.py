@@ -1,8 +1,9 @@
-"""Running Caffe2 nets: Workspace, Predictor and benchmarks."""
+"""Running Caffe2 nets: Workspace, Predictor, benchmarks and graph passes."""
 
 from recaffe.runtime.benchmark import BenchmarkReport, Layer, Timing
+from recaffe.runtime.optimization import Optimized, optimize, optimize_model, set_device
 from recaffe.runtime.placement import EnginePreferences
 from recaffe.runtime.predictor import Predictor
 from recaffe.runtime.workspace import Workspace
 
-__all__ = ["BenchmarkReport", "EnginePreferences", "Layer", "Predictor", "Timing", "Workspace"]
+__all__ = ["BenchmarkReport", "EnginePreferences", "Layer", "Optimized", "Predictor", "Timing", "Workspace", "optimize", "optimize_model", "set_device"]

@@ -73,6 +73,10 @@ class BenchmarkReport:
     ms: Timing
     layers: list[Layer]
 
+    @property
+    def where(self) -> str:
+        return f"{self.device}, {self.threads} thread{'s' * (self.threads > 1)}"
+
     def by_type(self, measure: Callable[[Layer], float] = lambda layer: layer.ms.median) -> dict[str, float]:
         """A total for each operator type, largest first: by default of the median milliseconds."""
         totals: dict[str, float] = defaultdict(float)
@@ -102,7 +106,7 @@ class BenchmarkReport:
             lines += self._table("Feature Memory Written", "MB", lambda layer: layer.bytes_written / 1e6)
             lines += self._table("Parameter Memory", "MB", lambda layer: layer.parameter_bytes / 1e6)
             lines += self._fusions()
-        return "\n".join([*lines, f"Device: {self.device}, {self.threads} thread{'s' * (self.threads > 1)}"])
+        return "\n".join([*lines, f"Device: {self.where}"])
 
     def _table(self, title: str, unit: str, measure: Callable[[Layer], float]) -> list[str]:
         totals, counts = self.by_type(measure), self.by_type(lambda layer: 1)

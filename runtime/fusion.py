@@ -32,43 +32,46 @@ class Group:
 def fuse(graph: Graph, kernels: Mapping[Node, Kernel]) -> list[Group]:
     """Groups that cover the graph, in an order in which they can run."""
     groups = {node: Group(node) for node in graph.nodes}
-    taken: set[Node] = set()
 
-    def is_free(node: Node | None, anchor: Node, names: str) -> bool:
-        if node not in kernels or node in taken or node.op.type_name not in names.split("|"):
+    def take(node: Node | None, anchor: Node, names: str) -> bool:
+        if node not in kernels or node not in groups or node.op.type_name not in names.split("|"):
             return False
-        return node.runs_with(anchor) and not groups[node].after and len(node.outputs) == 1
+        free = node.runs_with(anchor) and len(groups[node].nodes) == len(node.outputs) == 1
+        return free and bool(groups.pop(node))
 
-    # Kernels that can take in most choose first. Of two that feed one Sum, the later gets it.
-    for anchor in sorted(reversed(kernels.keys()), key=lambda node: -len(kernels[node].after)):  # type: ignore[call-overload]
-        # Running later would hold up the anchor's other outputs.
-        movable = anchor not in taken and not any(value.uses for value in anchor.outputs[1:])
-        for names in kernels[anchor].after if movable else ():
-            value = groups[anchor].outputs[0]
-            reader = value.sole_reader
-            if reader and is_free(reader, anchor, names) and _adds_a_like_tensor(reader, value):
-                groups[anchor].after.append(reader)
-                taken.add(reader)
-    for anchor, kernel in kernels.items():
+    def extend_after(group: Group) -> None:
+        if any(value.uses for value in group.anchor.outputs[1:]):
+            return  # running later would hold those up
+        for names in kernels[group.anchor].after:
+            reader = group.outputs[0].sole_reader
+            if reader and _adds_a_like_tensor(reader) and take(reader, group.anchor, names):
+                group.after.append(reader)
+
+    def extend_before(group: Group) -> None:
+        kernel = kernels[group.anchor]
         for names in reversed(kernel.before):
-            value = groups[anchor].nodes[0].inputs[0]
-            node = value.producer
-            if (
-                node
-                and value.sole_reader
-                and is_free(node, anchor, names)
-                and kernel.accepts(anchor.op, node.op, len(node.inputs) - 1)
-            ):
-                groups[anchor].before.insert(0, node)
-                taken.add(node)
-    ending_at = {group.nodes[-1]: group for node, group in groups.items() if node not in taken}
+            value = group.nodes[0].inputs[0]
+            node = value.producer if value.sole_reader else None
+            suits = node and kernel.accepts(group.anchor.op, node.op, len(node.inputs) - 1)
+            if node and suits and take(node, group.anchor, names):
+                group.before.insert(0, node)
+
+    # Layers choose before element-wise operators do. Of two that feed one Sum, the later gets it.
+    anchors = list(kernels)[::-1]
+    layers = [node for node in anchors if len(kernels[node].after) > 1]
+    others = [node for node in anchors if len(kernels[node].after) == 1]
+    for nodes, extend in ((layers, extend_after), (anchors, extend_before), (others, extend_after)):
+        for node in nodes:
+            if node in groups:
+                extend(groups[node])
+    ending_at = {group.nodes[-1]: group for group in groups.values()}
     return [ending_at[node] for node in graph.nodes if node in ending_at]
 
 
-def _adds_a_like_tensor(node: Node, value: Value) -> bool:
+def _adds_a_like_tensor(node: Node) -> bool:
     """Whether a node after the anchor is unary, or a sum of exactly two tensors of one shape."""
     binary = node.op.type_name in ("Sum", "Add")
-    return len(node.inputs) == 1 + binary and all(other.spec == value.spec for other in node.inputs)
+    return len(node.inputs) == 1 + binary and all(x.spec == node.inputs[0].spec for x in node.inputs)
 
 
 def concat_pieces(groups: Sequence[Group], kernels: Mapping[Node, Kernel]) -> dict[Value, Node]:

@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from recaffe.operators import NeedsData, Operator, Spec
+from recaffe.operators import Array, NeedsData, Operator, Spec
 from recaffe.operators.signature import InputTypeError
 from recaffe.operators.spec import DType
 from recaffe.proto import DeviceOption, OperatorDef, OperatorError, RecaffeError
-from recaffe.runtime.constants import Constant, Derived, array_of, output_of
+from recaffe.runtime.blob import Tensor
+from recaffe.runtime.constants import Constant, Derived, array_of, output_of, sources
 from recaffe.runtime.placement import REFERENCE
 
 # A longer chain of operators on weights is left to run, which also bounds the recursion here.
@@ -70,6 +71,10 @@ class Value:
     is_bound: bool = False  # a sub-net refers to it by name
 
     @property
+    def element_type(self) -> DType | None:
+        return self.spec.dtype if self.spec else self.dtype
+
+    @property
     def is_needed(self) -> bool:
         return self.is_result or bool(self.uses)
 
@@ -124,6 +129,8 @@ class Graph:
     written: dict[str, Value] = field(default_factory=dict)
     # Names that two fixed values share. Writing one of those any earlier could destroy the other.
     contested: frozenset[str] = frozenset()
+    # The tensors whose values have gone into its shapes, arguments or packed weights.
+    assumed: set[Tensor] = field(default_factory=set)
 
     def set_results(self, values: Iterable[Value]) -> None:
         self.results = list(dict.fromkeys(values))
@@ -190,6 +197,11 @@ class Graph:
             if None not in inputs:
                 value.constant = Derived(output_of, (node.op, node.outputs.index(value), *inputs))
         return value.constant
+
+    def read(self, constant: Constant) -> Array:
+        """A constant's values, for a decision that holds only while they do."""
+        self.assumed.update(sources(constant))
+        return array_of(constant)
 
     def spec_of(self, value: Value) -> Spec | None:
         """A value's spec. That of a constant is known even if shapes were not inferred."""

@@ -1,10 +1,19 @@
 """Working out the shapes and types in a graph, without running it."""
 
-from collections.abc import Callable, Iterable, Mapping
+import contextlib
+from collections.abc import Iterable, Mapping
 
 from recaffe.operators import NeedsData, Spec, require
+from recaffe.operators.binary import Binary, Sum
+from recaffe.operators.fills import Dropout
+from recaffe.operators.layout import Ordered
+from recaffe.operators.matrix import FC, MatMul
+from recaffe.operators.normalization import Softmax
+from recaffe.operators.reductions import Reduction
+from recaffe.operators.shapes import Joint, Permutation, View
+from recaffe.operators.spec import FLOAT32, DType
+from recaffe.operators.unary import Conversion, Unary
 from recaffe.proto import NetDef, RecaffeError
-from recaffe.runtime.constants import Constant, array_of
 from recaffe.runtime.graph import Graph, Node
 from recaffe.runtime.parsing import Parser
 
@@ -12,36 +21,30 @@ from recaffe.runtime.parsing import Parser
 _SETTING_SIZE = 256
 
 
-def infer_node(graph: Graph, node: Node, assume: Callable[[Constant], object] = id) -> bool:
-    """Set the specs of a node's outputs. False if they depend on something unknown.
-
-    `assume` is told of each constant whose values went into the answer.
-    """
+def infer_node(graph: Graph, node: Node) -> bool:
+    """Set the specs of a node's outputs. False if they depend on something unknown."""
     specs = [spec for spec in map(graph.spec_of, node.inputs) if spec is not None]
     if len(specs) < len(node.inputs) or node.bodies:
         return False
     with node.origin.blamed():
         try:
-            outputs = node.op.output_specs(specs)
+            outputs = _output_specs(graph, node, specs)
         except NeedsData:
-            small = {
-                k: graph.constant(x) for k, x in enumerate(node.inputs) if specs[k].size <= _SETTING_SIZE
-            }
-            known = {k: constant for k, constant in small.items() if constant is not None}
-            try:
-                outputs = node.op.output_specs(
-                    [Spec.of(array_of(known[k])) if k in known else s for k, s in enumerate(specs)]
-                )
-            except NeedsData:
-                return False
-            for constant in known.values():
-                assume(constant)
-        require(
-            len(node.outputs) <= len(outputs), f"has {len(node.outputs)} outputs but gives {len(outputs)}"
-        )
+            return False
+        require(len(node.outputs) <= len(outputs), f"has {len(node.outputs)} outputs but gives {len(outputs)}")
     for value, spec in zip(node.outputs, outputs):
         value.spec = spec
     return True
+
+
+def _output_specs(graph: Graph, node: Node, specs: list[Spec]) -> tuple[Spec, ...]:
+    try:
+        return node.op.output_specs(specs)
+    except NeedsData:  # perhaps what it needs is a constant
+        for k, value in enumerate(node.inputs):
+            if specs[k].size <= _SETTING_SIZE and (constant := graph.constant(value)) is not None:
+                specs[k] = Spec.of(graph.read(constant))
+        return node.op.output_specs(specs)
 
 
 def infer_shapes(nets: Iterable[NetDef], known: Mapping[str, Spec]) -> dict[str, Spec]:
@@ -59,9 +62,19 @@ def infer_shapes(nets: Iterable[NetDef], known: Mapping[str, Spec]) -> dict[str,
 
 
 def infer_what_is_known(graph: Graph) -> None:
-    """Go on past any node whose inputs are unknown or unsuitable."""
+    """Go on past any node whose inputs are unknown or unsuitable, carrying at least the type along."""
     for node in graph.nodes:
-        try:
+        with contextlib.suppress(RecaffeError):
             infer_node(graph, node)
-        except RecaffeError:
-            continue
+        if node.outputs and node.outputs[0].spec is None:
+            node.outputs[0].dtype = _output_type(node)
+
+
+def _output_type(node: Node) -> DType | None:
+    """A float operator whose input is of unknown type is taken to work in float32, as Caffe2's did."""
+    op, given = node.op, node.inputs[0].element_type if node.inputs else None
+    if isinstance(op, Conversion):
+        return op.target
+    if isinstance(op, Unary | Ordered | Softmax | FC | MatMul | Dropout) and op.types == "float":
+        return FLOAT32 if given is None else given
+    return given if isinstance(op, View | Permutation | Joint | Binary | Sum | Reduction) else None

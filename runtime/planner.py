@@ -3,18 +3,16 @@
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 
-from recaffe.operators import Array, Operator, Spec
+from recaffe.operators import Array, Operator
 from recaffe.operators.buffer import ALIGNMENT, Block, Buffer, address_of, aligned_empty
 from recaffe.operators.kernel import Kernel, Part, Site
 from recaffe.operators.shapes import Concat, Copy
 from recaffe.operators.spec import FLOAT32, DType
 from recaffe.operators.unary import Cast
 from recaffe.proto.tensors import data_type
-from recaffe.runtime.blob import Tensor
 from recaffe.runtime.constants import Constant, Derived, array_of, sources
 from recaffe.runtime.fusion import Group, concat_pieces, fuse
 from recaffe.runtime.graph import Graph, Node, Origin, Value
@@ -32,10 +30,9 @@ _CALL_WORK = 2_000
 class Planner:
     """Plans a graph whose shapes are known. Kernels see it as their `Planning`."""
 
-    def __init__(self, graph: Graph, cache: WeightCache, assumed: set[Tensor]) -> None:
-        """The inputs whose values end up built into the plan are added to `assumed`."""
-        self.threads = 1
-        self._graph, self._cache, self._assumed = graph, cache, assumed
+    def __init__(self, graph: Graph, cache: WeightCache) -> None:
+        self.threads, self.weight_bytes = 1, 0
+        self._graph, self._cache = graph, cache
         self._buffers: dict[Value, Buffer] = {}
         self._homes: dict[Value, Buffer] = {}  # handed out before the value's step was made
         self._constants: dict[Block, Constant] = {}
@@ -92,13 +89,15 @@ class Planner:
 
         prepare_for_kernels(self._graph)
         self.threads = cpu.thread_count()
+        weights = {x for node in self._graph.nodes for x in node.inputs if x.constant is not None}
+        self.weight_bytes = sum(spec.nbytes for spec in specs(list(weights)))
         for node in self._graph.nodes:
             kernel = cpu.NUMBA.kernels.get(type(node.op))
             if kernel and node.origin.engine in engines and _suits_a_kernel(node):
                 self._kernels[node] = kernel
 
     def _cached(self, key: Hashable, constant: Constant, make: Callable[[], Array]) -> Array:
-        self._assumed.update(sources(constant))
+        self._graph.assumed.update(sources(constant))
         array = self._cache.get(key)
         if array is None:
             array = make()
@@ -111,7 +110,7 @@ class Planner:
     def _buffer(self, value: Value) -> Buffer:
         if value not in self._buffers:
             (spec,) = specs([value])
-            known = value.constant is None and spec.data is not None
+            known = value.constant is None and spec.data is not None  # a side output, such as Concat's sizes
             self._buffers[value] = (
                 Buffer.holding(np.asarray(spec.data)) if known else Buffer.new(spec.shape, spec.dtype)
             )

@@ -8,7 +8,6 @@ from typing import TypeVar
 
 from recaffe.proto import WorkspaceError
 from recaffe.runtime.blob import UNWRITTEN, Recycler, Tensor
-from recaffe.runtime.constants import sources
 from recaffe.runtime.control import ControlFlow, truth
 from recaffe.runtime.fusion import Group
 from recaffe.runtime.graph import Graph, Node, Value
@@ -96,16 +95,14 @@ class _Stage:
                 self._varying.add(k)
 
     def _plan(self, tensors: list[Tensor]) -> _Planned:
-        template, assumed = self._graph, set[Tensor]()
+        template = self._graph
         nodes = template.nodes[self._start :]
         graph = template.copy(self.inputs, nodes, [])
         for k, (value, tensor) in enumerate(zip(graph.inputs, tensors)):
             value.spec, value.constant = tensor.spec, None if k in self._varying else tensor
         _require_fed(graph, tensors)
         known = 0
-        while known < len(nodes) and infer_node(
-            graph, graph.nodes[known], lambda c: assumed.update(sources(c))
-        ):
+        while known < len(nodes) and infer_node(graph, graph.nodes[known]):
             known += 1
         later = set(nodes[known:])
         pairs = [
@@ -118,8 +115,8 @@ class _Stage:
         graph.set_results(results.values())
         for value in graph.results:
             value.constant = None
-        plan = Planner(graph, self._resources.weights, assumed).plan(self._resources.least_work)
-        self._assumed.update(k for k, tensor in enumerate(tensors) if tensor in assumed)
+        plan = Planner(graph, self._resources.weights).plan(self._resources.least_work)
+        self._assumed.update(k for k, tensor in enumerate(tensors) if tensor in graph.assumed)
         recyclers = [self._recyclers.setdefault(value, Recycler()) for value in results]
         return _Planned(plan, self._start + known, list(results), recyclers)
 

@@ -5,6 +5,7 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Collection, Sequence
+from typing import Any
 
 from recaffe.operators import Array, Operator
 from recaffe.proto import OperatorDef, OperatorError, make_argument
@@ -13,12 +14,17 @@ from recaffe.runtime.graph import Graph, Node, Value
 _FILLS = {"f4": "", "f8": "Double", "i2": "Int16", "i4": "Int", "i8": "Int64", "b1": "Bool", "O": "String"}
 
 
+def operator_def(kind: str, inputs: str | Sequence[str], outputs: str | Sequence[str], **arguments: Any) -> OperatorDef:
+    """An OperatorDef. Several blob names may be given in one string, with spaces between."""
+    reads, writes = (names.split() if isinstance(names, str) else names for names in (inputs, outputs))
+    return OperatorDef(type=kind, input=reads, output=writes, arg=[make_argument(*item) for item in arguments.items()])
+
+
 def definition_of(
     op: Operator, inputs: Sequence[str], outputs: Sequence[str], like: OperatorDef | None
 ) -> OperatorDef:
     """An OperatorDef for `op`, with the device and engine of `like`."""
-    definition = OperatorDef(type=op.type_name, name="", input=inputs, output=outputs)
-    definition.arg.extend(make_argument(name, value) for name, value in op.arguments().items())
+    definition = operator_def(op.type_name, inputs, outputs, **op.arguments())
     if like is not None and like.HasField("device_option"):
         definition.device_option.CopyFrom(like.device_option)
     if like is not None and like.HasField("engine"):
@@ -37,8 +43,8 @@ def fill_for(name: str, array: Array) -> OperatorDef:
     """An operator that writes `array` to a blob."""
     if array.dtype.str[1:] not in _FILLS:
         raise OperatorError(f"no fill can write blob {name!r}, which is {array.dtype}")
-    arguments = [make_argument("shape", array.shape), make_argument("values", array)]
-    return OperatorDef(type=f"GivenTensor{_FILLS[array.dtype.str[1:]]}Fill", output=[name], arg=arguments)
+    kind = f"GivenTensor{_FILLS[array.dtype.str[1:]]}Fill"
+    return operator_def(kind, [], [name], shape=array.shape, values=array)
 
 
 def write_operators(graph: Graph, reserved: Collection[str]) -> list[OperatorDef]:

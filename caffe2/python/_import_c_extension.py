@@ -11,6 +11,7 @@ from caffe2.python._handles import Blob as Blob
 from caffe2.python._handles import Net as Net
 from caffe2.python._handles import TensorCPU as TensorCPU
 from caffe2.python._handles import Workspace as Workspace
+from caffe2.python._schema import OpSchema as OpSchema
 from recaffe import runtime
 from recaffe.operators import OPERATORS
 from recaffe.proto import WorkspaceError, load_net

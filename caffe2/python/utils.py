@@ -8,8 +8,16 @@ from google.protobuf.message import Message
 
 from recaffe.operators import Array
 from recaffe.operators.layout import channels_first, channels_last
-from recaffe.proto import Argument, FormatError, OperatorDef, TensorProto, argument_value, make_argument
-from recaffe.proto import from_tensor_proto, to_tensor_proto
+from recaffe.proto import (
+    Argument,
+    FormatError,
+    OperatorDef,
+    TensorProto,
+    argument_value,
+    from_tensor_proto,
+    make_argument,
+    to_tensor_proto,
+)
 from recaffe.proto.files import parse, read_file, write_file
 
 

@@ -6,6 +6,7 @@ Rows and runs are tables of offsets, so the same code reads a matrix or the wind
 with no im2col. The weights are packed in panels, in the order in which they are read.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -51,10 +52,15 @@ def _emit_tile(simd: Simd, rows: int, vectors: int, *arguments: Any) -> None:
     start = [simd.load(simd.at(bias, v * LANES), counts[v]) for v in columns]
     sums = [[cgutils.alloca_once_value(b, value) for value in start] for _ in range(rows)]
     sources = [simd.at(x, simd.read(x_rows, r)) for r in range(rows)]
-    for r in range(rows):
-        for line in range(0, vectors * LANES, _LINE):
-            simd.prefetch(simd.at(simd.at(y, simd.read(y_rows, r)), line), 2)
-            simd.prefetch(simd.at(simd.at(extra, simd.read(extra_rows, r)), line), 2)
+
+    def fetch(tensor: Any, table: Any) -> None:
+        for r, line in itertools.product(range(rows), range(0, vectors * LANES, _LINE)):
+            simd.prefetch(simd.at(simd.at(tensor, simd.read(table, r)), line), 2)
+
+    adding = b.icmp_signed("!=", has_extra, I64(0))
+    fetch(y, y_rows)
+    with b.if_then(adding):
+        fetch(extra, extra_rows)
     cursor, upcoming = cgutils.alloca_once_value(b, w), cgutils.alloca_once_value(b, ahead)
     with cgutils.for_range(b, run_count) as run:
         first, stop = (simd.read(runs, b.add(b.shl(run.index, I64(1)), I64(side))) for side in (0, 1))
@@ -67,7 +73,7 @@ def _emit_tile(simd: Simd, rows: int, vectors: int, *arguments: Any) -> None:
                     b.store(simd.fma(value, weight, b.load(total)), total)
             b.store(simd.at(b.load(cursor), vectors * LANES), cursor)
             b.store(simd.at(b.load(upcoming), step), upcoming)
-    with b.if_then(b.icmp_signed("!=", has_extra, I64(0))):
+    with b.if_then(adding):
         for r, row in enumerate(sums):
             source = simd.at(extra, simd.read(extra_rows, r))
             for v, total in enumerate(row):

@@ -3,13 +3,12 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from recaffe.operators.buffer import Buffer, round_up
 from recaffe.operators.cpu.compiler import Routine, inline
-from recaffe.operators.cpu.elementwise import apply, dense, in_rows, reshaped
+from recaffe.operators.cpu.elementwise import apply, dense, in_rows
 from recaffe.operators.cpu.gemm import WRITING, Epilogue
 from recaffe.operators.cpu.image import from_pixels, output_pixels, pixels
 from recaffe.operators.cpu.launch import (
@@ -24,7 +23,7 @@ from recaffe.operators.cpu.launch import (
     task_count,
 )
 from recaffe.operators.cpu.reductions import reduce_axes
-from recaffe.operators.cpu.target import LANES
+from recaffe.operators.cpu.target import LANES, SHARED_CACHE_BYTES
 from recaffe.operators.cpu.vector import (
     WIDE,
     Floats,
@@ -32,6 +31,7 @@ from recaffe.operators.cpu.vector import (
     advance,
     at_least,
     exp,
+    fence,
     keep,
     lane,
     load,
@@ -44,6 +44,7 @@ from recaffe.operators.cpu.vector import (
     splat_wide,
     sqrt,
     store,
+    stream,
     total,
     widen,
 )
@@ -83,27 +84,31 @@ def _moments(x: Floats, size: int, epsilon: float) -> tuple[float, float]:
 
 @inline
 def _write_normalized(
-    x: Floats, size: int, mean: float, gain: float, bias: float, floor: float, y: Floats
+    x: Floats, size: int, mean: float, gain: float, bias: float, floor: float, y: Floats, streaming: bool
 ) -> None:
     centre = np.float32(mean)
     shift = bias - (mean - centre) * gain  # what rounding the mean left out
     for i in range(0, size, WIDE):
-        store(y, i, at_least((load_wide(x, i, size - i) - centre) * gain + shift, floor), size - i)
+        value = at_least((load_wide(x, i, size - i) - centre) * gain + shift, floor)
+        if streaming:
+            stream(y, i, value)
+        else:
+            store(y, i, value, size - i)
 
 
 @Routine
 def _normalize_groups(
     first: int, count: int, groups: int, planes: int, size: int, x: Floats, scale: Floats, bias: Floats,
-    epsilon: float, floor: float, y: Floats, means: Floats, rstds: Floats,
+    epsilon: float, floor: float, y: Floats, streaming: bool, means: Floats, rstds: Floats,
 ) -> None:  # fmt: skip
     for index in range(first, first + count):
         mean, rstd = _moments(advance(x, index * planes * size), planes * size, epsilon)
         means[index], rstds[index] = mean, rstd
         for plane in range(planes):
             at, channel = (index * planes + plane) * size, index % groups * planes + plane
-            _write_normalized(
-                advance(x, at), size, mean, rstd * scale[channel], bias[channel], floor, advance(y, at)
-            )
+            gain, out = rstd * scale[channel], advance(y, at)
+            _write_normalized(advance(x, at), size, mean, gain, bias[channel], floor, out, streaming)
+    fence()
 
 
 @Routine
@@ -114,7 +119,7 @@ def _normalize_rows(
     for row in range(count):
         mean, rstd = _moments(advance(x, row * size), size, epsilon)
         means[row], stds[row], out = mean, 1 / rstd, advance(y, row * size)
-        _write_normalized(advance(x, row * size), size, mean, rstd, 0.0, -np.inf, out)
+        _write_normalized(advance(x, row * size), size, mean, rstd, 0.0, -np.inf, out, False)
         for i in range(0, size if affine else 0, LANES):
             store(
                 out, i, load(out, i, size - i) * load(scale, i, size - i) + load(bias, i, size - i), size - i
@@ -219,7 +224,8 @@ def grouped_norm(op: GroupedNorm, site: Site) -> Sequence[Buffer]:
     means, rstds = Buffer.new((batch, groups)), Buffer.new((batch, groups))
     first, count = cut(batch * groups, task_count(site, x.size / 2))
     shape, floor = (groups, channels // groups, x.size // (batch * channels)), floor_of(site, site.after)
-    write = -np.inf if added else floor, y, means, rstds
+    streaming = y.spec.nbytes > SHARED_CACHE_BYTES and shape[2] % WIDE == 0
+    write = -np.inf if added else floor, y, streaming, means, rstds
     launch(site, _normalize_groups(first, count, *shape, dense(site, x), scale, bias, op.epsilon, *write))
     if added:
         apply(site, "Add", y, y, op.to_nchw(added.others[0]), floor=floor)
@@ -309,12 +315,16 @@ def _local_response(
                 value = load(x, rows[pixel] + c, channels - c)
                 store(squares, (pixel - first) * pitch + (size - 1) // 2 + c, value * value)
         for pixel in range(first, min(first + 8, count)):
-            for c in range(0, channels, LANES):
-                sums = splat(0.0)
+            for c in range(0, channels, WIDE):
+                sums = splat_wide(0.0)
                 for k in range(size):
-                    sums += load(squares, (pixel - first) * pitch + c + k)
-                factor = negative_power(sums * alpha + bias, beta)
-                store(y, y_rows[pixel] + c, load(x, rows[pixel] + c, channels - c) * factor, channels - c)
+                    sums += load_wide(squares, (pixel - first) * pitch + c + k)
+                base, value = sums * alpha + bias, load_wide(x, rows[pixel] + c, channels - c)
+                if beta == 0.75:  # nearly every net's choice
+                    value /= sqrt(base * sqrt(base))
+                else:
+                    value *= negative_power(base, beta)
+                store(y, y_rows[pixel] + c, value, channels - c)
 
 
 @NUMBA.kernel("LRN")
@@ -324,7 +334,7 @@ def lrn(op: LRN, site: Site) -> Sequence[Buffer] | None:
     x, y = in_rows(site, pixels(op, site.inputs[0])), output_pixels(op, site)
     channels = x.shape[-1]
     row, count = cut(x.size // channels, task_count(site, x.size))
-    pitch = round_up(channels, LANES) + round_up(op.size, LANES)
+    pitch = round_up(channels, WIDE) + round_up(op.size, LANES)
     read, write = ((b, Pointer(row_offsets(site, b), row)) for b in (x, y))
     settings = op.size, op.alpha / op.size, op.beta, op.bias
     launch(site, _local_response(count, channels, *read, *settings, scratch(site, 8 * pitch), pitch, *write))

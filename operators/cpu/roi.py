@@ -23,6 +23,7 @@ from recaffe.operators.cpu.vector import (
     advance,
     load,
     load_wide,
+    prefetch,
     splat,
     splat_wide,
     store,
@@ -152,19 +153,11 @@ def _pool_plane(
     for i in range(down):
         for k in range(left, right, LANES):
             store(line, k, splat(0.0))
-        row, end = np.int64(record[_BINS + i]), record[_BINS + i + 1]
-        while row + 4 <= end:
-            a, b = advance(x, record[row] * width), advance(x, record[row + 1] * width)
-            c, d = advance(x, record[row + 2] * width), advance(x, record[row + 3] * width)
-            wa, wb, wc, wd = weights[row], weights[row + 1], weights[row + 2], weights[row + 3]
+        for row in range(record[_BINS + i], record[_BINS + i + 1]):  # in order, which memory serves best
+            source, weight = advance(x, record[row] * width), weights[row]
             for k in range(left, right, LANES):
-                n = right - k
-                blend = load(a, k, n) * wa + load(b, k, n) * wb + (load(c, k, n) * wc + load(d, k, n) * wd)
-                store(line, k, load(line, k) + blend)
-            row += 4
-        for rest in range(row, end):
-            for k in range(left, right, LANES):
-                store(line, k, load(line, k) + load(x, record[rest] * width + k, right - k) * weights[rest])
+                prefetch(source, k + width)
+                store(line, k, load(line, k) + load(source, k, right - k) * weight)
         for j in range(across):
             value = 0.0
             for tap in range(record[_BINS + down + j], record[_BINS + down + j + 1]):

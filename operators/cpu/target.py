@@ -26,3 +26,5 @@ PANEL = TILE_VECTORS * LANES
 
 # The working set that one task aims for: what a core's own cache holds, with room to spare.
 CACHE_BYTES = (512 if FREE_MASKS or IS_ARM else 256) << 10
+# More data than this is taken not to stay in the cache that the cores share.
+SHARED_CACHE_BYTES = 16 << 20

@@ -256,6 +256,19 @@ def store(simd: Simd, pointer: Any, index: Any, vector: Any, count: Any = None) 
     simd.store(simd.at(pointer, index), vector, count)
 
 
+@instruction(types.void)
+def stream(simd: Simd, pointer: Any, index: Any, vector: Any) -> None:
+    """Store to an aligned address past the cache, which saves reading the line first. End with `fence`."""
+    b = simd.builder
+    written = b.store(vector, b.bitcast(simd.at(pointer, index), vector.type.as_pointer()), align=4 * LANES)
+    written.set_metadata("nontemporal", b.module.add_metadata([I32(1)]))
+
+
+@instruction(types.void)
+def fence(simd: Simd) -> None:
+    simd.builder.fence("seq_cst")
+
+
 @instruction(_first)
 def advance(simd: Simd, pointer: Any, count: Any) -> Any:
     return simd.at(pointer, count)
@@ -263,7 +276,7 @@ def advance(simd: Simd, pointer: Any, count: Any) -> Any:
 
 @instruction(types.void)
 def prefetch(simd: Simd, pointer: Any, index: Any) -> None:
-    simd.prefetch(simd.at(pointer, index))
+    simd.prefetch(simd.at(pointer, index), 2)
 
 
 @instruction(_first)

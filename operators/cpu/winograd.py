@@ -20,8 +20,8 @@ from recaffe.operators.cpu.compiler import Routine
 from recaffe.operators.cpu.gemm import Epilogue, Weights, multiply, pack
 from recaffe.operators.cpu.image import Source
 from recaffe.operators.cpu.launch import Pointer, crossed, cut, filled, launch, row_offsets, scratch
-from recaffe.operators.cpu.target import CACHE_BYTES, LANES, PANEL, TILE_ROWS
-from recaffe.operators.cpu.vector import I32, I64, OUTSIDE, Floats, Ints, Simd, advance, instruction
+from recaffe.operators.cpu.target import CACHE_BYTES, LANES, PANEL, SHARED_CACHE_BYTES, TILE_ROWS
+from recaffe.operators.cpu.vector import I32, I64, Floats, Ints, Simd, advance, instruction
 from recaffe.operators.kernel import Site
 from recaffe.operators.layout import Window
 from recaffe.operators.spec import Array
@@ -30,8 +30,8 @@ from recaffe.operators.spec import Array
 _POINTS = {4: (0, 1, -1), 5: (0, 1, -1, 0.5), 6: (0, 0.75, -0.75, 1.5, -1.5), 8: (0, 0.5, -0.5, 1, -1, 2, -2)}
 # The output tiles on offer for each kernel size.
 TILES = {3: (2, 3, 4), 5: (2, 4)}
-# The cost model, in cycles: to transform one vector of a tile, and to bring a byte of weights from memory.
-_TRANSFORM_CYCLES, _BYTE_CYCLES = 4.5, 0.11
+# The cost model, in cycles. One core transforms a vector of a tile; all together bring in a byte of weights.
+_TRANSFORM_CYCLES, _CACHED_BYTE_CYCLES, _MEMORY_BYTE_CYCLES = 7, 0.05, 0.14
 
 
 @functools.cache
@@ -185,11 +185,11 @@ def best_tile(site: Site, window: Window, x: Buffer, w: Buffer) -> int | None:
     if window.kernel != (kernel, kernel) or {*window.stride, *window.dilation} != {1} or 2 * channels < LANES:
         return None
 
+    cached = site.plan.weight_bytes < SHARED_CACHE_BYTES / 2
+    vector_cycles = 4 * LANES * site.plan.threads * (_CACHED_BYTE_CYCLES if cached else _MEMORY_BYTE_CYCLES)
+
     def cycles(rows: int, planes: int, transforms: float) -> float:
-        arithmetic, memory = (
-            rows * planes * channels * vectors / 2,
-            planes * channels * vectors * 4 * LANES * _BYTE_CYCLES,
-        )
+        arithmetic, memory = (planes * channels * vectors * each for each in (rows / 2, vector_cycles))
         return max(arithmetic, memory) + min(arithmetic, memory) / 4 + rows * planes * transforms
 
     costs: dict[int | None, float] = {None: cycles(x.shape[0] * math.prod(window.output), kernel * kernel, 0)}

@@ -1,0 +1,43 @@
+"""The `recaffe` command."""
+
+import argparse
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from recaffe.proto import RecaffeError
+from recaffe.runtime.cli import bench, cases, optimize, run
+from recaffe.runtime.cli.common import printable
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Exits with 0 on success, 1 if the work failed, and 2 if the command line is wrong."""
+    parser = argparse.ArgumentParser(prog="recaffe", description="Run, time and rewrite Caffe2 models.")
+    parser.add_argument("--version", action="version", version=f"recaffe {version('recaffe')}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for module in (run, bench, cases, optimize):
+        summary, _, examples = (module.__doc__ or "").partition("\n\n")
+        command = commands.add_parser(
+            module.__name__.rpartition(".")[2],
+            help=summary,
+            description=summary,
+            epilog=examples,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+        command.set_defaults(execute=module.execute, parser=command)
+        module.configure(command)
+    options = parser.parse_args(argv)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
+            return int(options.execute(options))
+    except (RecaffeError, MemoryError) as error:
+        _say(f"error: {error}")
+        return 1
+    except KeyboardInterrupt:
+        return 130
+
+
+def _say(text: str) -> None:
+    print(f"recaffe: {printable(text)}", file=sys.stderr)

@@ -1,6 +1,6 @@
 """Passes that remove operators which change nothing."""
 
-from collections.abc import Hashable
+from collections.abc import Container, Hashable
 
 import numpy as np
 
@@ -9,19 +9,16 @@ from recaffe.operators.spec import DType
 from recaffe.operators.unary import Conversion
 from recaffe.runtime.graph import Graph, Node, Value
 
+_BETWEEN_DEVICES = ("CopyCPUToGPU", "CopyGPUToCPU", "CopyFromCPUInput", "CopyOnDeviceLike")
 
-def remove_dead_operators(graph: Graph) -> int:
-    """Remove operators whose outputs nothing needs, or which are known without them."""
+
+def remove_dead_operators(graph: Graph, spared: Container[Node] = ()) -> int:
+    """Remove operators whose outputs nothing needs."""
     count = len(graph.nodes)
     for node in reversed(graph.nodes):
-        needed = any(
-            value.is_result or (value.uses and (value.constant is None or value.is_bound))
-            for value in node.outputs
-        )
-        if not needed and not node.op.has_effects and (node.is_pure or not node.bodies):
+        removable = node not in spared and not node.op.has_effects and (node.is_pure or not node.bodies)
+        if removable and not any(value.is_needed for value in node.outputs):
             graph.remove(node)
-            for value in node.outputs:
-                value.producer = None
     graph.nodes = [node for node in graph.nodes if not node.is_removed]
     return count - len(graph.nodes)
 
@@ -41,12 +38,9 @@ def drop_identity(graph: Graph, node: Node) -> bool:
     if not node.inputs or not node.outputs or any(value.is_needed for value in node.outputs[1:]):
         return False
     x, y = node.inputs[0], node.outputs[0]
-    if "GPU" in node.origin.type or not node.op.is_identity(*(value.spec for value in node.inputs)):
+    same_type = isinstance(node.op, Conversion) and _has_type(x, node.op.target)
+    if node.origin.type in _BETWEEN_DEVICES or not (same_type or node.op.is_identity(*(v.spec for v in node.inputs))):
         return False
-    if x.name == y.name and x.producer is None and not y.is_bound and not y.is_result:  # a self-assignment
-        graph.replace_uses(y, x)
-        graph.remove(node)
-        return True
     if not _can_bypass(graph, x, node, y):
         return False
     graph.take_over(x, y)
@@ -64,7 +58,7 @@ def drop_cast_pair(graph: Graph, node: Node, lossy: bool = False) -> bool:
     harmless = _holds(middle, start) or (lossy and start.kind == middle.kind == "f")
     if (
         not harmless
-        or element_type(x) != start
+        or not _has_type(x, start)
         or not node.runs_with(first)
         or not _can_bypass(graph, x, first, y)
     ):
@@ -75,13 +69,13 @@ def drop_cast_pair(graph: Graph, node: Node, lossy: bool = False) -> bool:
     return True
 
 
+def _has_type(value: Value, dtype: DType) -> bool:
+    return value.element_type is not None and value.element_type == dtype
+
+
 def _holds(wide: DType, narrow: DType) -> bool:
     exact = narrow.kind not in "iu" or wide.kind != "f" or wide.itemsize > narrow.itemsize
     return wide.kind != "O" and exact and bool(np.can_cast(narrow, wide))
-
-
-def element_type(value: Value) -> DType | None:
-    return value.spec.dtype if value.spec else value.dtype
 
 
 def merge_common_subexpressions(graph: Graph) -> int:

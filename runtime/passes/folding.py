@@ -7,25 +7,46 @@ import numpy as np
 from recaffe.operators import Array, Operator, Spec
 from recaffe.operators.binary import Add, Binary, Mul, Sub
 from recaffe.operators.convolution import Conv, ConvTranspose
+from recaffe.operators.fills import Fill
 from recaffe.operators.layout import Ordered
 from recaffe.operators.matrix import FC
 from recaffe.operators.normalization import AffineChannel, SpatialBN
-from recaffe.operators.spec import FLOAT16, as_matrix, wide
+from recaffe.operators.spec import FLOAT32, as_matrix, wide
 from recaffe.runtime.blob import Tensor
 from recaffe.runtime.constants import Constant, Derived, array_of
 from recaffe.runtime.graph import Graph, Node, Value
+from recaffe.runtime.writing import can_be_filled
 
 
 def fold_constant(graph: Graph, node: Node) -> bool:
-    """Mark the outputs of an operator whose inputs are all constants as constants too."""
-    inputs = [value.constant for value in node.inputs]
-    pinned = any(value.is_result or value.is_bound or value.constant is not None for value in node.outputs)
-    if pinned or None in inputs or not node.is_pure or node.bodies:
+    """Replace an operator whose inputs are all constants by fills. A fill stays as it is, being smaller."""
+    is_fill = isinstance(node.op, Fill) and not node.inputs
+    if not node.is_pure or node.bodies or is_fill or any(y.is_result or y.is_bound for y in node.outputs):
+        return False
+    inputs = [constant for value in node.inputs if (constant := graph.constant(value)) is not None]
+    if len(inputs) < len(node.inputs):
         return False
     with node.origin.blamed():
-        arrays = node.op(*(array_of(constant) for constant in inputs if constant is not None))
+        arrays = node.op(*map(array_of, inputs))
+    if not all(can_be_filled(array) for value, array in zip(node.outputs, arrays) if value.uses):
+        return False
     for value, array in zip(node.outputs, arrays):
         value.constant, value.producer = Tensor(np.array(array, order="C")), None
+    sources = [value.producer for value in node.inputs]
+    graph.remove(node)
+    for source in sources:
+        if source and not source.inputs and not any(value.is_needed for value in source.outputs):
+            graph.remove(source)
+    return True
+
+
+def drop_known(graph: Graph, node: Node) -> bool:
+    """Remove an operator if all that is needed of it has been found to be constant."""
+    needed = [value for value in node.outputs if value.is_needed]
+    if not needed or any(value.constant is None or value.is_result for value in needed):
+        return False
+    for value in node.outputs:
+        value.producer = None
     graph.remove(node)
     return True
 
@@ -55,10 +76,10 @@ def _as_affine(graph: Graph, node: Node, rank: int, axis: int, channels: int) ->
     x, *parameters = node.inputs
     constants = [graph.constant(value) for value in parameters]
     specs = [spec for spec in map(graph.spec_of, parameters) if spec is not None]
-    if None in constants or any(spec.dtype.kind != "f" or spec.dtype == FLOAT16 for spec in specs):
+    if None in constants or any(spec.dtype != FLOAT32 for spec in specs):
         return None
     if isinstance(op, Binary):
-        if not _is_along(op, specs[0], rank, axis, channels):
+        if not (op.is_scalar(specs[0].shape, rank) or op.spread(specs[0].shape, rank) == {axis: channels}):
             return None
         vector = Derived(_vector, (constants[0], channels, -1 if isinstance(op, Sub) else 1))
         return Affine(x, vector, None) if isinstance(op, Mul) else Affine(x, None, vector)
@@ -67,17 +88,6 @@ def _as_affine(graph: Graph, node: Node, rank: int, axis: int, channels: int) ->
     if isinstance(op, SpatialBN):
         return Affine(x, Derived(_batch_norm, (op, 0, *constants)), Derived(_batch_norm, (op, 1, *constants)))
     return Affine(x, *(Derived(_vector, (constant, channels, 1)) for constant in constants))
-
-
-def _is_along(op: Binary, b: Spec, rank: int, axis: int, channels: int) -> bool:
-    if b.size == 1 or b.ndim > rank:
-        return b.size == 1 and (op.broadcast or b.ndim <= rank)
-    start = op.first_axis(rank, b.ndim) if op.broadcast else rank - b.ndim
-    return (
-        b.size == channels
-        and 0 <= axis - start < b.ndim <= rank - start
-        and b.shape[axis - start] == channels
-    )
 
 
 def _vector(values: Array, channels: int, sign: int) -> Array:

@@ -1,0 +1,63 @@
+"""Rewrite a model with graph passes, and say what changed.
+
+examples:
+  recaffe optimize init_net.pb predict_net.pb --output optimized
+  recaffe optimize init_net.pb predict_net.pb --output plain --passes decompose --keep fc7
+  recaffe optimize init_net.pb predict_net.pb --output on_cpu --set-device none
+"""
+
+import argparse
+import re
+from collections import Counter
+from pathlib import Path
+
+from recaffe.proto import DeviceOption, FormatError, load_net, save_net
+from recaffe.runtime.cli import common
+from recaffe.runtime.optimization import DEFAULT_PASSES, PASSES, optimize_model, set_device
+from recaffe.runtime.placement import CPU, CUDA
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    common.add_model(parser)
+    parser.add_argument("--output", required=True, type=Path, metavar="DIR", help="where to write init_net.pb and predict_net.pb")
+    parser.add_argument("--passes", metavar="A,B", help=f"from {', '.join(PASSES)}; by default all but decompose")
+    parser.add_argument("--keep", action="append", default=[], metavar="BLOB", help="a blob that must keep its name and value")
+    parser.add_argument("--lossy", action="store_true", help="also remove a cast to a narrower float and back")
+    parser.add_argument("--set-device", type=_device, default=argparse.SUPPRESS, metavar="none|cpu|cuda[:ID]", help="replace all device options")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    common.add_shapes(parser, "an input's shape and type; the result may hold only for those")
+
+
+def _device(text: str) -> DeviceOption | None:
+    match = re.fullmatch(r"none|cpu|cuda(?::(\d{1,6}))?", text)
+    if match is None:
+        raise argparse.ArgumentTypeError(f"expected none, cpu, cuda or cuda:ID, got {text!r}")
+    if text.startswith("cuda"):
+        return DeviceOption(device_type=CUDA, device_id=int(match[1] or 0))
+    return DeviceOption(device_type=CPU) if text == "cpu" else None
+
+
+def execute(options: argparse.Namespace) -> int:
+    init, net = load_net(options.init), load_net(options.predict)
+    targets = [options.output / name for name in ("init_net.pb", "predict_net.pb")]
+    if any(target.exists() and target.samefile(source) for target in targets for source in (options.init, options.predict)):
+        raise FormatError(f"writing to {options.output} would replace the model itself; choose another folder")
+    if "set_device" in options:
+        init, net = set_device(init, options.set_device), set_device(net, options.set_device)
+    passes = DEFAULT_PASSES if options.passes is None else options.passes.replace(",", " ").split()
+    result = optimize_model(init, net, passes, options.keep, inputs=dict(options.shape), lossy=options.lossy)
+    try:
+        options.output.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise FormatError(f"cannot make the folder {options.output}: {error.strerror}") from None
+    for target, written in zip(targets, (result.init_net, result.predict_net)):
+        save_net(written, target)
+    before, after = (Counter(op.type for op in version.op) for version in (net, result.predict_net))
+    if options.json:
+        common.print_json({"changes": result.changes, "before": before, "after": after})
+        return 0
+    common.print_table("Passes", ["pass", ">changes"], result.changes.items())
+    rows = [(kind, before[kind], after[kind]) for kind in before | after if before[kind] != after[kind]]
+    common.print_table("Operators", ["type", ">before", ">after"], [*rows, ("all", before.total(), after.total())])
+    print(f"Wrote {targets[0]} and {targets[1]}")
+    return 0

@@ -1,0 +1,63 @@
+"""Run a model once and show its outputs.
+
+examples:
+  recaffe run init_net.pb predict_net.pb --input data=image.npy
+  recaffe run init_net.pb predict_net.pb --input image.npy --fetch fc7 --output results.npz
+"""
+
+import argparse
+import io
+import zipfile
+from typing import Any
+
+import numpy as np
+
+from recaffe.operators import Array
+from recaffe.proto.files import write_file
+from recaffe.runtime.cli import common
+
+_TOP = 5
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    common.add_model(parser)
+    common.add_running(parser)
+    parser.add_argument("--fetch", action="append", default=[], metavar="BLOB", help="show this blob as well")
+    parser.add_argument("--output", metavar="FILE.npz", help="save the outputs, by name")
+
+
+def execute(options: argparse.Namespace) -> int:
+    inputs, predictor = common.read_inputs(options), common.load_model(options)
+    predictor.run(common.by_name(predictor, inputs))
+    arrays = {name: np.asarray(predictor.workspace.fetch_blob(name)) for name in [*predictor.outputs, *options.fetch]}
+    arrays = {name: array.astype("S") if array.dtype.hasobject else array for name, array in arrays.items()}
+    if options.output:
+        write_file(options.output, _npz(arrays))
+    summaries = {name: _summary(array) for name, array in arrays.items()}
+    if options.json:
+        common.print_json(summaries)
+        return 0
+    rows = [
+        (name, common.shape_text(s["shape"]), s["dtype"], ", ".join(f"{i}: {value:.4g}" for i, value in s["largest"]), s["not_finite"] or "")
+        for name, s in summaries.items()
+    ]
+    common.print_table("Outputs", ["blob", "shape", "type", "largest values (flat index: value)", ">not finite"], rows)
+    return 0
+
+
+def _summary(array: Array) -> dict[str, Any]:
+    values = array.ravel().astype(np.float64) if array.dtype.kind in "fiub" else np.empty(0)
+    finite = np.flatnonzero(np.isfinite(values))
+    top = finite[np.argsort(-values[finite], kind="stable")[:_TOP]]
+    largest = [(int(index), float(values[index])) for index in top]
+    return {"shape": array.shape, "dtype": str(array.dtype), "largest": largest, "not_finite": values.size - finite.size}
+
+
+def _npz(arrays: dict[str, Array]) -> bytes:
+    """As numpy.savez writes it, which would take a blob called "file" for its own argument."""
+    data = io.BytesIO()
+    with zipfile.ZipFile(data, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array, allow_pickle=False)
+    return data.getvalue()
