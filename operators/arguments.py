@@ -33,6 +33,7 @@ _HARMLESS = frozenset(
         "net_pos",
         "order",
         "shared_buffer",
+        "split",  # which the gradient of a Split passes on to its Concat
         "use_cudnn",
         "use_gpu_engine",
         "ws_nbytes_limit",
@@ -115,10 +116,16 @@ def _convert_scalar(value: Any, kind: type) -> Any:
     if kind in (int, float, bool) and isinstance(value, int | float):
         if kind is not float and value != int(value):
             raise ValueError
-        return kind(value)
+        return _as_written(float(value)) if kind is float else kind(value)
     if not isinstance(value, kind):
         raise TypeError
     return value
+
+
+def _as_written(value: float) -> float:
+    """Files hold float32. Where that is a short decimal such as 1e-5, float64 work should use the decimal."""
+    short = float(f"{value:.6g}")
+    return short if abs(value) < 1e38 and np.float32(short) == np.float32(value) else value
 
 
 def _to_array(value: Any) -> Any:

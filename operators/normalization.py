@@ -281,7 +281,6 @@ class SpatialBN(ChannelOperator):
 
     def decompose(self, g: Emitter, x: Handle, *parameters: Handle) -> Sequence[Handle]:
         scale, bias, mean, var = parameters
-        mean, var = g(StopGradient(), mean), g(StopGradient(), var)
         gain = g(Mul(), scale, g(Rsqrt(), _plus_epsilon(g, var, self.epsilon)))
         return [self.affine_rule(g, x, gain, g(Sub(), bias, g(Mul(), mean, gain)), self.order)]
 

@@ -35,8 +35,9 @@ def _extreme(pick: np.ufunc) -> Callable[[Array, Array], Array]:
     def reduce(x: Array, mask: Array) -> Array:
         if not x.shape[1]:
             return np.zeros((len(x), 1))
-        # Entries left out stand in as the first one, which Caffe2 counts even at length 0.
-        return np.asarray(pick.reduce(np.where(mask, x, x[:, :1]) if mask.ndim else x, 1, keepdims=True))
+        if not mask.ndim:
+            return np.asarray(pick.reduce(x, 1, keepdims=True))
+        return np.where(mask[:, :1], pick.reduce(np.where(mask, x, x[:, :1]), 1, keepdims=True), 0)
 
     return reduce
 

@@ -49,6 +49,10 @@ class Signature:
         )
         return Signature(inputs, outputs)
 
+    def is_main_output(self, index: int) -> bool:
+        """An optional output is a side output, such as LRN's scale or Concat's sizes."""
+        return self.outputs[min(index, len(self.outputs) - 1)].count != "?"
+
     def check_counts(self, inputs: int, outputs: int) -> None:
         for ports, count, noun in ((self.inputs, inputs, "inputs"), (self.outputs, outputs, "outputs")):
             fewest = sum("?" not in port.count for port in ports)

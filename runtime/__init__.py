@@ -6,4 +6,15 @@ from recaffe.runtime.placement import EnginePreferences
 from recaffe.runtime.predictor import Predictor
 from recaffe.runtime.workspace import Workspace
 
-__all__ = ["BenchmarkReport", "EnginePreferences", "Layer", "Optimized", "Predictor", "Timing", "Workspace", "optimize", "optimize_model", "set_device"]
+__all__ = [
+    "BenchmarkReport",
+    "EnginePreferences",
+    "Layer",
+    "Optimized",
+    "Predictor",
+    "Timing",
+    "Workspace",
+    "optimize",
+    "optimize_model",
+    "set_device",
+]

@@ -26,8 +26,15 @@ def detector_head() -> tuple[NetDef, NetDef]:
         operator_def("RoIAlign", "normalized rois", "boxes", **pooling),
         operator_def("ReduceFrontSum", "boxes", "total", num_reduce_dim=1),
     ]
-    init = NetDef(name="detector_head_init", op=[fill_for(name, w.astype(np.float32)) for name, w in weights.items()])
-    return init, NetDef(name="detector_head", op=operators, external_input=["features", "rois", *weights], external_output=["total"])
+    init = NetDef(
+        name="detector_head_init", op=[fill_for(name, w.astype(np.float32)) for name, w in weights.items()]
+    )
+    return init, NetDef(
+        name="detector_head",
+        op=operators,
+        external_input=["features", "rois", *weights],
+        external_output=["total"],
+    )
 
 
 def detector_inputs(batch: int) -> dict[str, Array]:

@@ -25,12 +25,14 @@ class _Definitions(Emitter):
 
     def emit(self, op: Operator, *inputs: str, outputs: int = 1) -> Sequence[str]:
         definition = definition_of(op, inputs, list(itertools.islice(self._names, outputs)), self.forward)
-        definition.is_gradient_op = True
+        definition.name, definition.is_gradient_op = "", True
         if isinstance(op, Gradient) and op.forward_type is OPERATORS[self.forward.type]:
             # It keeps the forward operator's spelling, and the arguments that only Caffe2 reads.
-            alias, own = f"{self.forward.type}Gradient", {argument.name for argument in definition.arg}
+            alias, given = f"{self.forward.type}Gradient", {argument.name for argument in self.forward.arg}
             definition.type = alias if alias in OPERATORS else definition.type
-            definition.arg.extend(argument for argument in self.forward.arg if argument.name not in own)
+            added = [make_argument(*item) for item in op.arguments().items() if item[0] not in given]
+            del definition.arg[:]
+            definition.arg.extend([*self.forward.arg, *added])
         self.definitions.append(definition)
         return list(definition.output)
 

@@ -98,6 +98,7 @@ class Node:
     origin: Origin
     bodies: dict[str, "Graph"] = field(default_factory=dict)  # sub-nets, by argument name
     absorbed: list[Origin] = field(default_factory=list)  # operators whose work it has taken over
+    inferred: tuple[Spec, ...] = ()  # for all that the operator gives, whether the net names it or not
     is_edited: bool = False  # it no longer matches its origin's OperatorDef
     is_removed: bool = False
 
@@ -230,6 +231,14 @@ class Graph:
                 needed.update(node.inputs)
                 nodes.append(node)
         return nodes[::-1]
+
+    def upstream(self, values: Iterable[Value]) -> set[Value]:
+        """`values`, and all that reach one as the first input of every operator on the way: data, not weights."""
+        flowing = set(values)
+        for node in reversed(self.nodes):
+            if node.inputs and not flowing.isdisjoint(node.outputs):
+                flowing.add(node.inputs[0])
+        return flowing
 
     def verify(self) -> None:
         """Check that a pass has left the graph whole."""

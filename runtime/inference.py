@@ -31,7 +31,10 @@ def infer_node(graph: Graph, node: Node) -> bool:
             outputs = _output_specs(graph, node, specs)
         except NeedsData:
             return False
-        require(len(node.outputs) <= len(outputs), f"has {len(node.outputs)} outputs but gives {len(outputs)}")
+        require(
+            len(node.outputs) <= len(outputs), f"has {len(node.outputs)} outputs but gives {len(outputs)}"
+        )
+    node.inferred = outputs
     for value, spec in zip(node.outputs, outputs):
         value.spec = spec
     return True

@@ -13,7 +13,7 @@ from recaffe.proto import DeviceOption, NetDef, NetSource, OperatorDef, RecaffeE
 from recaffe.proto.errors import suggestion
 from recaffe.runtime.blob import Tensor
 from recaffe.runtime.constants import array_of
-from recaffe.runtime.graph import Graph, Node
+from recaffe.runtime.graph import Graph, Node, Value
 from recaffe.runtime.inference import infer_what_is_known
 from recaffe.runtime.parsing import Parser, declared_outputs, overwritten_inputs, unread_outputs
 from recaffe.runtime.passes import cleanup, folding, recognition
@@ -106,7 +106,9 @@ def optimize_model(
     init, net = None if init_net is None else load_net(init_net), load_net(predict_net)
     keep = [keep] if isinstance(keep, str) else list(map(str, keep))
     graph = _editable(net, keep)
-    _describe_inputs(graph, net, _weights(init) if init else {}, inputs or {})
+    _describe_inputs(graph, net, inputs or {})
+    if init:
+        _mark_weights(graph, net, init, inputs or {})
     changes = _run(graph, chosen)
     return Optimized(*_write(graph, init, net, keep), changes)
 
@@ -116,7 +118,9 @@ def _choose(passes: Sequence[str | Pass], lossy: bool) -> list[tuple[str, Pass]]
     passes = [passes] if isinstance(passes, str) else passes
     for name in passes:
         if isinstance(name, str) and name not in known:
-            raise RecaffeError(f"there is no pass {name!r}{suggestion(name, known)}; the passes are {', '.join(known)}")
+            raise RecaffeError(
+                f"there is no pass {name!r}{suggestion(name, known)}; the passes are {', '.join(known)}"
+            )
     return [(p, known[p]) if isinstance(p, str) else (getattr(p, "__name__", "pass"), p) for p in passes]
 
 
@@ -125,9 +129,13 @@ def _editable(net: NetDef, keep: Collection[str]) -> Graph:
     names = [*graph.written, *(value.name for value in graph.inputs), *net.external_input]
     for name in keep:
         if name not in names:
-            raise RecaffeError(f"cannot keep {name!r}: net {net.name!r} has no such blob{suggestion(name, names)}")
+            raise RecaffeError(
+                f"cannot keep {name!r}: net {net.name!r} has no such blob{suggestion(name, names)}"
+            )
     outputs = declared_outputs(net, graph) if net.external_output else unread_outputs(graph)
-    graph.set_results([*outputs, *overwritten_inputs(graph), *(graph.written[n] for n in keep if n in graph.written)])
+    graph.set_results(
+        [*outputs, *overwritten_inputs(graph), *(graph.written[n] for n in keep if n in graph.written)]
+    )
     bound = (value for node in graph.nodes for value in (*node.inputs, *node.outputs) if value.is_bound)
     fixed = Counter(value.name for value in {*graph.inputs, *graph.results, *bound})
     graph.contested = frozenset(name for name, count in fixed.items() if count > 1)
@@ -145,19 +153,30 @@ def _weights(init: NetDef) -> dict[str, Tensor]:
     return {name: Tensor(values[value]) for name, value in graph.written.items() if value in values}
 
 
-def _describe_inputs(graph: Graph, net: NetDef, weights: dict[str, Tensor], inputs: Inputs) -> None:
+def _describe_inputs(graph: Graph, net: NetDef, inputs: Inputs) -> None:
     by_name = {value.name: value for value in graph.inputs}
     for name, given in inputs.items():
-        if name not in by_name:
+        if name not in by_name and name not in net.external_input:
             raise RecaffeError(f"net {net.name!r} has no input {name!r}{suggestion(name, by_name)}")
         spec = Spec.of(given).like() if isinstance(given, np.ndarray) else given
-        by_name[name].spec = spec if isinstance(spec, Spec) else Spec(tuple(spec))
-    # Published init nets fill the input too, with a dummy. Nor is the net's own state a constant.
-    leading = {node.inputs[0].name for node in graph.nodes if node.inputs and not node.op.foldable}
-    varying = {*inputs, *input_names(net, graph, weights), *graph.written, *leading}
-    for name, value in by_name.items():
-        if name in weights and name not in varying:
-            value.constant, value.spec = weights[name], weights[name].spec
+        by_name.get(name, Value(name)).spec = spec if isinstance(spec, Spec) else Spec(tuple(spec))
+
+
+def _mark_weights(graph: Graph, net: NetDef, init: NetDef, inputs: Inputs) -> None:
+    """Published init nets fill the input too, with a dummy. Nor is the net's own state a constant."""
+    filled, weights = {name for op in init.op for name in op.output}, _weights(init)
+    data = [node.inputs[0] for node in graph.nodes if node.inputs and not node.op.foldable]
+    if filled.issuperset(value.name for value in graph.inputs):
+        data += graph.results
+    varying = {
+        *inputs,
+        *input_names(net, graph, filled),
+        *graph.written,
+        *(x.name for x in graph.upstream(data)),
+    }
+    for value in graph.inputs:
+        if value.name in weights and value.name not in varying:
+            value.constant, value.spec = weights[value.name], weights[value.name].spec
 
 
 def _run(graph: Graph, passes: list[tuple[str, Pass]]) -> dict[str, int]:
@@ -186,16 +205,25 @@ def _write(graph: Graph, init: NetDef | None, net: NetDef, keep: Collection[str]
         if reader.origin.device.ByteSize():
             fills[-1].device_option.CopyFrom(reader.origin.device)
     # An input that was read and no longer is goes, if the init net filled it. Others are the caller's.
-    dropped = {value.name for value in given if not value.uses and value.constant is not None} - {*keep, *net.external_output}
+    dropped = {value.name for value in given if not value.uses and value.constant is not None} - {
+        *keep,
+        *net.external_output,
+    }
     new_net = _with_operators(net, operators if init else fills + operators)
     if net.external_input:
-        new_net.external_input[:] = [n for n in net.external_input if n not in dropped] + [v.name for v in made if init]
+        new_net.external_input[:] = [n for n in net.external_input if n not in dropped] + [
+            v.name for v in made if init
+        ]
     return _with_operators(init, [*_without(init.op, dropped), *fills]) if init else NetDef(), new_net
 
 
 def _without(operators: Sequence[OperatorDef], dropped: set[str]) -> list[OperatorDef]:
     read = {name for op in operators for name in op.input}
-    return [op for op in operators if not op.output or not dropped.issuperset(op.output) or not read.isdisjoint(op.output)]
+    return [
+        op
+        for op in operators
+        if not op.output or not dropped.issuperset(op.output) or not read.isdisjoint(op.output)
+    ]
 
 
 def _with_operators(net: NetDef, operators: Iterable[OperatorDef]) -> NetDef:

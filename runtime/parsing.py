@@ -164,5 +164,4 @@ def _is_main(node: Node, value: Value) -> bool:
         return value.name in node.origin.outputs or any(
             v and v.producer and not v.uses and _is_main(v.producer, v) for v in inner
         )
-    ports = node.op.signature.outputs
-    return ports[min(node.outputs.index(value), len(ports) - 1)].count != "?"
+    return node.op.signature.is_main_output(node.outputs.index(value))

@@ -158,11 +158,10 @@ class Planner:
                 node.op, [given[value] for value in node.inputs if value is not through], specs([through])[0]
             )
 
-        outputs = anchor.op.output_specs(specs(anchor.inputs)) if len(anchor.op.signature.outputs) > 1 else ()
         site = Site(
             plan=self,
             inputs=[inputs[0], *(given[value] for value in anchor.inputs[1:])],
-            outputs=[*specs(group.outputs), *outputs[len(anchor.outputs) :]],
+            outputs=[*specs(group.outputs), *anchor.inferred[len(anchor.outputs) :]],
             wanted=[value.is_needed and specs([value])[0].data is None for value in group.outputs],
             output=partial(self._home, group.outputs[0]),
             before=[part(node, node.inputs[0]) for node in group.before],

@@ -64,9 +64,8 @@ class _Stage:
         self._current: _Planned | None = None
         self._last = [UNWRITTEN] * len(self.inputs)
         self._assumed: set[int] = set()  # the inputs whose values are built into plans
-        self._varying = {k for k, value in enumerate(self.inputs) if value.producer} | _data_inputs(
-            graph, self.inputs
-        )
+        data = graph.upstream(graph.results)
+        self._varying = {k for k, value in enumerate(self.inputs) if value.producer or value in data}
         self._strikes: dict[int, tuple[int, int]] = {}  # how many, and the run of the last
         self._runs = 0
 
@@ -119,15 +118,6 @@ class _Stage:
         self._assumed.update(k for k, tensor in enumerate(tensors) if tensor in graph.assumed)
         recyclers = [self._recyclers.setdefault(value, Recycler()) for value in results]
         return _Planned(plan, self._start + known, list(results), recyclers)
-
-
-def _data_inputs(graph: Graph, inputs: Sequence[Value]) -> set[int]:
-    """The inputs that reach a result as the first input of every operator on the way. They are never weights."""
-    flowing = set(graph.results)
-    for node in reversed(graph.nodes):
-        if node.inputs and not flowing.isdisjoint(node.outputs):
-            flowing.add(node.inputs[0])
-    return {k for k, value in enumerate(inputs) if value in flowing}
 
 
 def _require_fed(graph: Graph, tensors: Sequence[Tensor]) -> None:

@@ -28,7 +28,9 @@ class Program:
     outputs: Sequence[str] = ()
     left: Sequence[str] | None = None
 
-    def add(self, kind: str, inputs: str | Sequence[str], outputs: str | Sequence[str], **arguments: Any) -> "Program":
+    def add(
+        self, kind: str, inputs: str | Sequence[str], outputs: str | Sequence[str], **arguments: Any
+    ) -> "Program":
         """Append an operator. Several blob names may be given in one string, with spaces between."""
         self.operators.append(operator_def(kind, inputs, outputs, **arguments))
         return self
@@ -37,7 +39,9 @@ class Program:
         """The init net and the predict net."""
         init = NetDef(name="init", op=[fill_for(name, array) for name, array in self.weights.items()])
         names = [*self.inputs, *self.weights]
-        return init, NetDef(name="scanned", op=self.operators, external_input=names, external_output=self.outputs)
+        return init, NetDef(
+            name="scanned", op=self.operators, external_input=names, external_output=self.outputs
+        )
 
 
 def scan_pass(

@@ -14,10 +14,14 @@ from recaffe.runtime.graph import Graph, Node, Value
 _FILLS = {"f4": "", "f8": "Double", "i2": "Int16", "i4": "Int", "i8": "Int64", "b1": "Bool", "O": "String"}
 
 
-def operator_def(kind: str, inputs: str | Sequence[str], outputs: str | Sequence[str], **arguments: Any) -> OperatorDef:
+def operator_def(
+    kind: str, inputs: str | Sequence[str], outputs: str | Sequence[str], **arguments: Any
+) -> OperatorDef:
     """An OperatorDef. Several blob names may be given in one string, with spaces between."""
     reads, writes = (names.split() if isinstance(names, str) else names for names in (inputs, outputs))
-    return OperatorDef(type=kind, input=reads, output=writes, arg=[make_argument(*item) for item in arguments.items()])
+    return OperatorDef(
+        type=kind, input=reads, output=writes, arg=[make_argument(*item) for item in arguments.items()]
+    )
 
 
 def definition_of(

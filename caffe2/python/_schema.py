@@ -23,7 +23,10 @@ class OpSchema:
     def __init__(self, kind: type[Operator]) -> None:
         signature = Signature.parse(kind.ports)
         self.doc = inspect.getdoc(kind)
-        self.args = [Argument(name, describe_type(hint)) for name, hint in argument_types(kind.arguments_from()).items()]
+        self.args = [
+            Argument(name, describe_type(hint))
+            for name, hint in argument_types(kind.arguments_from()).items()
+        ]
         self.input_desc, self.min_input, self.max_input = _describe(signature.inputs)
         self.output_desc, self.min_output, self.max_output = _describe(signature.outputs)
 
@@ -34,4 +37,8 @@ class OpSchema:
 
 def _describe(ports: Sequence[Port]) -> tuple[list[tuple[str, str]], int, int]:
     most = _UNLIMITED if any("*" in port.count for port in ports) else len(ports)
-    return [(port.name, port.kind or "") for port in ports], sum("?" not in port.count for port in ports), most
+    return (
+        [(port.name, port.kind or "") for port in ports],
+        sum("?" not in port.count for port in ports),
+        most,
+    )

@@ -12,7 +12,10 @@ from recaffe.runtime.placement import NUMBA, REFERENCE
 
 
 def run_isolated(
-    operators: Sequence[OperatorDef], feeds: Mapping[str, Any], device: DeviceOption | None = None, engine: str | None = None
+    operators: Sequence[OperatorDef],
+    feeds: Mapping[str, Any],
+    device: DeviceOption | None = None,
+    engine: str | None = None,
 ) -> Workspace:
     """A workspace of its own, in which the operators have run. `device` and `engine` replace theirs."""
     net, scratch = NetDef(name="checked", op=operators), Workspace(engines=ENGINES)
@@ -34,9 +37,17 @@ class DeviceChecker:
         self._threshold, self._device_options = threshold, device_options
 
     def CheckSimple(
-        self, op: OperatorDef, inputs: Sequence[Any], outputs_to_check: Sequence[int], input_device_options: Any = None
+        self,
+        op: OperatorDef,
+        inputs: Sequence[Any],
+        outputs_to_check: Sequence[int],
+        input_device_options: Any = None,
     ) -> bool:
-        return self.CheckNet(NetDef(op=[op]), dict(zip(op.input, map(np.asarray, inputs))), [op.output[k] for k in outputs_to_check])
+        return self.CheckNet(
+            NetDef(op=[op]),
+            dict(zip(op.input, map(np.asarray, inputs))),
+            [op.output[k] for k in outputs_to_check],
+        )
 
     def CheckNet(
         self,
@@ -49,14 +60,20 @@ class DeviceChecker:
         seeded = NetDef(op=as_message(net).op)
         for op in seeded.op:  # so that every run draws the same numbers
             op.device_option.random_seed = op.device_option.random_seed
-        names = [str(name) for name in blobs_to_check or (n for op in seeded.op for n in op.output) if name not in (ignore or ())]
+        names = [
+            str(name)
+            for name in blobs_to_check or (n for op in seeded.op for n in op.output)
+            if name not in (ignore or ())
+        ]
         expected, agree = run_isolated(seeded.op, inputs or {}, self._device_options[0], REFERENCE), True
         for device in self._device_options:
             actual = run_isolated(seeded.op, inputs or {}, device, NUMBA)
             for name in names:
                 got, want = (np.asarray(each.fetch_blob(name)) for each in (actual, expected))
                 if not self._close(got, want):
-                    print(f"blob {name!r} differs on device type {device.device_type}:\n{got}\nthe reference gives:\n{want}")
+                    print(
+                        f"blob {name!r} differs on device type {device.device_type}:\n{got}\nthe reference gives:\n{want}"
+                    )
                     agree = False
         return agree
 

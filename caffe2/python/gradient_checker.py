@@ -12,6 +12,7 @@ from recaffe.operators import Array
 from recaffe.operators.spec import wide
 from recaffe.proto import DeviceOption, NetDef, OperatorDef
 from recaffe.runtime import optimize
+from recaffe.runtime.writing import operator_def
 
 Feeds = Mapping[str, Array]
 
@@ -30,7 +31,9 @@ def estimate_gradient(loss: Callable[[Array], float], x: Array, step: float) -> 
     return estimate
 
 
-def _evaluator(operators: Sequence[OperatorDef], feeds: Feeds, outputs: Sequence[str], device: DeviceOption | None) -> Callable[[str, Array], list[Array]]:
+def _evaluator(
+    operators: Sequence[OperatorDef], feeds: Feeds, outputs: Sequence[str], device: DeviceOption | None
+) -> Callable[[str, Array], list[Array]]:
     """A function that gives the outputs when one input is replaced."""
     scratch, net = run_isolated([], {}), NetDef(name="checked", op=operators, device_option=device)
 
@@ -77,8 +80,14 @@ class GradientChecker:
             given = {**feeds, **{f"{y}_grad": seed for y, seed in seeds.items()}}
             grad = run_isolated([op, *grad_ops], given, self._device).fetch_blob(f"{name}_grad")
         evaluate = _evaluator([op], feeds, outputs, self._device)
-        estimate = estimate_gradient(lambda x: sum((y * y).sum() / 2 for y in evaluate(name, x)), feeds[name], self._stepsize)
-        return grad.shape == estimate.shape and np.allclose(grad, estimate, self._threshold, self._threshold), grad, estimate
+        estimate = estimate_gradient(
+            lambda x: sum((y * y).sum() / 2 for y in evaluate(name, x)), feeds[name], self._stepsize
+        )
+        return (
+            grad.shape == estimate.shape and np.allclose(grad, estimate, self._threshold, self._threshold),
+            grad,
+            estimate,
+        )
 
 
 class NetGradientChecker:
@@ -97,21 +106,27 @@ class NetGradientChecker:
         check_gradients(as_message(net).op, feeds, outputs, [str(input_to_check)], step_size, threshold)
 
 
-def _backward(operators: Sequence[OperatorDef], outputs: Sequence[str], suffix: str) -> tuple[list[OperatorDef], dict[str, str]]:
+def _backward(
+    operators: Sequence[OperatorDef], outputs: Sequence[str], suffix: str
+) -> tuple[list[OperatorDef], dict[str, str]]:
     """The operators with their backward pass, whose seeds are `<output><suffix>`, and the gradients' names."""
     net = core.Net(NetDef(name="differentiated", op=operators))
     grads = net.AddGradientOperators({y: y + suffix for y in outputs})
     return list(net.Proto().op), {str(name): str(grad) for name, grad in grads.items()}
 
 
-def gradients_of(operators: Sequence[OperatorDef], feeds: Feeds, seeds: Feeds, device: DeviceOption | None = None) -> dict[str, Array]:
+def gradients_of(
+    operators: Sequence[OperatorDef], feeds: Feeds, seeds: Feeds, device: DeviceOption | None = None
+) -> dict[str, Array]:
     """The gradient of each input that has one, given those of some outputs."""
     both, grads = _backward(operators, list(seeds), "_seed")
     scratch = run_isolated(both, {**feeds, **{f"{y}_seed": seed for y, seed in seeds.items()}}, device)
     return {name: scratch.fetch_blob(grads[name]) for name in feeds if name in grads}
 
 
-def _random_like(operators: Sequence[OperatorDef], feeds: Feeds, outputs: Sequence[str], seed: int) -> dict[str, Array]:
+def _random_like(
+    operators: Sequence[OperatorDef], feeds: Feeds, outputs: Sequence[str], seed: int
+) -> dict[str, Array]:
     forward, rng = run_isolated(operators, feeds), np.random.RandomState(seed)
     arrays = {name: forward.fetch_blob(name) for name in outputs}
     return {name: np.asarray(rng.uniform(-1, 1, y.shape), y.dtype) for name, y in arrays.items()}
@@ -137,41 +152,70 @@ def check_gradients(
     for name in grads if inputs is None else inputs:
         assert name in grads, f"{name} has no gradient"
         grad, x = grads[name], feeds[name]
-        assert (grad.shape, grad.dtype) == (x.shape, x.dtype), f"the gradient of {name} is {grad.dtype} {grad.shape}"
+        assert (grad.shape, grad.dtype) == (x.shape, x.dtype), (
+            f"the gradient of {name} is {grad.dtype} {grad.shape}"
+        )
         for direction in rng.choice([-1.0, 1.0], (8, *x.shape)):
-            above, below = (evaluate(name, np.asarray(exact[name] + sign * step * direction)) for sign in (1, -1))
-            estimate = sum((seed * (a - b)).sum() for seed, a, b in zip(seeds.values(), above, below)) / (2 * step)
+            above, below = (
+                evaluate(name, np.asarray(exact[name] + sign * step * direction)) for sign in (1, -1)
+            )
+            estimate = sum((seed * (a - b)).sum() for seed, a, b in zip(seeds.values(), above, below)) / (
+                2 * step
+            )
             claimed, allowed = (wide(grad) * direction).sum(), tolerance * (1 + np.linalg.norm(wide(grad)))
-            assert abs(claimed - estimate) <= allowed, f"along a direction, {name} has gradient {claimed}, not {estimate}"
+            assert abs(claimed - estimate) <= allowed, (
+                f"along a direction, {name} has gradient {claimed}, not {estimate}"
+            )
     return list(grads if inputs is None else inputs)
 
 
 def check_second_gradients(
-    operators: Sequence[OperatorDef], feeds: Feeds, outputs: Sequence[str], step: float = 1e-5, tolerance: float = 1e-3
+    operators: Sequence[OperatorDef],
+    feeds: Feeds,
+    outputs: Sequence[str],
+    step: float = 1e-5,
+    tolerance: float = 1e-3,
 ) -> list[str]:
     """`check_gradients` for the backward pass, as a function of the inputs and the outputs' gradients."""
     both, grads = _backward(operators, outputs, "_first")
     seeds = {f"{y}_first": seed for y, seed in _random_like(operators, feeds, outputs, 2).items()}
-    firsts = list(dict.fromkeys(grads[name] for name in feeds if name in grads))
-    return check_gradients(both, {**feeds, **seeds}, firsts, None, step, tolerance)
+    firsts = {f"{name}_gradient": grads[name] for name in feeds if name in grads}
+    copies = [
+        operator_def("Copy", [grad], [name]) for name, grad in firsts.items()
+    ]  # one may be a seed itself
+    return check_gradients([*both, *copies], {**feeds, **seeds}, list(firsts), None, step, tolerance)
 
 
-def check_decomposition(op: OperatorDef, inputs: Sequence[Array], tolerance: float = 1e-5, gradient_tolerance: float | None = None) -> None:
+def check_decomposition(
+    op: OperatorDef, inputs: Sequence[Array], tolerance: float = 1e-5, gradient_tolerance: float | None = None
+) -> None:
     """Raise AssertionError unless the decomposed operator gives the same outputs and gradients.
 
     Tolerances are absolute, or relative to the largest value where that is above 1.
     """
     feeds = dict(zip(op.input, inputs))
     parts = optimize(NetDef(op=[op], external_output=op.output), ["decompose"], inputs=feeds).op
-    assert op.type not in [part.type for part in parts], f"{op.type} has no decomposition with these arguments"
+    assert op.type not in [part.type for part in parts], (
+        f"{op.type} has no decomposition with these arguments"
+    )
     seeds = _random_like([op], feeds, op.output[:1], 0)
 
     def compare(got: Feeds, want: Feeds, label: str, allowed: float) -> None:
         for name, y in want.items():
-            assert (got[name].shape, got[name].dtype) == (y.shape, y.dtype), f"{label} {name} has another shape or type"
+            assert (got[name].shape, got[name].dtype) == (y.shape, y.dtype), (
+                f"{label} {name} has another shape or type"
+            )
             scale = max(1.0, float(np.abs(y).max(initial=0)))
             np.testing.assert_allclose(got[name], y, rtol=0, atol=allowed * scale, err_msg=f"{label} {name}")
 
-    split, whole = ({y: run.fetch_blob(y) for y in op.output} for run in (run_isolated(ops, feeds) for ops in (parts, [op])))
+    split, whole = (
+        {y: run.fetch_blob(y) for y in op.output}
+        for run in (run_isolated(ops, feeds) for ops in (parts, [op]))
+    )
     compare(split, whole, "output", tolerance)
-    compare(gradients_of(parts, feeds, seeds), gradients_of([op], feeds, seeds), "the gradient of", gradient_tolerance or tolerance)
+    compare(
+        gradients_of(parts, feeds, seeds),
+        gradients_of([op], feeds, seeds),
+        "the gradient of",
+        gradient_tolerance or tolerance,
+    )

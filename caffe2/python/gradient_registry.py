@@ -7,6 +7,7 @@ from caffe2.python import scope
 from caffe2.python.references import BlobReference
 from recaffe.proto import OperatorDef, OperatorError
 from recaffe.runtime.gradients import BackwardPass, backward_pass, operator_gradient
+from recaffe.runtime.parsing import parse_operator
 
 
 class GradientSlice(NamedTuple):
@@ -35,10 +36,12 @@ class GradientRegistry:
     def GetGradientForOp(
         cls, op: OperatorDef, g_output: Sequence[Any]
     ) -> tuple[list[OperatorDef], list[Any]]:
+        """As in Caffe2, gradients that are offered for side outputs, such as statistics, are passed over."""
         grads = [None if grad is None else str(grad) for grad in g_output]
-        with scope.EmptyNameScope():  # the rule is given full names
-            ops, g_input = cls.gradient_registry_.get(op.type, operator_gradient)(op, grads)
-        return [ops] if isinstance(ops, OperatorDef) else list(ops or ()), list(g_input)
+        if op.type not in cls.gradient_registry_:
+            signature = parse_operator(op).signature
+            grads = [grad if signature.is_main_output(index) else None for index, grad in enumerate(grads)]
+        return _rule(op, grads)
 
     @classmethod
     def GetBackwardPass(
@@ -51,13 +54,19 @@ class GradientRegistry:
         return result.operators, gradient_map(result)
 
 
+def _rule(op: OperatorDef, grads: Sequence[str | None]) -> tuple[list[OperatorDef], list[Any]]:
+    with scope.EmptyNameScope():  # the rule is given full names
+        ops, g_input = GradientRegistry.gradient_registry_.get(op.type, operator_gradient)(op, grads)
+    return [ops] if isinstance(ops, OperatorDef) else list(ops or ()), list(g_input)
+
+
 def differentiate(operators: Sequence[OperatorDef], ys: Iterable[Any] | Mapping[Any, Any]) -> BackwardPass:
     """`ys` lists the blobs to differentiate, or maps each to its gradient."""
     if not isinstance(ys, list | tuple | Mapping):
         raise TypeError(f"ys should be a list or a dict, got {type(ys).__name__}")
     given = ys if isinstance(ys, Mapping) else dict.fromkeys(ys)
     seeds = {str(y): None if grad is None else str(grad) for y, grad in given.items()}
-    return backward_pass(operators, seeds, GradientRegistry.GetGradientForOp)
+    return backward_pass(operators, seeds, _rule)
 
 
 def gradient_map(result: BackwardPass) -> dict[BlobReference, BlobReference]:

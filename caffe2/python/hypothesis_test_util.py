@@ -29,7 +29,9 @@ hypothesis.settings.load_profile("recaffe")
 cpu_do = DeviceOption()
 cuda_do = gpu_do = DeviceOption(device_type=caffe2_pb2.CUDA)
 hip_do = DeviceOption(device_type=caffe2_pb2.HIP)
-_gpus = [DeviceOption(device_type=caffe2_pb2.CUDA, device_id=index) for index in range(workspace.NumGpuDevices())]
+_gpus = [
+    DeviceOption(device_type=caffe2_pb2.CUDA, device_id=index) for index in range(workspace.NumGpuDevices())
+]
 device_options, expanded_device_options = [cpu_do, *_gpus[:1]], [cpu_do, *_gpus]
 
 
@@ -80,7 +82,14 @@ def _shapes(min_dim: int, max_dim: int, **sizes: int) -> Any:
     return st.lists(dims(**sizes), min_size=min_dim, max_size=max_dim)
 
 
-def tensor(min_dim: int = 1, max_dim: int = 4, dtype: Any = np.float32, elements: Any = None, unique: bool = False, **kwargs: int) -> Any:
+def tensor(
+    min_dim: int = 1,
+    max_dim: int = 4,
+    dtype: Any = np.float32,
+    elements: Any = None,
+    unique: bool = False,
+    **kwargs: int,
+) -> Any:
     """`min_value` and `max_value` bound each dimension."""
     return _shapes(min_dim, max_dim, **kwargs).flatmap(lambda shape: arrays(shape, dtype, elements, unique))
 
@@ -89,18 +98,29 @@ def tensor1d(min_len: int = 1, max_len: int = 64, dtype: Any = np.float32, eleme
     return tensor(1, 1, dtype, elements, min_value=min_len, max_value=max_len)
 
 
-def tensors(n: int, min_dim: int = 1, max_dim: int = 4, dtype: Any = np.float32, elements: Any = None, **kwargs: int) -> Any:
+def tensors(
+    n: int, min_dim: int = 1, max_dim: int = 4, dtype: Any = np.float32, elements: Any = None, **kwargs: int
+) -> Any:
     """A list of n tensors of one shape."""
-    return _shapes(min_dim, max_dim, **kwargs).flatmap(lambda shape: st.lists(arrays(shape, dtype, elements), min_size=n, max_size=n))
+    return _shapes(min_dim, max_dim, **kwargs).flatmap(
+        lambda shape: st.lists(arrays(shape, dtype, elements), min_size=n, max_size=n)
+    )
 
 
-def tensors1d(n: int, min_len: int = 1, max_len: int = 64, dtype: Any = np.float32, elements: Any = None) -> Any:
+def tensors1d(
+    n: int, min_len: int = 1, max_len: int = 64, dtype: Any = np.float32, elements: Any = None
+) -> Any:
     return tensors(n, 1, 1, dtype, elements, min_value=min_len, max_value=max_len)
 
 
-def lengths(size: int, min_segments: int | None = None, max_segments: int | None = None, **kwargs: Any) -> Any:
+def lengths(
+    size: int, min_segments: int | None = None, max_segments: int | None = None, **kwargs: Any
+) -> Any:
     """int32 lengths that add up to `size`."""
-    fewest, most = max((min_segments or 0) - 1, 0), max((size if max_segments is None else max_segments) - 1, 0)
+    fewest, most = (
+        max((min_segments or 0) - 1, 0),
+        max((size if max_segments is None else max_segments) - 1, 0),
+    )
     cuts = st.lists(st.integers(0, size), min_size=fewest, max_size=max(most, fewest))
     return cuts.map(lambda inner: np.diff([0, *sorted(inner), size]).astype(np.int32))
 
@@ -119,13 +139,19 @@ def _feeds(op: OperatorDef, inputs: Sequence[Any]) -> dict[str, Any]:
     return dict(zip(op.input, inputs))
 
 
-def runOpOnInput(device_option: DeviceOption, op: OperatorDef, inputs: Sequence[Any], input_device_options: Any = None) -> list[Any]:
+def runOpOnInput(
+    device_option: DeviceOption, op: OperatorDef, inputs: Sequence[Any], input_device_options: Any = None
+) -> list[Any]:
     scratch = device_checker.run_isolated([op], _feeds(op, inputs), device_option)
     return [scratch.fetch_blob(name) for name in op.output]
 
 
 def runOpBenchmark(
-    device_option: DeviceOption, op: OperatorDef, inputs: Sequence[Any], input_device_options: Any = None, iterations: int = 10
+    device_option: DeviceOption,
+    op: OperatorDef,
+    inputs: Sequence[Any],
+    input_device_options: Any = None,
+    iterations: int = 10,
 ) -> list[float]:
     scratch = device_checker.run_isolated([], _feeds(op, inputs), device_option)
     scratch.create_net(NetDef(name="benchmark", op=[op], device_option=device_option))
@@ -146,7 +172,9 @@ class HypothesisTestCase(test_util.TestCase):
     ) -> None:
         """The tuned kernels on each device agree with the reference."""
         checker = device_checker.DeviceChecker(threshold, device_options)
-        self.assertTrue(checker.CheckSimple(op, inputs, outputs_to_check), f"the devices disagree on {op.type}")
+        self.assertTrue(
+            checker.CheckSimple(op, inputs, outputs_to_check), f"the devices disagree on {op.type}"
+        )
 
     def assertGradientChecks(
         self,
@@ -163,18 +191,31 @@ class HypothesisTestCase(test_util.TestCase):
     ) -> None:
         """The gradient matches finite differences. Despite its name, `outputs_to_check` is an input's index."""
         checker = gradient_checker.GradientChecker(stepsize, threshold, device_option)
-        right, grad, estimate = checker.CheckSimple(op, inputs, outputs_to_check, outputs_with_grads, grad_ops)
-        self.assertTrue(right, f"the gradient of {op.input[outputs_to_check]} is\n{grad}\nbut is estimated at\n{estimate}")
+        right, grad, estimate = checker.CheckSimple(
+            op, inputs, outputs_to_check, outputs_with_grads, grad_ops
+        )
+        self.assertTrue(
+            right, f"the gradient of {op.input[outputs_to_check]} is\n{grad}\nbut is estimated at\n{estimate}"
+        )
 
     def assertSecondGradientChecks(
-        self, op: OperatorDef, inputs: Sequence[Array], outputs_with_grads: Sequence[int] = (0,), threshold: float = 1e-3, stepsize: float = 1e-5
+        self,
+        op: OperatorDef,
+        inputs: Sequence[Array],
+        outputs_with_grads: Sequence[int] = (0,),
+        threshold: float = 1e-3,
+        stepsize: float = 1e-5,
     ) -> None:
         """The gradients of the gradient operators match finite differences."""
         outputs = [op.output[index] for index in outputs_with_grads]
         gradient_checker.check_second_gradients([op], _feeds(op, inputs), outputs, stepsize, threshold)
 
     def assertDecompositionChecks(
-        self, op: OperatorDef, inputs: Sequence[Array], threshold: float = 1e-5, gradient_threshold: float | None = None
+        self,
+        op: OperatorDef,
+        inputs: Sequence[Array],
+        threshold: float = 1e-5,
+        gradient_threshold: float | None = None,
     ) -> None:
         """The operator's decomposition gives the same outputs and gradients."""
         gradient_checker.check_decomposition(op, inputs, threshold, gradient_threshold)
@@ -197,12 +238,18 @@ class HypothesisTestCase(test_util.TestCase):
 
         `grad_reference(gradient, outputs, inputs)` gives the inputs' gradients for that of `output_to_grad`.
         """
-        feeds, outputs, expected = _feeds(op, inputs), runOpOnInput(device_option, op, inputs), reference(*inputs)
+        feeds, outputs, expected = (
+            _feeds(op, inputs),
+            runOpOnInput(device_option, op, inputs),
+            reference(*inputs),
+        )
         self.assertIsInstance(expected, list | tuple, "the reference should give a list or tuple of outputs")
         if outputs_to_check is None:
             self.assertEqual(len(expected), len(op.output), "the reference gives another number of outputs")
         chosen = range(len(expected)) if outputs_to_check is None else outputs_to_check
-        inferred = infer_shapes([NetDef(op=[op])], {n: Spec.of(x) for n, x in feeds.items() if isinstance(x, np.ndarray)})
+        inferred = infer_shapes(
+            [NetDef(op=[op])], {n: Spec.of(x) for n, x in feeds.items() if isinstance(x, np.ndarray)}
+        )
         for index, want in zip(chosen, expected):
             name, got = op.output[index], outputs[index]
             _assert_close(got, want, threshold, threshold if atol is None else atol, f"output {name}")

@@ -24,10 +24,17 @@ class ModelHelper:
         self.net = Net(self.name)
         self.param_init_net: Net = param_model.param_init_net if param_model else Net(f"{self.name}_init")
         self.params: list[BlobReference] = param_model.params if param_model else []
-        self.param_to_grad: dict[BlobReference, BlobReference] = param_model.param_to_grad if param_model else {}
+        self.param_to_grad: dict[BlobReference, BlobReference] = (
+            param_model.param_to_grad if param_model else {}
+        )
         self.init_params = init_params
         self.allow_not_known_ops, self.skip_sparse_optim = allow_not_known_ops, skip_sparse_optim
-        self.arg_scope = {"order": "NCHW", "use_cudnn": True, "cudnn_exhaustive_search": False, **(arg_scope or {})}
+        self.arg_scope = {
+            "order": "NCHW",
+            "use_cudnn": True,
+            "cudnn_exhaustive_search": False,
+            **(arg_scope or {}),
+        }
 
     def __getattr__(self, op_type: str) -> Callable[..., Any]:
         require_operator(op_type, self)

@@ -266,16 +266,12 @@ def _norm_backward(
             plain, weighted = plain + total(sums), weighted + total(products)
         weighted = (weighted - (mean - centre) * plain) * rstd
         dscales[plane], dbiases[plane], gain = weighted, plain, rstd * scale[plane % channels]
-        slope = -gain * weighted * rstd / size
-        shift = -gain * plain / size - slope * (mean - centre)
+        slope = -weighted * rstd / size
+        average = plain / size + slope * (mean - centre)
         for i in range(at, at + size, WIDE):
             left = at + size - i
-            store(
-                dx,
-                i,
-                load_wide(dy, i, left) * gain + ((load_wide(x, i, left) - centre) * slope + shift),
-                left,
-            )
+            rest = load_wide(dy, i, left) - average + (load_wide(x, i, left) - centre) * slope
+            store(dx, i, rest * gain, left)
 
 
 @NUMBA.kernel("InstanceNormGradient")

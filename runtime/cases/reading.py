@@ -21,7 +21,13 @@ PRESETS = ("smoke", "stress")
 METRIC_UNITS = {"gflops": "GFLOP/s", "bandwidth": "GB/s", "gbps": "GB/s"}
 
 _MOST_VALUES = 1 << 30
-_TYPES = ["float16", "float32", "float64", "bool", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))]
+_TYPES = [
+    "float16",
+    "float32",
+    "float64",
+    "bool",
+    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
+]
 _ONNX_TYPES = {"InstanceNormalization": "InstanceNorm", "LayerNormalization": "LayerNorm"}
 _ONNX_ATTRIBUTES = {"kernel_shape": "kernels"}
 _ONNX_ROI = {"output_height", "output_width", "coordinate_transformation_mode"}
@@ -77,7 +83,11 @@ class _Entry:
 
     def choice(self, key: str, options: Collection[str], default: Any = _REQUIRED) -> Any:
         value = self.get(key, str, "a string", default)
-        return value if value in options else self.fail(key, f"should be one of {', '.join(options)}, got {value!r}")
+        return (
+            value
+            if value in options
+            else self.fail(key, f"should be one of {', '.join(options)}, got {value!r}")
+        )
 
     def child(self, key: str, default: Any = _REQUIRED) -> "_Entry":
         return _Entry(self.get(key, dict, "an object", default), self.place, f"{self.path}.{key}")
@@ -98,14 +108,20 @@ def read_cases(path: FilePath) -> list[Case]:
     for index, item in enumerate(top.get("cases", list, "a list")):
         name = _Entry(item, f"{path}, case #{index}").get("name", str, "a string")
         entry = _Entry(item, f"{path}, case {name!r}")
-        cases.append(_case(entry, name, entry.get("op", str, "a string", top.get("op", str, "a string", Path(path).stem))))
+        cases.append(
+            _case(
+                entry, name, entry.get("op", str, "a string", top.get("op", str, "a string", Path(path).stem))
+            )
+        )
     return cases
 
 
 def _case(entry: _Entry, name: str, kind: str) -> Case:
     entry.allow("name", "op", "preset", "attrs", "inputs", "outputs", "bench", "tolerance", "source")
     sides = entry.child("inputs"), entry.child("outputs")
-    inputs, outputs = ({key: _tensor(side.child(key), side is sides[0]) for key in side.data} for side in sides)
+    inputs, outputs = (
+        {key: _tensor(side.child(key), side is sides[0]) for key in side.data} for side in sides
+    )
     if not outputs:
         entry.fail("outputs", "should list at least one output")
     bench = entry.child("bench", {})
@@ -128,25 +144,42 @@ def _operator(entry: _Entry, spelling: str, inputs: list[str], outputs: list[str
     loose = {name.lower(): kind for name, kind in reversed(names.items())}
     kind = names.get(spelling) or loose.get(spelling.replace("_", "").replace("-", "").lower())
     if kind is None:
-        entry.fail("op", f"(by default the file's name) is {spelling!r}, which is no operator{suggestion(spelling, names)}")
+        entry.fail(
+            "op",
+            f"(by default the file's name) is {spelling!r}, which is no operator{suggestion(spelling, names)}",
+        )
     caffe2_names = not {"pooled_h", "pooled_w", "aligned"}.isdisjoint(attributes.data)
-    if kind == "RoIAlign" and (not _ONNX_ROI.isdisjoint(attributes.data) or (len(inputs) == 3 and not caffe2_names)):
+    if kind == "RoIAlign" and (
+        not _ONNX_ROI.isdisjoint(attributes.data) or (len(inputs) == 3 and not caffe2_names)
+    ):
         kind = "RoiAlign"
     ports = Signature.parse(OPERATORS[kind].ports)
-    definition = OperatorDef(type=kind, input=_in_order(inputs, ports.inputs), output=_in_order(outputs, ports.outputs))
+    definition = OperatorDef(
+        type=kind, input=_in_order(inputs, ports.inputs), output=_in_order(outputs, ports.outputs)
+    )
     for key, value in attributes.data.items():
-        name, value = ("legacy_pad", CAFFE_POOLING if value else 0) if key == "ceil_mode" else (_ONNX_ATTRIBUTES.get(key, key), value)
+        name, value = (
+            ("legacy_pad", CAFFE_POOLING if value else 0)
+            if key == "ceil_mode"
+            else (_ONNX_ATTRIBUTES.get(key, key), value)
+        )
         try:
             definition.arg.append(make_argument(name, None if isinstance(value, dict) else value))
         except ValueError:
-            attributes.fail(key, f"should be a number, a string or a list of either, got {json.dumps(value):.40}")
+            attributes.fail(
+                key, f"should be a number, a string or a list of either, got {json.dumps(value):.40}"
+            )
     return definition
 
 
 def _in_order(names: list[str], ports: Sequence[Port]) -> list[str]:
     """In the operator's order if they have its ports' names, and otherwise as listed."""
     order = [port.name for port in ports]
-    return sorted(names, key=lambda name: order.index(name.lower())) if all(n.lower() in order for n in names) else names
+    return (
+        sorted(names, key=lambda name: order.index(name.lower()))
+        if all(n.lower() in order for n in names)
+        else names
+    )
 
 
 def _tensor(entry: _Entry, is_input: bool) -> Tensor:
@@ -162,7 +195,9 @@ def _tensor(entry: _Entry, is_input: bool) -> Tensor:
     elif not is_input and entry.get("dist", str, "a string", "empty") == "empty":
         return Tensor(spec, None)
     else:
-        values = _drawn(entry, spec.size) if "dist" in entry.data else entry.fail("data", "(or 'dist') is missing")
+        values = (
+            _drawn(entry, spec.size) if "dist" in entry.data else entry.fail("data", "(or 'dist') is missing")
+        )
     return Tensor(spec, lambda: values().astype(spec.dtype).reshape(spec.shape))
 
 
@@ -178,7 +213,9 @@ def _listed(data: _Entry, spec: Spec) -> Callable[[], Array]:
     except ValueError:
         data.fail(key, "has rows of different lengths")
     with np.errstate(all="ignore"):
-        if values.dtype.kind not in "fiub" or (spec.dtype.kind != "f" and (values.astype(spec.dtype) != values).any()):
+        if values.dtype.kind not in "fiub" or (
+            spec.dtype.kind != "f" and (values.astype(spec.dtype) != values).any()
+        ):
             data.fail(key, f"should hold numbers that fit {spec.dtype}")
     if values.size != size and (kind == "values" or not values.size):
         data.fail(key, f"has {values.size} values, but the shape holds {size}")

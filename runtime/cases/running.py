@@ -39,7 +39,9 @@ def run_case(case: Case, bench: bool = False) -> Outcome:
         trial = workspace.benchmark(case.name, 1, 3, per_layer=False).ms.median
         runs = int(np.clip(_BENCH_MS / trial, 5, 2000))
         outcome.report = report = workspace.benchmark(case.name, 1, runs, per_layer=False)
-        outcome.rates = [(metric.name, metric.work / report.ms.median / 1e6, metric.unit) for metric in case.metrics]
+        outcome.rates = [
+            (metric.name, metric.work / report.ms.median / 1e6, metric.unit) for metric in case.metrics
+        ]
     return outcome
 
 
@@ -53,17 +55,27 @@ def _check(case: Case, outcome: Outcome) -> Workspace:
     if len(stored) == len(case.outputs):
         outcome.checked_against = "stored values"
     else:
-        stored = dict(zip(definition.output, parse_operator(definition)(*map(inputs.__getitem__, definition.input)))) | stored
+        stored = (
+            dict(
+                zip(definition.output, parse_operator(definition)(*map(inputs.__getitem__, definition.input)))
+            )
+            | stored
+        )
     for name, (declared, _) in case.outputs.items():
         got = workspace.fetch_blob(name)
         spec = Spec.of(got) if isinstance(got, np.ndarray) else "unwritten"
         if spec != declared:
             raise RecaffeError(f"output {name!r} is {spec}, but the case declares {declared}")
         allowed = _TOLERANCES[got.itemsize] if got.dtype.kind == "f" else 0
-        allowed, error = allowed if case.tolerance is None else case.tolerance, relative_error(got, stored[name])
+        allowed, error = (
+            allowed if case.tolerance is None else case.tolerance,
+            relative_error(got, stored[name]),
+        )
         outcome.error = max(outcome.error, error)
         if error > allowed:
-            raise RecaffeError(f"output {name!r} is off by {error:.2g} of its largest value; {allowed:g} is allowed")
+            raise RecaffeError(
+                f"output {name!r} is off by {error:.2g} of its largest value; {allowed:g} is allowed"
+            )
     return workspace
 
 
@@ -73,4 +85,6 @@ def relative_error(got: Array, want: Array) -> float:
     finite = np.isfinite(want) & np.isfinite(got)
     if not np.array_equal(got[~finite], want[~finite], equal_nan=True):
         return np.inf
-    return float(np.abs(got[finite] - want[finite]).max(initial=0) / max(np.abs(want[finite]).max(initial=0), 1e-30))
+    return float(
+        np.abs(got[finite] - want[finite]).max(initial=0) / max(np.abs(want[finite]).max(initial=0), 1e-30)
+    )

@@ -25,7 +25,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     common.add_shapes(parser, "an input to fill: floats at random, integers with 0")
     common.add_running(parser)
     parser.add_argument("--warmup", type=int, default=5, metavar="N", help="untimed runs first (default 5)")
-    parser.add_argument("--runs", type=common.positive, default=50, metavar="N", help="timed runs (default 50)")
+    parser.add_argument(
+        "--runs", type=common.positive, default=50, metavar="N", help="timed runs (default 50)"
+    )
 
 
 def execute(options: argparse.Namespace) -> int:
@@ -50,11 +52,15 @@ def execute(options: argparse.Namespace) -> int:
 
 def _made_up(spec: Spec) -> Array:
     """Integers are often indices, and 0 is the only one that is sure to be valid."""
-    values = np.random.RandomState(0).random_sample(spec.shape) if spec.dtype.kind == "f" else np.zeros(spec.shape)
+    values = (
+        np.random.RandomState(0).random_sample(spec.shape) if spec.dtype.kind == "f" else np.zeros(spec.shape)
+    )
     return np.asarray(values, spec.dtype)
 
 
-def _measure(predictor: Predictor, inputs: Mapping[str, Array], options: argparse.Namespace) -> BenchmarkReport:
+def _measure(
+    predictor: Predictor, inputs: Mapping[str, Array], options: argparse.Namespace
+) -> BenchmarkReport:
     predictor.run(inputs)
     return predictor.workspace.benchmark(predictor.net.name, options.warmup, options.runs)
 
@@ -63,7 +69,10 @@ def _show(report: BenchmarkReport, title: str) -> None:
     timing = f"{report.ms.median:.3f} ms (spread {report.ms.spread:.3f}, median of {report.runs} runs)"
     common.print_table(f"{title}: {timing} on {report.where}", _COLUMNS, map(_row, report.layers))
     counts, shares = report.by_type(lambda layer: 1), report.by_type(lambda layer: layer.share)
-    rows = [(kind, f"{counts[kind]:.0f}", f"{ms:.3f}", f"{shares[kind]:.1%}") for kind, ms in report.by_type().items()]
+    rows = [
+        (kind, f"{counts[kind]:.0f}", f"{ms:.3f}", f"{shares[kind]:.1%}")
+        for kind, ms in report.by_type().items()
+    ]
     common.print_table("By operator type", ["type", ">count", ">ms", ">share"], rows)
 
 
@@ -71,5 +80,11 @@ def _row(layer: Layer) -> list[object]:
     start = [layer.index, layer.name, layer.type]
     if not layer.output_shapes:
         return [*start, layer.kernel if layer.fused_into is None else f"fused into #{layer.fused_into}"]
-    figures = f"{layer.ms.median:.3f}", f"{layer.ms.spread:.3f}", f"{layer.share:.1%}", f"{layer.gflops:.1f}", f"{layer.gbps:.1f}"
+    figures = (
+        f"{layer.ms.median:.3f}",
+        f"{layer.ms.spread:.3f}",
+        f"{layer.share:.1%}",
+        f"{layer.gflops:.1f}",
+        f"{layer.gbps:.1f}",
+    )
     return [*start, layer.kernel, common.shape_text(layer.output_shapes[0]), *figures]

@@ -23,14 +23,23 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> int:
-    cases = [case for path in options.files for case in read_cases(path) if options.preset in (None, case.preset)]
+    cases = [
+        case for path in options.files for case in read_cases(path) if options.preset in (None, case.preset)
+    ]
     common.use_threads(options)
     outcomes = [run_case(case, options.bench) for case in cases]
     failed = sum(outcome.fault is not None for outcome in outcomes)
-    primary = {outcome.name: outcome.report.ms.median for outcome in outcomes if outcome.primary and outcome.report}
+    primary = {
+        outcome.name: outcome.report.ms.median for outcome in outcomes if outcome.primary and outcome.report
+    }
     mean = statistics.geometric_mean(primary.values()) if primary else None
     if options.json:
-        summary = {"passed": len(outcomes) - failed, "failed": failed, "primary_ms": primary, "primary_geometric_mean_ms": mean}
+        summary = {
+            "passed": len(outcomes) - failed,
+            "failed": failed,
+            "primary_ms": primary,
+            "primary_geometric_mean_ms": mean,
+        }
         common.print_json({"format": 1, "cases": list(map(_as_json, outcomes)), "summary": summary})
         return int(bool(failed))
     reports = [outcome.report for outcome in outcomes if outcome.report]
@@ -44,7 +53,11 @@ def execute(options: argparse.Namespace) -> int:
 
 
 def _row(outcome: Outcome) -> list[str]:
-    result = f"FAILED: {outcome.fault}" if outcome.fault else f"ok, within {outcome.error:.1g} of {outcome.checked_against}"
+    result = (
+        f"FAILED: {outcome.fault}"
+        if outcome.fault
+        else f"ok, within {outcome.error:.1g} of {outcome.checked_against}"
+    )
     row = [outcome.name + " *" * outcome.primary, outcome.operator, result]
     if outcome.report:
         rates = "; ".join(f"{rate:.1f} {unit} ({name})" for name, rate, unit in outcome.rates)
@@ -53,8 +66,13 @@ def _row(outcome: Outcome) -> list[str]:
 
 
 def _as_json(outcome: Outcome) -> dict[str, Any]:
-    fields = {name: getattr(outcome, name) for name in ("name", "operator", "primary", "fault", "checked_against")}
-    fields |= {"passed": outcome.fault is None, "error": outcome.error if math.isfinite(outcome.error) else None}
+    fields = {
+        name: getattr(outcome, name) for name in ("name", "operator", "primary", "fault", "checked_against")
+    }
+    fields |= {
+        "passed": outcome.fault is None,
+        "error": outcome.error if math.isfinite(outcome.error) else None,
+    }
     if report := outcome.report:
         fields |= {"device": report.device, "threads": report.threads, "kernel": report.layers[0].kernel}
         fields |= {"ms": report.ms.median, "spread_ms": report.ms.spread}

@@ -21,11 +21,24 @@ def add_model(parser: argparse.ArgumentParser, optional: bool = False) -> None:
 
 
 def add_shapes(parser: argparse.ArgumentParser, purpose: str) -> None:
-    parser.add_argument("--shape", action="append", default=[], type=_named_spec, metavar="NAME=1,3,224,224[:TYPE]", help=purpose)
+    parser.add_argument(
+        "--shape",
+        action="append",
+        default=[],
+        type=_named_spec,
+        metavar="NAME=1,3,224,224[:TYPE]",
+        help=purpose,
+    )
 
 
 def add_running(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--input", action="append", default=[], metavar="NAME=FILE.npy", help="an input; NAME= may be left out")
+    parser.add_argument(
+        "--input",
+        action="append",
+        default=[],
+        metavar="NAME=FILE.npy",
+        help="an input; NAME= may be left out",
+    )
     parser.add_argument("--device", choices=["cpu"], help="run there, whatever the nets' device options say")
     add_threads_and_json(parser)
 
@@ -45,7 +58,10 @@ def _named_spec(text: str) -> tuple[str, Spec]:
     name, _, rest = text.rpartition("=")
     sizes, _, dtype = rest.partition(":")
     try:
-        spec = Spec(tuple(int(size) for size in sizes.replace("x", ",").split(",") if size.strip()), np.dtype(dtype or "float32"))
+        spec = Spec(
+            tuple(int(size) for size in sizes.replace("x", ",").split(",") if size.strip()),
+            np.dtype(dtype or "float32"),
+        )
         if min(spec.shape, default=0) >= 0 and spec.dtype.kind in "fiub":
             return name, spec
     except (ValueError, TypeError):
@@ -77,13 +93,18 @@ def _read_array(path: str) -> Array:
     except OSError as error:
         raise FormatError(f"cannot read {path}: {error.strerror or error}") from None
     except Exception as error:  # NumPy's header parser raises many kinds
-        raise FormatError(f"{path} is not a whole .npy file of numbers, as numpy.save writes: {error}") from None
+        raise FormatError(
+            f"{path} is not a whole .npy file of numbers, as numpy.save writes: {error}"
+        ) from None
 
 
 def by_name(predictor: Predictor, inputs: Sequence[tuple[str, Array]]) -> dict[str, Array]:
     """Inputs without a name go, in order, to the model's inputs that are not named."""
     named = {name: array for name, array in inputs if name}
-    free, unnamed = [name for name in predictor.inputs if name not in named], [a for name, a in inputs if not name]
+    free, unnamed = (
+        [name for name in predictor.inputs if name not in named],
+        [a for name, a in inputs if not name],
+    )
     if len(unnamed) > len(free):
         raise WorkspaceError(f"got {len(inputs)} inputs, but the net takes: {', '.join(predictor.inputs)}")
     return named | dict(zip(free, unnamed))
@@ -108,7 +129,9 @@ def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[obje
 
     grid = table.Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for heading in columns:
-        grid.add_column(heading.lstrip(">"), justify="right" if heading[0] == ">" else "left", overflow="fold")
+        grid.add_column(
+            heading.lstrip(">"), justify="right" if heading[0] == ">" else "left", overflow="fold"
+        )
     for row in rows:
         grid.add_row(*(text.Text(printable(str(cell))) for cell in row))
     print(printable(title))

@@ -19,11 +19,29 @@ from recaffe.runtime.placement import CPU, CUDA
 
 def configure(parser: argparse.ArgumentParser) -> None:
     common.add_model(parser)
-    parser.add_argument("--output", required=True, type=Path, metavar="DIR", help="where to write init_net.pb and predict_net.pb")
-    parser.add_argument("--passes", metavar="A,B", help=f"from {', '.join(PASSES)}; by default all but decompose")
-    parser.add_argument("--keep", action="append", default=[], metavar="BLOB", help="a blob that must keep its name and value")
-    parser.add_argument("--lossy", action="store_true", help="also remove a cast to a narrower float and back")
-    parser.add_argument("--set-device", type=_device, default=argparse.SUPPRESS, metavar="none|cpu|cuda[:ID]", help="replace all device options")
+    parser.add_argument(
+        "--output",
+        required=True,
+        type=Path,
+        metavar="DIR",
+        help="where to write init_net.pb and predict_net.pb",
+    )
+    parser.add_argument(
+        "--passes", metavar="A,B", help=f"from {', '.join(PASSES)}; by default all but decompose"
+    )
+    parser.add_argument(
+        "--keep", action="append", default=[], metavar="BLOB", help="a blob that must keep its name and value"
+    )
+    parser.add_argument(
+        "--lossy", action="store_true", help="also remove a cast to a narrower float and back"
+    )
+    parser.add_argument(
+        "--set-device",
+        type=_device,
+        default=argparse.SUPPRESS,
+        metavar="none|cpu|cuda[:ID]",
+        help="replace all device options",
+    )
     parser.add_argument("--json", action="store_true", help="print JSON")
     common.add_shapes(parser, "an input's shape and type; the result may hold only for those")
 
@@ -40,8 +58,14 @@ def _device(text: str) -> DeviceOption | None:
 def execute(options: argparse.Namespace) -> int:
     init, net = load_net(options.init), load_net(options.predict)
     targets = [options.output / name for name in ("init_net.pb", "predict_net.pb")]
-    if any(target.exists() and target.samefile(source) for target in targets for source in (options.init, options.predict)):
-        raise FormatError(f"writing to {options.output} would replace the model itself; choose another folder")
+    if any(
+        target.exists() and target.samefile(source)
+        for target in targets
+        for source in (options.init, options.predict)
+    ):
+        raise FormatError(
+            f"writing to {options.output} would replace the model itself; choose another folder"
+        )
     if "set_device" in options:
         init, net = set_device(init, options.set_device), set_device(net, options.set_device)
     passes = DEFAULT_PASSES if options.passes is None else options.passes.replace(",", " ").split()
@@ -58,6 +82,8 @@ def execute(options: argparse.Namespace) -> int:
         return 0
     common.print_table("Passes", ["pass", ">changes"], result.changes.items())
     rows = [(kind, before[kind], after[kind]) for kind in before | after if before[kind] != after[kind]]
-    common.print_table("Operators", ["type", ">before", ">after"], [*rows, ("all", before.total(), after.total())])
+    common.print_table(
+        "Operators", ["type", ">before", ">after"], [*rows, ("all", before.total(), after.total())]
+    )
     print(f"Wrote {targets[0]} and {targets[1]}")
     return 0

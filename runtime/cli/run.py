@@ -29,7 +29,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def execute(options: argparse.Namespace) -> int:
     inputs, predictor = common.read_inputs(options), common.load_model(options)
     predictor.run(common.by_name(predictor, inputs))
-    arrays = {name: np.asarray(predictor.workspace.fetch_blob(name)) for name in [*predictor.outputs, *options.fetch]}
+    arrays = {
+        name: np.asarray(predictor.workspace.fetch_blob(name))
+        for name in [*predictor.outputs, *options.fetch]
+    }
     arrays = {name: array.astype("S") if array.dtype.hasobject else array for name, array in arrays.items()}
     if options.output:
         write_file(options.output, _npz(arrays))
@@ -38,10 +41,18 @@ def execute(options: argparse.Namespace) -> int:
         common.print_json(summaries)
         return 0
     rows = [
-        (name, common.shape_text(s["shape"]), s["dtype"], ", ".join(f"{i}: {value:.4g}" for i, value in s["largest"]), s["not_finite"] or "")
+        (
+            name,
+            common.shape_text(s["shape"]),
+            s["dtype"],
+            ", ".join(f"{i}: {value:.4g}" for i, value in s["largest"]),
+            s["not_finite"] or "",
+        )
         for name, s in summaries.items()
     ]
-    common.print_table("Outputs", ["blob", "shape", "type", "largest values (flat index: value)", ">not finite"], rows)
+    common.print_table(
+        "Outputs", ["blob", "shape", "type", "largest values (flat index: value)", ">not finite"], rows
+    )
     return 0
 
 
@@ -50,7 +61,12 @@ def _summary(array: Array) -> dict[str, Any]:
     finite = np.flatnonzero(np.isfinite(values))
     top = finite[np.argsort(-values[finite], kind="stable")[:_TOP]]
     largest = [(int(index), float(values[index])) for index in top]
-    return {"shape": array.shape, "dtype": str(array.dtype), "largest": largest, "not_finite": values.size - finite.size}
+    return {
+        "shape": array.shape,
+        "dtype": str(array.dtype),
+        "largest": largest,
+        "not_finite": values.size - finite.size,
+    }
 
 
 def _npz(arrays: dict[str, Array]) -> bytes:

@@ -10,7 +10,15 @@ __all__ = ["prepare_for_kernels", "remove_dead_operators"]
 
 def prepare_for_kernels(graph: Graph) -> None:
     """The passes of a compiled plan."""
-    for rule in (drop_identity, find_weights, recognize_standardizing, absorb_norm_affine, fold_into_layer, merge_affine, drop_known):
+    for rule in (
+        drop_identity,
+        find_weights,
+        recognize_standardizing,
+        absorb_norm_affine,
+        fold_into_layer,
+        merge_affine,
+        drop_known,
+    ):
         if graph.sweep(rule):
             remove_dead_operators(graph)  # whose reads would keep a later rule from firing
     remove_dead_operators(graph)

@@ -39,7 +39,9 @@ def drop_identity(graph: Graph, node: Node) -> bool:
         return False
     x, y = node.inputs[0], node.outputs[0]
     same_type = isinstance(node.op, Conversion) and _has_type(x, node.op.target)
-    if node.origin.type in _BETWEEN_DEVICES or not (same_type or node.op.is_identity(*(v.spec for v in node.inputs))):
+    if node.origin.type in _BETWEEN_DEVICES or not (
+        same_type or node.op.is_identity(*(v.spec for v in node.inputs))
+    ):
         return False
     if not _can_bypass(graph, x, node, y):
         return False

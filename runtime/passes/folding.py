@@ -41,9 +41,10 @@ def fold_constant(graph: Graph, node: Node) -> bool:
 
 
 def drop_known(graph: Graph, node: Node) -> bool:
-    """Remove an operator if all that is needed of it has been found to be constant."""
+    """Remove an operator if all that is needed of it is constant, or follows from shapes."""
     needed = [value for value in node.outputs if value.is_needed]
-    if not needed or any(value.constant is None or value.is_result for value in needed):
+    known = [v for v in needed if v.constant is not None or (v.spec and v.spec.data is not None)]
+    if not needed or known != needed or not node.is_pure or any(value.is_result for value in needed):
         return False
     for value in node.outputs:
         value.producer = None

@@ -107,7 +107,11 @@ def _number(graph: Graph, value: Value, beside: Value) -> float | None:
     ones = _made_by(scaled.inputs[0], "Pow") if scaled and not scaled.op.bias else None
     if scaled and ones and ones.op.exponent == 0:
         stopped = ones.inputs[0].producer
-        return float(scaled.op.scale) if stopped and isinstance(stopped.op, View) and stopped.inputs == [beside] else None
+        return (
+            float(scaled.op.scale)
+            if stopped and isinstance(stopped.op, View) and stopped.inputs == [beside]
+            else None
+        )
     constant, spec = graph.constant(value), graph.spec_of(value)
     single = spec is not None and spec.size == 1 and spec.ndim <= (beside.spec.ndim if beside.spec else 1)
     return float(graph.read(constant).item()) if constant is not None and single else None
@@ -149,7 +153,10 @@ def recognize_standardizing(graph: Graph, node: Node) -> bool:
             return True
         if x.spec and x.spec.ndim > 2 and mean.axes == tuple(range(1 - x.spec.ndim, -1)):
             vector = x.spec.like(x.spec.shape[-1:])
-            unit = [Value("", spec=vector, constant=Derived(make, (vector.shape, vector.dtype))) for make in (np.ones, np.zeros)]
+            unit = [
+                Value("", spec=vector, constant=Derived(make, (vector.shape, vector.dtype)))
+                for make in (np.ones, np.zeros)
+            ]
             g.replace(g.emit(InstanceNorm(order="NHWC", epsilon=epsilon), x, *unit))
             return True
     return False
@@ -168,7 +175,12 @@ def _groups(norm: Node, view: Node | None) -> int | None:
     if not (view and there and isinstance(there.op, Reshape) and isinstance(view.op, Reshape)):
         return None
     shape, undone = there.op.shape or (), len(view.inputs) == 2 and view.inputs[1:] == there.outputs[1:]
-    fits = isinstance(norm.op, LayerNorm) and norm.op.axis in (-1, 2) and len(shape) == 3 and shape[::2] == (0, -1)
+    fits = (
+        isinstance(norm.op, LayerNorm)
+        and norm.op.axis in (-1, 2)
+        and len(shape) == 3
+        and shape[::2] == (0, -1)
+    )
     return shape[1] if undone and fits and shape[1] >= 0 else None
 
 
@@ -182,7 +194,10 @@ def _with_affine(norm: Node, y: Spec, spread: dict[int, int]) -> Operator | None
     if y.ndim > 2 and spread == {1: y.shape[1]} and math.prod(y.shape[2:]) == width:
         return InstanceNorm(epsilon=op.epsilon)
     axis = min(spread, default=0)
-    if spread == {k: n for k, n in enumerate(y.shape) if k >= axis and n != 1} and math.prod(spread.values()) == width:
+    if (
+        spread == {k: n for k, n in enumerate(y.shape) if k >= axis and n != 1}
+        and math.prod(spread.values()) == width
+    ):
         return op.replace(axis=axis - y.ndim, elementwise_affine=True)
     return None
 
@@ -193,7 +208,11 @@ def absorb_norm_affine(graph: Graph, node: Node) -> bool:
     for scaled, bias in _either_way(add):
         mul = _made_by(scaled, "Mul") if scaled.sole_reader else None
         for unit, scale in _either_way(mul):
-            view = unit.producer if unit.producer and type(unit.producer.op).__name__ in ("Reshape", "Flatten") else None
+            view = (
+                unit.producer
+                if unit.producer and type(unit.producer.op).__name__ in ("Reshape", "Flatten")
+                else None
+            )
             source = view.inputs[0] if view else unit
             norm = source.producer
             if add and mul and norm and _is_plain(norm) and unit.sole_reader and source.sole_reader:
@@ -208,11 +227,21 @@ def _fuse(graph: Graph, last: Node, norm: Node, view: Node | None, steps: list[t
     assert isinstance(norm.op, LayerNorm | InstanceNorm)
     spreads = [op.spread(spec.shape, y.ndim) if y and spec else None for (op, _), spec in zip(steps, specs)]
     # With no shapes to go by, only the old broadcasting rule says that a vector is per channel.
-    by_rule = all(op.broadcast and op.axis == 1 and (not spec or spec.ndim == 1) for (op, _), spec in zip(steps, specs))
+    by_rule = all(
+        op.broadcast and op.axis == 1 and (not spec or spec.ndim == 1) for (op, _), spec in zip(steps, specs)
+    )
     op: Operator | None = None
-    if groups is not None and x.producer and (spreads == [{1: y.shape[1]}] * 2 if y and None not in spreads else by_rule):
+    if (
+        groups is not None
+        and x.producer
+        and (spreads == [{1: y.shape[1]}] * 2 if y and None not in spreads else by_rule)
+    ):
         x, view = x.producer.inputs[0], None
-        op = GroupNorm(group=groups, epsilon=norm.op.epsilon) if groups else InstanceNorm(epsilon=norm.op.epsilon)
+        op = (
+            GroupNorm(group=groups, epsilon=norm.op.epsilon)
+            if groups
+            else InstanceNorm(epsilon=norm.op.epsilon)
+        )
     elif y and spreads[0] and spreads[0] == spreads[1]:
         op = _with_affine(norm, y, spreads[0])
     if op is None or not graph.can_write_early(x):

@@ -14,7 +14,9 @@ from recaffe.operators.buffer import Buffer, round_up
 from recaffe.operators.cpu.compiler import Routine, inline
 from recaffe.operators.cpu.elementwise import dense, transpose, transpose_matrix
 from recaffe.operators.cpu.image import from_pixels, pixels
-from recaffe.operators.cpu.launch import NUMBA, Pointer, crossed, cut, filled, launch, scratch, task_count
+from recaffe.operators.cpu.launch import NUMBA, Pointer, crossed, cut, launch, scratch, task_count
+from recaffe.operators.cpu.roi_boxes import aligned_box, box_arguments, grid, sample_run
+from recaffe.operators.cpu.roi_sampling import align_by_samples
 from recaffe.operators.cpu.target import CACHE_BYTES, LANES
 from recaffe.operators.cpu.vector import (
     WIDE,
@@ -31,7 +33,7 @@ from recaffe.operators.cpu.vector import (
 from recaffe.operators.gradient import Gradient
 from recaffe.operators.kernel import Site
 from recaffe.operators.roi import RoIAlign
-from recaffe.operators.spec import FLOAT32, INT32
+from recaffe.operators.spec import INT32
 
 # A box's record is its image, then where the taps of each row of bins and each column of bins start in
 # that same record, then the taps' positions. Their weights are at the same places in a second table.
@@ -66,16 +68,12 @@ def _axis_taps(
     size: int,
 ) -> bool:
     """List the taps of each bin along one axis. True if they do not fit."""
-    count = np.float64(ratio) if ratio else np.float64(np.ceil(extent / np.float32(bins)))
-    span, stop = np.float64(extent) / bins, np.int64(starts[0])
-    step = span / max(count, 1.0)
+    (span, count), stop = grid(extent, bins, ratio), np.int64(starts[0])
     for index in range(bins):
-        origin, skipped, most, first = start + index * span, 0.0, count, stop
-        if step > 0:  # visit only the samples that can be inside the image
-            skipped = max(0.0, np.floor((-1 - origin) / step - 0.5))
-            most = min(count - skipped, (size + 1) / step + 3)
-        for sample in range(int(max(most, 0.0))):
-            at = origin + (skipped + sample + 0.5) * step
+        first = stop
+        origin, step, samples = sample_run(start + index * span, span, count, -1.0, size)
+        for sample in range(samples):
+            at = origin + sample * step
             if at < -1 or at > size:
                 continue
             if stop + 2 > pitch:
@@ -90,38 +88,22 @@ def _axis_taps(
 
 @Routine
 def _measure(
-    count: int, boxes: Floats, box_pitch: int, swap: int, images: Floats, image_pitch: int, scale: float, aligned: bool,
-    batch: int, height: int, width: int, down: int, across: int, ratio_h: int, ratio_w: int,
-    records: Int32s, weights: Floats, pitch: int, scaled: Floats,
+    count: int, boxes: Floats, box_pitch: int, swap: int, images: Floats, image_pitch: int, scale: float,
+    aligned: bool, batch: int, height: int, width: int, down: int, across: int, ratio_h: int, ratio_w: int,
+    records: Int32s, weights: Floats, pitch: int, spare: Floats,
 ) -> bool:  # fmt: skip
     for roi in range(count):
         record, own = advance(records, roi * pitch), advance(weights, roi * pitch)
-        # Through memory, so that the product is rounded before the shift, as it is in the reference.
-        store(scaled, 0, load(boxes, roi * box_pitch, 4) * scale, 4)
-        shift = np.float32(0.5 if aligned else 0.0)
-        x1, y1, x2, y2 = (
-            scaled[swap] - shift,
-            scaled[1 - swap] - shift,
-            scaled[2 + swap] - shift,
-            scaled[3 - swap] - shift,
+        image = images[roi * image_pitch]
+        valid, top, left, tall, wide = aligned_box(
+            advance(boxes, roi * box_pitch), swap, scale, aligned, spare
         )
-        tall, wide, image = y2 - y1, x2 - x1, images[roi * image_pitch]
-        if not (0 <= image < batch and math.isfinite(tall) and math.isfinite(wide)):
+        if not (valid and 0 <= image < batch):
             return True
-        if aligned and (
-            boxes[roi * box_pitch + 2] < boxes[roi * box_pitch]
-            or boxes[roi * box_pitch + 3] < boxes[roi * box_pitch + 1]
-        ):
-            return True
-        least = np.float32(0.0 if aligned else 1.0)
         record[0], record[_BINS] = int(image), _BINS + down + across + 1
-        if _axis_taps(
-            record, own, advance(record, _BINS), pitch, y1, max(tall, least), down, ratio_h, height
-        ):
+        if _axis_taps(record, own, advance(record, _BINS), pitch, top, tall, down, ratio_h, height):
             return True
-        if _axis_taps(
-            record, own, advance(record, _BINS + down), pitch, x1, max(wide, least), across, ratio_w, width
-        ):
+        if _axis_taps(record, own, advance(record, _BINS + down), pitch, left, wide, across, ratio_w, width):
             return True
     return False
 
@@ -253,31 +235,24 @@ def _records(
     op: RoIAlign, site: Site, x: Buffer, rois: Buffer, indices: Sequence[Buffer]
 ) -> tuple[Buffer, Buffer]:
     """Launch the work of listing every box's taps. x is (batch, height, width, channels)."""
-    (count, columns), rois, bins = rois.shape, dense(site, rois), (op.pooled_h, op.pooled_w)
+    count, bins = rois.shape[0], (op.pooled_h, op.pooled_w)
     # Neighbouring bins share at most two pixels.
     most = sum(
         min(size + 2 * n, 2 * ratio * n or math.inf) for size, n, ratio in zip(x.shape[1:3], bins, op.ratios)
     )
     pitch = round_up(_BINS + sum(bins) + 3 + int(most), LANES)
     records, weights = Buffer.new((count, pitch), INT32), Buffer.new((count, pitch))
-    if indices:
-        images, image_pitch = site.plan.converted(indices[0], FLOAT32), 1
-    else:
-        images, image_pitch = (rois, columns) if columns == 5 else (filled(site, 0, 1), 0)
     first, share = cut(count, task_count(site, 60 * count * sum(bins)))
-    boxes = Pointer(rois, first * columns + columns - 4), columns, int(op.box_order == "yxyx")
     settings = op.spatial_scale, op.aligned, *x.shape[:3], *bins, *op.ratios
     write = Pointer(records, first * pitch), Pointer(weights, first * pitch), pitch, scratch(site, LANES)
-    launch(
-        site, _measure(share, *boxes, Pointer(images, first * image_pitch), image_pitch, *settings, *write)
-    )
+    launch(site, _measure(share, *box_arguments(op, site, rois, indices, first), *settings, *write))
     return records, weights
 
 
 @NUMBA.kernel("RoIAlign", "RoiAlign")
 def roi_align(op: RoIAlign, site: Site) -> Sequence[Buffer] | None:
     if op.mode != "avg":
-        return None
+        return align_by_samples(op, site)
     x, rois, *indices = site.inputs
     x, count, bins = pixels(op, x), rois.shape[0], op.pooled_h * op.pooled_w
     (_, height, width, channels), (records, weights) = x.shape, _records(op, site, x, rois, indices)

@@ -1,0 +1,186 @@
+"""The old API, as scripts use it."""
+
+import runpy
+import sys
+import threading
+
+import numpy as np
+import pytest
+from helpers import ENGINES, ROOT, normal
+
+from caffe2.proto import caffe2_pb2
+from caffe2.python import brew, core, model_helper, scope, utils, workspace
+from recaffe.proto import save_net
+
+
+def run_example(name, *arguments):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "argv", [name, *map(str, arguments)])
+        runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_the_empty_batch_example(engine, monkeypatch, capsys):
+    monkeypatch.setenv("RECAFFE_ENGINE", engine)
+    run_example("empty_batch.py")
+    assert "num_reduce_dim=1: (0, 4, 3, 5) -> (4, 3, 5)" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("gpu", [False, True])
+def test_the_classifying_example(gpu, tmp_path, monkeypatch, capsys):
+    init, net = core.Net("init"), core.Net("classifier")
+    conv = net.Conv(
+        ["data", init.Const(np.abs(normal(5, 8, 3, 3)) * np.float32([1, 1, 1, 2, 1])[:, None, None, None])],
+        "conv",
+    )
+    net.AddExternalOutput(conv.Relu([], conv).AveragePool(global_pooling=1).Softmax([], "prob"))
+    files = [tmp_path / name for name in ("init.pb", "net.pb", "image.npy")]
+    save_net(init.Proto(), files[0])
+    save_net(net.Proto(), files[1])
+    np.save(files[2], np.ones((1, 8, 32, 32), np.float32))
+    arguments = ("classify_and_benchmark.py", *files, "--per-layer", "--iters", 2, *["--gpu"] * gpu)
+    if gpu:
+        with pytest.raises(RuntimeError, match="RECAFFE_GPU=cpu"):
+            run_example(*arguments)
+        monkeypatch.setenv("RECAFFE_GPU", "cpu")
+    run_example(*arguments)
+    printed = capsys.readouterr().out
+    assert "Top class: 3" in printed and "Fused into #0 Conv: #1 Relu" in printed
+
+
+@pytest.mark.parametrize(
+    "array",
+    [
+        normal(3, 4).T,
+        normal(4, 4)[::2, ::-1],
+        np.array(2.5),
+        np.zeros((0, 3), "i2"),
+        np.arange(3, dtype=">i4"),
+        np.array([True]),
+    ],
+)
+def test_arrays_round_trip(array):
+    assert workspace.FeedBlob("x", array)
+    workspace.DeserializeBlob("y", workspace.SerializeBlob("x"))
+    for fetched in workspace.FetchBlobs(["x", core.BlobReference("y")]):
+        assert fetched.dtype == array.dtype.newbyteorder("=") and fetched.flags.writeable
+        np.testing.assert_array_equal(fetched, array)
+
+
+def test_strings_come_back_as_bytes():
+    workspace.blobs["one"], workspace.blobs["many"] = "é", np.array(["a", "bc"])
+    assert workspace.blobs["one"] == "é".encode() and workspace.blobs["many"].tolist() == [b"a", b"bc"]
+    assert caffe2_pb2.BlobProto.FromString(workspace.SerializeBlob("one")).type == "std::string"
+    assert workspace.Blobs() == ["many", "one"] and len(workspace.blobs) == 2
+
+
+@pytest.mark.parametrize("value", [[1.0], 1.0, None, np.float32(1), np.zeros(2, "c8"), np.array([{}])])
+def test_what_is_not_a_tensor_is_refused(value):
+    with pytest.raises(RuntimeError, match="blob 'x'"):
+        workspace.FeedBlob("x", value)
+    assert not workspace.HasBlob("x")
+
+
+def test_missing_things_are_named_with_the_nearest():
+    workspace.FeedBlob("conv1", normal(1))
+    net = core.Net("predict")
+    net.Relu("conv1", "y")
+    workspace.CreateNet(net)
+    for call, message in [
+        (lambda: workspace.FetchBlob("conv_1"), "did you mean 'conv1'"),
+        (lambda: workspace.RunNet("predikt"), "no net 'predikt'"),
+        (lambda: workspace.CreateNet(net), "overwrite=True"),
+        (lambda: workspace.CreateNet(caffe2_pb2.NetDef()), "needs a name"),
+        (lambda: workspace.RunNetOnce(caffe2_pb2.NetDef(external_output=["z"])), "no operator writes it"),
+        (lambda: workspace.RunNetOnce(caffe2_pb2.NetDef(type="fast")), "unknown type"),
+        (lambda: workspace.RunNetOnce(net.Proto().SerializeToString()[:-3]), "truncated"),
+        (lambda: workspace.RunPlan(b"\xff"), "the plan"),
+        (lambda: workspace.SwitchWorkspace("elsewhere"), "create_if_missing"),
+        (lambda: core.SetOpEnginePref("Rellu", {caffe2_pb2.CPU: ["NUMBA"]}), "did you mean 'Relu'"),
+    ]:
+        with pytest.raises(RuntimeError, match=message):
+            call()
+    with pytest.raises(AttributeError, match="did you mean 'Relu'"):
+        net.ReLU("x")
+    assert workspace.RunNet(net) and workspace.RunNet(net, 0)
+
+
+def test_a_guard_switches_back_even_after_an_error():
+    workspace.FeedBlob("x", normal(1))
+    with pytest.raises(KeyError), workspace.WorkspaceGuard("other"):
+        assert workspace.Blobs() == []
+        raise KeyError
+    assert workspace.CurrentWorkspace() == "default" and workspace.HasBlob("x")
+
+
+def test_a_workspace_object_and_its_tensors():
+    ws = workspace.C.Workspace()
+    ws.create_blob("x").feed(np.float32([1, -2]))
+    ws.blobs["x"].tensor().data[1] = 5
+    ws.run(core.CreateOperator("Relu", "x", "y"))
+    assert ws.blobs["y"].fetch().tolist() == [1, 5] and not workspace.HasBlob("y")
+    assert workspace.C.OpSchema.get("InstanceNorm").max_output == 3
+
+
+def test_scopes_name_and_place_operators_in_their_own_thread():
+    net, seen = core.Net("scoped"), []
+    with core.NameScope("a"), core.NameScope("b"), core.DeviceScope(core.DeviceOption(caffe2_pb2.CUDA, 1)):
+        y = net.Relu(core.BlobReference("x"), "y")
+        thread = threading.Thread(
+            target=lambda: seen.append((scope.CurrentNameScope(), scope.CurrentDeviceScope()))
+        )
+        thread.start()
+        thread.join()
+    y.Relu()
+    first, second = net.Proto().op
+    assert (first.input, first.output, first.device_option.cuda_gpu_id, seen) == (
+        ["x"],
+        ["a/b/y"],
+        1,
+        [("", None)],
+    )
+    assert second.output == [f"{net.Name()}/Relu"] and not second.HasField("device_option")
+    assert core.InferOpBlobDevicesAsDict(first)[1]["a/b/y"] == first.device_option
+    assert net.Proto().external_input == ["x"] and core.Net("scoped").Name() != net.Name()
+    assert utils.ArgsToDict(core.CreateOperator("A", [], [], a=[0.5], b=None, c="s").arg) == {
+        "a": [0.5],
+        "c": b"s",
+    }
+
+
+def test_cloning_and_appending():
+    first = core.Net("first")
+    first.Relu("x", "y")
+    both = first.Clone("second", {"x": "a", "y": "x"}).AppendNet(first)
+    assert [(op.input, op.output) for op in both.Proto().op] == [(["a"], ["x"]), (["x"], ["y"])]
+    assert both.Proto().external_input == ["a"]
+
+
+def test_a_plan_loops_over_its_nets_and_can_stop():
+    start, step = core.Net("start"), core.Net("step")
+    step.Scale(start.ConstantFill([], "n", shape=[1], value=-3.0), "n", bias=1.0).Relu().Cast(
+        [], "done", to="BOOL"
+    )
+    plan = core.Plan("counting")
+    plan.AddStep(core.execution_step("once", start))
+    plan.AddStep(core.execution_step("until", step, should_stop_blob="done"))
+    workspace.RunPlan(plan)
+    assert workspace.FetchBlob("n") == 1
+    workspace.RunPlan(core.execution_step("five", step, num_iter=5))
+    assert workspace.FetchBlob("n") == 6 and step.Name() in workspace.Nets()
+
+
+def test_shapes_are_inferred_without_running():
+    model = model_helper.ModelHelper()
+    brew.instance_norm(model, "x", "norm", 3).MaxPool([], "y", kernel=2, stride=2).Cast(
+        [], "z", to=core.DataType.INT32
+    )
+    model.net.Proto().op.add(type="Unheard", input=["y"], output=["lost"])
+    shapes, types = workspace.InferShapesAndTypes([model.param_init_net, model.net], {"x": [2, 3, 8, 8]})
+    assert (shapes["y"], shapes["norm_sm"], shapes["x"], types["z"]) == (
+        [2, 3, 4, 4],
+        [2, 3],
+        [2, 3, 8, 8],
+        2,
+    )
+    assert "lost" not in shapes and model.params == ["norm_s", "norm_b"]

@@ -1,0 +1,101 @@
+"""Every registered operator, through its shape rule, each engine, an empty batch and its gradients."""
+
+import numpy as np
+import pytest
+from helpers import ENGINES, assert_close, net, workspace_on
+from samples import samples
+
+from caffe2.python import core
+from caffe2.python.gradient_checker import check_gradients, check_second_gradients
+from recaffe.operators import OPERATORS, Spec
+from recaffe.operators.gradient import Gradient
+from recaffe.runtime.inference import infer_shapes
+from recaffe.runtime.parsing import parse_operator
+
+FULL, EMPTY = samples(3), samples(0)
+NAMES = [f"{each.definition.type}-{index}" for index, each in enumerate(FULL)]
+DIFFERENTIABLE = [pytest.param(each, id=name) for each, name in zip(FULL, NAMES) if each.differentiable]
+for each in FULL + EMPTY:
+    each.definition.device_option.random_seed = 1
+
+# Gradients agree to about the precision in which they are stored.
+TOLERANCES = {"float16": 5e-3, "float32": 1e-4, "float64": 1e-6}
+
+
+def with_gradients(sample):
+    """The operator, its gradient operators, and those of the gradients where it has them."""
+    built = core.Net(net(sample.definition))
+    if sample.differentiable:
+        built.Sqr("y0", "dy")  # y itself would make a normalization's gradient vanish
+        grads = built.AddGradientOperators({"y0": "dy"})
+        if has_second_gradient(built.Proto().op[2:], sample):
+            firsts = [grads[name] for name in sample.feeds if name in grads]
+            built.AddGradientOperators(dict(zip(firsts, firsts)))
+    built.Proto().name = "net"
+    return built.Proto()
+
+
+def has_second_gradient(gradient_ops, sample):
+    parsed = [parse_operator(definition) for definition in gradient_ops]
+    training = sample.definition.type == "SpatialBN" and len(sample.definition.output) > 1
+    derived = all(op.gradient_type for op in parsed if isinstance(op, Gradient))
+    return derived and not training and sample.definition.type != "MatMul"
+
+
+def all_blobs(definition, feeds, engine):
+    workspace = workspace_on(engine, **feeds)
+    workspace.run_net_once(definition)
+    return {name: workspace.fetch_blob(name) for op in definition.op for name in op.output}
+
+
+def test_every_operator_has_a_sample():
+    covered = {OPERATORS[op.type] for each in FULL for op in with_gradients(each).op}
+    built_in = {kind for kind in OPERATORS.values() if kind.arguments_from().__module__.startswith("recaffe")}
+    assert sorted(kind.type_name for kind in built_in - covered) == []
+
+
+@pytest.mark.parametrize("batches", list(zip(FULL, EMPTY)), ids=NAMES)
+def test_engines_agree_with_each_other_and_with_the_shape_rule(batches):
+    for sample in batches:
+        definition = with_gradients(sample)
+        expected, tuned = (all_blobs(definition, sample.feeds, engine) for engine in ENGINES)
+        inferred = infer_shapes([definition], {name: Spec.of(x) for name, x in sample.feeds.items()})
+        assert "y0" in inferred or sample.definition.type in ("If", "While")
+        for name, want in expected.items():
+            assert inferred.get(name, Spec.of(want)) == Spec.of(want) == Spec.of(tuned[name])
+            assert want.dtype.kind != "f" or np.isfinite(want).all(), name
+            assert_close(tuned[name], want, 2e-5, name)
+
+
+@pytest.mark.parametrize(("full", "empty"), list(zip(FULL, EMPTY)), ids=NAMES)
+def test_an_empty_batch_keeps_the_other_dimensions(full, empty):
+    y, nothing = (all_blobs(net(s.definition), s.feeds, "REFERENCE")["y0"] for s in (full, empty))
+    assert y.ndim == nothing.ndim and y.dtype == nothing.dtype
+    assert all(size in (0, expected) for size, expected in zip(nothing.shape, y.shape))
+    assert nothing.shape.count(0) <= 1
+    assert full.definition.type == "Shape" or not nothing.any()
+
+
+def in_type(sample, dtype):
+    """Boxes stay float32, so that their samples do not move."""
+    fixed = {"x1"} if sample.definition.type.lower().startswith("roi") else set()
+    return {n: x.astype(dtype) if x.dtype == "f4" and n not in fixed else x for n, x in sample.feeds.items()}
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES)
+@pytest.mark.parametrize("sample", DIFFERENTIABLE)
+def test_first_and_second_gradients_match_finite_differences(sample, dtype):
+    definition, feeds = sample.definition, in_type(sample, dtype)
+    assert "x0" in check_gradients([definition], feeds, ["y0"], step=1e-6, tolerance=TOLERANCES[dtype])
+    first, _ = core.GradientRegistry.GetGradientForOp(
+        definition, ["dy"] + [None] * (len(definition.output) - 1)
+    )
+    if has_second_gradient(first, sample):
+        assert "y0_first" in check_second_gradients([definition], feeds, ["y0"], 1e-6, TOLERANCES[dtype])
+
+
+def test_the_headline_families_all_have_second_gradients():
+    families = ("reductions", "pooling", "resampling", "roi")
+    kinds = [kind for kind in OPERATORS.values() if kind.__module__.rpartition(".")[2] in families]
+    assert len(kinds) > 20
+    assert all(kind.gradient_type.gradient_type for kind in [*kinds, OPERATORS["InstanceNorm"]])

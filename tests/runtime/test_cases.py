@@ -1,0 +1,125 @@
+import codecs
+import copy
+import json
+
+import numpy as np
+import pytest
+from helpers import ROOT
+
+from recaffe.proto import FormatError
+from recaffe.runtime.cases import read_cases, run_case
+from recaffe.runtime.cases.arithmetic import evaluate
+
+SMOKE = [
+    case
+    for path in sorted((ROOT / "cases").glob("*.json"))
+    for case in read_cases(path)
+    if case.preset == "smoke"
+]
+CASE = {
+    "name": "sum",
+    "inputs": {"x": {"shape": [2, 2], "data": {"kind": "cycle", "values": [1, 2, 3]}}},
+    "outputs": {"y": {"shape": [2], "data": {"kind": "values", "values": [4, 3]}}},
+    "bench": {"primary": True, "metrics": [{"type": "gflops", "value": "2 * 2"}]},
+}
+
+
+def written(tmp_path, key=None, value=None, name="reduce_front_sum.json"):
+    """A file with CASE in it, changed at a dotted key. None removes the key."""
+    case = holder = copy.deepcopy(CASE)
+    *path, last = (key or "unused").split(".")
+    for step in path:
+        holder = holder[int(step) if step.isdecimal() else step]
+    holder.pop(last, None) if value is None else holder.update({last: value})
+    (tmp_path / name).write_bytes(
+        codecs.BOM_UTF8 + json.dumps({"cases": [case]}, indent=1).replace("\n", "\r\n").encode()
+    )
+    return tmp_path / name
+
+
+@pytest.mark.parametrize("engine", ["REFERENCE", "NUMBA"])
+@pytest.mark.parametrize("case", SMOKE, ids=lambda case: case.name)
+def test_the_smoke_cases_pass(case, engine, monkeypatch):
+    monkeypatch.setenv("RECAFFE_ENGINE", engine)
+    assert run_case(case).fault is None
+
+
+def test_a_case_is_checked_and_timed(tmp_path):
+    outcome = run_case(*read_cases(written(tmp_path)), bench=True)
+    assert (outcome.fault, outcome.operator, outcome.checked_against) == (
+        None,
+        "ReduceFrontSum",
+        "stored values",
+    )
+    assert outcome.rates == [("gflops", pytest.approx(4 / outcome.report.ms.median / 1e6), "GFLOP/s")]
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "fault"),
+    [
+        ("outputs.y.data.values", [4, 3.01], "off by"),
+        ("outputs.y.shape", [1, 2], r"declares float32 (1, 2)"),
+        ("outputs.y.dtype", "float64", "declares float64"),
+        ("attrs", {"num_reduce_dim": 3}, "x has 2 axes"),
+    ],
+)
+def test_a_wrong_result_fails_its_case(tmp_path, key, value, fault):
+    assert fault in run_case(*read_cases(written(tmp_path, key, value))).fault
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("op", "ReduceFrontSun"),
+        ("preset", "quick"),
+        ("inputs", []),
+        ("outputs", None),
+        ("attr", {}),
+        ("inputs.x.shape", [2, -1]),
+        ("inputs.x.shape", [10**6, 10**6]),
+        ("inputs.x.dtype", "float"),
+        ("inputs.x.data", None),
+        ("inputs.x.data.kind", "ramp"),
+        ("inputs.x.data.values", ["a"]),
+        ("outputs.y.data.values", [1]),
+        ("bench.primary", "yes"),
+        ("bench.metrics.0.value", "__import__('os')"),
+    ],
+)
+def test_a_malformed_case_is_refused_by_name_and_key(tmp_path, key, value):
+    with pytest.raises(FormatError) as caught:
+        read_cases(written(tmp_path, key, value))
+    assert f"case 'sum': key '{key.replace('.0', '[0]')}'" in str(caught.value)
+
+
+def test_the_made_up_inputs_are_as_documented(tmp_path):
+    (case,) = read_cases(
+        written(tmp_path, "inputs.x.data", {"kind": "fillFloat32", "sinStep": 0.5, "cosStep": 2})
+    )
+    np.testing.assert_allclose(
+        case.inputs["x"].make().ravel(), [np.sin(i / 2) + np.cos(2 * i) for i in range(4)], 1e-6
+    )
+    (case,) = read_cases(
+        written(tmp_path, "inputs.x", {"shape": [4], "dist": "normal", "seed": 3, "scale": 2})
+    )
+    np.testing.assert_allclose(case.inputs["x"].make(), 2 * np.random.RandomState(3).standard_normal(4), 1e-6)
+
+
+def test_arithmetic():
+    assert evaluate(" -(2 + 3) * 4 / 8 + 2 ** 3 + 7 // 2 + 1e1") == 18.5
+    for text in (
+        "",
+        "1 +",
+        "x",
+        "1 / 0",
+        "9 ** 9 ** 9",
+        "'a' * 3",
+        "True",
+        "(-1) ** 0.5",
+        "1e999",
+        "(" * 250,
+        "1\0",
+        "1+" * 200 + "1",
+    ):
+        with pytest.raises(ValueError):
+            evaluate(text)
