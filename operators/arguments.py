@@ -46,7 +46,7 @@ class UnknownArgumentWarning(UserWarning):
 
 
 @functools.cache
-def argument_types(kind: type) -> dict[str, Any]:
+def argument_types(kind: Any) -> dict[str, Any]:
     """The declared type of each of an operator class's arguments."""
     hints = typing.get_type_hints(kind)
     return {field.name: hints[field.name] for field in dataclasses.fields(kind)}

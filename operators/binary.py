@@ -39,7 +39,10 @@ class Binary(Operator):
         return math.prod(b) == 1 and (self.broadcast or len(b) <= a_rank)
 
     def spread(self, b: Shape, a_rank: int) -> dict[int, int] | None:
-        """The axes of a along which b varies, and its size on each. None if b does not fit within a's axes."""
+        """The axes of a along which b varies, and its size on each.
+
+        None if b does not fit within a's axes.
+        """
         start = self.first_axis(a_rank, len(b)) if self.broadcast else a_rank - len(b)
         fits = 0 <= start <= a_rank - len(b)
         return {start + axis: size for axis, size in enumerate(b) if size != 1} if fits else None

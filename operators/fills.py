@@ -101,9 +101,14 @@ class GivenTensorFill(Fill):
         return np.empty(0) if self.values is None else self.values
 
 
-for _name, _type in dict(
-    Double=FLOAT64, Int=INT32, Int16=np.dtype("i2"), Int64=INT64, Bool=BOOL, String=np.dtype("O")
-).items():
+for _name, _type in {
+    "Double": FLOAT64,
+    "Int": INT32,
+    "Int16": np.dtype("i2"),
+    "Int64": INT64,
+    "Bool": BOOL,
+    "String": np.dtype("O"),
+}.items():
     _doc = f"Fill with the listed `values`, as {_name.lower()}s."
     operator("like:any? -> y")(
         table_row(f"GivenTensor{_name}Fill", GivenTensorFill, _doc, default_type=_type)
@@ -177,7 +182,7 @@ class XavierFill(RandomFill):
 
     def reference(self, like: Array | None = None, *, rng: Generator) -> Array:
         shape = self.output_shape(like)
-        return (2 * unit_uniform(rng, shape) - 1) * math.sqrt(3 / math.prod(shape[1:]))
+        return np.asarray((2 * unit_uniform(rng, shape) - 1) * math.sqrt(3 / math.prod(shape[1:])))
 
 
 @operator("like:any? -> y")
@@ -191,7 +196,10 @@ class MSRAFill(RandomFill):
 
 @operator("x -> y mask?", gradient="dy mask:bool? -> dx", gradient_name="DropoutGrad")
 class Dropout(Operator):
-    """Zero a share `ratio` of the values and scale up the rest. With `is_test`, y is x and mask is unwritten."""
+    """Zero a share `ratio` of the values and scale up the rest.
+
+    With `is_test`, y is x and mask is unwritten.
+    """
 
     ratio: float = 0.5
     is_test: bool = False

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -73,7 +73,7 @@ class Gradient(Operator):
 
     def reference(self, *inputs: Array) -> tuple[Array, ...]:
         given = self.tensors(inputs)
-        asked = {name: given[name] for name in _parameters(type(self.forward)) if name in given}
+        asked = {name: given[name] for name in _parameters(type(self.forward).backward) if name in given}
         grads = by_name(self.forward.signature.inputs, as_tuple(self.forward.backward(**asked)))
         return tuple(grads[port.name[1:]] for port in self.signature.outputs)
 
@@ -164,5 +164,5 @@ def derive_gradients(forward: type[Operator], ports: str, name: str) -> list[typ
 
 
 @functools.cache
-def _parameters(kind: type[Operator]) -> tuple[str, ...]:
-    return tuple(inspect.signature(kind.backward).parameters)
+def _parameters(function: Callable[..., Any]) -> tuple[str, ...]:
+    return tuple(inspect.signature(function).parameters)

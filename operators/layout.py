@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal, Protocol, Self, TypeVar
+from typing import Any, Literal, Protocol, Self, TypeVar
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -109,17 +109,17 @@ class Window:
         if any(self.before) or any(after):
             x = np.pad(x, [(0, 0), (0, 0), *zip(self.before, after)], constant_values=fill)
         spans = [(k - 1) * d + 1 for k, d in zip(self.kernel, self.dilation)]
-        view = sliding_window_view(x, spans, tuple(range(2, x.ndim)))  # type: ignore[call-overload]
+        view: Any = sliding_window_view(x, spans, tuple(range(2, x.ndim)))
         outputs = [slice(0, out * stride, stride) for out, stride in zip(self.output, self.stride)]
         return np.asarray(view[(..., *outputs, *(slice(None, None, d) for d in self.dilation))])
 
     def scatter(self, patches: Array) -> Array:
         """The adjoint of `patches`: add each value to the position that it came from."""
         extent = [max(r, b + n) for r, b, n in zip(self.reach, self.before, self.size)]
-        padded = np.zeros((*patches.shape[:2], *extent), patches.dtype)
+        padded: Any = np.zeros((*patches.shape[:2], *extent), patches.dtype)
         for target, source in self._pieces():
             padded[(..., *target)] += patches[(slice(None), slice(None), *source)]
-        return padded[(..., *(slice(b, b + n) for b, n in zip(self.before, self.size)))]
+        return np.asarray(padded[(..., *(slice(b, b + n) for b, n in zip(self.before, self.size)))])
 
     def _pieces(self) -> Iterator[tuple[list[slice], list[slice | int]]]:
         """Parts of the patches that do not overlap in the input: by tap, or by window if those are fewer."""

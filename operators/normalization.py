@@ -61,7 +61,8 @@ class ChannelOperator(Ordered):
 
     def affine(self, x: Array, scale: Array, bias: Array) -> Array:
         """x is channels-first; the result is in this operator's order."""
-        return self.from_nchw(x * along_channels(scale, x.ndim) + along_channels(bias, x.ndim))
+        y: Array = x * along_channels(scale, x.ndim) + along_channels(bias, x.ndim)
+        return self.from_nchw(y)
 
     def affine_rule(self, g: Emitter, x: Handle, scale: Handle, bias: Handle, order: str) -> Handle:
         axis = 1 if order == "NCHW" else -1
@@ -144,7 +145,10 @@ class GroupedNorm(ChannelOperator):
 
 @operator("x scale bias -> y mean? rstd?", gradient="x scale bias dy mean? rstd? -> dx dscale dbias")
 class InstanceNorm(GroupedNorm):
-    """Normalize each channel of each sample, then scale and shift it. rstd is 1 / sqrt(variance + epsilon)."""
+    """Normalize each channel of each sample, then scale and shift it.
+
+    rstd is 1 / sqrt(variance + epsilon).
+    """
 
     def groups(self, channels: int) -> int:
         return channels
@@ -226,7 +230,10 @@ class LayerNorm(Operator):
     gradient="x scale dy batch_mean batch_rstd -> dx dscale dbias",
 )
 class SpatialBN(ChannelOperator):
-    """Batch normalization. With `is_test` it uses mean and var; otherwise it measures the batch and updates them."""
+    """Batch normalization.
+
+    With `is_test` it uses mean and var; otherwise it measures the batch and updates them.
+    """
 
     is_test: bool = False
     epsilon: float = 1e-5

@@ -210,7 +210,9 @@ class MaxPoolWithIndex(Pool):
 
 @operator("x index:int like:any? -> y", gradient="dy index:int like:any? -> dx")
 class MaxUnpool(Windowed, Linear):
-    """Put values back where MaxPoolWithIndex found them, adding any that meet, among zeros shaped as `like`."""
+    """Put values back where MaxPoolWithIndex found them, adding any that meet, among zeros shaped as
+    `like`.
+    """
 
     def infer(self, x: Spec, index: Spec, like: Spec | None = None) -> Spec:
         require_shape("index", index, x.shape)

@@ -48,7 +48,7 @@ class Resampling(Ordered, Linear):
             dy = np.moveaxis(dy, 2, -1)
             dx = np.zeros((*dy.shape[:-1], n + 1), FLOAT64)  # padding's source, -1, lands in the extra place
             for source, weight in terms:
-                np.add.at(dx, (..., source), dy if weight is None else dy * weight)
+                np.add.at(dx.T, source, (dy if weight is None else dy * weight).T)
             dy = dx[..., :n]
         return self.from_nchw(dy)
 

@@ -27,7 +27,9 @@ class Candidates(NamedTuple):
 
 
 class RoIOperator(Ordered):
-    """`rois` has a box in each row, after its image's index unless that comes from `batch_indices` or is 0."""
+    """`rois` has a box in each row, after its image's index unless that comes from `batch_indices` or
+    is 0.
+    """
 
     box_columns: ClassVar[int] = 4
 
@@ -79,7 +81,9 @@ class RoIOperator(Ordered):
     def pool(
         self, source: Array, x: Array, rois: Array, indices: Array | None, empty: float
     ) -> tuple[Array, Array]:
-        """Each bin's sum over `source`, for the candidate that wins on x, and that candidate's first pixel."""
+        """Each bin's sum over `source`, for the candidate that wins on x, and that candidate's first
+        pixel.
+        """
         planes = _planes(self.to_nchw(source))
         shape = (len(rois), planes.shape[1], self.pooled_h, self.pooled_w)
         y, first = np.full(shape, empty, FLOAT64), np.full(shape, -1, INT32)
@@ -115,15 +119,9 @@ class RoIOperator(Ordered):
             box = row[-self.box_columns :]
             box = box if self.box_order == "xyxy" else box[[1, 0, 3, 2, *range(4, len(box))]]
             image = indices.flat[roi] if indices is not None else row[0] if len(row) > len(box) else 0
-            fault = (
-                self.box_fault(box)
-                if 0 <= image < batch
-                else f"its batch index {image:g} is not below {batch}"
-            )
-            if fault:
-                raise OperatorError(
-                    f"RoI {roi}, {row.tolist()}, is invalid: {'its batch index is negative' if image < 0 else fault}"
-                )
+            outside = f"its batch index {image:g} is outside a batch of {batch}"
+            if fault := self.box_fault(box) if 0 <= image < batch else outside:
+                raise OperatorError(f"RoI {roi}, {row.tolist()}, is invalid: {fault}")
             yield int(image), box
 
 
@@ -329,7 +327,7 @@ class RoIPool(RoIOperator):
     def _axis(self, start: float, end: float, bins: int, size: int) -> list[Array]:
         # An edge that should be whole can round either way. Caffe2 works it out in float32 and Chainer,
         # which rounds halves to even, in float64.
-        real = np.float32 if self.rounding == "half_away" else np.float64
+        real: Any = np.float32 if self.rounding == "half_away" else np.float64
         edges = np.arange(bins + 1, dtype=real) * (real(max(end - start + self.inclusive, 1)) / real(bins))
         firsts, stops = (
             (e.astype(FLOAT64) + start).clip(0, size) for e in (np.floor(edges[:-1]), np.ceil(edges[1:]))

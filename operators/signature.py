@@ -1,7 +1,7 @@
 """An operator's inputs and outputs, written as "x scale bias -> y mean? rstd?".
 
-A name ending in `?` is optional, and one ending in `*` repeats; it may be both. Inputs share one element type unless
-they name a kind of their own: `lengths:int?`, `rois:float`, `mask:bool`, `like:any`.
+A name ending in `?` is optional, and one ending in `*` repeats; it may be both. Inputs share one
+element type unless they name a kind of their own: `lengths:int?`, `rois:float`, `mask:bool`, `like:any`.
 """
 
 import functools

@@ -54,7 +54,7 @@ def _row(
 
 
 def _sigmoid(x: Array) -> Array:
-    return 1 / (1 + np.exp(-x))
+    return np.asarray(1 / (1 + np.exp(-x)))
 
 
 Relu = _row("Relu", "max(x, 0).", lambda x: np.maximum(x, 0), "y dy", lambda y: y > 0, np.zeros_like)

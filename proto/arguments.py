@@ -41,7 +41,7 @@ def make_argument(name: str, value: Any) -> Argument:
 def argument_value(argument: Argument) -> Any:
     """What an Argument holds: a scalar, a message, a list, or for `floats` a float32 array."""
     for field in ("f", "i", "s", "n", "t"):
-        if argument.HasField(field):  # type: ignore[arg-type]
+        if argument.HasField(field):
             return getattr(argument, field)
     if argument.floats:
         return _decode_floats(argument)

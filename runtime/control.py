@@ -20,7 +20,9 @@ class ControlFlow(Operator):
         raise NeedsData
 
     def execute(self, condition: Callable[[], bool], run: Callable[[str], None]) -> None:
-        """`condition` reads the first input's blob as it is now; `run` runs a body, if there is one of that name."""
+        """`condition` reads the first input's blob as it is now; `run` runs a body, if there is one of
+        that name.
+        """
         raise NotImplementedError
 
 

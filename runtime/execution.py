@@ -23,12 +23,13 @@ def run_step(step: ExecutionStep, blobs: Blobs, run_net: Callable[[str], None]) 
 
     endless = step.should_stop_blob and not step.only_once and not step.HasField("num_iter")
     for _ in itertools.count() if endless else range(step.num_iter if step.HasField("num_iter") else 1):
-        for part in (*step.network, *step.substep):
+        parts: list[str | ExecutionStep] = [*step.network, *step.substep]
+        for part in parts:
             if isinstance(part, str):
                 run_net(part)
             else:
                 run_step(part, blobs, run_net)
             if should_stop():
                 return
-        if not step.network and not step.substep:
+        if not parts:
             return

@@ -184,7 +184,10 @@ class Graph:
         return fired
 
     def constant(self, value: Value, depth: int = _FOLDING_DEPTH) -> Constant | None:
-        """What a value is if it follows from weights by cheap steps. Its producer is then no longer needed."""
+        """What a value is if it follows from weights by cheap steps.
+
+        Its producer is then no longer needed.
+        """
         node = value.producer
         if (
             value.constant is None
@@ -233,7 +236,9 @@ class Graph:
         return nodes[::-1]
 
     def upstream(self, values: Iterable[Value]) -> set[Value]:
-        """`values`, and all that reach one as the first input of every operator on the way: data, not weights."""
+        """`values`, and all that reach one as the first input of every operator on the way: data, not
+        weights.
+        """
         flowing = set(values)
         for node in reversed(self.nodes):
             if node.inputs and not flowing.isdisjoint(node.outputs):

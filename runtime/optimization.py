@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from recaffe.operators import Spec
+from recaffe.operators import Array, Spec
 from recaffe.proto import DeviceOption, NetDef, NetSource, OperatorDef, RecaffeError, load_net
 from recaffe.proto.errors import suggestion
 from recaffe.runtime.blob import Tensor
@@ -145,7 +145,7 @@ def _editable(net: NetDef, keep: Collection[str]) -> Graph:
 def _weights(init: NetDef) -> dict[str, Tensor]:
     """What an init net is sure to give: not what it draws at random, reads or loads."""
     graph = Parser(editing=True).parse(init)
-    values = {}
+    values: dict[Value, Array] = {}
     for node in graph.nodes:
         if node.is_pure and not node.bodies and all(value in values for value in node.inputs):
             with node.origin.blamed():

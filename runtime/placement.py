@@ -25,12 +25,8 @@ def inherited(outer: DeviceOption, inner: DeviceOption) -> DeviceOption:
 
 
 def device_name(device_type: int) -> str:
-    known = device_type in caffe2_pb2.DeviceTypeProto.values()
-    return (
-        caffe2_pb2.DeviceTypeProto.Name(device_type).removeprefix("PROTO_")
-        if known
-        else f"type {device_type}"
-    )  # type: ignore[arg-type]
+    names = {int(number): name.removeprefix("PROTO_") for name, number in caffe2_pb2.DeviceTypeProto.items()}
+    return names.get(device_type, f"type {device_type}")
 
 
 def check_device(option: DeviceOption, override: str | None = None) -> None:

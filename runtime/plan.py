@@ -82,7 +82,9 @@ class Arena:
 
 
 def assign_offsets(lifetimes: dict[Block, tuple[int, int]]) -> tuple[dict[Block, int], int]:
-    """Give each block the lowest place that is free from its first step to its last, and say how much is used."""
+    """Give each block the lowest place that is free from its first step to its last, and say how much
+    is used.
+    """
     offsets: dict[Block, int] = {}
     live: list[tuple[int, int, int]] = []  # start, end and last step, by start
     size = 0

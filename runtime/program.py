@@ -176,11 +176,11 @@ class Program:
             arrays = [known[value].array for value in node.inputs]
             known.update(zip(node.outputs, (Tensor(owned(y, arrays)) for y in run_reference(node, arrays))))
         if observe:
-            seen = [[Value(v.name, spec=known[v].spec) for v in side] for side in (node.inputs, node.outputs)]
-            observe(
-                Step(Group(Node(node.op, *seen, node.origin, node.bodies)), [], []),
-                time.perf_counter() - began,
+            reads, writes = (
+                [Value(v.name, spec=known[v].spec) for v in side] for side in (node.inputs, node.outputs)
             )
+            seen = Node(node.op, reads, writes, node.origin, node.bodies)
+            observe(Step(Group(seen), [], []), time.perf_counter() - began)
 
     def _run_body(self, node: Node, name: str, blobs: dict[str, Tensor]) -> None:
         body = node.bodies.get(name)

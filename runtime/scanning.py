@@ -1,6 +1,6 @@
 """A test harness for graph passes: draw programs, and compare them before and after. It needs hypothesis."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -78,8 +78,8 @@ def scan_pass(
         max_examples=examples, derandomize=True, deadline=None, database=None, report_multiple_bugs=False,
         suppress_health_check=list(hypothesis.HealthCheck),
     )  # fmt: skip
-    test: Callable[[], None] = settings(hypothesis.given(programs)(check))
-    test()
+    for_each: Any = hypothesis.given(programs)
+    settings(for_each(check))()
     idle = [name for name, count in fired.items() if not count]
     assert not idle, f"{', '.join(idle)} never fired"
 

@@ -86,12 +86,10 @@ class Workspace:
 
     def feed_blob(self, name: str, value: Any, device_option: DeviceOption | bytes | None = None) -> None:
         """Store a copy of an array, a string or a TensorProto."""
+        if isinstance(device_option, bytes):
+            device_option = parse(DeviceOption, device_option, "the device option")
         if device_option is not None:
-            is_bytes = isinstance(device_option, bytes)
-            option: Any = (
-                parse(DeviceOption, device_option, "the device option") if is_bytes else device_option
-            )  # type: ignore[arg-type]
-            check_device(option, self.device)
+            check_device(device_option, self.device)
         array = feedable(name, value)
         self.create_blob(name).feed(array)
 

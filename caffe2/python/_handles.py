@@ -99,7 +99,7 @@ class Workspace:
     current = _Current()
 
     def __init__(self, parent: "Workspace | None" = None) -> None:
-        self.inner: runtime.Workspace = runtime.Workspace(parent and parent.inner, engines=ENGINES)
+        self.inner: runtime.Workspace = runtime.Workspace(parent.inner if parent else None, engines=ENGINES)
         self.root_folder = "."
 
     @property

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from recaffe.operators import OPERATORS, Operator
 from recaffe.operators.arguments import argument_types, describe_type
@@ -23,10 +23,8 @@ class OpSchema:
     def __init__(self, kind: type[Operator]) -> None:
         signature = Signature.parse(kind.ports)
         self.doc = inspect.getdoc(kind)
-        self.args = [
-            Argument(name, describe_type(hint))
-            for name, hint in argument_types(kind.arguments_from()).items()
-        ]
+        declared: Any = kind.arguments_from()
+        self.args = [Argument(name, describe_type(hint)) for name, hint in argument_types(declared).items()]
         self.input_desc, self.min_input, self.max_input = _describe(signature.inputs)
         self.output_desc, self.min_output, self.max_output = _describe(signature.outputs)
 

@@ -71,9 +71,8 @@ class DeviceChecker:
             for name in names:
                 got, want = (np.asarray(each.fetch_blob(name)) for each in (actual, expected))
                 if not self._close(got, want):
-                    print(
-                        f"blob {name!r} differs on device type {device.device_type}:\n{got}\nthe reference gives:\n{want}"
-                    )
+                    print(f"blob {name!r} on device type {device.device_type} is\n{got}")
+                    print(f"but the reference gives\n{want}")
                     agree = False
         return agree
 

@@ -109,7 +109,9 @@ class NetGradientChecker:
 def _backward(
     operators: Sequence[OperatorDef], outputs: Sequence[str], suffix: str
 ) -> tuple[list[OperatorDef], dict[str, str]]:
-    """The operators with their backward pass, whose seeds are `<output><suffix>`, and the gradients' names."""
+    """The operators with their backward pass, whose seeds are `<output><suffix>`, and the gradients'
+    names.
+    """
     net = core.Net(NetDef(name="differentiated", op=operators))
     grads = net.AddGradientOperators({y: y + suffix for y in outputs})
     return list(net.Proto().op), {str(name): str(grad) for name, grad in grads.items()}

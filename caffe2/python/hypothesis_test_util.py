@@ -159,7 +159,10 @@ def runOpBenchmark(
 
 
 class HypothesisTestCase(test_util.TestCase):
-    """Checks of one operator. `input_device_options` is accepted for old tests; inputs are moved as needed."""
+    """Checks of one operator.
+
+    `input_device_options` is accepted for old tests; inputs are moved as needed.
+    """
 
     def assertDeviceChecks(
         self,
@@ -189,7 +192,10 @@ class HypothesisTestCase(test_util.TestCase):
         input_device_options: Any = None,
         ensure_outputs_are_inferred: bool = False,
     ) -> None:
-        """The gradient matches finite differences. Despite its name, `outputs_to_check` is an input's index."""
+        """The gradient matches finite differences.
+
+        Despite its name, `outputs_to_check` is an input's index.
+        """
         checker = gradient_checker.GradientChecker(stepsize, threshold, device_option)
         right, grad, estimate = checker.CheckSimple(
             op, inputs, outputs_to_check, outputs_with_grads, grad_ops

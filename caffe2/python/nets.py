@@ -84,7 +84,10 @@ class Net:
             self._defined.update(op.output)
 
     def Const(self, array: Any, blob_out: Any = None, dtype: Any = None) -> Any:
-        """Add an operator that fills a blob with these values. Python floats become float32, and ints int32."""
+        """Add an operator that fills a blob with these values.
+
+        Python floats become float32, and ints int32.
+        """
         values = np.asarray(array, dtype)
         if dtype is None and (
             values.dtype.kind == "f" or (values.dtype.kind == "i" and not hasattr(array, "dtype"))

@@ -10,7 +10,10 @@ from recaffe.proto.errors import suggestion
 
 
 class BlobReference:
-    """A blob's full name, which scopes no longer change. Its methods add operators to the net it came from."""
+    """A blob's full name, which scopes no longer change.
+
+    Its methods add operators to the net it came from.
+    """
 
     def __init__(self, name: Any, net: Any = None) -> None:
         self._name: str = name.decode() if isinstance(name, bytes) else str(name)

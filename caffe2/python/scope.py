@@ -47,7 +47,10 @@ def NameScope(prefix: str, reset: bool = False) -> Iterator[None]:
 
 @contextmanager
 def DeviceScope(scope: DeviceOption | None, node_name: str | None = None) -> Iterator[None]:
-    """Give new operators and fed blobs this device. The node name and extra_info of outer scopes carry over."""
+    """Give new operators and fed blobs this device.
+
+    The node name and extra_info of outer scopes carry over.
+    """
     assert isinstance(scope, DeviceOption) or (scope is None and node_name), (
         "needs a DeviceOption or a node name"
     )

@@ -9,8 +9,7 @@ import numpy as np
 from google.protobuf.message import Message
 
 from caffe2.proto import caffe2_pb2
-from caffe2.python import _import_c_extension as C
-from caffe2.python import scope
+from caffe2.python import _import_c_extension, scope
 from caffe2.python._handles import as_message
 from caffe2.python.references import BlobReference
 from recaffe.operators import Spec
@@ -21,6 +20,7 @@ from recaffe.runtime.inference import infer_shapes
 
 BlobName = str | bytes | BlobReference
 
+C = _import_c_extension
 Workspace = C.Workspace
 Blobs = C.blobs
 BenchmarkNet = C.benchmark_net

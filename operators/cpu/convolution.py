@@ -80,7 +80,9 @@ def spread(site: Site, source: Source, window: Window, w: Buffer, groups: int, o
 
 
 def _phase_taps(phase: int, kernel: int, stride: int, dilation: int, pad: int) -> tuple[slice, int, int]:
-    """Along one axis: the taps that reach this phase of the output, and the dilation and padding they act with."""
+    """Along one axis: the taps that reach this phase of the output, and the dilation and padding they
+    act with.
+    """
     reaching = [tap for tap in range(kernel) if (phase + pad - tap * dilation) % stride == 0]
     if not reaching:
         return slice(0), 1, 0
@@ -116,7 +118,10 @@ def _stage(site: Site, source: Source, first: np.ndarray, last: np.ndarray) -> t
 
 
 def _direct(site: Site, source: Source, window: Window, filters: Buffer, out: Epilogue) -> None:
-    """One matrix product, with a row for each output pixel. `filters` is (groups, *kernel, channels, outputs)."""
+    """One matrix product, with a row for each output pixel.
+
+    `filters` is (groups, *kernel, channels, outputs).
+    """
     source, weights = _padded(source, window), Weights.pack(site, filters)
     view, channels = source.direct(), source.channels
     corners, taps = _windows(view or Buffer.new((source.x.shape[0], *source.size, channels)), window)
@@ -149,7 +154,8 @@ def _has_few_outputs(window: Window, outputs: int) -> bool:
 @Routine
 def _add_shifted(
     count: int, outputs: int, sums: Floats, starts: Ints, pitch: int, taps: int, step: int,
-    bias: Floats, has_bias: bool, y: Floats, y_rows: Ints, extra: Floats, extra_rows: Ints, has_extra: bool, floor: float,
+    bias: Floats, has_bias: bool, y: Floats, y_rows: Ints, extra: Floats,
+    extra_rows: Ints, has_extra: bool, floor: float,
 ) -> None:  # fmt: skip
     start = load(bias, 0, outputs) if has_bias else splat(0.0)
     for pixel in range(count):

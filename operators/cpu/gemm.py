@@ -128,12 +128,13 @@ def _multiply(
                 for tile in range(tiles):
                     row = tile * height + min(tile, taller)
                     _tile(
-                        height + (tile < taller), vectors, source, advance(x_rows, row), advance(runs, 2 * first),
+                        height + (tile < taller), vectors, source,
+                        advance(x_rows, row), advance(runs, 2 * first),
                         run - first, panel, advance(following, tile * depth * step), step, start, target,
                         advance(y_rows, row), carry, advance(carry_rows, row), has_carry, least,
                         width - (vectors - 1) * LANES,
                     )  # fmt: skip
-                panel, start, carry, carry_rows, has_carry = following, zeros, target, y_rows, 1
+                panel, start, carry, carry_rows, has_carry = following, zeros, target, y_rows, True
                 if run == run_count:
                     break
 
@@ -149,7 +150,10 @@ class Weights:
 
     @classmethod
     def pack(cls, site: Site, w: Buffer, column_axes: int = 1) -> "Weights":
-        """From a view of shape (groups, *depth, *columns). Steady weights are packed once, others on each run."""
+        """From a view of shape (groups, *depth, *columns).
+
+        Steady weights are packed once, others on each run.
+        """
         shape = (*w.shape[:-column_axes], math.prod(w.shape[-column_axes:]))
         groups, depth, columns = shape[0], math.prod(shape[1:-1]), shape[-1]
         if site.plan.is_steady(w):

@@ -128,7 +128,9 @@ def _normalize_rows(
 
 @Routine
 def _pixel_moments(count: int, channels: int, x: Floats, rows: Ints, out: Floats) -> None:
-    """For each channel of some pixels: a centre, and the sums of the distances from it and of their squares."""
+    """For each channel of some pixels: a centre, and the sums of the distances from it and of their
+    squares.
+    """
     for c in range(0, channels, WIDE):
         left, sums = channels - c, splat_wide(0.0)
         for pixel in range(count):
@@ -264,7 +266,7 @@ def _norm_backward(
                 grad = load_wide(dy, i, at + size - i)
                 sums, products = sums + grad, products + grad * (load_wide(x, i, at + size - i) - centre)
             plain, weighted = plain + total(sums), weighted + total(products)
-        weighted = (weighted - (mean - centre) * plain) * rstd
+        weighted = (weighted - (mean - np.float64(centre)) * plain) * rstd
         dscales[plane], dbiases[plane], gain = weighted, plain, rstd * scale[plane % channels]
         slope = -weighted * rstd / size
         average = plain / size + slope * (mean - centre)
@@ -302,7 +304,9 @@ def _local_response(
     count: int, channels: int, x: Floats, rows: Ints, size: int, alpha: float, beta: float, bias: float,
     squares: Floats, pitch: int, y: Floats, y_rows: Ints,
 ) -> None:  # fmt: skip
-    """Several pixels are squared before any is summed, as a load just after overlapping stores would stall."""
+    """Several pixels are squared before any is summed, as a load just after overlapping stores would
+    stall.
+    """
     for i in range(0, 8 * pitch, LANES):
         store(squares, i, splat(0.0))
     for first in range(0, count, 8):

@@ -1,4 +1,7 @@
-"""Reductions. Short runs are combined in float32 and the totals kept in float64, so long sums stay accurate."""
+"""Reductions.
+
+Short runs are combined in float32 and the totals kept in float64, so long sums stay accurate.
+"""
 
 import functools
 import math
@@ -63,7 +66,8 @@ RULES = {
 
 @functools.cache
 def _compiled(kind: str) -> tuple[Any, ...]:
-    start, enter, merge, leave = RULES[kind].start, *map(inline, RULES[kind][1:])
+    rule = RULES[kind]
+    start, enter, merge, leave = rule.start, inline(rule.enter), inline(rule.merge), inline(rule.leave)
 
     @inline
     def of_four(x: Floats, at: int, step: int, count: int) -> Vector:
@@ -149,7 +153,7 @@ def _reduce_middle(site: Site, kind: str, x: Buffer, y: Buffer) -> None:
                 height, length, Pointer(x, row * x.strides[0]), x.strides[0], count, Pointer(y, row), spare
             ),
         )
-    elif inner >= 256 * tasks or outer >= tasks and (inner >= LANES or length < 256):
+    elif inner >= 256 * tasks or (outer >= tasks and (inner >= LANES or length < 256)):
         strips = max(-(-inner // _STRIP), -(-tasks // outer))
         index, _, column, width = crossed(cut(outer, outer), cut(inner, strips, LANES))
         totals = scratch(site, round_up(int(width.max()), LANES), dtype=FLOAT64)

@@ -68,7 +68,7 @@ def _axis_taps(
     size: int,
 ) -> bool:
     """List the taps of each bin along one axis. True if they do not fit."""
-    (span, count), stop = grid(extent, bins, ratio), np.int64(starts[0])
+    (span, count), stop = grid(extent, bins, ratio), starts[0]
     for index in range(bins):
         first = stop
         origin, step, samples = sample_run(start + index * span, span, count, -1.0, size)
@@ -151,7 +151,9 @@ def _pool_plane(
 def _survey(
     records: Int32s, pitch: int, first: int, stop: int, down: int, across: int, channels: int
 ) -> tuple[int, ...]:
-    """The rectangle that some boxes read, and whether rearranging it would be quicker than going plane by plane."""
+    """The rectangle that some boxes read, and whether rearranging it would be quicker than going plane
+    by plane.
+    """
     top = left = 1 << 40
     bottom = right = by_planes = by_pixels = 0
     for roi in range(first, stop):
@@ -171,7 +173,8 @@ def _survey(
 
 @Routine
 def _align_planes(
-    count: int, records: Int32s, weights: Floats, pitch: int, down: int, across: int, x: Floats, channels: int,
+    count: int, records: Int32s, weights: Floats, pitch: int, down: int,
+    across: int, x: Floats, channels: int,
     height: int, width: int, own_channels: int, y: Floats, staged: Floats, spare: Floats,
 ) -> None:  # fmt: skip
     """For `own_channels` of the channels of an NCHW image."""
@@ -216,7 +219,8 @@ def _align_planes(
 
 @Routine
 def _align_pixels(
-    count: int, records: Int32s, weights: Floats, pitch: int, down: int, across: int, x: Floats, image_pitch: int,
+    count: int, records: Int32s, weights: Floats, pitch: int, down: int,
+    across: int, x: Floats, image_pitch: int,
     row_pitch: int, pixel_pitch: int, channels: int, y: Floats,
 ) -> None:  # fmt: skip
     for roi in range(count):
@@ -299,10 +303,14 @@ def roi_align(op: RoIAlign, site: Site) -> Sequence[Buffer] | None:
 
 @Routine
 def _spread(
-    count: int, records: Int32s, weights: Floats, pitch: int, down: int, across: int, dy: Floats, channels: int,
+    count: int, records: Int32s, weights: Floats, pitch: int, down: int,
+    across: int, dy: Floats, channels: int,
     image: int, top: int, rows: int, width: int, own_channels: int, band: Floats, step: int,
 ) -> None:  # fmt: skip
-    """The gradient of a band of rows of one image, channels last. Boxes come in order, so the sums repeat exactly."""
+    """The gradient of a band of rows of one image, channels last.
+
+    Boxes come in order, so the sums repeat exactly.
+    """
     for i in range(0, rows * width * step, LANES):
         store(band, i, splat(0.0))
     for roi in range(count):

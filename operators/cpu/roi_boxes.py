@@ -34,7 +34,10 @@ def box_arguments(
 
 @inline
 def scaled_box(box: Floats, swap: int, scale: float, spare: Floats) -> tuple[Any, ...]:
-    """x1, y1, x2 and y2. They pass through memory, so that they are rounded as in the reference and not fused."""
+    """x1, y1, x2 and y2.
+
+    They pass through memory, so that they are rounded as in the reference and not fused.
+    """
     store(spare, 0, load(box, 0, 4) * scale, 4)
     return spare[swap], spare[1 - swap], spare[2 + swap], spare[3 - swap]
 
@@ -51,7 +54,7 @@ def aligned_box(box: Floats, swap: int, scale: float, aligned: bool, spare: Floa
 
 
 @inline
-def grid(extent: float, bins: int, ratio: int) -> tuple[Any, Any]:
+def grid(extent: Any, bins: int, ratio: int) -> tuple[Any, Any]:
     """A bin's size, and its number of samples."""
     count = np.float64(ratio) if ratio else np.float64(np.ceil(extent / np.float32(bins)))
     return np.float64(extent) / bins, count
@@ -59,7 +62,9 @@ def grid(extent: float, bins: int, ratio: int) -> tuple[Any, Any]:
 
 @inline
 def sample_run(start: float, span: float, count: float, low: float, high: float) -> tuple[float, float, int]:
-    """The first position, the step and the length of a run of a bin's samples that has all those in [low, high]."""
+    """The first position, the step and the length of a run of a bin's samples that has all those in
+    [low, high].
+    """
     step, skipped, most = span / max(count, 1.0), 0.0, count
     if step > 0:
         skipped = max(0.0, np.floor((low - start) / step - 0.5))

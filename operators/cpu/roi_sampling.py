@@ -47,7 +47,7 @@ def _weighted(x: Floats, at: int, count: int, weight: float) -> Vector:
 
 
 # How a bin's value so far takes in the four weighted corners of one more sample.
-_MERGES = {
+_MERGES: dict[str, Callable[..., Vector]] = {
     "avg": lambda value, a, b, c, d: value + (a + b + c + d),
     "max": lambda value, a, b, c, d: maximum(value, a + b + c + d),
     "max_corner": lambda value, a, b, c, d: maximum(maximum(value, maximum(a, b)), maximum(c, d)),

@@ -169,7 +169,10 @@ class Pool:
             worker.start()
 
     def run(self, launches: int, count: int, blocks: int, scratch: int, pitch: int, threads: int) -> int:
-        """Run launches on `threads` threads, each with `pitch` bytes of scratch. Gives the number completed."""
+        """Run launches on `threads` threads, each with `pitch` bytes of scratch.
+
+        Gives the number completed.
+        """
         if threads != self.threads or threads == 1 or not self._in_use.acquire(False):
             return int(self._run(_Frame(launches, count, blocks, scratch, pitch, 0, 1), self._shared, 0))
         try:

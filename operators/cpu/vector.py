@@ -228,7 +228,7 @@ def _arithmetic(function: Any, name: str) -> None:
         extending.lower_builtin(function, *kinds)(lower)
 
 
-for _name, _opcode in dict(add="fadd", sub="fsub", mul="fmul", truediv="fdiv").items():
+for _name, _opcode in {"add": "fadd", "sub": "fsub", "mul": "fmul", "truediv": "fdiv"}.items():
     _arithmetic(getattr(operator, _name), _opcode)
     _arithmetic(getattr(operator, f"i{_name}"), _opcode)
 

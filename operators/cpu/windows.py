@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -30,7 +30,7 @@ from recaffe.operators.layout import Window
 from recaffe.operators.pooling import AveragePool, Pool
 
 _BLOCK = 4  # output pixels at a time, whose independent sums keep the processor busy
-STEPS = {
+STEPS: dict[str, Callable[..., Vector]] = {
     "depthwise": lambda total, value, weight: total + value * weight,
     "max": lambda total, value, weight: maximum(total, value),
     "mean": lambda total, value, weight: total + value,
@@ -47,7 +47,8 @@ def sliding(kind: str) -> Routine:
     step, averages = inline(STEPS[kind]), kind == "mean"
 
     def slide(
-        rows: int, width: int, channels: int, x: Floats, ys: Ints, height_taps: int, xs: Ints, width_taps: int,
+        rows: int, width: int, channels: int, x: Floats, ys: Ints,
+        height_taps: int, xs: Ints, width_taps: int,
         neutral: Floats, w: Floats, start: Floats, floor: float, y: Floats, y_rows: Ints, pitch: int,
     ) -> None:  # fmt: skip
         """For a mean, w holds each output pixel's factor; for a convolution, each tap's weights."""

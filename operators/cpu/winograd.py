@@ -152,7 +152,8 @@ def transform_output(tile: int, kernel: int) -> Routine:
         return b.icmp_unsigned("!=", b.zext(b.bitcast(flags, type(I32)(LANES)), I32), I32(0))
 
     def outputs(
-        first: int, count: int, across: int, channels: int, sums: Floats, pitch: int, plane: int, bias: Floats,
+        first: int, count: int, across: int, channels: int, sums: Floats,
+        pitch: int, plane: int, bias: Floats,
         floor: float, y: Floats, ys: Ints, xs: Ints, spare: Floats,
         extra: Floats, extra_ys: Ints, extra_xs: Ints, zeros: Floats, has_extra: bool,
     ) -> bool:  # fmt: skip
@@ -160,7 +161,8 @@ def transform_output(tile: int, kernel: int) -> Routine:
             row, column = divmod(first + index, across)
             i, j = row * tile, column * tile
             if one_tile(
-                advance(sums, index * pitch), plane, channels, bias, floor, y, advance(ys, i), advance(xs, j), spare,
+                advance(sums, index * pitch), plane, channels, bias,
+                floor, y, advance(ys, i), advance(xs, j), spare,
                 extra, advance(extra_ys, i), advance(extra_xs, j), zeros, has_extra,
             ):  # fmt: skip
                 return True  # the transforms would spread a NaN or infinity over the whole tile

@@ -144,10 +144,8 @@ def _operator(entry: _Entry, spelling: str, inputs: list[str], outputs: list[str
     loose = {name.lower(): kind for name, kind in reversed(names.items())}
     kind = names.get(spelling) or loose.get(spelling.replace("_", "").replace("-", "").lower())
     if kind is None:
-        entry.fail(
-            "op",
-            f"(by default the file's name) is {spelling!r}, which is no operator{suggestion(spelling, names)}",
-        )
+        hint = suggestion(spelling, names)
+        entry.fail("op", f"(by default the file's name) is {spelling!r}, which is no operator{hint}")
     caffe2_names = not {"pooled_h", "pooled_w", "aligned"}.isdisjoint(attributes.data)
     if kind == "RoIAlign" and (
         not _ONNX_ROI.isdisjoint(attributes.data) or (len(inputs) == 3 and not caffe2_names)

@@ -139,7 +139,9 @@ def _under_the_root(node: Node, factor: Value) -> Value | None:
 
 
 def recognize_standardizing(graph: Graph, node: Node) -> bool:
-    """Replace (x - mean) / sqrt(variance + epsilon) by a LayerNorm, or by an InstanceNorm if channels are last."""
+    """Replace (x - mean) / sqrt(variance + epsilon) by a LayerNorm, or by an InstanceNorm if channels
+    are last.
+    """
     if node.op.type_name not in ("Mul", "Div") or not isinstance(node.op, Binary) or not node.runs_with(node):
         return False
     for centred, factor in _either_way(_Made(node.op, node.inputs)):
@@ -170,7 +172,10 @@ def _is_plain(norm: Node) -> bool:
 
 
 def _groups(norm: Node, view: Node | None) -> int | None:
-    """G, if the norm is over the last axis of Reshape(x, [0, G, -1]), which `view` undoes. G is 0 for each channel."""
+    """G, if the norm is over the last axis of Reshape(x, [0, G, -1]), which `view` undoes.
+
+    G is 0 for each channel.
+    """
     there = norm.inputs[0].producer
     if not (view and there and isinstance(there.op, Reshape) and isinstance(view.op, Reshape)):
         return None
@@ -215,9 +220,15 @@ def absorb_norm_affine(graph: Graph, node: Node) -> bool:
             )
             source = view.inputs[0] if view else unit
             norm = source.producer
-            if add and mul and norm and _is_plain(norm) and unit.sole_reader and source.sole_reader:
-                if _fuse(graph, node, norm, view, [(mul.op, scale), (add.op, bias)]):
-                    return True
+            plain = norm and _is_plain(norm) and unit.sole_reader and source.sole_reader
+            if (
+                add
+                and mul
+                and norm
+                and plain
+                and _fuse(graph, node, norm, view, [(mul.op, scale), (add.op, bias)])
+            ):
+                return True
     return False
 
 
