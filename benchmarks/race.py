@@ -66,9 +66,8 @@ def main():
             {"caffe2": options.caffe2} if options.caffe2 else {}
         )
         nets = {name: build(options.batch) for name, build in models.NETS.items() if group == "nets"}
-        print(
-            f"\n| {group}, ms | {' | '.join(pythons)} | best peer / recaffe |\n|---|{'--:|' * (len(pythons) + 1)}"
-        )
+        print(f"\n| {group}, ms | {' | '.join(pythons)} | best peer / recaffe |")
+        print("|---|" + "--:|" * (len(pythons) + 1))
         ratios = []
         for name, job in (nets or models.operators()[group == "gradients"]).items():
             ours, *others = times = race(job, pythons, options).values()

@@ -28,6 +28,7 @@ from recaffe.operators.cpu.vector import (
     WIDE,
     Floats,
     Ints,
+    Vector,
     advance,
     at_least,
     exp,
@@ -83,6 +84,19 @@ def _moments(x: Floats, size: int, epsilon: float) -> tuple[float, float]:
 
 
 @inline
+def _write(y: Floats, index: int, value: Vector, count: int, streaming: bool) -> None:
+    if streaming:
+        stream(y, index, value)
+    else:
+        store(y, index, value, count)
+
+
+def _streams(y: Buffer, plane: int) -> bool:
+    """Whether y is too large to stay in cache, and each of its planes is whole, aligned vectors."""
+    return y.spec.nbytes > SHARED_CACHE_BYTES and plane % WIDE == 0
+
+
+@inline
 def _write_normalized(
     x: Floats, size: int, mean: float, gain: float, bias: float, floor: float, y: Floats, streaming: bool
 ) -> None:
@@ -90,10 +104,7 @@ def _write_normalized(
     shift = bias - (mean - centre) * gain  # what rounding the mean left out
     for i in range(0, size, WIDE):
         value = at_least((load_wide(x, i, size - i) - centre) * gain + shift, floor)
-        if streaming:
-            stream(y, i, value)
-        else:
-            store(y, i, value, size - i)
+        _write(y, i, value, size - i, streaming)
 
 
 @Routine
@@ -226,8 +237,7 @@ def grouped_norm(op: GroupedNorm, site: Site) -> Sequence[Buffer]:
     means, rstds = Buffer.new((batch, groups)), Buffer.new((batch, groups))
     first, count = cut(batch * groups, task_count(site, x.size / 2))
     shape, floor = (groups, channels // groups, x.size // (batch * channels)), floor_of(site, site.after)
-    streaming = y.spec.nbytes > SHARED_CACHE_BYTES and shape[2] % WIDE == 0
-    write = -np.inf if added else floor, y, streaming, means, rstds
+    write = -np.inf if added else floor, y, _streams(y, shape[2]), means, rstds
     launch(site, _normalize_groups(first, count, *shape, dense(site, x), scale, bias, op.epsilon, *write))
     if added:
         apply(site, "Add", y, y, op.to_nchw(added.others[0]), floor=floor)
@@ -254,7 +264,7 @@ def layer_norm(op: LayerNorm, site: Site) -> Sequence[Buffer]:
 @Routine
 def _norm_backward(
     first: int, count: int, channels: int, size: int, x: Floats, scale: Floats, dy: Floats, epsilon: float,
-    dx: Floats, dscales: Floats, dbiases: Floats,
+    dx: Floats, streaming: bool, dscales: Floats, dbiases: Floats,
 ) -> None:  # fmt: skip
     for plane in range(first, first + count):
         at = plane * size
@@ -263,6 +273,8 @@ def _norm_backward(
         for start in range(at, at + size, _RUN):
             sums = products = splat_wide(0.0)
             for i in range(start, min(start + _RUN, at + size), WIDE):
+                prefetch(dy, i + _RUN)
+                prefetch(dy, i + _RUN + LANES)
                 grad = load_wide(dy, i, at + size - i)
                 sums, products = sums + grad, products + grad * (load_wide(x, i, at + size - i) - centre)
             plain, weighted = plain + total(sums), weighted + total(products)
@@ -273,7 +285,8 @@ def _norm_backward(
         for i in range(at, at + size, WIDE):
             left = at + size - i
             rest = load_wide(dy, i, left) - average + (load_wide(x, i, left) - centre) * slope
-            store(dx, i, rest * gain, left)
+            _write(dx, i, rest * gain, left, streaming)
+    fence()
 
 
 @NUMBA.kernel("InstanceNormGradient")
@@ -286,11 +299,9 @@ def instance_norm_gradient(op: Gradient, site: Site) -> Sequence[Buffer]:
         Buffer.new(x.shape),
         [Buffer.new(x.shape[:2]) for _ in range(2)],
     )
-    first, count = cut(planes, task_count(site, x.size))
-    launch(
-        site,
-        _norm_backward(first, count, x.shape[1], x.size // planes, x, scale, dy, norm.epsilon, dx, *sums),
-    )
+    (first, count), size = cut(planes, task_count(site, x.size)), x.size // planes
+    write = dx, _streams(dx, size), *sums
+    launch(site, _norm_backward(first, count, x.shape[1], size, x, scale, dy, norm.epsilon, *write))
     totals = [
         reduce_axes(site, "Sum", part, [0]).reshaped(*spec.shape)
         for part, spec in zip(sums, site.outputs[1:])
