@@ -170,7 +170,13 @@ def operators():
     jobs, gradients = {}, {}
     for name, shape, rois, arguments in (
         ("roi_300_boxes", (1, 256, 100, 100), boxes, detector),
-        ("roi_one_huge_box", (1, 8, 1024, 1024), [[0, 0, 0, 1023, 1023]], whole),
+        (
+            "roi_huge_box_2x2",
+            (1, 8, 2048, 2048),
+            [[0, 0, 0, 2040, 2040]],
+            dict(whole, pooled_h=2, pooled_w=2),
+        ),
+        ("roi_huge_box_1x1", (1, 8, 1024, 1024), [[0, 0, 0, 1023, 1023]], whole),
     ):
         jobs[name] = single("RoIAlign", shape, "x rois", "y", arguments, rois=rois)
         pooled = (len(rois), shape[1], arguments["pooled_h"], arguments["pooled_w"])

@@ -11,6 +11,7 @@ from recaffe.operators import (  # noqa: F401
     resampling,
     roi,
     shapes,
+    training,
     unary,
 )
 from recaffe.operators.arguments import UnknownArgumentWarning

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from recaffe.operators.device import Device, DeviceArray
 from recaffe.operators.spec import FLOAT32, Array, DType, Shape, Spec
 
 ALIGNMENT = 64  # a cache line, and the widest vector
@@ -33,7 +34,9 @@ class Block:
     """A run of bytes. Unless it comes with an `array`, the plan decides where it lives."""
 
     nbytes: int
-    array: Array | None = None
+    dtype: DType = FLOAT32
+    array: Array | DeviceArray | None = None
+    gpu: Device | None = None
     per_thread: bool = False  # scratch space, of which each thread has its own
 
 
@@ -53,7 +56,7 @@ class Buffer:
         strides, size = [0] * len(shape), 1
         for axis in reversed(range(len(shape)) if order is None else order):
             strides[axis], size = size, size * shape[axis]
-        return cls(Block(size * dtype.itemsize), shape, tuple(strides), 0, dtype)
+        return cls(Block(size * dtype.itemsize, dtype), shape, tuple(strides), 0, dtype)
 
     @classmethod
     def holding(cls, array: Array) -> "Buffer":
@@ -150,3 +153,17 @@ def offsets(shape: Sequence[int], strides: Sequence[int]) -> Array:
     for size, stride in zip(shape, strides):
         total = np.add.outer(total, np.arange(size, dtype=np.int64) * stride)
     return total.ravel()
+
+
+def merged(*buffers: Buffer) -> list[Buffer]:
+    """Buffers of one shape, with axes in the first one's memory order and joined wherever all allow it."""
+    views = [buffer.transpose(buffers[0].order) for buffer in buffers]
+    shape: list[int] = []
+    strides: list[list[int]] = []
+    for size, *steps in zip(views[0].shape, *(view.strides for view in views)):
+        if shape and strides[-1] == [step * size for step in steps]:
+            shape[-1], strides[-1] = shape[-1] * size, steps
+        elif size > 1:
+            shape.append(size)
+            strides.append(steps)
+    return [view.view(shape or [1], [steps[k] for steps in strides] or [1]) for k, view in enumerate(views)]

@@ -35,6 +35,10 @@ class Gradient(Operator):
     def signature(self) -> Signature:
         return Signature.parse(self.forward.gradient_ports())
 
+    def named(self, inputs: Sequence[Any]) -> dict[str, Any]:
+        """Its inputs by port name."""
+        return by_name(self.signature.inputs, inputs)
+
     def emit_for(self, g: Backward) -> list[Handle | None]:
         """Emit this operator for one use of the forward one, and give the gradient of each input."""
         ports = self.forward.signature
@@ -57,7 +61,7 @@ class Gradient(Operator):
         return {port.name: specs[port.name] for port in self.forward.signature.inputs if port.name in specs}
 
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
-        given = by_name(self.signature.inputs, inputs)
+        given = self.named(inputs)
         specs = self.forward_inputs(given)
         outputs = by_name(self.forward.signature.outputs, self.forward.output_specs(list(specs.values())))
         for name, spec in (outputs | {"dy": outputs["y"]}).items():
@@ -67,7 +71,7 @@ class Gradient(Operator):
 
     def tensors(self, inputs: Sequence[Array]) -> dict[str, Array]:
         """The inputs by name, with zeros of the right shape for forward inputs that are not among them."""
-        given = by_name(self.signature.inputs, inputs)
+        given = self.named(inputs)
         recovered = self.forward.recover_inputs({name: Spec.of(x) for name, x in given.items()})
         return given | {name: np.broadcast_to(s.dtype.type(0), s.shape) for name, s in recovered.items()}
 
@@ -78,7 +82,7 @@ class Gradient(Operator):
         return tuple(grads[port.name[1:]] for port in self.signature.outputs)
 
     def flops(self, inputs: Sequence[Spec], outputs: Sequence[Spec]) -> int:
-        given = by_name(self.signature.inputs, inputs)
+        given = self.named(inputs)
         specs = [given.get(port.name) for port in self.forward.signature.inputs]
         known = [spec for spec in specs if spec is not None] or [given["dy"]]
         return 2 * self.forward.flops(known, [given["dy"]])
@@ -136,7 +140,7 @@ class SecondGradient(Operator):
         outputs = self.first.output_specs(rest)
         for port, index, grad in zip(self.signature.inputs, self.present, grads):
             require_shape(port.name, grad, outputs[index].shape)
-        given = by_name(self.first.signature.inputs, rest)
+        given = self.first.named(rest)
         return tuple(given[name].like() for name in self.differentiated(len(rest)))
 
     def reference(self, *inputs: Array) -> tuple[Array, ...]:

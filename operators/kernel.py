@@ -1,13 +1,19 @@
 """How tuned kernels attach to operators, and what they are given while a plan is made."""
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, TypeVar
+
+import numpy as np
 
 from recaffe.operators.base import Operator
 from recaffe.operators.buffer import Buffer
 from recaffe.operators.registry import operator_type
 from recaffe.operators.spec import Array, DType, Spec
+
+# What a layer's kernel can take in after it.
+ADDED_THEN_RELU = ("Sum|Add", "Relu")
 
 
 class Planning(Protocol):
@@ -34,7 +40,6 @@ class Part(NamedTuple):
 
     op: Any
     others: Sequence[Buffer]  # its inputs, less the one that runs through the chain
-    input: Spec
 
 
 @dataclass
@@ -54,12 +59,19 @@ class Site:
     output: Callable[[Sequence[int]], Buffer]
     before: Sequence[Part] = ()
     after: Sequence[Part] = ()
+    rng: np.random.RandomState | None = None  # of a random operator
     label: str = ""  # the method chosen, for benchmark reports
     launches: list[Any] = field(default_factory=list)
     scratch_bytes: int = 0
 
-    def part(self, names: str, parts: Sequence[Part]) -> Part | None:
-        return next((part for part in parts if part.op.type_name in names.split("|")), None)
+    @property
+    def added(self) -> Buffer | None:
+        """The tensor that a Sum or Add after the operator adds to its output."""
+        return next((part.others[0] for part in self.after if part.others), None)
+
+    def floor(self, parts: Sequence[Part]) -> float:
+        """The least value that may pass: 0 if a Relu is among `parts`."""
+        return 0.0 if any(part.op.type_name == "Relu" for part in parts) else -math.inf
 
 
 # Gives the leading outputs, at least up to the last one wanted. None leaves the work to the reference.
@@ -69,7 +81,9 @@ L = TypeVar("L", bound=Lowering)
 
 @dataclass(frozen=True)
 class Kernel:
+    engine: "Engine"
     lower: Lowering
+    any_type: bool  # it does no arithmetic, so it is not limited to float32
     # The operator types that it can take in, in the order in which they would have run. "A|B" is either.
     before: Sequence[str]
     after: Sequence[str]
@@ -80,13 +94,14 @@ class Kernel:
 class Engine:
     """A set of kernels, at most one for each operator type."""
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, name: str, most_elements: float = math.inf) -> None:
+        self.name, self.most_elements = name, most_elements
         self.kernels: dict[type[Operator], Kernel] = {}
 
     def kernel(
         self,
         *types: str,
+        any_type: bool = False,
         before: Sequence[str] = (),
         after: Sequence[str] = (),
         accepts: Callable[[Any, Any, int], bool] = lambda op, part, others: True,
@@ -94,7 +109,9 @@ class Engine:
         """Register a function as the kernel of the named operator types."""
 
         def register(lower: L) -> L:
-            self.kernels |= dict.fromkeys(map(operator_type, types), Kernel(lower, before, after, accepts))
+            self.kernels |= dict.fromkeys(
+                map(operator_type, types), Kernel(self, lower, any_type, before, after, accepts)
+            )
             return lower
 
         return register

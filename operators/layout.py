@@ -61,6 +61,10 @@ class Ordered(Operator):
     def join(self, batch: int, channels: int, space: Shape) -> Shape:
         return (batch, channels, *space) if self.order == "NCHW" else (batch, *space, channels)
 
+    def channel_shape(self, channels: int, ndim: int) -> Shape:
+        """The shape in which a vector broadcasts along the channels of a tensor of `ndim` axes."""
+        return (channels, *[1] * (ndim - 2 if self.order == "NCHW" else 0))
+
     def to_nchw(self, x: T) -> T:
         return x if self.order == "NCHW" else channels_first(x)
 

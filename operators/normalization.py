@@ -9,7 +9,17 @@ from recaffe.operators.base import Emitter, Handle, Operator
 from recaffe.operators.binary import Add, Div, Mul, Sub
 from recaffe.operators.layout import Ordered, along_channels, other_than_channels
 from recaffe.operators.registry import operator, operator_type
-from recaffe.operators.shapes import NCHW2NHWC, NHWC2NCHW, Concat, Flatten, Reshape, ShapeOf, StopGradient
+from recaffe.operators.shapes import (
+    NCHW2NHWC,
+    NHWC2NCHW,
+    Concat,
+    ExpandDims,
+    Flatten,
+    Reshape,
+    ShapeOf,
+    Squeeze,
+    StopGradient,
+)
 from recaffe.operators.spec import FLOAT64, Array, Shape, Spec, as_matrix, canonical_axis, require, wide
 from recaffe.operators.unary import Exp, Pow, Rsqrt, Scale, Sqr, Sqrt
 
@@ -130,13 +140,14 @@ class GroupedNorm(ChannelOperator):
 
     def rule(self, g: Emitter, x: Handle, scale: Handle, bias: Handle, groups: int) -> Sequence[Handle]:
         """`groups` is a size for Reshape, so 0 keeps the channels apart."""
-        x = x if self.order == "NCHW" else g(NHWC2NCHW(), x)
+        if self.order == "NHWC":  # with a spare axis, as Caffe2 cannot reorder a matrix
+            x = g(NHWC2NCHW(), g(ExpandDims(dims=(1,)), x))
         grouped, shape = _reshaped(g, x, (0, groups, -1))
         centred, mean, variance = _moments_rule(g, grouped, self.epsilon)
         rstd = g(Rsqrt(), variance)
         unit = _reshaped(g, g(Mul(broadcast=True, axis=0), centred, rstd), shape)[0]
         y = self.affine_rule(g, unit, scale, bias, "NCHW")
-        return y if self.order == "NCHW" else g(NCHW2NHWC(), y), mean, rstd
+        return y if self.order == "NCHW" else g(Squeeze(dims=(1,)), g(NCHW2NHWC(), y)), mean, rstd
 
     def _grouped(self, x: Array) -> Array:
         groups = self.groups(x.shape[1])

@@ -39,6 +39,12 @@ class Pool(Windowed):
         require(fits, f"pads {before + after} must be smaller than the kernel {window.kernel}")
         return window
 
+    def is_whole_image(self, window: Window) -> bool:
+        """Whether this is a plain reduction of each plane."""
+        covered = tuple((window.positions(axis) >= 0).sum() for axis in range(len(window.size)))
+        counts_padding = getattr(self, "count_include_pad", False) and window.kernel != window.size
+        return math.prod(window.output) == 1 and covered == window.size and not counts_padding
+
     def infer(self, x: Spec) -> Spec | tuple[Spec, ...]:
         batch, channels, size = self.split(x)
         return x.like(self.join(batch, channels, self.geometry(size).output))

@@ -8,7 +8,7 @@ from typing import ClassVar
 import numpy as np
 
 from recaffe.operators.base import Operator
-from recaffe.operators.registry import operator, table_row
+from recaffe.operators.registry import operator, table_row, types_derived_from
 from recaffe.operators.spec import Array, Shape, Spec, canonical_axis, require, require_in_range, wide
 
 
@@ -172,3 +172,4 @@ def _register() -> None:
 
 
 _register()
+REDUCTIONS = types_derived_from(Reduction)

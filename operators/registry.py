@@ -45,6 +45,10 @@ def operator_type(name: str) -> type[Operator]:
     return _types[name]
 
 
+def types_derived_from(base: type[Operator]) -> list[str]:
+    return [name for name, kind in _types.items() if issubclass(kind, base)]
+
+
 def table_row(name: str, base: type[Operator], doc: str, **members: Any) -> Any:
     """A class for one row of a family's table, to be registered like any other."""
     functions = {key: staticmethod(value) for key, value in members.items() if callable(value)}

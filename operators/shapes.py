@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from recaffe.operators.base import Backward, Handle, Linear, Operator
+from recaffe.operators.buffer import Buffer
 from recaffe.operators.layout import Ordered
 from recaffe.operators.registry import operator
 from recaffe.operators.spec import INT32, INT64, Array, Shape, Spec, as_matrix, canonical_axis, require
@@ -271,6 +272,13 @@ class ChannelShuffle(Ordered, Linear):
 
     def backward(self, dy: Array) -> Array:
         return self._interleave(dy, (-1, self.group))
+
+    def interleaving(self, x: Buffer, y: Buffer, groups: int) -> tuple[Buffer, Buffer]:
+        """Views of the input and output such that a plain copy between them is the shuffle."""
+        batch, channels, *space = self.to_nchw(x).shape
+        grouped = self.to_nchw(x).reshaped(batch, groups, channels // groups, *space)
+        swapped = grouped.transpose((0, 2, 1, *range(3, grouped.ndim)))
+        return swapped, self.to_nchw(y).reshaped(*swapped.shape)
 
     def _interleave(self, x: Array, grid: Shape) -> Array:
         x = self.to_nchw(x)

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from recaffe.operators.spec import Spec, require
+from recaffe.operators.spec import FLOAT32, Spec, require
 from recaffe.proto import OperatorError
 
 T = TypeVar("T")
@@ -68,7 +68,8 @@ class Signature:
             kind = port.kind or shared_kind
             if first and not port.kind and spec.dtype != first[1].dtype:
                 fault = f"{port.name} is {spec.dtype} but {first[0].name} is {first[1].dtype}"
-                raise InputTypeError(f"{fault}; convert one so that they match", position)
+                odd_one = 0 if spec.dtype == FLOAT32 else position
+                raise InputTypeError(f"{fault}; convert one so that they match", odd_one)
             if spec.dtype.kind not in _KINDS[kind]:
                 expected = "float32 (or float16, float64)" if kind == "float" else f"a type of {kind}"
                 got = "strings" if spec.dtype.kind == "O" else spec.dtype

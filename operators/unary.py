@@ -7,7 +7,7 @@ import numpy as np
 
 from recaffe.operators.base import Backward, Handle, Operator
 from recaffe.operators.binary import Div, Mul
-from recaffe.operators.layout import Ordered, along_channels, other_than_channels
+from recaffe.operators.layout import Ordered, other_than_channels
 from recaffe.operators.registry import operator, table_row
 from recaffe.operators.spec import BOOL, FLOAT16, FLOAT32, FLOAT64, Array, DType, Spec, require
 from recaffe.proto import FormatError, OperatorError, TensorProto
@@ -138,7 +138,7 @@ class PRelu(Ordered):
         return np.where(x > 0, dy, dy * self._spread(slope, x.ndim)), total
 
     def _spread(self, slope: Array, ndim: int) -> Array:
-        return along_channels(slope, ndim) if self.order == "NCHW" else slope.ravel()
+        return slope.reshape(() if slope.size == 1 else self.channel_shape(slope.size, ndim))
 
 
 @operator("x -> y")
@@ -148,6 +148,11 @@ class Scale(Unary):
     scale: float = 1.0
     bias: float = 0.0
     bias_after_scale: bool = True
+
+    @property
+    def shift(self) -> float:
+        """What is added after scaling."""
+        return self.bias if self.bias_after_scale else self.bias * self.scale
 
     def reference(self, x: Array) -> Array:
         if not self.bias:

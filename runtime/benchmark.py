@@ -11,8 +11,7 @@ from recaffe.operators.spec import Shape
 from recaffe.proto import WorkspaceError
 from recaffe.runtime.graph import Origin
 from recaffe.runtime.net import Net
-from recaffe.runtime.placement import NUMBA
-from recaffe.runtime.plan import Step, specs
+from recaffe.runtime.steps import Mode, Step, specs
 
 FORMAT_VERSION = 1
 
@@ -41,6 +40,8 @@ class Layer:
     type: str
     kernel: str = "removed"  # for an operator whose work was done while planning, or is not needed
     fused_into: int | None = None
+    device: str = "cpu"
+    fell_back: bool = False  # it was meant for a GPU, but ran on the CPU with copies there and back
     ms: Timing = Timing()
     share: float = 0.0
     input_shapes: list[Shape] = field(default_factory=list)
@@ -75,6 +76,8 @@ class BenchmarkReport:
 
     @property
     def where(self) -> str:
+        if self.device != "cpu":
+            return self.device
         return f"{self.device}, {self.threads} thread{'s' * (self.threads > 1)}"
 
     def by_type(self, measure: Callable[[Layer], float] = lambda layer: layer.ms.median) -> dict[str, float]:
@@ -106,6 +109,7 @@ class BenchmarkReport:
             lines += self._table("Feature Memory Written", "MB", lambda layer: layer.bytes_written / 1e6)
             lines += self._table("Parameter Memory", "MB", lambda layer: layer.parameter_bytes / 1e6)
             lines += self._fusions()
+        lines += [f"Ran on the CPU: #{layer.index} {layer.type}" for layer in self.layers if layer.fell_back]
         return "\n".join([*lines, f"Device: {self.where}"])
 
     def _table(self, title: str, unit: str, measure: Callable[[Layer], float]) -> list[str]:
@@ -152,11 +156,12 @@ def benchmark(net: Net, warmup_runs: int, main_runs: int, per_layer: bool) -> Be
     if per_layer:
         _time_layers(net, layers, main_runs)
     threads = 1
-    if any(step.kernel.startswith(NUMBA) for step in steps):
+    if any(step.mode == Mode.COMPILED for step in steps):
         from recaffe.operators.cpu import thread_count
 
         threads = thread_count()
-    return BenchmarkReport(net.name, "cpu", threads, main_runs, per_layer, whole, layers)
+    device = " and ".join(dict.fromkeys(layer.device for layer in layers if layer.output_shapes)) or "cpu"
+    return BenchmarkReport(net.name, device, threads, main_runs, per_layer, whole, layers)
 
 
 def _timed(function: Callable[[], object]) -> float:
@@ -175,10 +180,12 @@ def _describe(net: Net, steps: Sequence[Step]) -> list[Layer]:
                 if origin.index != layer.index:
                     layers[origin.index].kernel, layers[origin.index].fused_into = "fused", layer.index
         layer.kernel, layer.fused_into, layer.flops = step.kernel, None, 0 if anchor.bodies else step.flops
+        layer.device = step.gpu.name if step.gpu else "cpu"
+        layer.fell_back = anchor.origin.gpu is not step.gpu and not anchor.bodies
         layer.input_shapes, layer.output_shapes = (
             [spec.shape for spec in specs(side)] for side in (inputs, outputs)
         )
-        if step.launches or not step.kernel.startswith(NUMBA):  # a view moves nothing
+        if step.launches or step.mode == Mode.NUMPY:  # a view moves nothing
             layer.bytes_read = sum(spec.nbytes for spec in specs(inputs))
             layer.bytes_written = sum(buffer.spec.nbytes for buffer in step.outputs)
             layer.parameter_bytes = sum(

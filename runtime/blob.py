@@ -6,6 +6,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from recaffe.operators.buffer import address_of, aligned_empty
+from recaffe.operators.device import DLPACK_CUDA, Device, DeviceArray
 from recaffe.operators.spec import Array, DType, Shape, Spec
 from recaffe.proto import FormatError, TensorProto, WorkspaceError, from_tensor_proto
 from recaffe.proto.tensors import plain_array
@@ -18,21 +19,43 @@ class Tensor:
     computing a blob and still give the value that belongs to that run.
     """
 
-    __slots__ = ("_address", "array", "key")
+    __slots__ = ("_address", "key", "storage")
 
     def __init__(self, array: Array, address: int = 0) -> None:
-        self.array = array
-        self.key = (array.shape, array.dtype)
+        self.storage: Any = array
+        self.key: tuple[Shape, DType, Device | None] = (array.shape, array.dtype, None)
         self._address = address
 
     @property
+    def array(self) -> Array:
+        return self.storage  # type: ignore[no-any-return]
+
+    @property
     def address(self) -> int:
-        self._address = self._address or address_of(self.array)
+        self._address = self._address or address_of(self.storage)
         return self._address
 
     @property
     def spec(self) -> Spec:
-        return Spec(*self.key)
+        return Spec(*self.key[:2])
+
+    @property
+    def gpu(self) -> Device | None:
+        return self.key[2]
+
+
+class DeviceTensor(Tensor):
+    """A tensor in a GPU's memory."""
+
+    __slots__ = ()
+
+    def __init__(self, array: DeviceArray) -> None:
+        self.storage, self.key, self._address = array, (array.shape, array.dtype, array.device), -1
+
+    @property
+    def array(self) -> Array:
+        """A copy on the host."""
+        return self.storage.device.download(self.storage)  # type: ignore[no-any-return]
 
 
 # Stands for a blob that nothing has written.
@@ -102,16 +125,17 @@ class Blob:
     def clear(self) -> None:
         self.content, self._recycler = UNWRITTEN, None
 
-    def feed(self, value: Any) -> None:
-        """Store a copy of an array, a string or a TensorProto."""
-        array = feedable(self.name, value)
-        if array.dtype.hasobject:
+    def feed(self, array: Array | DeviceArray) -> None:
+        """Store what `feedable` gave: a copy if it is on the host, and otherwise the array itself."""
+        if isinstance(array, DeviceArray):
+            self.content = DeviceTensor(array)
+        elif array.dtype.hasobject:
             self.content = Tensor(array)
-            return
-        self._recycler = self._recycler or Recycler()
-        tensor = self._recycler.take(array.shape, array.dtype)
-        np.copyto(tensor.array, array)
-        self.content = tensor
+        else:
+            self._recycler = self._recycler or Recycler()
+            tensor = self._recycler.take(array.shape, array.dtype)
+            np.copyto(tensor.array, array)
+            self.content = tensor
 
     def fetch(self) -> Any:
         """A copy of the array, or a string's bytes."""
@@ -119,7 +143,13 @@ class Blob:
         if tensor is UNWRITTEN:
             return f"{self.name}, a blob that nothing has written (uninitialized).".encode()
         array = tensor.array
-        return array.item() if array.dtype.hasobject and not array.ndim else array.copy()
+        return (
+            array.item()
+            if array.dtype.hasobject and not array.ndim
+            else array
+            if tensor.gpu
+            else array.copy()
+        )
 
     def expose(self) -> Array:
         """The blob's own array. Writes to it are seen by later runs, until the blob is next written."""
@@ -131,8 +161,25 @@ class Blob:
         return self.content.array
 
 
-def feedable(name: str, value: Any) -> Array:
-    """`value` as an array of a type that a blob can hold. Only an array of strings is sure to be a copy."""
+def is_on_a_gpu(value: Any) -> bool:
+    return hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] == DLPACK_CUDA
+
+
+def feedable(name: str, value: Any, gpu: Device | None = None) -> Array | DeviceArray:
+    """`value` in a type that a blob can hold. On a GPU it is a copy. Strings stay on the host."""
+    if gpu and is_on_a_gpu(value):
+        return gpu.copy(value)
+    array = _on_the_host(name, value)
+    return gpu.upload(array) if gpu and not array.dtype.hasobject else array
+
+
+def _on_the_host(name: str, value: Any) -> Array:
+    if isinstance(value, DeviceArray):
+        return value.device.download(value)
+    if is_on_a_gpu(value):
+        raise WorkspaceError(
+            f"cannot feed a GPU array to blob {name!r} on the CPU; copy it to the host first"
+        )
     if isinstance(value, TensorProto):
         return from_tensor_proto(value)
     if isinstance(value, str | bytes):

@@ -36,7 +36,11 @@ def fuse(graph: Graph, kernels: Mapping[Node, Kernel]) -> list[Group]:
     def take(node: Node | None, anchor: Node, names: str) -> bool:
         if node not in kernels or node not in groups or node.op.type_name not in names.split("|"):
             return False
-        free = node.runs_with(anchor) and len(groups[node].nodes) == len(node.outputs) == 1
+        free = (
+            node.runs_with(anchor)
+            and kernels[node].engine is kernels[anchor].engine
+            and len(groups[node].nodes) == len(node.outputs) == 1
+        )
         return free and bool(groups.pop(node))
 
     def extend_after(group: Group) -> None:
@@ -78,6 +82,11 @@ def concat_pieces(groups: Sequence[Group], kernels: Mapping[Node, Kernel]) -> di
     """For each value that could be written straight into a Concat's output, that Concat."""
     pieces: dict[Value, Node] = {}
     for node in (group.anchor for group in groups):
-        if node in kernels and node.op.type_name == "Concat" and not node.op.arguments().get("add_axis"):
+        if (
+            node in kernels
+            and not node.origin.gpu
+            and node.op.type_name == "Concat"
+            and not node.op.arguments().get("add_axis")
+        ):
             pieces |= {value: node for value in node.inputs if value not in pieces}
     return pieces

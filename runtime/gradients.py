@@ -79,6 +79,7 @@ class _Differentiator:
     def __init__(self, operators: Sequence[OperatorDef], rule: GradientRule) -> None:
         self._operators, self._rule = operators, rule
         self._latest: dict[str, _Slot] = {}
+        self._is_second_order = False
         self._forward: list[tuple[list[_Slot], list[_Slot]]] = []
         self._backward: list[tuple[OperatorDef, list[_Slot], list[_Slot]]] = []
         self._terms: dict[_Slot, list[_Slot]] = defaultdict(list)
@@ -104,6 +105,7 @@ class _Differentiator:
         for op, (inputs, outputs) in reversed(list(zip(self._operators, self._forward))):
             grads = [self._total(slot) for slot in outputs]
             if any(grads):
+                self._is_second_order |= op.is_gradient_op
                 self._differentiate(op, inputs, outputs, grads)
         # Of a blob that is written more than once, the earliest value that has a gradient gives it.
         order = {
@@ -175,6 +177,12 @@ class _Differentiator:
         result, holders = BackwardPass(), dict[str, _Slot]()
         for slot in totals.values():
             slot.last_use = float("inf")
+        # As in Caffe2, an earlier pass's gradients are overwritten, unless this pass differentiates them.
+        reserved = {
+            name
+            for name, old in self._latest.items()
+            if self._is_second_order or old.last_use >= 0 or old in self._terms or not name.endswith("_grad")
+        }
 
         def settle(slot: _Slot, index: int, others: str) -> None:
             candidates = itertools.chain(
@@ -183,7 +191,7 @@ class _Differentiator:
             slot.name = next(
                 n
                 for n in candidates
-                if n not in self._latest and (n not in holders or holders[n].last_use <= index)
+                if n not in reserved and (n not in holders or holders[n].last_use <= index)
             )
             slot.last_use, holders[slot.name] = max(slot.last_use, index + 0.5), slot
 

@@ -3,10 +3,12 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import NoReturn
 
 import numpy as np
 
-from recaffe.operators import Array, NeedsData, Operator, Spec
+from recaffe.operators import Array, Operator, Spec
+from recaffe.operators.device import Device
 from recaffe.operators.signature import InputTypeError
 from recaffe.operators.spec import DType
 from recaffe.proto import DeviceOption, OperatorDef, OperatorError, RecaffeError
@@ -29,6 +31,7 @@ class Origin:
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     device: DeviceOption
+    gpu: Device | None = None  # where its outputs live, and where it runs if it can
     engine: str | None = None
     rng: np.random.RandomState | None = None
     definition: OperatorDef | None = None  # kept only by those who will write the net out again
@@ -37,22 +40,22 @@ class Origin:
         blobs = f"{_listed(self.inputs)} -> {_listed(self.outputs)}".strip()
         return f"net {self.net!r}, operator #{self.index} {self.type} ({blobs})"
 
-    def error(self, cause: Exception) -> RecaffeError:
-        """The same fault, saying where it happened."""
-        fault = str(cause) if isinstance(cause, RecaffeError) else f"{type(cause).__name__}: {cause}"
+    def fail(self, cause: Exception) -> NoReturn:
+        """Raise the same fault, saying where it happened."""
+        if not isinstance(cause, RecaffeError):
+            raise OperatorError(f"{self}: {type(cause).__name__}: {cause}") from cause
         if isinstance(cause, InputTypeError) and cause.position < len(self.inputs):
-            fault = f"blob {self.inputs[cause.position]!r} has the wrong type: {fault}"
-        keeps_type = isinstance(cause, RecaffeError) and not isinstance(cause, OperatorError)
-        return (type(cause) if keeps_type else OperatorError)(f"{self}: {fault}")  # type: ignore[return-value]
+            raise OperatorError(
+                f"{self}: blob {self.inputs[cause.position]!r} has the wrong type: {cause}"
+            ) from None
+        raise type(cause)(f"{self}: {cause}") from None
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
         try:
             yield
-        except NeedsData:
-            raise
         except Exception as cause:
-            raise self.error(cause) from (None if isinstance(cause, RecaffeError) else cause)
+            self.fail(cause)
 
 
 def _listed(names: Sequence[str]) -> str:
@@ -112,7 +115,7 @@ class Node:
         """Whether the two may be merged: they share a device, and neither is pinned to the reference."""
         a, b = self.origin, other.origin
         same_device = (a.device.device_type, a.device.device_id) == (b.device.device_type, b.device.device_id)
-        return same_device and REFERENCE not in (a.engine, b.engine)
+        return same_device and a.gpu is b.gpu and REFERENCE not in (a.engine, b.engine)
 
     def __repr__(self) -> str:
         return f"{self.op.type_name}({[v.name for v in self.inputs]} -> {[v.name for v in self.outputs]})"

@@ -64,10 +64,10 @@ def infer_shapes(nets: Iterable[NetDef], known: Mapping[str, Spec]) -> dict[str,
     return specs
 
 
-def infer_what_is_known(graph: Graph) -> None:
-    """Go on past any node whose inputs are unknown or unsuitable, carrying at least the type along."""
+def infer_what_is_known(graph: Graph, strict: bool = False) -> None:
+    """Go on past a node whose inputs are unknown or, unless `strict`, unsuitable, carrying the type along."""
     for node in graph.nodes:
-        with contextlib.suppress(RecaffeError):
+        with contextlib.nullcontext() if strict else contextlib.suppress(RecaffeError):
             infer_node(graph, node)
         if node.outputs and node.outputs[0].spec is None:
             node.outputs[0].dtype = _output_type(node)

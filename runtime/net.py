@@ -9,8 +9,8 @@ from recaffe.proto import NetDef, WorkspaceError
 from recaffe.runtime.blob import UNWRITTEN, Blob, Tensor
 from recaffe.runtime.graph import Value
 from recaffe.runtime.parsing import Parser, declared_outputs, overwritten_inputs, unread_outputs
-from recaffe.runtime.plan import Observer
 from recaffe.runtime.program import Program, Resources, remembered
+from recaffe.runtime.steps import Observer
 
 # Operators run in order whatever the type says, which gives the answers that any of them would.
 _NET_TYPES = (
@@ -86,7 +86,8 @@ class Net:
         with self._lock:
             # A blob that is read after run upon run is cheaper to keep than to recover.
             popular = sorted(self._reads[0] & self._reads[1])
-            results = (self._keeping(popular) if popular else self._program).run(tensors, observe)
+            program = self._keeping(popular) if popular else self._program
+            results = program.run(tensors, observe)
             if not keep:
                 return
             for index, blob in self._outputs:
@@ -99,8 +100,10 @@ class Net:
                     dict(zip(popular, results[len(self._results) :])),
                 )
                 self._reads = self._reads[1], run.read
+                skipped = program.left_alone(self.graph)
                 for blob in self._deferred_blobs:
-                    blob.content = run
+                    if blob.name not in skipped:
+                        blob.content = run
 
     def bind(self) -> None:
         """Create the blobs that the net writes, and look up those that it reads."""

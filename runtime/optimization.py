@@ -71,6 +71,7 @@ class Optimized:
     init_net: NetDef
     predict_net: NetDef
     changes: dict[str, int]  # how often each pass fired
+    folded: list[str]  # blobs of the init net whose values are now built in, so that feeding them does less
 
 
 def optimize(
@@ -83,7 +84,8 @@ def optimize(
 ) -> NetDef:
     """A rewritten copy of a net. Its declared outputs and the blobs in `keep` have the same names and values.
 
-    `inputs` tells the passes shapes and types; the result may then hold only for those. With `lossy`, a
+    `inputs` tells the passes shapes and types; the result may then hold only for those. Without it,
+    an input that a float operator reads is taken to be float32. With `lossy`, a
     cast to a narrower float and back is removed too.
     """
     return optimize_model(None, net, passes, keep, inputs=inputs, lossy=lossy).predict_net
@@ -100,26 +102,29 @@ def optimize_model(
 ) -> Optimized:
     """`optimize` for a pair of nets, so that weights can be folded. They go in a new init net.
 
-    With no init net, any constants that are made are filled by the predict net itself.
+    What the init net fills is taken for a weight unless it is plainly the data, or is in `keep` or
+    `inputs`. With no init net, any constants that are made are filled by the predict net itself.
     """
     chosen = _choose(passes, lossy)
     init, net = None if init_net is None else load_net(init_net), load_net(predict_net)
-    keep = [keep] if isinstance(keep, str) else list(map(str, keep))
+    keep = [keep] if isinstance(keep, str) else list(map(str, keep or ()))
     graph = _editable(net, keep)
     _describe_inputs(graph, net, inputs or {})
     if init:
-        _mark_weights(graph, net, init, inputs or {})
-    changes = _run(graph, chosen)
-    return Optimized(*_write(graph, init, net, keep), changes)
+        _mark_weights(graph, net, init, {*(inputs or ()), *keep})
+    weights = {value: len(value.uses) for value in graph.inputs if value.constant is not None}
+    changes = _run(graph, chosen, strict=bool(inputs))
+    folded = [value.name for value, uses in weights.items() if len(value.uses) < uses]
+    return Optimized(*_write(graph, init, net, keep), changes, folded)
 
 
 def _choose(passes: Sequence[str | Pass], lossy: bool) -> list[tuple[str, Pass]]:
     known = _built_in(lossy)
     passes = [passes] if isinstance(passes, str) else passes
     for name in passes:
-        if isinstance(name, str) and name not in known:
+        if not callable(name) and name not in known:
             raise RecaffeError(
-                f"there is no pass {name!r}{suggestion(name, known)}; the passes are {', '.join(known)}"
+                f"there is no pass {name!r}{suggestion(str(name), known)}; the passes are {', '.join(known)}"
             )
     return [(p, known[p]) if isinstance(p, str) else (getattr(p, "__name__", "pass"), p) for p in passes]
 
@@ -162,14 +167,14 @@ def _describe_inputs(graph: Graph, net: NetDef, inputs: Inputs) -> None:
         by_name.get(name, Value(name)).spec = spec if isinstance(spec, Spec) else Spec(tuple(spec))
 
 
-def _mark_weights(graph: Graph, net: NetDef, init: NetDef, inputs: Inputs) -> None:
+def _mark_weights(graph: Graph, net: NetDef, init: NetDef, fed: Collection[str]) -> None:
     """Published init nets fill the input too, with a dummy. Nor is the net's own state a constant."""
     filled, weights = {name for op in init.op for name in op.output}, _weights(init)
     data = [node.inputs[0] for node in graph.nodes if node.inputs and not node.op.foldable]
     if filled.issuperset(value.name for value in graph.inputs):
         data += graph.results
     varying = {
-        *inputs,
+        *fed,
         *input_names(net, graph, filled),
         *graph.written,
         *(x.name for x in graph.upstream(data)),
@@ -179,12 +184,12 @@ def _mark_weights(graph: Graph, net: NetDef, init: NetDef, inputs: Inputs) -> No
             value.constant, value.spec = weights[value.name], weights[value.name].spec
 
 
-def _run(graph: Graph, passes: list[tuple[str, Pass]]) -> dict[str, int]:
+def _run(graph: Graph, passes: list[tuple[str, Pass]], strict: bool) -> dict[str, int]:
     """Repeat the passes until none fires. Two of them undo each other, so with both it is one round."""
     changes = dict.fromkeys((name for name, _ in passes), 0)
     for _ in range(_MOST_ROUNDS):
         before = sum(changes.values())
-        infer_what_is_known(graph)
+        infer_what_is_known(graph, strict)
         for name, run in passes:
             changes[name] += run(graph)
             graph.verify()

@@ -9,10 +9,12 @@ import numpy as np
 from recaffe.operators import OPERATORS, NeedsData, Operator, Spec, operator_type, require
 from recaffe.proto import DeviceOption, NetDef, OperatorDef, WorkspaceError, argument_value
 from recaffe.runtime.control import ControlFlow, If
+from recaffe.runtime.devices import find_gpu
 from recaffe.runtime.graph import Graph, Node, Origin, Value
-from recaffe.runtime.placement import EnginePreferences, check_device, inherited
+from recaffe.runtime.placement import EnginePreferences, inherited
 
 MAX_NESTING = 24  # of sub-nets
+TO_THE_CPU = ("CopyGPUToCPU", "EnsureCPUOutput")
 
 
 class Foreign(Operator):
@@ -103,7 +105,8 @@ class Parser:
             bodies = {name: self.parse(body, device, depth + 1) for name, body in nets.items()}
             if self.editing:
                 return op, replace(origin, definition=definition), bodies
-            check_device(device, self.device)
+            gpu = find_gpu(device, self.device)
+            origin = replace(origin, gpu=None if definition.type in TO_THE_CPU else gpu)
             engine = self.engines.choose(definition.type, definition.engine, device.device_type)
             seed = device.random_seed if device.HasField("random_seed") else None
             return (

@@ -1,4 +1,4 @@
-"""Where and how an operator runs: its device, and its engine."""
+"""How an operator is to run: its device option, and its engine."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -11,7 +11,7 @@ CPU, CUDA, HIP = caffe2_pb2.PROTO_CPU, caffe2_pb2.PROTO_CUDA, caffe2_pb2.PROTO_H
 REFERENCE, NUMBA = "REFERENCE", "NUMBA"
 ENGINES = (REFERENCE, NUMBA)
 
-_ON_THE_CPU = (CPU, caffe2_pb2.PROTO_MKLDNN, caffe2_pb2.PROTO_IDEEP)
+ON_THE_CPU = (CPU, caffe2_pb2.PROTO_MKLDNN, caffe2_pb2.PROTO_IDEEP)
 
 EnginesByDevice = Mapping[int, Sequence[str]]
 
@@ -27,22 +27,6 @@ def inherited(outer: DeviceOption, inner: DeviceOption) -> DeviceOption:
 def device_name(device_type: int) -> str:
     names = {int(number): name.removeprefix("PROTO_") for name, number in caffe2_pb2.DeviceTypeProto.items()}
     return names.get(device_type, f"type {device_type}")
-
-
-def check_device(option: DeviceOption, override: str | None = None) -> None:
-    """Raise unless something can serve `option`. `override` is a device that takes every operator."""
-    if override not in (None, "cpu"):
-        raise DeviceError(f"there is no device {override!r}; this version runs on 'cpu'")
-    if override or option.device_type in _ON_THE_CPU:
-        return
-    way_out = "pass device='cpu' to Predictor or Workspace, or --device cpu on the command line"
-    if option.device_type not in (CUDA, HIP):
-        raise DeviceError(
-            f"device {device_name(option.device_type)} is not supported; to use the CPU, {way_out}"
-        )
-    if _setting("RECAFFE_GPU", ("cpu",)) is None:
-        fault = f"it asks for a {device_name(option.device_type)} device, and there is no GPU to serve it"
-        raise DeviceError(f"{fault}; to run on the CPU, set RECAFFE_GPU=cpu, or {way_out}")
 
 
 @dataclass
@@ -78,7 +62,7 @@ class EnginePreferences:
 
 
 def forced_engine() -> str | None:
-    return _setting("RECAFFE_ENGINE", ENGINES)
+    return setting("RECAFFE_ENGINE", ENGINES)
 
 
 def settings_key(preferences: EnginePreferences) -> str:
@@ -88,14 +72,14 @@ def settings_key(preferences: EnginePreferences) -> str:
 
 def _checked(preferences: EnginesByDevice) -> dict[int, list[str]]:
     for device, names in preferences.items():
-        if int(device) not in (*_ON_THE_CPU, CUDA, HIP):
+        if int(device) not in (*ON_THE_CPU, CUDA, HIP):
             raise DeviceError(f"device {device_name(int(device))} has no engines")
         if isinstance(names, str):
             raise TypeError(f"engine preferences are lists of names, got {names!r}")
     return {int(device): list(names) for device, names in preferences.items()}
 
 
-def _setting(variable: str, choices: Sequence[str]) -> str | None:
+def setting(variable: str, choices: Sequence[str]) -> str | None:
     text = os.environ.get(variable)
     if not text:
         return None

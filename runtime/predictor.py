@@ -26,7 +26,8 @@ def input_names(net: NetDef, graph: Graph, filled: Container[str]) -> list[str]:
 class Predictor:
     """Runs a model in a workspace of its own. It can read `parent`'s blobs, and never changes them.
 
-    `device="cpu"` runs a net that was saved with GPU options. Several threads may call `run` at once.
+    A `device` of "cpu", "cuda" or "cuda:1" runs it there, whatever its options say.
+    Several threads may call `run` at once.
     """
 
     def __init__(

@@ -12,8 +12,11 @@ from recaffe.runtime.control import ControlFlow, truth
 from recaffe.runtime.fusion import Group
 from recaffe.runtime.graph import Graph, Node, Value
 from recaffe.runtime.inference import infer_node
-from recaffe.runtime.plan import Arena, Observer, Plan, Step, owned, run_reference
-from recaffe.runtime.planner import Planner, WeightCache
+from recaffe.runtime.memory import Arena
+from recaffe.runtime.plan import Plan
+from recaffe.runtime.planner import Planner
+from recaffe.runtime.steps import Observer, Step, owned, run_reference
+from recaffe.runtime.weights import WeightCache
 
 T = TypeVar("T")
 
@@ -64,8 +67,8 @@ class _Stage:
         self._current: _Planned | None = None
         self._last = [UNWRITTEN] * len(self.inputs)
         self._assumed: set[int] = set()  # the inputs whose values are built into plans
-        data = graph.upstream(graph.results)
-        self._varying = {k for k, value in enumerate(self.inputs) if value.producer or value in data}
+        data, state = graph.upstream(graph.results), {value.name for value in graph.results}
+        self._varying = {k for k, x in enumerate(self.inputs) if x.producer or x in data or x.name in state}
         self._strikes: dict[int, tuple[int, int]] = {}  # how many, and the run of the last
         self._runs = 0
 
@@ -114,7 +117,8 @@ class _Stage:
         graph.set_results(results.values())
         for value in graph.results:
             value.constant = None
-        plan = Planner(graph, self._resources.weights).plan(self._resources.least_work)
+        planner = Planner(graph, self._resources.weights, self._resources.least_work)
+        plan = planner.plan([tensor.gpu for tensor in tensors])
         self._assumed.update(k for k, tensor in enumerate(tensors) if tensor in graph.assumed)
         recyclers = [self._recyclers.setdefault(value, Recycler()) for value in results]
         return _Planned(plan, self._start + known, list(results), recyclers)
@@ -132,7 +136,7 @@ def _require_fed(graph: Graph, tensors: Sequence[Tensor]) -> None:
             if others
             else ""
         )
-        raise node.origin.error(WorkspaceError(fault + more))
+        node.origin.fail(WorkspaceError(fault + more))
 
 
 class Program:
@@ -142,9 +146,10 @@ class Program:
         self._graph, self._resources = graph, resources
         self._stages = {0: _Stage(graph, 0, resources)}
         self._bodies: dict[Graph, tuple[Program, list[str]]] = {}
+        self._untouched: set[str] = set()
 
     def run(self, tensors: list[Tensor], observe: Observer | None = None) -> list[Tensor]:
-        graph, start = self._graph, 0
+        graph, start, self._untouched = self._graph, 0, set()
         known: dict[Value, Tensor] = {}
         while True:
             planned = self._stages[start].planned(tensors)
@@ -163,15 +168,14 @@ class Program:
                 self._stages[start] = _Stage(graph, start, self._resources)
             tensors = [known[value] for value in self._stages[start].inputs]
 
+    def left_alone(self, graph: Graph) -> set[str]:
+        """The blobs of its graph that the last run did not write, because a sub-net did not run."""
+        return {name for name in self._untouched if (last := graph.written[name].producer) and last.bodies}
+
     def _run_unplanned(self, node: Node, known: dict[Value, Tensor], observe: Observer | None) -> None:
         began = time.perf_counter()
         if isinstance(node.op, ControlFlow):
-            blobs = {value.name: known[value] for value in node.inputs}
-            with node.origin.blamed():
-                node.op.execute(
-                    lambda: truth(blobs, node.inputs[0].name), lambda name: self._run_body(node, name, blobs)
-                )
-            known.update((value, blobs.get(value.name, UNWRITTEN)) for value in node.outputs)
+            known.update(zip(node.outputs, self._run_control(node, node.op, [known[x] for x in node.inputs])))
         else:
             arrays = [known[value].array for value in node.inputs]
             known.update(zip(node.outputs, (Tensor(owned(y, arrays)) for y in run_reference(node, arrays))))
@@ -182,10 +186,25 @@ class Program:
             seen = Node(node.op, reads, writes, node.origin, node.bodies)
             observe(Step(Group(seen), [], []), time.perf_counter() - began)
 
-    def _run_body(self, node: Node, name: str, blobs: dict[str, Tensor]) -> None:
-        body = node.bodies.get(name)
-        if body is None:
-            return
+    def _run_control(self, node: Node, op: ControlFlow, inputs: list[Tensor]) -> list[Tensor]:
+        blobs, touched = {value.name: tensor for value, tensor in zip(node.inputs, inputs)}, set[str]()
+
+        def run(name: str) -> None:
+            if name in node.bodies:
+                touched.update(self._run_body(node, node.bodies[name], blobs))
+
+        with node.origin.blamed():
+            op.execute(lambda: truth(blobs, node.inputs[0].name), run)
+        touched.update(
+            x.name
+            for x in node.inputs
+            if x.producer and not (x.producer.bodies and x.name in self._untouched)
+        )
+        self._untouched = (self._untouched | {value.name for value in node.outputs}) - touched
+        return [blobs.get(value.name, UNWRITTEN) for value in node.outputs]
+
+    def _run_body(self, node: Node, body: Graph, blobs: dict[str, Tensor]) -> set[str]:
+        """Update those of `blobs` that are needed, and give the names of all that the body wrote."""
         if body not in self._bodies:
             wanted = {value.name for value in node.outputs if value.is_needed} | {
                 value.name for value in node.inputs
@@ -196,3 +215,4 @@ class Program:
         program, names = self._bodies[body]
         tensors = program.run([blobs.get(value.name, UNWRITTEN) for value in body.inputs])
         blobs.update((name, tensor) for name, tensor in zip(names, tensors) if tensor is not UNWRITTEN)
+        return set(body.written) - program.left_alone(body)

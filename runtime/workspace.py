@@ -9,13 +9,14 @@ from recaffe.proto.caffe2_pb2 import PlanDef
 from recaffe.proto.errors import suggestion
 from recaffe.proto.files import parse
 from recaffe.runtime.benchmark import BenchmarkReport, benchmark
-from recaffe.runtime.blob import UNWRITTEN, Blob, feedable
+from recaffe.runtime.blob import UNWRITTEN, Blob, feedable, is_on_a_gpu
+from recaffe.runtime.devices import find_gpu
 from recaffe.runtime.execution import run_step
 from recaffe.runtime.net import Net
 from recaffe.runtime.parsing import Parser
-from recaffe.runtime.placement import EnginePreferences, check_device, settings_key
-from recaffe.runtime.planner import WeightCache
+from recaffe.runtime.placement import CUDA, EnginePreferences, settings_key
 from recaffe.runtime.program import Resources, remembered
+from recaffe.runtime.weights import WeightCache
 
 # The least work, in the units of `Operator.flops`, for which a net is compiled unless an engine is named.
 # A created net will run many times, so it repays compiling sooner.
@@ -27,7 +28,8 @@ class Workspace:
     """Holds blobs and nets.
 
     A child workspace sees its parent's blobs and, as in Caffe2, writes to them; with `isolated` it
-    writes to copies of its own. `device="cpu"` runs every net there, whatever its options say.
+    writes to copies of its own. A `device` of "cpu", "cuda" or "cuda:1" takes every net and blob,
+    whatever their options say.
     """
 
     def __init__(
@@ -38,7 +40,7 @@ class Workspace:
         device: str | None = None,
         engines: EnginePreferences | None = None,
     ) -> None:
-        check_device(DeviceOption(), device)
+        find_gpu(DeviceOption(), device)
         self.parent, self.isolated = parent, isolated
         self.device: str | None = device or (parent.device if parent else None)
         self.engines: EnginePreferences = engines or (parent.engines if parent else EnginePreferences())
@@ -85,17 +87,31 @@ class Workspace:
         return self._blobs.pop(name, None) is not None
 
     def feed_blob(self, name: str, value: Any, device_option: DeviceOption | bytes | None = None) -> None:
-        """Store a copy of an array, a string or a TensorProto."""
+        """Store a copy of an array, a string or a TensorProto.
+
+        Without a device option, an array that is on a GPU stays on it.
+        """
         if isinstance(device_option, bytes):
             device_option = parse(DeviceOption, device_option, "the device option")
-        if device_option is not None:
-            check_device(device_option, self.device)
-        array = feedable(name, value)
+        if device_option is None and is_on_a_gpu(value):
+            device_option = DeviceOption(device_type=CUDA, device_id=value.__dlpack_device__()[1])
+        gpu = find_gpu(device_option or DeviceOption(), self.device) if device_option or self.device else None
+        array = feedable(name, value, gpu)
         self.create_blob(name).feed(array)
 
     def fetch_blob(self, name: str) -> Any:
         """A copy of a blob's array, or a string's bytes."""
         return self.blob(name).fetch()
+
+    def fetch_dlpack(self, name: str) -> Any:
+        """A copy of a blob on the device where it lives, for `torch.from_dlpack` and the like."""
+        tensor = self.blob(name).read()
+        return tensor.gpu.copy(tensor.storage) if tensor.gpu else self.fetch_blob(name)
+
+    def blob_device(self, name: str) -> str:
+        """Where a blob lives: "cpu", or the name of a GPU."""
+        gpu = self.blob(name).read().gpu
+        return gpu.name if gpu else "cpu"
 
     def nets(self) -> list[str]:
         return list(self._nets)

@@ -11,3 +11,7 @@ def clean_slate(monkeypatch):
     workspace.SwitchWorkspace("default")
     workspace.ResetWorkspace()
     core.SetEnginePref({}, {})
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="run tests/cuda on a real GPU, not the emulator")

@@ -5,6 +5,10 @@ from typing import NamedTuple
 import numpy as np
 from helpers import net, normal, op, positive, spaced
 
+from caffe2.python import core
+from recaffe.operators.gradient import Gradient
+from recaffe.runtime.parsing import parse_operator
+
 
 class Sample(NamedTuple):
     definition: object
@@ -192,6 +196,18 @@ def regions(n):
     yield sample("RoIAlignRotated", last(x), turned, aligned=1, sampling_ratio=2, order="NHWC", **bins)
 
 
+def training(n):
+    x = positive(n, 4) / 4
+    yield sample("LabelCrossEntropy", x, np.int32([3, 0, 1])[:n])
+    yield sample("AveragedLoss", x)
+    yield sample("WeightedSum", x, normal(1), normal(n, 4), normal(1, seed=1), differentiable=False)
+    for nesterov in (0, 1):
+        inputs = x, normal(n, 4), positive(1), normal(n, 4, seed=1)
+        yield sample(
+            "MomentumSGDUpdate", *inputs, outputs=3, momentum=0.9, nesterov=nesterov, differentiable=False
+        )
+
+
 def control(n):
     body = net(op("Relu", "x1", "y0"))
     yield sample("If", np.array(True), normal(n, 3), then_net=body, differentiable=False)
@@ -199,5 +215,36 @@ def control(n):
 
 
 def samples(batch):
-    families = (elementwise, shapes, fills, layers, normalization, reductions, pooling, regions, control)
+    families = (
+        elementwise,
+        shapes,
+        fills,
+        layers,
+        normalization,
+        reductions,
+        pooling,
+        regions,
+        training,
+        control,
+    )
     return [each for family in families for each in family(batch)]
+
+
+def with_gradients(sample):
+    """The operator, its gradient operators, and those of the gradients where it has them."""
+    built = core.Net(net(sample.definition))
+    if sample.differentiable:
+        built.Sqr("y0", "dy")  # y itself would make a normalization's gradient vanish
+        grads = built.AddGradientOperators({"y0": "dy"})
+        if has_second_gradient(built.Proto().op[2:], sample):
+            firsts = [grads[name] for name in sample.feeds if name in grads]
+            built.AddGradientOperators(dict(zip(firsts, firsts)))
+    built.Proto().name = "net"
+    return built.Proto()
+
+
+def has_second_gradient(gradient_ops, sample):
+    parsed = [parse_operator(definition) for definition in gradient_ops]
+    training = sample.definition.type == "SpatialBN" and len(sample.definition.output) > 1
+    derived = all(op.gradient_type for op in parsed if isinstance(op, Gradient))
+    return derived and not training and sample.definition.type != "MatMul"

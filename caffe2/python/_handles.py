@@ -33,10 +33,10 @@ class TensorCPU:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self._blob.read().array.shape
+        return self._blob.read().spec.shape
 
     def feed(self, array: Array) -> None:
-        self._blob.feed(array)
+        self._blob.feed(blobs.feedable(self._blob.name, array))
 
     def fetch(self) -> Any:
         return self._blob.fetch()
@@ -73,7 +73,7 @@ class Blob:
         return to_blob_proto(name, self.fetch()).SerializeToString()
 
     def deserialize(self, data: bytes) -> None:
-        self._blob.feed(from_blob_proto(parse(BlobProto, data, "the serialized blob")))
+        self.feed(from_blob_proto(parse(BlobProto, data, "the serialized blob")))
 
 
 class Net:

@@ -15,10 +15,10 @@ from caffe2.python._schema import OpSchema as OpSchema
 from recaffe import runtime
 from recaffe.operators import OPERATORS
 from recaffe.proto import WorkspaceError, load_net
+from recaffe.runtime.devices import gpu_count
 from recaffe.runtime.placement import EnginesByDevice
 
-has_gpu_support = has_cuda_support = has_hip_support = False
-has_mkldnn = use_mkldnn = has_fbgemm = use_rocm = use_trt = is_asan = False
+has_hip_support = has_mkldnn = use_mkldnn = has_fbgemm = use_rocm = use_trt = is_asan = False
 
 _workspaces = {"default": Workspace()}
 _current = "default"
@@ -97,7 +97,7 @@ def fetch_blob(name: str | bytes) -> Any:
 
 
 def get_blob_size_bytes(name: str | bytes) -> int:
-    return current().inner.blob(_text(name)).read().array.nbytes
+    return current().inner.blob(_text(name)).read().spec.nbytes
 
 
 def serialize_blob(name: str | bytes) -> bytes:
@@ -160,7 +160,14 @@ def registered_operators() -> list[str]:
 
 
 def num_cuda_devices() -> int:
-    return 0
+    return gpu_count()
+
+
+def __getattr__(name: str) -> bool:
+    """Looking for a GPU imports its libraries, so that waits until a script asks."""
+    if name not in ("has_gpu_support", "has_cuda_support"):
+        raise AttributeError(f"{name!r} is not part of recaffe's Caffe2 API")
+    return gpu_count() > 0
 
 
 def set_global_engine_pref(preferences: EnginesByDevice) -> None:

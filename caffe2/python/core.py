@@ -13,6 +13,7 @@ from caffe2.python.references import BlobReference, CreateOperator, ScopedBlobRe
 from caffe2.python.scope import DeviceScope, NameScope
 from recaffe import proto
 from recaffe.operators import OPERATORS
+from recaffe.runtime.parsing import TO_THE_CPU
 from recaffe.runtime.placement import ENGINES
 
 __all__ = [
@@ -127,7 +128,7 @@ def InferOpBlobDevices(op: proto.OperatorDef) -> tuple[list[proto.DeviceOption],
 
     reads_cpu, writes_cpu = (
         op.type in ("CopyCPUToGPU", "CopyFromCPUInput"),
-        op.type in ("CopyGPUToCPU", "EnsureCPUOutput"),
+        op.type in TO_THE_CPU,
     )
     return devices(op.input, reads_cpu), devices(op.output, writes_cpu)
 

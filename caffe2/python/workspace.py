@@ -34,8 +34,8 @@ RootFolder = C.root_folder
 SwitchWorkspace = C.switch_workspace
 Workspaces = C.workspaces
 
-has_gpu_support, has_cuda_support, has_hip_support = C.has_gpu_support, C.has_cuda_support, C.has_hip_support
-has_fbgemm, is_asan = C.has_fbgemm, C.is_asan
+has_hip_support, has_fbgemm, is_asan = C.has_hip_support, C.has_fbgemm, C.is_asan
+__getattr__ = C.__getattr__  # for has_gpu_support and has_cuda_support
 GpuDeviceType = caffe2_pb2.CUDA
 NumCudaDevices = NumGpuDevices = C.num_cuda_devices
 
@@ -121,6 +121,11 @@ def FeedBlob(name: BlobName, arr: Any, device_option: DeviceOption | None = None
 
 def FetchBlob(name: BlobName) -> Any:
     return C.fetch_blob(StringifyBlobName(name))
+
+
+def FetchDLPack(name: BlobName) -> Any:
+    """A copy of a blob on the device where it lives, for `torch.from_dlpack` and the like."""
+    return C.current().inner.fetch_dlpack(StringifyBlobName(name))
 
 
 def FetchBlobs(names: Iterable[BlobName]) -> list[Any]:

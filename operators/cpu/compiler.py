@@ -1,31 +1,21 @@
-"""Compiling numba functions to machine code with one calling convention, and caching it on disk.
+"""Compiling numba functions to machine code that has one calling convention."""
 
-numba's own cache misses edits to helpers in other files, and takes longer to load than small nets
-take to run. This one is keyed on all the kernel sources and holds plain object files.
-"""
-
-import contextlib
 import functools
-import hashlib
 import os
-import sys
 import threading
 import typing
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import llvmlite
 import numba
-import platformdirs
 from llvmlite import binding as llvm
 from llvmlite import ir
 from numba import types
 
+from recaffe.operators.code_cache import cache_folder, cached_code
 from recaffe.operators.cpu import target
 from recaffe.operators.cpu.vector import DOUBLE, FLOAT, I32, I64, Doubles, Floats, Int32s, Ints
-from recaffe.proto import FormatError
-from recaffe.proto.files import write_file
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -85,8 +75,8 @@ class Routine:
     def address(self) -> int:
         """Where `int64 entry(int64 *frame, int64 *blocks, int64 scratch)` is loaded."""
         with _lock:
-            path = cache_folder() / f"{self.name}.o"
-            code = _read_cached(path) or _write_cached(path, _machine().emit_object(self.module()))
+            folder = cache_folder("cpu", numba.__version__, llvmlite.__version__, target.CPU, target.FEATURES)
+            code = cached_code(folder / f"{self.name}.o", lambda: _machine().emit_object(self.module()))
             engine = _engine()
             if not engine.get_function_address(f"recaffe_{self.name}"):
                 engine.add_object_file(llvm.ObjectFileRef.from_data(code))
@@ -95,7 +85,6 @@ class Routine:
 
     def module(self) -> Any:
         """The function as optimized LLVM code, with its entry point."""
-        _announce()
         signature = (types.int64 if self.returns else types.void)(*(_TYPES[kind] for kind in self.parameters))
         compiled = numba.njit(signature, **_OPTIONS)(self.function)
         module = llvm.parse_assembly(compiled.inspect_llvm(signature.args))
@@ -130,42 +119,6 @@ class Routine:
         b.call(ir.Function(module, ir.FunctionType(I32, [a.type for a in arguments]), body_name), arguments)
         b.ret(b.load(result) if self.returns else I64(0))
         return module
-
-
-@functools.cache
-def cache_folder() -> Path:
-    """Where this version's code for this processor is kept. RECAFFE_CACHE_DIR moves it."""
-    digest = hashlib.sha256(
-        repr((numba.__version__, llvmlite.__version__, target.CPU, target.FEATURES)).encode()
-    )
-    for source in sorted(Path(__file__).parent.glob("*.py")):
-        digest.update(source.read_bytes())
-    root = os.environ.get("RECAFFE_CACHE_DIR") or platformdirs.user_cache_dir("recaffe")
-    return Path(root, digest.hexdigest()[:16])
-
-
-def _read_cached(path: Path) -> bytes | None:
-    try:
-        data = path.read_bytes()
-    except OSError:
-        return None
-    checksum, code = data[:32], data[32:]
-    return code if hashlib.sha256(code).digest() == checksum else None
-
-
-def _write_cached(path: Path, code: bytes) -> bytes:
-    with contextlib.suppress(OSError, FormatError):  # with nowhere to write, each process compiles
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_file(path, hashlib.sha256(code).digest() + code)
-    return code
-
-
-@functools.cache
-def _announce() -> None:
-    print(
-        f"recaffe: compiling kernels for this processor; later runs load them from {cache_folder()}",
-        file=sys.stderr,
-    )
 
 
 def _machine() -> Any:

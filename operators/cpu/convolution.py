@@ -12,17 +12,17 @@ from recaffe.operators.buffer import Buffer, offsets, round_up
 from recaffe.operators.convolution import Conv, ConvTranspose
 from recaffe.operators.cpu import winograd
 from recaffe.operators.cpu.compiler import Call, Routine
-from recaffe.operators.cpu.gemm import WRITING, Epilogue, Weights, multiply, split_product
+from recaffe.operators.cpu.gemm import Epilogue, Weights, multiply, split_product
 from recaffe.operators.cpu.image import READING, Source, accepts, from_pixels, output_pixels, pixels
 from recaffe.operators.cpu.launch import NUMBA, Pointer, launch, row_offsets, scratch
 from recaffe.operators.cpu.target import LANES, PANEL
 from recaffe.operators.cpu.vector import Floats, Ints, at_least, load, splat, store
 from recaffe.operators.cpu.windows import depthwise
-from recaffe.operators.kernel import Site
+from recaffe.operators.kernel import ADDED_THEN_RELU, Site
 from recaffe.operators.layout import Window, channels_last
 
 
-@NUMBA.kernel("Conv", before=READING, after=WRITING, accepts=accepts)
+@NUMBA.kernel("Conv", before=READING, after=ADDED_THEN_RELU, accepts=accepts)
 def conv(op: Conv, site: Site) -> Sequence[Buffer]:
     source, w = Source.of(op, site), pixels(op, site.inputs[1])
     out = Epilogue.of(site, output_pixels(op, site), site.inputs[2:], partial(pixels, op))
@@ -30,7 +30,7 @@ def conv(op: Conv, site: Site) -> Sequence[Buffer]:
     return [from_pixels(op, out.y)]
 
 
-@NUMBA.kernel("ConvTranspose", after=WRITING)
+@NUMBA.kernel("ConvTranspose", after=ADDED_THEN_RELU)
 def conv_transpose(op: ConvTranspose, site: Site) -> Sequence[Buffer]:
     source, w = Source.of(op, site), pixels(op, site.inputs[1])
     out = Epilogue.of(site, output_pixels(op, site), site.inputs[2:], partial(pixels, op))

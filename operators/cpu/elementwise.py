@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from recaffe.operators.binary import Binary
-from recaffe.operators.buffer import Buffer
+from recaffe.operators.buffer import Buffer, merged
 from recaffe.operators.cpu.compiler import Routine, inline
 from recaffe.operators.cpu.launch import (
     NUMBA,
@@ -16,7 +16,6 @@ from recaffe.operators.cpu.launch import (
     crossed,
     cut,
     filled,
-    floor_of,
     launch,
     row_offsets,
     task_count,
@@ -135,20 +134,6 @@ def _copy_strided(
             y[y_rows[row] + i * y_step] = x[x_rows[row] + i * x_step]
 
 
-def _merged(*buffers: Buffer) -> list[Buffer]:
-    """Buffers of one shape, with axes in the first one's memory order and joined wherever all allow it."""
-    views = [buffer.transpose(buffers[0].order) for buffer in buffers]
-    shape: list[int] = []
-    strides: list[list[int]] = []
-    for size, *steps in zip(views[0].shape, *(view.strides for view in views)):
-        if shape and strides[-1] == [step * size for step in steps]:
-            shape[-1], strides[-1] = shape[-1] * size, steps
-        elif size > 1:
-            shape.append(size)
-            strides.append(steps)
-    return [view.view(shape or [1], [steps[k] for steps in strides] or [1]) for k, view in enumerate(views)]
-
-
 def _grid(site: Site, rows: int, width: int, cycles: float) -> list[Any]:
     """Tasks over rows, which are cut as well if there are too few of them."""
     tasks = task_count(site, cycles)
@@ -159,7 +144,7 @@ def _grid(site: Site, rows: int, width: int, cycles: float) -> list[Any]:
 
 def apply(site: Site, name: str, y: Buffer, *operands: Buffer, floor: float = -np.inf) -> None:
     """y = max(FUNCTIONS[name](*operands), floor). The operands are broadcast to y's shape."""
-    out, *views = _merged(y, *(operand.broadcast_to(y.shape) for operand in operands))
+    out, *views = merged(y, *(operand.broadcast_to(y.shape) for operand in operands))
     if not out.runs_along(-1):  # a lone column of something wider
         out, *views = (view.reshaped(*view.shape, 1) for view in (out, *views))
     rows, width = out.size // out.shape[-1], out.shape[-1]
@@ -176,7 +161,7 @@ def apply(site: Site, name: str, y: Buffer, *operands: Buffer, floor: float = -n
 
 def copy(site: Site, x: Buffer, y: Buffer) -> Buffer:
     """Copy between any two layouts."""
-    target, source = _merged(y, x)
+    target, source = merged(y, x)
     if source.strides[-1] in (0, 1) and target.runs_along(-1):
         apply(site, "Copy", target, source)
     elif 1 in source.strides and target.runs_along(-1):
@@ -222,14 +207,14 @@ def reshaped(site: Site, x: Buffer, *shape: int) -> Buffer:
 
 def per_channel(site: Site, op: Ordered, values: Buffer, ndim: int) -> Buffer:
     """A vector, shaped to broadcast along the channels of a tensor in the operator's order."""
-    return reshaped(site, values, values.size, *[1] * (ndim - 2 if op.order == "NCHW" else 0))
+    return reshaped(site, values, *op.channel_shape(values.size, ndim))
 
 
 def _finish(site: Site, name: str, *operands: Buffer, floor: float | None = None) -> Sequence[Buffer]:
     """Compute the output, laid out like the first operand that has its shape."""
     shape = site.outputs[0].shape
     y = site.output(next((x.order for x in operands if x.shape == shape), range(len(shape))))
-    apply(site, name, y, *operands, floor=floor_of(site, site.after) if floor is None else floor)
+    apply(site, name, y, *operands, floor=site.floor(site.after) if floor is None else floor)
     return [y]
 
 
@@ -266,8 +251,7 @@ def add_all(op: Any, site: Site) -> Sequence[Buffer]:
 
 @NUMBA.kernel("Scale", after=["Relu"])
 def scale(op: Scale, site: Site) -> Sequence[Buffer]:
-    bias = op.bias if op.bias_after_scale else op.bias * op.scale
-    return _finish(site, "Affine", site.inputs[0], _number(site, op.scale), _number(site, bias))
+    return _finish(site, "Affine", site.inputs[0], _number(site, op.scale), _number(site, op.shift))
 
 
 @NUMBA.kernel("AffineChannel", after=["Relu"])

@@ -24,19 +24,16 @@ from recaffe.operators.cpu.launch import (
     Pointer,
     crossed,
     cut,
-    floor_of,
     launch,
     row_offsets,
     task_count,
 )
 from recaffe.operators.cpu.target import CACHE_BYTES, LANES, PANEL, TILE_ROWS
 from recaffe.operators.cpu.vector import I64, Floats, Ints, Simd, advance, instruction
-from recaffe.operators.kernel import Site
+from recaffe.operators.kernel import ADDED_THEN_RELU, Site
 from recaffe.operators.matrix import FC, MatMul
 from recaffe.operators.spec import Array, Shape, as_matrix
 
-# What a kernel that writes through an `Epilogue` can take in.
-WRITING = ("Sum|Add", "Relu")
 # The rows of a panel that all tiles use before moving on, so that they stay in cache.
 _DEPTH = CACHE_BYTES // (4 * 4 * PANEL)
 _LINE = 16  # floats in a cache line
@@ -207,11 +204,8 @@ class Epilogue:
         cls, site: Site, y: Buffer, bias: Sequence[Buffer], view: Callable[[Buffer], Buffer]
     ) -> "Epilogue":
         """With the parts that were fused after the operator. `view` arranges a tensor as y is."""
-        added = site.part("Sum|Add", site.after)
         vector = in_rows(site, reshaped(site, bias[0], bias[0].size)) if bias else None
-        return cls(
-            y, vector, in_rows(site, view(added.others[0])) if added else None, floor_of(site, site.after)
-        )
+        return cls(y, vector, in_rows(site, view(site.added)) if site.added else None, site.floor(site.after))
 
     def arguments(self, site: Site, row: Any, column: Any) -> list[Any]:
         """bias, has_bias, y, y_rows, extra, extra_rows, has_extra and floor, for a routine."""
@@ -295,14 +289,14 @@ def _product(site: Site, x: Buffer, w: Buffer, bias: Sequence[Buffer]) -> Sequen
     return [y]
 
 
-@NUMBA.kernel("FC", after=WRITING)
+@NUMBA.kernel("FC", after=ADDED_THEN_RELU)
 def fully_connected(op: FC, site: Site) -> Sequence[Buffer]:
     x, w, *bias = site.inputs
     x, w = reshaped(site, x, *as_matrix(x.shape, op.axis)), reshaped(site, w, *as_matrix(w.shape, op.axis_w))
     return _product(site, x, w.transpose((1, 0)), bias)
 
 
-@NUMBA.kernel("MatMul", after=WRITING)
+@NUMBA.kernel("MatMul", after=ADDED_THEN_RELU)
 def matmul(op: MatMul, site: Site) -> Sequence[Buffer]:
     sides = zip(site.inputs, (op.axis_a, op.axis_b), (op.trans_a, op.trans_b))
     a, b = (

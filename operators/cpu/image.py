@@ -15,7 +15,6 @@ from recaffe.operators.cpu.launch import (
     Pointer,
     cut,
     filled,
-    floor_of,
     last_axis_order,
     launch,
     row_offsets,
@@ -83,11 +82,11 @@ class Source:
     @classmethod
     def of(cls, op: Ordered, site: Site) -> "Source":
         """The first input, through the parts that were fused in front of the operator."""
-        x, affine = pixels(op, site.inputs[0]), site.part("AffineChannel", site.before)
+        x, affine = pixels(op, site.inputs[0]), next((part for part in site.before if part.others), None)
         vectors = (
             [in_rows(site, reshaped(site, vector, vector.size)) for vector in affine.others] if affine else []
         )
-        source = replace(cls.whole(x), affine=vectors, floor=floor_of(site, site.before))
+        source = replace(cls.whole(x), affine=vectors, floor=site.floor(site.before))
         for part in site.before:
             if isinstance(part.op, Selection):
                 source = source.through(part.op.sources(source.size))

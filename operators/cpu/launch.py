@@ -105,11 +105,6 @@ def filled(site: Site, value: float, count: int) -> Buffer:
     return site.plan.table(np.full, count, np.float32(value))
 
 
-def floor_of(site: Site, parts: Sequence[Any]) -> float:
-    """The least value that a kernel may write: 0 if a Relu is among `parts`."""
-    return 0.0 if site.part("Relu", parts) else -np.inf
-
-
 def last_axis_order(ndim: int, axis: int) -> Shape:
     """The order of axes that makes `axis` the fastest-moving in memory."""
     return (*(other for other in range(ndim) if other != axis % ndim), axis % ndim)

@@ -7,20 +7,16 @@ from recaffe.operators.buffer import Buffer
 from recaffe.operators.cpu.elementwise import copy, reshaped
 from recaffe.operators.cpu.launch import NUMBA
 from recaffe.operators.kernel import Site
-from recaffe.operators.registry import OPERATORS
+from recaffe.operators.registry import types_derived_from
 from recaffe.operators.shapes import ChannelShuffle, Concat, Permutation, Split, View
 
 
-def _kinds_of(base: type) -> list[str]:
-    return [name for name, kind in OPERATORS.items() if issubclass(kind, base)]
-
-
-@NUMBA.kernel(*_kinds_of(View), "Dropout")
+@NUMBA.kernel(*types_derived_from(View), "Dropout")
 def view(op: Any, site: Site) -> Sequence[Buffer] | None:
     return None if op.random else [reshaped(site, site.inputs[0], *site.outputs[0].shape)]
 
 
-@NUMBA.kernel(*_kinds_of(Permutation))
+@NUMBA.kernel(*types_derived_from(Permutation))
 def permute(op: Permutation, site: Site) -> Sequence[Buffer]:
     return [site.inputs[0].transpose(op.permutation(site.inputs[0].ndim))]
 
@@ -43,9 +39,5 @@ def concat(op: Concat, site: Site) -> Sequence[Buffer]:
 @NUMBA.kernel("ChannelShuffle")
 def channel_shuffle(op: ChannelShuffle, site: Site) -> Sequence[Buffer]:
     y = site.output(site.inputs[0].order)
-    source, target = op.to_nchw(site.inputs[0]), op.to_nchw(y)
-    batch, channels, *space = source.shape
-    grouped = source.reshaped(batch, op.group, channels // op.group, *space)
-    swapped = grouped.transpose((0, 2, 1, *range(3, grouped.ndim)))
-    copy(site, swapped, target.reshaped(*swapped.shape))
+    copy(site, *op.interleaving(site.inputs[0], y, op.group))
     return [y]

@@ -9,14 +9,13 @@ import numpy as np
 from recaffe.operators.buffer import Buffer, round_up
 from recaffe.operators.cpu.compiler import Routine, inline
 from recaffe.operators.cpu.elementwise import apply, dense, in_rows
-from recaffe.operators.cpu.gemm import WRITING, Epilogue
+from recaffe.operators.cpu.gemm import Epilogue
 from recaffe.operators.cpu.image import from_pixels, output_pixels, pixels
 from recaffe.operators.cpu.launch import (
     NUMBA,
     Pointer,
     crossed,
     cut,
-    floor_of,
     launch,
     row_offsets,
     scratch,
@@ -50,7 +49,7 @@ from recaffe.operators.cpu.vector import (
     widen,
 )
 from recaffe.operators.gradient import Gradient
-from recaffe.operators.kernel import Site
+from recaffe.operators.kernel import ADDED_THEN_RELU, Site
 from recaffe.operators.normalization import LRN, GroupedNorm, InstanceNorm, LayerNorm, Softmax
 from recaffe.operators.spec import as_matrix
 
@@ -227,20 +226,20 @@ def _vectors(site: Site, buffers: Sequence[Buffer]) -> list[Buffer]:
     return [dense(site, buffer) for buffer in buffers]
 
 
-@NUMBA.kernel("InstanceNorm", "GroupNorm", after=WRITING)
+@NUMBA.kernel("InstanceNorm", "GroupNorm", after=ADDED_THEN_RELU)
 def grouped_norm(op: GroupedNorm, site: Site) -> Sequence[Buffer]:
     x, (scale, bias) = op.to_nchw(site.inputs[0]), _vectors(site, site.inputs[1:])
     batch, channels = x.shape[:2]
     if isinstance(op, InstanceNorm) and channels > 1 and x.runs_along(1):
         return _by_pixels(op, site, pixels(op, site.inputs[0]), scale, bias)
-    groups, y, added = op.groups(channels), Buffer.new(x.shape), site.part("Sum|Add", site.after)
+    groups, y, added = op.groups(channels), Buffer.new(x.shape), site.added
     means, rstds = Buffer.new((batch, groups)), Buffer.new((batch, groups))
     first, count = cut(batch * groups, task_count(site, x.size / 2))
-    shape, floor = (groups, channels // groups, x.size // (batch * channels)), floor_of(site, site.after)
+    shape, floor = (groups, channels // groups, x.size // (batch * channels)), site.floor(site.after)
     write = -np.inf if added else floor, y, _streams(y, shape[2]), means, rstds
     launch(site, _normalize_groups(first, count, *shape, dense(site, x), scale, bias, op.epsilon, *write))
     if added:
-        apply(site, "Add", y, y, op.to_nchw(added.others[0]), floor=floor)
+        apply(site, "Add", y, y, op.to_nchw(added), floor=floor)
     site.label = "planes"
     return [op.from_nchw(y), means, rstds]
 

@@ -34,7 +34,7 @@ from recaffe.operators.cpu.vector import (
 )
 from recaffe.operators.gradient import Gradient
 from recaffe.operators.kernel import Site
-from recaffe.operators.reductions import Reduction
+from recaffe.operators.reductions import REDUCTIONS, Reduction
 from recaffe.operators.spec import FLOAT64
 
 _STRIP = 2048  # columns at a time, so that their totals stay in the first-level cache
@@ -212,10 +212,7 @@ def reduce_axes(site: Site, kind: str, x: Buffer, axes: Iterable[int]) -> Buffer
     return y[tuple(0 if axis in reduced else slice(None) for axis in range(x.ndim))]
 
 
-_ENDS = [f"Reduce{end}{kind}" for end in ("Front", "Back") for kind in ("Sum", "Mean", "Max")]
-
-
-@NUMBA.kernel(*_ENDS, *(f"Reduce{kind}" for kind in (*RULES, "Mean")))
+@NUMBA.kernel(*REDUCTIONS)
 def reduce(op: Reduction, site: Site) -> Sequence[Buffer] | None:
     x, *lengths = site.inputs
     return (
@@ -228,7 +225,7 @@ def reduce(op: Reduction, site: Site) -> Sequence[Buffer] | None:
 @NUMBA.kernel(*(f"Reduce{end}{kind}Gradient" for end in ("Front", "Back", "") for kind in ("Sum", "Mean")))
 def spread_gradient(op: Gradient, site: Site) -> Sequence[Buffer] | None:
     assert isinstance(op.forward, Reduction)
-    if any(port.name == "lengths" for port in op.signature.inputs[: len(site.inputs)]):
+    if "lengths" in op.named(site.inputs):
         return None
     dy, shape = site.inputs[0], site.outputs[0].shape
     axes, dx = op.forward.reduced_axes(len(shape)), site.output(range(len(shape)))

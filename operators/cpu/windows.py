@@ -1,9 +1,7 @@
 """Windows that keep channels apart: depthwise convolution, and max and average pooling."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -113,16 +111,10 @@ def depthwise(site: Site, source: Source, window: Window, w: Buffer, out: Epilog
 
 @NUMBA.kernel("MaxPool", "AveragePool")
 def pool(op: Pool, site: Site) -> Sequence[Buffer]:
-    source: Any = Source.of(op, site)
-    window, counts = op.geometry(source.size), None
-    if isinstance(op, AveragePool):
-        counts = op.counts(window)
-    spans = [(window.positions(axis) >= 0).sum() for axis in range(len(window.size))]
-    if (
-        math.prod(window.output) == 1
-        and tuple(spans) == window.size
-        and (counts is None or counts == math.prod(spans))
-    ):
+    source = Source.of(op, site)
+    window = op.geometry(source.size)
+    counts = op.counts(window) if isinstance(op, AveragePool) else None
+    if op.is_whole_image(window):
         y = reduce_axes(site, "Max" if counts is None else "Mean", source.x, range(1, source.x.ndim - 1))
         return [y.reshaped(*site.outputs[0].shape)]
     y, start = output_pixels(op, site), filled(site, -np.inf if counts is None else 0, source.channels)

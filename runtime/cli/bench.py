@@ -40,7 +40,7 @@ def execute(options: argparse.Namespace) -> int:
     if options.init or options.shape or options.input:
         options.parser.error("a model is two files, INIT and PREDICT")
     common.use_threads(options)
-    predictor = Predictor(*detector_head())
+    predictor = Predictor(*detector_head(), device=options.device)
     reports = {batch: _measure(predictor, detector_inputs(batch), options) for batch in (2, 0)}
     if options.json:
         common.print_json([report.to_json() | {"batch": batch} for batch, report in reports.items()])
@@ -87,4 +87,9 @@ def _row(layer: Layer) -> list[object]:
         f"{layer.gflops:.1f}",
         f"{layer.gbps:.1f}",
     )
-    return [*start, layer.kernel, common.shape_text(layer.output_shapes[0]), *figures]
+    return [
+        *start,
+        layer.kernel + " (on the CPU)" * layer.fell_back,
+        common.shape_text(layer.output_shapes[0]),
+        *figures,
+    ]

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import shutil
 import sys
 from collections.abc import Iterable, Sequence
@@ -39,7 +40,9 @@ def add_running(parser: argparse.ArgumentParser) -> None:
         metavar="NAME=FILE.npy",
         help="an input; NAME= may be left out",
     )
-    parser.add_argument("--device", choices=["cpu"], help="run there, whatever the nets' device options say")
+    parser.add_argument(
+        "--device", metavar="cpu|cuda[:ID]", help="run there, whatever the nets' device options say"
+    )
     add_threads_and_json(parser)
 
 
@@ -62,7 +65,11 @@ def _named_spec(text: str) -> tuple[str, Spec]:
             tuple(int(size) for size in sizes.replace("x", ",").split(",") if size.strip()),
             np.dtype(dtype or "float32"),
         )
-        if min(spec.shape, default=0) >= 0 and spec.dtype.kind in "fiub":
+        if (
+            min(spec.shape, default=0) >= 0
+            and spec.dtype.kind in "fiub"
+            and math.prod(filter(None, spec.shape)) < 2**48
+        ):
             return name, spec
     except (ValueError, TypeError):
         pass

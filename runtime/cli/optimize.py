@@ -7,14 +7,13 @@ examples:
 """
 
 import argparse
-import re
 from collections import Counter
 from pathlib import Path
 
-from recaffe.proto import DeviceOption, FormatError, load_net, save_net
+from recaffe.proto import FormatError, load_net, save_net
 from recaffe.runtime.cli import common
+from recaffe.runtime.devices import parse_device
 from recaffe.runtime.optimization import DEFAULT_PASSES, PASSES, optimize_model, set_device
-from recaffe.runtime.placement import CPU, CUDA
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -37,22 +36,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--set-device",
-        type=_device,
-        default=argparse.SUPPRESS,
         metavar="none|cpu|cuda[:ID]",
         help="replace all device options",
     )
     parser.add_argument("--json", action="store_true", help="print JSON")
     common.add_shapes(parser, "an input's shape and type; the result may hold only for those")
-
-
-def _device(text: str) -> DeviceOption | None:
-    match = re.fullmatch(r"none|cpu|cuda(?::(\d{1,6}))?", text)
-    if match is None:
-        raise argparse.ArgumentTypeError(f"expected none, cpu, cuda or cuda:ID, got {text!r}")
-    if text.startswith("cuda"):
-        return DeviceOption(device_type=CUDA, device_id=int(match[1] or 0))
-    return DeviceOption(device_type=CPU) if text == "cpu" else None
 
 
 def execute(options: argparse.Namespace) -> int:
@@ -66,8 +54,9 @@ def execute(options: argparse.Namespace) -> int:
         raise FormatError(
             f"writing to {options.output} would replace the model itself; choose another folder"
         )
-    if "set_device" in options:
-        init, net = set_device(init, options.set_device), set_device(net, options.set_device)
+    if options.set_device:
+        device = None if options.set_device == "none" else parse_device(options.set_device)
+        init, net = set_device(init, device), set_device(net, device)
     passes = DEFAULT_PASSES if options.passes is None else options.passes.replace(",", " ").split()
     result = optimize_model(init, net, passes, options.keep, inputs=dict(options.shape), lossy=options.lossy)
     try:
@@ -78,12 +67,17 @@ def execute(options: argparse.Namespace) -> int:
         save_net(written, target)
     before, after = (Counter(op.type for op in version.op) for version in (net, result.predict_net))
     if options.json:
-        common.print_json({"changes": result.changes, "before": before, "after": after})
+        common.print_json(
+            {"changes": result.changes, "folded": result.folded, "before": before, "after": after}
+        )
         return 0
     common.print_table("Passes", ["pass", ">changes"], result.changes.items())
     rows = [(kind, before[kind], after[kind]) for kind in before | after if before[kind] != after[kind]]
     common.print_table(
         "Operators", ["type", ">before", ">after"], [*rows, ("all", before.total(), after.total())]
     )
+    if result.folded:
+        names = common.printable(", ".join(result.folded[:12]) + ", ..." * (len(result.folded) > 12))
+        print(f"Built in {len(result.folded)} blobs of the init net; --keep any that you feed: {names}")
     print(f"Wrote {targets[0]} and {targets[1]}")
     return 0

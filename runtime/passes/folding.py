@@ -11,11 +11,13 @@ from recaffe.operators.fills import Fill
 from recaffe.operators.layout import Ordered
 from recaffe.operators.matrix import FC
 from recaffe.operators.normalization import AffineChannel, SpatialBN
-from recaffe.operators.spec import FLOAT32, as_matrix, wide
+from recaffe.operators.spec import FLOAT32, Shape, as_matrix, wide
 from recaffe.runtime.blob import Tensor
-from recaffe.runtime.constants import Constant, Derived, array_of
+from recaffe.runtime.constants import Constant, Derived, array_of, sources
 from recaffe.runtime.graph import Graph, Node, Value
 from recaffe.runtime.writing import can_be_filled
+
+_MOST_SOURCES = 64
 
 
 def fold_constant(graph: Graph, node: Node) -> bool:
@@ -32,9 +34,9 @@ def fold_constant(graph: Graph, node: Node) -> bool:
         return False
     for value, array in zip(node.outputs, arrays):
         value.constant, value.producer = Tensor(np.array(array, order="C")), None
-    sources = [value.producer for value in node.inputs]
+    fills = [value.producer for value in node.inputs]
     graph.remove(node)
-    for source in sources:
+    for source in fills:
         if source and not source.inputs and not any(value.is_needed for value in source.outputs):
             graph.remove(source)
     return True
@@ -112,6 +114,11 @@ def _scaled_weights(op: Operator, w: Array, scale: Array) -> Array:
     return op.from_nchw((grouped * scale.reshape(op.group, 1, -1, 1)).reshape(op.to_nchw(w).shape))
 
 
+def _shallow(graph: Graph, constant: Constant) -> Constant:
+    """Work a constant out if it is deeply nested, as a long chain of folds would make it."""
+    return Tensor(graph.read(constant)) if len(list(sources(constant))) > _MOST_SOURCES else constant
+
+
 def _output_axis(op: Operator, w: Spec) -> tuple[int, int, int] | None:
     """The rank of a layer's output, its channel axis, and the number of channels."""
     if isinstance(op, Conv | ConvTranspose) and w.ndim > 2:
@@ -140,15 +147,15 @@ def fold_into_layer(graph: Graph, node: Node) -> bool:
         return False
     if any(value.spec and value.spec.dtype != spec.dtype for value in node.inputs[1:]):
         return False
-    name = node.outputs[0].name
+
+    def weight(suffix: str, shape: Shape, constant: Constant) -> Value:
+        constant = _shallow(graph, constant)
+        return Value(node.outputs[0].name + suffix, spec=spec.like(shape), constant=constant)
+
     if affine.scale is not None:
-        w = Value(
-            f"{name}_w",
-            spec=spec.like(),
-            constant=Derived(_scaled_weights, (layer.op, w.constant, affine.scale)),
-        )
+        w = weight("_w", spec.shape, Derived(_scaled_weights, (layer.op, w.constant, affine.scale)))
     shift = Derived(_multiply_add, (bias[0].constant, affine.scale, affine.bias)) if bias else affine.bias
-    bias = [] if shift is None else [Value(f"{name}_b", spec=spec.like(axes[2:]), constant=shift)]
+    bias = [] if shift is None else [weight("_b", axes[2:], shift)]
     graph.set_inputs(layer, [x, w, *bias])
     graph.take_over(affine.x, node.outputs[0])
     graph.remove(node, layer)
@@ -170,7 +177,7 @@ def merge_affine(graph: Graph, node: Node) -> bool:
         return False
     if first:
         scale, bias = (first.scale, affine.scale, None), (first.bias, affine.scale, affine.bias)
-        affine = Affine(first.x, Derived(_multiply_add, scale), Derived(_multiply_add, bias))
+        affine = Affine(first.x, *(_shallow(graph, Derived(_multiply_add, part)) for part in (scale, bias)))
     parameters = [Value("", spec=spec.like(axes[2:]), constant=constant) for constant in affine[1:]]
     merged = graph.add(
         AffineChannel(order=leader.order), [affine.x, *parameters], node.outputs, (earlier or node).origin

@@ -238,15 +238,17 @@ def _fuse(graph: Graph, last: Node, norm: Node, view: Node | None, steps: list[t
     assert isinstance(norm.op, LayerNorm | InstanceNorm)
     spreads = [op.spread(spec.shape, y.ndim) if y and spec else None for (op, _), spec in zip(steps, specs)]
     # With no shapes to go by, only the old broadcasting rule says that a vector is per channel.
-    by_rule = all(
-        op.broadcast and op.axis == 1 and (not spec or spec.ndim == 1) for (op, _), spec in zip(steps, specs)
+    sizes = {
+        spec.size if spec and spec.ndim == 1 and op.broadcast and op.axis == 1 else 0
+        for (op, _), spec in zip(steps, specs)
+    }
+    channels = (
+        y.shape[1]
+        if y and y.ndim > 1 and spreads == [{1: y.shape[1]}] * 2
+        else max(sizes) * (not y and len(sizes) == 1)
     )
     op: Operator | None = None
-    if (
-        groups is not None
-        and x.producer
-        and (spreads == [{1: y.shape[1]}] * 2 if y and None not in spreads else by_rule)
-    ):
+    if groups is not None and x.producer and channels > 1 and channels % (groups or 1) == 0:
         x, view = x.producer.inputs[0], None
         op = (
             GroupNorm(group=groups, epsilon=norm.op.epsilon)

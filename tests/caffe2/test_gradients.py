@@ -112,3 +112,9 @@ def test_a_registered_rule_comes_first(monkeypatch):
 
     operators, grads = core.GradientRegistry.GetBackwardPass([op("Relu", "x", "y")], {"y": "g"})
     assert (spelled(operators), grads["x"]) == (["Copy g -> x_grad"], "x_grad")
+
+
+def test_another_losss_gradients_take_the_usual_names():
+    net = core.Net("two_losses")
+    losses = net.Sqr("x", "a"), net.Tanh("x", "b")
+    assert [net.AddGradientOperators([loss])["x"] for loss in losses] == ["x_grad", "x_grad"]

@@ -3,14 +3,12 @@
 import numpy as np
 import pytest
 from helpers import ENGINES, assert_close, net, workspace_on
-from samples import samples
+from samples import has_second_gradient, samples, with_gradients
 
 from caffe2.python import core
 from caffe2.python.gradient_checker import check_gradients, check_second_gradients
 from recaffe.operators import OPERATORS, Spec
-from recaffe.operators.gradient import Gradient
 from recaffe.runtime.inference import infer_shapes
-from recaffe.runtime.parsing import parse_operator
 
 FULL, EMPTY = samples(3), samples(0)
 NAMES = [f"{each.definition.type}-{index}" for index, each in enumerate(FULL)]
@@ -20,26 +18,6 @@ for each in FULL + EMPTY:
 
 # Gradients agree to about the precision in which they are stored.
 TOLERANCES = {"float16": 5e-3, "float32": 1e-4, "float64": 1e-6}
-
-
-def with_gradients(sample):
-    """The operator, its gradient operators, and those of the gradients where it has them."""
-    built = core.Net(net(sample.definition))
-    if sample.differentiable:
-        built.Sqr("y0", "dy")  # y itself would make a normalization's gradient vanish
-        grads = built.AddGradientOperators({"y0": "dy"})
-        if has_second_gradient(built.Proto().op[2:], sample):
-            firsts = [grads[name] for name in sample.feeds if name in grads]
-            built.AddGradientOperators(dict(zip(firsts, firsts)))
-    built.Proto().name = "net"
-    return built.Proto()
-
-
-def has_second_gradient(gradient_ops, sample):
-    parsed = [parse_operator(definition) for definition in gradient_ops]
-    training = sample.definition.type == "SpatialBN" and len(sample.definition.output) > 1
-    derived = all(op.gradient_type for op in parsed if isinstance(op, Gradient))
-    return derived and not training and sample.definition.type != "MatMul"
 
 
 def all_blobs(definition, feeds, engine):

@@ -348,3 +348,47 @@ def test_an_unknown_pass_or_blob_is_refused():
         optimize(before, ["decompos"])
     with pytest.raises(RuntimeError, match=r"cannot keep 'relu_1'.*did you mean 'relu1'"):
         optimize(before, keep=["relu_1"])
+
+
+def test_a_kept_input_is_not_taken_for_a_weight():
+    steps = ("Conv", "x w", "a"), ("Mul", "a z", "y")
+    init, before = chain(normal(1, 2, 3, 3), *steps, w=normal(2, 2, 1, 1), z=normal(1)).nets()
+    assert optimize_model(init, before).folded == ["w", "z"]
+    assert optimize_model(init, before, keep=["z"]).predict_net == before
+
+
+def test_groups_that_cut_across_channels_are_no_group_norm():
+    program = spelled_out(normal(2, 3, 4, 4), [-1], "divide", (3,))
+    core = [
+        op(each.type, ["g" if name == "x" else name for name in each.input], each.output)
+        for each in program.operators[:-2]
+    ]
+    for new, old in zip(core, program.operators):
+        new.arg.extend(old.arg)
+    program.operators = [
+        op("Reshape", "x", "g shape", shape=[0, 2, -1]),
+        *core,
+        op("Reshape", "u shape", "u old"),
+    ]
+    program.add("Mul", "u gamma", "y", broadcast=1, axis=1).add("Add", "y beta", "y", broadcast=1, axis=1)
+    program.left = ["Reshape", "LayerNorm", "Reshape", "Mul", "Add"]
+    scan_pass(st.just(program), ["recognize_norms"])
+
+
+@pytest.mark.parametrize("first", [op("Conv", "x w", "y"), op("Relu", "x", "y")], ids=["folded", "merged"])
+def test_a_very_long_chain_of_scales_can_be_planned(first):
+    feeds = {
+        "x": normal(1, 2, 3, 3),
+        "w": normal(2, 2, 1, 1),
+        "one": np.ones(2, "f4"),
+        "zero": np.zeros(2, "f4"),
+    }
+    both = [workspace_on(engine, **feeds) for engine in ("NUMBA", "REFERENCE")]
+    for workspace in both:
+        workspace.run_net_once(net(first, *[op("SpatialBN", "y one zero zero one", "y", is_test=1)] * 600))
+    assert_close(*(workspace.fetch_blob("y") for workspace in both), 1e-4)
+
+
+def test_given_shapes_that_cannot_work_are_refused():
+    with pytest.raises(RuntimeError, match="x has 3 channels"):
+        optimize(net(op("Conv", "x w", "y")), inputs={"x": (1, 3, 4, 4), "w": (2, 2, 1, 1)})

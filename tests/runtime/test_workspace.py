@@ -282,3 +282,14 @@ def test_a_forked_child_can_run_nets():
     child.start()
     child.join(60)
     assert child.exitcode == 0
+
+
+def test_a_branch_that_is_not_taken_leaves_its_blobs_alone():
+    workspace = workspace_on("NUMBA", x=np.float32([3]), t=np.float32([7]), yes=np.array(True))
+    inner = op("If", "flag", [], then_net=net(op("Sqr", "x", "t"), op("Negative", "t", "y")))
+    workspace.create_net(net(op("If", "yes", [], then_net=net(inner))))
+    for flag, x, expected in ((False, 3, 7), (True, 3, 9), (False, 4, 9), (True, 5, 25)):
+        workspace.feed_blob("flag", np.array(flag))
+        workspace.feed_blob("x", np.float32([x]))
+        workspace.run_net("net")
+        assert workspace.fetch_blob("t").item() == expected

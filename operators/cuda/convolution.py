@@ -1,0 +1,237 @@
+"""Conv, ConvTranspose, FC and MatMul on cuBLAS, with their gradients.
+
+A convolution unfolds its windows into a matrix with a row for each (channel, tap) and a column for each
+output pixel of each image, so that even small images make one large product.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from recaffe.operators.buffer import Buffer
+from recaffe.operators.convolution import Conv
+from recaffe.operators.cuda.launch import CUDA, Product, per_element
+from recaffe.operators.cuda.movement import dense, from_planes, new_planes, planes
+from recaffe.operators.cuda.reductions import reduce_axes
+from recaffe.operators.cuda.shapes import ZERO, PerElement, Pointer, Real, split
+from recaffe.operators.cuda.windows import KERNEL, OUTPUT, SIZE, Axis, axes_of, pixel_of, reader, source
+from recaffe.operators.kernel import ADDED_THEN_RELU, Site
+from recaffe.operators.layout import Window
+from recaffe.operators.matrix import FC, MatMul
+from recaffe.operators.spec import Shape, as_matrix
+
+# The largest unfolded matrix, in values. A batch that needs more goes a part at a time.
+_MOST_UNFOLDED = 1 << 27
+
+
+@PerElement
+def _unfold(
+    i: int, x: Pointer, batch: int, channels: int, rows: Axis, columns: Axis, matrix: Pointer
+) -> None:
+    rest, row, column = pixel_of(i, rows[OUTPUT], columns[OUTPUT])
+    rest, image = split(rest, batch)
+    channel, a, b = pixel_of(rest, rows[KERNEL], columns[KERNEL])
+    down, across = source(rows, row, a), source(columns, column, b)
+    inside = down >= 0 and across >= 0
+    matrix[i] = (
+        x[((image * channels + channel) * rows[SIZE] + down) * columns[SIZE] + across] if inside else ZERO
+    )
+
+
+@PerElement
+def _fold(i: int, matrix: Pointer, batch: int, channels: int, rows: Axis, columns: Axis, x: Pointer) -> None:
+    plane, down, across = pixel_of(i, rows[SIZE], columns[SIZE])
+    (image, channel), total = split(plane, channels), ZERO
+    for a in range(rows[KERNEL]):
+        row = reader(rows, down, a)
+        for b in range(columns[KERNEL] if row >= 0 else 0):
+            column, tap = reader(columns, across, b), (channel * rows[KERNEL] + a) * columns[KERNEL] + b
+            if column >= 0:
+                total += matrix[((tap * batch + image) * rows[OUTPUT] + row) * columns[OUTPUT] + column]
+    x[i] = total
+
+
+@PerElement
+def _depthwise(i: int, x: Pointer, w: Pointer, channels: int, rows: Axis, columns: Axis, y: Pointer) -> None:
+    plane, row, column = pixel_of(i, rows[OUTPUT], columns[OUTPUT])
+    channel, total = split(plane, channels)[1], ZERO
+    for a in range(rows[KERNEL]):
+        for b in range(columns[KERNEL]):
+            down, across = source(rows, row, a), source(columns, column, b)
+            if down >= 0 and across >= 0:
+                weight = w[(channel * rows[KERNEL] + a) * columns[KERNEL] + b]
+                total += x[(plane * rows[SIZE] + down) * columns[SIZE] + across] * weight
+    y[i] = total
+
+
+@PerElement
+def _finish(
+    i: int, sums: Pointer, shape: Shape, strides: Shape, bias: Any, extra: Any, floor: Real, y: Pointer
+) -> None:
+    """`bias` and `extra` are each a pointer, and whether to read it."""
+    image, channel, pixel = pixel_of(i, shape[1], shape[2])
+    value = sums[image * strides[0] + channel * strides[1] + pixel]
+    value += (bias[0][channel] if bias[1] else ZERO) + (extra[0][i] if extra[1] else ZERO)
+    y[i] = floor if value < floor else value
+
+
+class Epilogue(NamedTuple):
+    """What happens to sums on their way to the output. `extra` is laid out as the output is."""
+
+    bias: Buffer | None = None
+    extra: Buffer | None = None
+    floor: float = -math.inf
+
+    def write(self, site: Site, sums: Buffer, y: Buffer, images: slice = slice(None)) -> None:
+        """Both are (images, channels, pixels), and may be the same buffer."""
+        if sums != y or self != Epilogue():
+            optional = (
+                (self.bias or y, bool(self.bias)),
+                (self.extra[images] if self.extra else y, bool(self.extra)),
+            )
+            per_element(site, _finish, y.size, sums, y.shape, sums.strides, *optional, self.floor, y)
+
+
+def _flat(x: Buffer) -> Buffer:
+    return x.reshaped(*x.shape[:2], math.prod(x.shape[2:]))
+
+
+class Layer(NamedTuple):
+    """A convolution from x to y, both dense and channels-first. ConvTranspose runs it backwards."""
+
+    site: Site
+    window: Window
+    axes: tuple[Axis, Axis]
+    groups: int
+    w: Buffer
+
+    def _parts(self, batch: int) -> Iterator[tuple[slice, int]]:
+        rows = max(self.w.size // self.w.shape[0] * self.groups, self.w.shape[0])
+        most = max(1, _MOST_UNFOLDED // (rows * math.prod(self.window.output)))
+        return ((slice(start, start + most), min(most, batch - start)) for start in range(0, batch, most))
+
+    def _grouped(self, x: Buffer) -> Buffer:
+        """(groups, rows of a group, all the rest)."""
+        return x.reshaped(self.groups, x.shape[0] // self.groups, x.size // x.shape[0])
+
+    def _matrix(self, channels: int, count: int) -> Buffer:
+        return self._grouped(Buffer.new((channels * self.window.taps, count * math.prod(self.window.output))))
+
+    def _unfolded(self, x: Buffer) -> Buffer:
+        matrix = self._matrix(x.shape[1], x.shape[0])
+        per_element(self.site, _unfold, matrix.size, x, *x.shape[:2], *self.axes, matrix)
+        return matrix
+
+    def _by_channel(self, y: Buffer) -> Buffer:
+        return self._grouped(dense(self.site, _flat(y).transpose((1, 0, 2))))
+
+    def forward(self, x: Buffer, y: Buffer, epilogue: Epilogue) -> None:
+        site, window, out = self.site, self.window, _flat(y)
+        if 1 < self.groups == x.shape[1] == y.shape[1]:
+            per_element(site, _depthwise, y.size, x, self.w, self.groups, *self.axes, y)
+        elif (
+            self.groups == window.taps == 1
+            and window.size == window.output
+            and not any(window.before)
+            and max(window.stride) == 1
+        ):
+            w = self._grouped(self.w)
+            site.launches.append(Product(w.broadcast_to((x.shape[0], *w.shape[1:])), _flat(x), out))
+        else:
+            for images, count in self._parts(x.shape[0]):
+                sums = Buffer.new((y.shape[1], count, out.shape[2]))
+                site.launches.append(
+                    Product(self._grouped(self.w), self._unfolded(x[images]), self._grouped(sums))
+                )
+                epilogue.write(site, sums.transpose((1, 0, 2)), out[images], images)
+            return
+        epilogue.write(site, out, out)
+
+    def backward(self, y: Buffer, x: Buffer, epilogue: Epilogue) -> None:
+        for images, count in self._parts(x.shape[0]):
+            matrix, w = self._matrix(x.shape[1], count), self._grouped(self.w).transpose((0, 2, 1))
+            self.site.launches.append(Product(w, self._by_channel(y[images]), matrix))
+            per_element(self.site, _fold, x[images].size, matrix, count, x.shape[1], *self.axes, x[images])
+        epilogue.write(self.site, _flat(x), _flat(x))
+
+    def filter_gradient(self, x: Buffer, y: Buffer) -> Buffer:
+        dw = Buffer.new(self.w.shape)
+        for images, _ in self._parts(x.shape[0]):
+            sides = self._by_channel(y[images]), self._unfolded(x[images]).transpose((0, 2, 1))
+            self.site.launches.append(Product(*sides, self._grouped(dw), accumulate=images.start > 0))
+        return dw
+
+
+def _layer(op: Any, site: Site) -> tuple[Layer | None, Buffer]:
+    x, w = (planes(site, op, tensor) for tensor in site.inputs[:2])
+    window = op.geometry(x.shape[2:], w.shape[2:])
+    axes = axes_of(window)
+    return Layer(site, window, axes, op.group, w) if axes else None, x
+
+
+@CUDA.kernel("Conv", "ConvTranspose", after=ADDED_THEN_RELU)
+def conv(op: Any, site: Site) -> Sequence[Buffer] | None:
+    (layer, x), y, added = _layer(op, site), new_planes(op, site), site.added
+    if layer is None:
+        return None
+    epilogue = Epilogue(
+        next(iter(site.inputs[2:]), None), added and planes(site, op, added), site.floor(site.after)
+    )
+    (layer.forward if isinstance(op, Conv) else layer.backward)(x, y, epilogue)
+    site.label = "cublas" if any(isinstance(launch, Product) for launch in site.launches) else "depthwise"
+    return [from_planes(site, op, y)]
+
+
+@CUDA.kernel("ConvGradient", "ConvTransposeGradient")
+def conv_gradient(op: Any, site: Site) -> Sequence[Buffer] | None:
+    (layer, x), is_conv = _layer(op.forward, site), isinstance(op.forward, Conv)
+    if layer is None:
+        return None
+    dy, names = planes(site, op.forward, site.inputs[2]), [port.name for port in op.signature.outputs]
+    grads = [from_planes(site, op.forward, layer.filter_gradient(*((x, dy) if is_conv else (dy, x))))]
+    if "db" in names:
+        grads.append(
+            reduce_axes(site, "Sum", reduce_axes(site, "Sum", _flat(dy), [2]).reshaped(*dy.shape[:2]), [0])
+        )
+    if any(site.wanted[len(grads) :]):
+        dx = Buffer.new(x.shape)
+        (layer.backward if is_conv else layer.forward)(dy, dx, Epilogue())
+        grads.append(from_planes(site, op.forward, dx))
+    site.label = "cublas"
+    return grads
+
+
+def _product(site: Site, a: Buffer, b: Buffer, shape: Shape) -> Buffer:
+    y, batch_of_one = Buffer.new(shape), [x.reshaped(1, *x.shape) for x in (a, b)]
+    site.launches.append(Product(batch_of_one[0], batch_of_one[1], y.reshaped(1, a.shape[0], b.shape[1])))
+    site.label = "cublas"
+    return y
+
+
+def _as_matrix(x: Buffer, axis: int, transposed: bool = False) -> Buffer:
+    return x.reshaped(*as_matrix(x.shape, axis)).transpose((1, 0) if transposed else (0, 1))
+
+
+@CUDA.kernel("FC", after=ADDED_THEN_RELU)
+def fully_connected(op: FC, site: Site) -> Sequence[Buffer]:
+    x, w, *bias = site.inputs
+    y = _product(site, _as_matrix(x, op.axis), _as_matrix(w, op.axis_w, True), site.outputs[0].shape)
+    rows = y.reshaped(*as_matrix(y.shape, -1), 1)
+    Epilogue(next(iter(bias), None), site.added, site.floor(site.after)).write(site, rows, rows)
+    return [y]
+
+
+@CUDA.kernel("FCGradient")
+def fully_connected_gradient(op: Any, site: Site) -> Sequence[Buffer]:
+    x, w, dy = site.inputs
+    dw = _product(site, _as_matrix(dy, -1, True), _as_matrix(x, op.forward.axis), w.shape)
+    grads = [dw, reduce_axes(site, "Sum", _as_matrix(dy, -1), [0])]
+    if any(site.wanted[2:]):
+        grads.append(_product(site, _as_matrix(dy, -1), _as_matrix(w, op.forward.axis_w), x.shape))
+    return grads
+
+
+@CUDA.kernel("MatMul")
+def matmul(op: MatMul, site: Site) -> Sequence[Buffer]:
+    a, b = map(_as_matrix, site.inputs, (op.axis_a, op.axis_b), (op.trans_a, op.trans_b))
+    return [_product(site, a, b, site.outputs[0].shape)]

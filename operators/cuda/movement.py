@@ -1,0 +1,150 @@
+"""Copies between layouts, and the operators that only move values."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from recaffe.operators.buffer import Buffer, merged
+from recaffe.operators.cuda.launch import CUDA, per_element
+from recaffe.operators.cuda.shapes import ZERO, PerElement, Pointer, Real, split
+from recaffe.operators.kernel import Site
+from recaffe.operators.layout import Ordered
+from recaffe.operators.registry import types_derived_from
+from recaffe.operators.shapes import Concat, Permutation, Split, View
+from recaffe.operators.spec import INT32, Array, Shape
+
+_RANK = 4  # of one launch of a copy, once axes that can be joined have been
+
+
+@PerElement
+def _copy(i: int, x: Pointer, y: Pointer, shape: Shape, x_strides: Shape, y_strides: Shape) -> None:
+    source = target = 0
+    for axis in (3, 2, 1, 0):
+        i, at = split(i, shape[axis])
+        source, target = source + at * x_strides[axis], target + at * y_strides[axis]
+    y[target] = x[source]
+
+
+def copy(site: Site, x: Buffer, y: Buffer) -> Buffer:
+    """Copy between any two layouts, in the order that reads x straight through."""
+    source, target = merged(y, x)[::-1] if 0 in x.strides else merged(x, y)
+    for index in np.ndindex(source.shape[:-_RANK]):
+        a, b = (
+            view[index].reshaped(*[1] * (_RANK - view.ndim), *view.shape[-_RANK:])
+            for view in (source, target)
+        )
+        per_element(site, _copy, a.size, a, b, a.shape, a.strides, b.strides)
+    return y
+
+
+def dense(site: Site, x: Buffer) -> Buffer:
+    return x if x.is_dense else copy(site, x, Buffer.new(x.shape))
+
+
+def planes(site: Site, op: Ordered, x: Buffer) -> Buffer:
+    """A tensor in the operator's order, as the dense channels-first one that kernels read."""
+    return dense(site, op.to_nchw(x))
+
+
+def from_planes(site: Site, op: Ordered, y: Buffer) -> Buffer:
+    return dense(site, op.from_nchw(y))
+
+
+def new_planes(op: Ordered, site: Site, index: int = 0) -> Buffer:
+    batch, channels, size = op.split(site.outputs[index])
+    return Buffer.new((batch, channels, *size))
+
+
+def forward_of(op: Any) -> Any:
+    """The operator that a gradient belongs to. Any other operator is its own."""
+    return getattr(op, "forward", op)
+
+
+@CUDA.kernel(*types_derived_from(View), any_type=True)
+def view(op: View, site: Site) -> Sequence[Buffer]:
+    return [site.inputs[0].reshaped(*site.outputs[0].shape)]
+
+
+@CUDA.kernel(*types_derived_from(Permutation))
+def permute(op: Permutation, site: Site) -> Sequence[Buffer]:
+    return [dense(site, site.inputs[0].transpose(op.permutation(site.inputs[0].ndim)))]
+
+
+@CUDA.kernel("Concat")
+def concat(op: Concat, site: Site) -> Sequence[Buffer]:
+    y = Buffer.new(site.outputs[0].shape)
+    for part, piece in zip(site.inputs, op.pieces(y, [part.spec for part in site.inputs])):
+        copy(site, part, piece)
+    return [y]
+
+
+@CUDA.kernel("Split")
+def split_up(op: Split, site: Site) -> Sequence[Buffer]:
+    return [copy(site, piece, Buffer.new(piece.shape)) for piece in op.pieces(site.inputs[0], site.outputs)]
+
+
+@CUDA.kernel("ChannelShuffle", "ChannelShuffleGradient")
+def channel_shuffle(op: Any, site: Site) -> Sequence[Buffer]:
+    shuffle, (x,) = forward_of(op), site.inputs
+    groups, y = (
+        shuffle.group if op is shuffle else shuffle.split(x.spec)[1] // shuffle.group,
+        Buffer.new(x.shape),
+    )
+    copy(site, *shuffle.interleaving(x, y, groups))
+    return [y]
+
+
+@PerElement
+def _select(
+    i: int, x: Pointer, size: Shape, rows: Pointer, columns: Pointer, out: Shape, value: Real, y: Pointer
+) -> None:
+    rest, column = split(i, out[1])
+    plane, row = split(rest, out[0])
+    inside = rows[row] >= 0 and columns[column] >= 0
+    y[i] = x[(plane * size[0] + rows[row]) * size[1] + columns[column]] if inside else value
+
+
+@PerElement
+def _collect(
+    i: int, dy: Pointer, out: Shape, rows: Pointer, columns: Pointer, size: Shape, dx: Pointer
+) -> None:
+    rest, column = split(i, size[1])
+    plane, row = split(rest, size[0])
+    total = ZERO
+    for a in range(rows[row], rows[row + 1]):
+        for b in range(columns[column], columns[column + 1]):
+            total += dy[(plane * out[0] + rows[a]) * out[1] + columns[b]]
+    dx[i] = total
+
+
+def _readers(sources: Array, size: int) -> Array:
+    """For each input position, where in this same table its list of output positions starts; then the lists."""
+    order = np.argsort(sources, kind="stable")
+    return np.concatenate([np.searchsorted(sources[order], np.arange(size + 1)) + size + 1, order]).astype(
+        INT32
+    )
+
+
+_SELECTIONS = ("PadImage", "ResizeNearest", "UpsampleNearest")
+
+
+@CUDA.kernel(*_SELECTIONS)
+def select_pixels(op: Any, site: Site) -> Sequence[Buffer] | None:
+    if len(site.inputs) > 1:
+        return None
+    x, y = planes(site, op, site.inputs[0]), new_planes(op, site)
+    tables = [Buffer.holding(sources.astype(INT32)) for sources in op.sources(x.shape[2:])]
+    per_element(site, _select, y.size, x, x.shape[2:], *tables, y.shape[2:], getattr(op, "value", 0.0), y)
+    return [from_planes(site, op, y)]
+
+
+@CUDA.kernel(*(f"{name}Gradient" for name in _SELECTIONS))
+def collect_pixels(op: Any, site: Site) -> Sequence[Buffer] | None:
+    given = op.named(site.inputs)
+    if "scales" in given:
+        return None
+    dy, dx = planes(site, op.forward, given["dy"]), new_planes(op.forward, site)
+    tables = [Buffer.holding(_readers(*pair)) for pair in zip(op.forward.sources(dx.shape[2:]), dx.shape[2:])]
+    per_element(site, _collect, dx.size, dy, dy.shape[2:], *tables, dx.shape[2:], dx)
+    return [from_planes(site, op.forward, dx)]

@@ -1,0 +1,90 @@
+"""Max and average pooling. Gradients gather from the windows that read each pixel, so they repeat exactly."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from recaffe.operators.buffer import Buffer
+from recaffe.operators.cuda.elementwise import apply
+from recaffe.operators.cuda.launch import CUDA, per_element
+from recaffe.operators.cuda.movement import from_planes, new_planes, planes
+from recaffe.operators.cuda.reductions import reduce_axes
+from recaffe.operators.cuda.shapes import INFINITY, ZERO, PerElement, Pointer, larger
+from recaffe.operators.cuda.windows import KERNEL, OUTPUT, SIZE, Axis, axes_of, pixel_of, reader, source
+from recaffe.operators.kernel import Site
+from recaffe.operators.layout import Window
+from recaffe.operators.pooling import AveragePool, Pool
+from recaffe.operators.spec import FLOAT32
+
+
+@PerElement
+def _pool(i: int, x: Pointer, rows: Axis, columns: Axis, averages: int, counts: Pointer, y: Pointer) -> None:
+    plane, row, column = pixel_of(i, rows[OUTPUT], columns[OUTPUT])
+    value = ZERO if averages else -INFINITY
+    for a in range(rows[KERNEL]):
+        for b in range(columns[KERNEL]):
+            down, across = source(rows, row, a), source(columns, column, b)
+            if down >= 0 and across >= 0:
+                pixel = x[(plane * rows[SIZE] + down) * columns[SIZE] + across]
+                value = value + pixel if averages else larger(value, pixel)
+    y[i] = value / counts[row * columns[OUTPUT] + column] if averages else value
+
+
+@PerElement
+def _unpool(
+    i: int,
+    x: Pointer,
+    y: Pointer,
+    dy: Pointer,
+    rows: Axis,
+    columns: Axis,
+    averages: int,
+    counts: Pointer,
+    dx: Pointer,
+) -> None:
+    plane, down, across = pixel_of(i, rows[SIZE], columns[SIZE])
+    total = ZERO
+    for a in range(rows[KERNEL]):
+        row = reader(rows, down, a)
+        for b in range(columns[KERNEL] if row >= 0 else 0):
+            column = reader(columns, across, b)
+            at = (plane * rows[OUTPUT] + row) * columns[OUTPUT] + column
+            if column >= 0 and averages:
+                total += dy[at] / counts[row * columns[OUTPUT] + column]
+            elif column >= 0 and x[i] == y[at]:
+                total += dy[at]
+    dx[i] = total
+
+
+def _averaging(op: Pool, window: Window, unused: Buffer) -> tuple[bool, Buffer]:
+    return (
+        (True, Buffer.holding(op.counts(window).astype(FLOAT32)))
+        if isinstance(op, AveragePool)
+        else (False, unused)
+    )
+
+
+@CUDA.kernel("MaxPool", "AveragePool")
+def pool(op: Pool, site: Site) -> Sequence[Buffer] | None:
+    x, y = planes(site, op, site.inputs[0]), new_planes(op, site)
+    window = op.geometry(x.shape[2:])
+    if op.is_whole_image(window):
+        kind = "Mean" if isinstance(op, AveragePool) else "Max"
+        return [reduce_axes(site, kind, x, range(2, x.ndim)).reshaped(*site.outputs[0].shape)]
+    if (axes := axes_of(window)) is None:
+        return None
+    per_element(site, _pool, y.size, x, *axes, *_averaging(op, window, x), y)
+    return [from_planes(site, op, y)]
+
+
+@CUDA.kernel("MaxPoolGradient", "AveragePoolGradient")
+def pool_gradient(op: Any, site: Site) -> Sequence[Buffer] | None:
+    pooling, shape = op.forward, site.outputs[0].shape
+    window = pooling.geometry(pooling.split(site.outputs[0])[2])
+    if isinstance(pooling, AveragePool) and pooling.is_whole_image(window):
+        return [apply(site, "Mul", shape, site.inputs[2], 1 / math.prod(window.size))]
+    if (axes := axes_of(window)) is None:
+        return None
+    (x, y, dy), dx = (planes(site, pooling, tensor) for tensor in site.inputs), new_planes(pooling, site)
+    per_element(site, _unpool, dx.size, x, y, dy, *axes, *_averaging(pooling, window, x), dx)
+    return [from_planes(site, pooling, dx)]

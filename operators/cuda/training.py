@@ -1,0 +1,132 @@
+"""Dropout, the loss and the updates, so that a training step stays on the device."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from recaffe.operators.buffer import Buffer
+from recaffe.operators.cuda.elementwise import apply
+from recaffe.operators.cuda.launch import CUDA, Check, fill, lowered_flag, per_element
+from recaffe.operators.cuda.movement import forward_of
+from recaffe.operators.cuda.reductions import reduce_axes
+from recaffe.operators.cuda.shapes import ZERO, PerElement, Pointer, Real, f32, larger
+from recaffe.operators.fills import Dropout
+from recaffe.operators.kernel import Site
+from recaffe.operators.spec import BOOL
+from recaffe.operators.training import LEAST_PROBABILITY, MomentumSGDUpdate
+
+_LEAST = f32(LEAST_PROBABILITY)
+# SplitMix64, which gives the i-th random number without the ones before it.
+_STEP, _FIRST_MIX, _SECOND_MIX = map(np.uint64, (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
+
+
+@PerElement
+def _draw_mask(i: int, seed: int, threshold: int, mask: Pointer) -> None:
+    bits = np.uint64(seed) + np.uint64(i) * _STEP
+    bits = (bits ^ (bits >> np.uint64(30))) * _FIRST_MIX
+    bits = (bits ^ (bits >> np.uint64(27))) * _SECOND_MIX
+    mask[i] = np.int64(bits >> np.uint64(40)) >= threshold
+
+
+@PerElement
+def _mask(i: int, x: Pointer, mask: Pointer, gain: Real, y: Pointer) -> None:
+    y[i] = x[i] * (gain if mask[i] else ZERO)
+
+
+@CUDA.kernel("Dropout", "DropoutGrad")
+def dropout(op: Any, site: Site) -> Sequence[Buffer] | None:
+    settings: Dropout = forward_of(op)
+    (x, *masks), y, rng = site.inputs, Buffer.new(site.outputs[0].shape), site.rng
+    if settings.is_test:
+        return [x]
+    if rng is not None:
+        masks = [Buffer.new(x.shape, BOOL)]
+        per_element(
+            site,
+            _draw_mask,
+            x.size,
+            lambda: np.int64(rng.randint(1 << 62, dtype=np.int64)),
+            int(settings.ratio * 2**24),
+            *masks,
+        )
+    if not masks:
+        return None
+    per_element(site, _mask, x.size, x, *masks, 1 / (1 - settings.ratio), y)
+    return [y, *masks]
+
+
+@PerElement
+def _cross_entropy(
+    row: int, x: Pointer, labels: Pointer, classes: int, dy: Any, out: Pointer, flag: Pointer
+) -> None:
+    """`dy` is a pointer and whether to read it. With it, `out` is the gradient."""
+    label = int(np.int64(labels[row]))
+    if not 0 <= label < classes:
+        flag[0] = 1
+    elif dy[1]:
+        out[row * classes + label] = -dy[0][row] / larger(x[row * classes + label], _LEAST)
+    else:
+        out[row] = -math.log(larger(x[row * classes + label], _LEAST))
+
+
+@CUDA.kernel("LabelCrossEntropy", "LabelCrossEntropyGradient")
+def cross_entropy(op: Any, site: Site) -> Sequence[Buffer]:
+    (x, labels, *dy), flag = site.inputs, lowered_flag(site)
+    out = fill(site, Buffer.new(site.outputs[0].shape), 0.0)
+    per_element(
+        site,
+        _cross_entropy,
+        labels.size,
+        x,
+        labels,
+        x.size // labels.size,
+        ((dy or [x])[0], bool(dy)),
+        out,
+        flag,
+    )
+    site.launches.append(Check(flag))
+    return [out]
+
+
+@CUDA.kernel("AveragedLoss")
+def averaged_loss(op: Any, site: Site) -> Sequence[Buffer]:
+    return [reduce_axes(site, "Mean", site.inputs[0], range(site.inputs[0].ndim)).reshaped()]
+
+
+@CUDA.kernel("AveragedLossGradient")
+def averaged_loss_gradient(op: Any, site: Site) -> Sequence[Buffer]:
+    x, dy = site.inputs
+    return [apply(site, "Mul", x.shape, dy, 1 / x.size)]
+
+
+@CUDA.kernel("WeightedSum")
+def weighted_sum(op: Any, site: Site) -> Sequence[Buffer]:
+    total: Any = 0.0
+    for x, weight in zip(site.inputs[::2], site.inputs[1::2]):
+        total = apply(site, "Affine", x.shape, x, weight.reshaped(), total)
+    return [total]
+
+
+@PerElement
+def _descend(
+    i: int,
+    grad: Pointer,
+    moment: Pointer,
+    lr: Pointer,
+    param: Pointer,
+    momentum: Real,
+    nesterov: int,
+    out: Any,
+) -> None:
+    out[1][i] = new = momentum * moment[i] + lr[0] * grad[i]
+    out[0][i] = step = new + momentum * (new - moment[i]) if nesterov else new
+    out[2][i] = param[i] - step
+
+
+@CUDA.kernel("MomentumSGDUpdate")
+def momentum_sgd_update(op: MomentumSGDUpdate, site: Site) -> Sequence[Buffer]:
+    outputs = tuple(Buffer.new(spec.shape) for spec in site.outputs)
+    per_element(site, _descend, outputs[0].size, *site.inputs, op.momentum, op.nesterov, outputs)
+    return outputs

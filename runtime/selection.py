@@ -1,0 +1,52 @@
+"""Choosing the kernel of each node. A node without one runs its reference."""
+
+from recaffe.operators.kernel import Engine, Kernel
+from recaffe.operators.spec import FLOAT32
+from recaffe.runtime.graph import Graph, Node
+from recaffe.runtime.passes import prepare_for_kernels
+from recaffe.runtime.placement import NUMBA, REFERENCE
+from recaffe.runtime.steps import specs
+
+# What calling one operator from Python costs, in the units of `Operator.flops`.
+_CALL_WORK = 2_000
+
+
+class Selector:
+    """CPU operators with no engine of their own are compiled if all together have `least_work` to do."""
+
+    def __init__(self, graph: Graph, least_work: float) -> None:
+        free = [node for node in graph.nodes if node.inputs and node.origin.engine is None]
+        work = sum(_CALL_WORK + node.op.flops(specs(node.inputs), specs(node.outputs)) for node in free)
+        self._tuned = (NUMBA, None) if work >= least_work else (NUMBA,)
+        self.threads = 1
+        self.cpu: Engine | None = None
+        self._gpu: Engine | None = None
+        # The back ends are imported only when they are needed, as numba takes a while.
+        if any(node.origin.engine in self._tuned for node in graph.nodes):
+            from recaffe.operators import cpu
+
+            self.cpu, self.threads = cpu.NUMBA, cpu.thread_count()
+        if any(node.origin.gpu and node.origin.engine != REFERENCE for node in graph.nodes):
+            from recaffe.operators import cuda
+
+            self._gpu = cuda.CUDA
+        if self.cpu or self._gpu:
+            prepare_for_kernels(graph)
+
+    def candidates(self, node: Node) -> list[Kernel]:
+        """The kernels that may take a node, best first."""
+        on_gpu = node.origin.gpu and node.origin.engine != REFERENCE
+        engines = [self._gpu if on_gpu else None, self.cpu if node.origin.engine in self._tuned else None]
+        kernels = (engine.kernels.get(type(node.op)) for engine in engines if engine)
+        return [kernel for kernel in kernels if kernel and _suits(kernel, node)]
+
+
+def _suits(kernel: Kernel, node: Node) -> bool:
+    inputs, outputs = specs(node.inputs), specs(node.outputs)
+    if not all(
+        0 < spec.size <= kernel.engine.most_elements and spec.dtype.kind in "fiub"
+        for spec in inputs + outputs
+    ):
+        return False
+    floats = [spec for spec in inputs + outputs if spec.dtype.kind == "f"] + inputs[:1] + outputs[:1]
+    return kernel.any_type or all(spec.dtype == FLOAT32 for spec in floats)

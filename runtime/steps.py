@@ -1,0 +1,79 @@
+"""The steps of a plan, and running operators by their references."""
+
+import enum
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from recaffe.operators import Array, Spec
+from recaffe.operators.buffer import Block, Buffer
+from recaffe.operators.device import Device
+from recaffe.runtime.fusion import Group
+from recaffe.runtime.graph import Node, Value
+from recaffe.runtime.placement import REFERENCE
+
+
+class Mode(enum.Enum):
+    NUMPY = enum.auto()  # the operators' references
+    COMPILED = enum.auto()  # launches on the CPU's threads
+    GPU = enum.auto()  # launches on `Step.gpu`
+    TRANSFER = enum.auto()  # a copy from one device to another
+
+
+@dataclass(eq=False)
+class Step:
+    group: Group
+    inputs: list[Buffer]  # for group.inputs
+    outputs: list[Buffer]  # for as many of group.outputs
+    mode: Mode = Mode.NUMPY
+    kernel: str = REFERENCE  # for reports
+    launches: list[Any] = field(default_factory=list)
+    scratch_bytes: int = 0
+    gpu: Device | None = None
+    is_helper: bool = False  # a copy that the planner added for the sake of its origin
+
+    def blocks(self) -> list[Block]:
+        used = [block for launch in self.launches for block in launch.blocks()]
+        return list(dict.fromkeys([*(buffer.block for buffer in (*self.inputs, *self.outputs)), *used]))
+
+    @property
+    def flops(self) -> int:
+        return sum(node.op.flops(specs(node.inputs), specs(node.outputs)) for node in self.group.nodes)
+
+    def by_reference(self, inputs: Sequence[Array]) -> list[Array]:
+        """Its outputs, from each operator's reference in turn."""
+        known = dict(zip(self.group.inputs, inputs))
+        for node in self.group.nodes:
+            outputs = run_reference(node, [known[value] for value in node.inputs], specs(node.outputs))
+            known.update(zip(node.outputs, outputs))
+        return [owned(known[value], inputs) for value in self.group.outputs]
+
+
+# Told of each step and the seconds that it took.
+Observer = Callable[[Step, float], None]
+
+
+def specs(values: Sequence[Value]) -> list[Spec]:
+    known = [value.spec for value in values if value.spec is not None]
+    assert len(known) == len(values)
+    return known
+
+
+def run_reference(
+    node: Node, inputs: Sequence[Array], outputs: Sequence[Spec] | None = None
+) -> tuple[Array, ...]:
+    """Run one node in NumPy. Without the specs of its outputs, it checks its inputs first."""
+    try:
+        if outputs is None:
+            return node.op(*inputs, rng=node.origin.rng)
+        return node.op.compute(inputs, outputs, node.origin.rng)
+    except Exception as cause:
+        node.origin.fail(cause)
+
+
+def owned(array: Array, inputs: Sequence[Array]) -> Array:
+    """An operator's output, contiguous and sharing no memory with its inputs."""
+    shared = any(np.may_share_memory(array, other) for other in inputs)
+    return array.copy() if shared or not array.flags.c_contiguous else array

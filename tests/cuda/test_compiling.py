@@ -1,0 +1,112 @@
+"""Every kernel compiles and assembles for real GPUs. This needs recaffe[cuda], but no GPU."""
+
+import contextlib
+import os
+import re
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from helpers import ROOT, net, normal, op
+from samples import samples, with_gradients
+
+from recaffe.operators import OPERATORS, cuda
+from recaffe.operators.cuda import elementwise, emulator
+from recaffe.operators.cuda.shapes import Kernel
+from recaffe.operators.device import Address
+from recaffe.runtime import Workspace
+
+pytestmark = pytest.mark.toolchain
+
+
+@pytest.fixture(scope="module")
+def hardware():
+    from recaffe.operators.cuda import hardware
+
+    return hardware
+
+
+@pytest.fixture(scope="module")
+def launches(hardware):
+    """One launch of each kernel for each set of argument types that the samples give it."""
+    seen, large = {}, {"x": normal(1, 1, 300, 300), "rois": np.float32([[0, 0, 9, 9]])}
+    jobs = [(with_gradients(each), each.feeds) for each in samples(3)]
+    jobs.append(
+        (net(op("RoIAlign", "x rois", "a"), op("ReduceMax", "x", "b"), op("ReduceSum", "x", "c")), large)
+    )
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RECAFFE_GPU", "emulate")
+        patch.setattr(
+            emulator.Emulator,
+            "launch",
+            lambda self, kernel, blocks, given: seen.setdefault(
+                (kernel.name, hardware.type_of(given)), (kernel, given)
+            ),
+        )
+        patch.setattr(cuda.launch.Check, "run", lambda *_: True)
+        for definition, feeds in jobs:
+            workspace = Workspace(device="cuda")
+            for name, value in feeds.items():
+                workspace.feed_blob(name, value)
+            on_gpu = [each for each in definition.op if cuda.CUDA.kernels.get(OPERATORS[each.type])]
+            definition.external_output[:] = {name for each in on_gpu for name in each.output}
+            with contextlib.suppress(
+                RuntimeError
+            ):  # an operator on the CPU may refuse what was never computed
+                workspace.run_net_once(definition)
+    return list(seen.values())
+
+
+def test_the_samples_reach_every_kernel(launches):
+    modules = [module for name, module in sys.modules.items() if name.startswith(cuda.__name__)]
+    defined = {
+        value.name for module in modules for value in vars(module).values() if isinstance(value, Kernel)
+    }
+    defined |= {f"elementwise_apply_{name}" for name in elementwise.FUNCTIONS}
+    defined |= {
+        f"{family}_{kind}" for family in ("launch_merge", "reductions_rows") for kind in ("sum", "max")
+    }
+    assert {kernel.name for kernel, _ in launches} == defined
+
+
+@pytest.mark.parametrize("capability", [(7, 5), (8, 0), (9, 0)], ids=["sm_75", "sm_80", "sm_90"])
+def test_every_kernel_assembles_cleanly(hardware, launches, capability):
+    for kernel, arguments in launches:
+        ptx = hardware.compile_ptx(kernel, arguments, capability)
+        code, report = hardware.assemble(ptx, capability)
+        assert code.startswith(b"\x7fELF"), kernel.name
+        assert set(re.findall(r"(\d+) bytes spill", report)) == {"0"}, f"{kernel.name} spills:\n{report}"
+        assert ".f64" not in ptx, f"{kernel.name} uses float64"
+        assert ".extern .func" not in ptx, f"{kernel.name} has unresolved symbols"
+        # The launch passes the block count and then these, so their sizes must be what the code expects.
+        sizes = [
+            8,
+            *(8 if isinstance(leaf, Address) else leaf.itemsize for leaf in hardware.flattened(arguments)),
+        ]
+        assert [
+            int(bits) // 8 for bits in re.findall(r"\.param \.[a-z](\d+) [^,\n]*kernel_param_\d+", ptx)
+        ] == sizes, kernel.name
+
+
+def test_the_block_reduction_is_right_with_real_threads_and_barriers():
+    """numba's simulator runs each thread of a block as a Python thread, which the emulator does not."""
+    code = """
+import numpy as np
+from numba import cuda
+from recaffe.operators.cuda.shapes import THREADS, Grid, PerRow
+
+def run(blocks, given):
+    grid = Grid(lambda count: [cuda.blockIdx.x], lambda: [cuda.threadIdx.x], cuda.syncthreads, lambda: pairs)
+    pairs = cuda.shared.array(2 * THREADS, np.float32)
+    PerRow(lambda row, k, x: (x[row, k], np.float32(1))).build(grid)(blocks, given)
+
+x, out = np.arange(1800, dtype="f4").reshape(3, 600), np.zeros(6, "f4")
+cuda.jit(lambda out: run(2, (3, 1, 600, out, (x,))))[2, THREADS](out)
+assert out[::2].tolist() == x.sum(1).tolist() and out[1::2].tolist() == [600] * 3, out
+"""
+    env = {**os.environ, "NUMBA_ENABLE_CUDASIM": "1"}
+    done = subprocess.run(
+        [sys.executable, "-c", code], env=env, capture_output=True, text=True, cwd=ROOT / "tests"
+    )
+    assert done.returncode == 0, done.stderr
