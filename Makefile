@@ -1,8 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+# For `make test-gpu`. Name an interpreter that has the dependencies already, and nothing is installed.
+GPU_PYTHON ?= $(BIN)/python
 
-.PHONY: demo test lint proto
+.PHONY: demo test lint test-cuda test-gpu bench docs proto
 
 demo: $(VENV)/.installed
 	$(BIN)/recaffe bench
@@ -15,6 +17,20 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Compiles and assembles every GPU kernel. It needs no GPU.
+test-cuda: $(VENV)/.installed-dev $(VENV)/.installed-cuda
+	$(BIN)/pytest -q -m toolchain
+
+test-gpu: $(if $(filter $(BIN)/python,$(GPU_PYTHON)),$(addprefix $(VENV)/.installed-,dev cuda gpu-bench))
+	PYTHONPATH=$(CURDIR)/.typing $(GPU_PYTHON) -m pytest -q --gpu tests/cuda
+	PYTHONPATH=$(CURDIR)/.typing $(GPU_PYTHON) benchmarks/gpu.py
+
+bench: $(VENV)/.installed-bench
+	$(BIN)/python benchmarks/race.py nets operators
+
+docs: $(VENV)/.installed
+	$(BIN)/python docs/list_operators.py > docs/operators.md
 
 # Code from this old generator imports on every protobuf from 4.21 up; it needs Python 3.11.
 proto:
@@ -30,6 +46,6 @@ $(VENV)/.installed: setup.cfg | $(BIN)/python
 	$(BIN)/pip install -q -e .
 	touch $@
 
-$(VENV)/.installed-dev: setup.cfg | $(BIN)/python
-	$(BIN)/pip install -q -e '.[dev]'
-	touch $@ $(VENV)/.installed
+$(VENV)/.installed-%: setup.cfg | $(BIN)/python
+	$(BIN)/pip install -q -e '.[$*]'
+	touch $@

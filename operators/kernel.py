@@ -59,6 +59,9 @@ class Site:
     output: Callable[[Sequence[int]], Buffer]
     before: Sequence[Part] = ()
     after: Sequence[Part] = ()
+    # A layer whose output only this one reads, and which is to be computed along with it. The first input is
+    # then that layer's.
+    feeder: "tuple[Any, Site] | None" = None
     rng: np.random.RandomState | None = None  # of a random operator
     label: str = ""  # the method chosen, for benchmark reports
     launches: list[Any] = field(default_factory=list)
@@ -89,6 +92,8 @@ class Kernel:
     after: Sequence[str]
     # Whether it can take in one such operator in front, given its own, that one, and its other inputs' count.
     accepts: Callable[[Any, Any, int], bool]
+    # Whether it can take a feeder, given its operator and input specs, and then the feeder's.
+    fed_by: Callable[[Any, Sequence[Spec], Any, Sequence[Spec]], bool] | None
 
 
 class Engine:
@@ -105,12 +110,13 @@ class Engine:
         before: Sequence[str] = (),
         after: Sequence[str] = (),
         accepts: Callable[[Any, Any, int], bool] = lambda op, part, others: True,
+        fed_by: Callable[[Any, Sequence[Spec], Any, Sequence[Spec]], bool] | None = None,
     ) -> Callable[[L], L]:
         """Register a function as the kernel of the named operator types."""
 
         def register(lower: L) -> L:
             self.kernels |= dict.fromkeys(
-                map(operator_type, types), Kernel(self, lower, any_type, before, after, accepts)
+                map(operator_type, types), Kernel(self, lower, any_type, before, after, accepts, fed_by)
             )
             return lower
 

@@ -9,9 +9,9 @@ from typing import Any
 
 from recaffe.operators.spec import Shape
 from recaffe.proto import WorkspaceError
-from recaffe.runtime.graph import Origin
+from recaffe.runtime.graph import Origin, specs
 from recaffe.runtime.net import Net
-from recaffe.runtime.steps import Mode, Step, specs
+from recaffe.runtime.steps import Mode, Step
 
 FORMAT_VERSION = 1
 
@@ -173,7 +173,7 @@ def _timed(function: Callable[[], object]) -> float:
 def _describe(net: Net, steps: Sequence[Step]) -> list[Layer]:
     layers = [_layer(node.origin) for node in net.graph.nodes]
     for step in (step for step in steps if not step.is_helper):
-        anchor, inputs, outputs = step.group.anchor, step.group.inputs, step.group.outputs
+        anchor, inputs, outputs = step.group.leader, step.group.inputs, step.group.outputs
         layer = layers[anchor.origin.index]
         for node in step.group.nodes:
             for origin in (node.origin, *node.absorbed):
@@ -203,7 +203,7 @@ def _time_layers(net: Net, layers: Sequence[Layer], runs: int) -> None:
     for run in range(runs):
 
         def record(step: Step, elapsed: float, run: int = run) -> None:
-            seconds[step.group.anchor.origin.index][run] += elapsed
+            seconds[step.group.leader.origin.index][run] += elapsed
 
         net.run(record)
     for index, samples in seconds.items():

@@ -48,9 +48,8 @@ def find_gpu(option: DeviceOption, override: str | None = None) -> Device | None
         lack = (
             "there is no GPU to serve it" if _hardware() else "GPU support is not installed (recaffe[cuda])"
         )
-        raise DeviceError(
-            f"it asks for a {kind} device, and {lack}; to run on the CPU, set RECAFFE_GPU=cpu, or {_USE_THE_CPU}"
-        )
+        way_out = f"to run on the CPU, set RECAFFE_GPU=cpu, or {_USE_THE_CPU}"
+        raise DeviceError(f"it asks for a {kind} device, and {lack}; {way_out}")
     if not 0 <= index < count:
         raise DeviceError(f"there is no GPU {index}; the ids are 0 to {count - 1}")
     return _device(gpu_mode(), index)

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from recaffe.operators.kernel import Kernel
-from recaffe.runtime.graph import Graph, Node, Value
+from recaffe.runtime.graph import Graph, Node, Value, specs
 
 
 @dataclass(eq=False)
@@ -14,10 +14,16 @@ class Group:
     anchor: Node
     before: list[Node] = field(default_factory=list)
     after: list[Node] = field(default_factory=list)
+    feeder: "Group | None" = None  # a whole layer in front, which is computed piece by piece as it is read
 
     @property
     def nodes(self) -> list[Node]:
-        return [*self.before, self.anchor, *self.after]
+        return [*(self.feeder.nodes if self.feeder else ()), *self.before, self.anchor, *self.after]
+
+    @property
+    def leader(self) -> Node:
+        """The node that reports charge the step to."""
+        return (self.feeder or self).anchor
 
     @property
     def inputs(self) -> list[Value]:
@@ -69,7 +75,31 @@ def fuse(graph: Graph, kernels: Mapping[Node, Kernel]) -> list[Group]:
             if node in groups:
                 extend(groups[node])
     ending_at = {group.nodes[-1]: group for group in groups.values()}
+    for group in list(ending_at.values()):
+        if group.anchor in kernels and (feeder := _feeder(group, ending_at, kernels)):
+            group.feeder = ending_at.pop(feeder.nodes[-1])
     return [ending_at[node] for node in graph.nodes if node in ending_at]
+
+
+def _feeder(group: Group, ending_at: Mapping[Node, Group], kernels: Mapping[Node, Kernel]) -> Group | None:
+    reader, kernel = group.anchor, kernels[group.anchor]
+    if kernel.fed_by is None or group.before or not reader.inputs[0].sole_reader:
+        return None
+    feeder = ending_at.get(reader.inputs[0].producer) if reader.inputs[0].producer else None
+    if (
+        feeder is None
+        or feeder.feeder
+        or feeder.anchor not in kernels
+        or any(len(n.inputs) > 1 for n in feeder.after)
+    ):
+        return None
+    node = feeder.anchor
+    suits = node.runs_with(reader) and kernels[node].engine is kernel.engine
+    return (
+        feeder
+        if suits and kernel.fed_by(reader.op, specs(reader.inputs), node.op, specs(node.inputs))
+        else None
+    )
 
 
 def _adds_a_like_tensor(node: Node) -> bool:

@@ -93,6 +93,12 @@ class Value:
         return f"Value({self.name!r})"
 
 
+def specs(values: Sequence[Value]) -> list[Spec]:
+    known = [value.spec for value in values if value.spec is not None]
+    assert len(known) == len(values)
+    return known
+
+
 @dataclass(eq=False, repr=False)
 class Node:
     op: Operator

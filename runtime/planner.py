@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
+from typing import Any
 
 from recaffe.operators import Array, Operator
 from recaffe.operators.buffer import Block, Buffer
@@ -12,12 +13,12 @@ from recaffe.operators.spec import FLOAT32, DType
 from recaffe.operators.unary import Cast
 from recaffe.proto.tensors import data_type
 from recaffe.runtime.fusion import Group, concat_pieces, fuse
-from recaffe.runtime.graph import Graph, Node, Origin, Value
+from recaffe.runtime.graph import Graph, Node, Origin, Value, specs
 from recaffe.runtime.passes import remove_dead_operators
 from recaffe.runtime.placement import NUMBA
 from recaffe.runtime.plan import Plan
 from recaffe.runtime.selection import Selector
-from recaffe.runtime.steps import Mode, Step, specs
+from recaffe.runtime.steps import Mode, Step
 from recaffe.runtime.weights import WeightCache, Weights
 
 
@@ -128,21 +129,7 @@ class Planner:
     def _lower(self, group: Group, kernel: Kernel) -> Step | None:
         anchor, self._gpu = group.anchor, None if kernel.engine.name == NUMBA else self._origin.gpu
         inputs = [self._buffer(value, self._gpu) for value in group.inputs]
-        given = dict(zip(group.inputs, inputs))
-
-        def part(node: Node, through: Value) -> Part:
-            return Part(node.op, [given[value] for value in node.inputs if value is not through])
-
-        site = Site(
-            plan=self,
-            inputs=[*inputs[:1], *(given[value] for value in anchor.inputs[1:])],
-            outputs=[*specs(group.outputs), *anchor.inferred[len(anchor.outputs) :]],
-            wanted=[value.is_needed and specs([value])[0].data is None for value in group.outputs],
-            output=partial(self._home, group.outputs[0]),
-            before=[part(node, node.inputs[0]) for node in group.before],
-            after=[part(node, last.outputs[0]) for last, node in zip([anchor, *group.after], group.after)],
-            rng=anchor.origin.rng,
-        )
+        site = self._site(group, dict(zip(group.inputs, inputs)), [])
         buffers = kernel.lower(anchor.op, site)
         if buffers is None:
             return None
@@ -152,8 +139,30 @@ class Planner:
             Step(group, inputs, outputs, mode, label, site.launches, site.scratch_bytes, self._gpu)
         )
 
+    def _site(self, group: Group, given: dict[Value, Buffer], launches: list[Any]) -> Site:
+        anchor, feeder = group.anchor, group.feeder
+
+        def part(node: Node, through: Value) -> Part:
+            return Part(node.op, [given[value] for value in node.inputs if value is not through])
+
+        return Site(
+            plan=self,
+            inputs=[given[value] for value in (*group.inputs[:1], *anchor.inputs[1:])],
+            outputs=[*specs(group.outputs), *anchor.inferred[len(anchor.outputs) :]],
+            wanted=[value.is_needed and specs([value])[0].data is None for value in group.outputs],
+            output=partial(self._home, group.outputs[0]),
+            before=[part(node, node.inputs[0]) for node in group.before],
+            after=[part(node, last.outputs[0]) for last, node in zip([anchor, *group.after], group.after)],
+            feeder=(feeder.anchor.op, self._site(feeder, given, launches)) if feeder else None,
+            rng=anchor.origin.rng,
+            launches=launches,
+        )
+
     def _result(self, value: Value, taken: set[Block]) -> Buffer:
-        """A result lives on its operator's device. It outlives the run, so on the CPU it needs its own block."""
+        """A result lives on its operator's device.
+
+        It outlives the run, so on the CPU it needs its own block.
+        """
         assert value.producer is not None
         self._origin = value.producer.origin
         buffer = self._buffer(value, None if specs([value])[0].dtype.hasobject else self._origin.gpu)

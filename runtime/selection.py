@@ -2,10 +2,9 @@
 
 from recaffe.operators.kernel import Engine, Kernel
 from recaffe.operators.spec import FLOAT32
-from recaffe.runtime.graph import Graph, Node
+from recaffe.runtime.graph import Graph, Node, specs
 from recaffe.runtime.passes import prepare_for_kernels
 from recaffe.runtime.placement import NUMBA, REFERENCE
-from recaffe.runtime.steps import specs
 
 # What calling one operator from Python costs, in the units of `Operator.flops`.
 _CALL_WORK = 2_000

@@ -11,7 +11,7 @@ from recaffe.operators import Array, Spec
 from recaffe.operators.buffer import Block, Buffer
 from recaffe.operators.device import Device
 from recaffe.runtime.fusion import Group
-from recaffe.runtime.graph import Node, Value
+from recaffe.runtime.graph import Node, specs
 from recaffe.runtime.placement import REFERENCE
 
 
@@ -53,12 +53,6 @@ class Step:
 
 # Told of each step and the seconds that it took.
 Observer = Callable[[Step, float], None]
-
-
-def specs(values: Sequence[Value]) -> list[Spec]:
-    known = [value.spec for value in values if value.spec is not None]
-    assert len(known) == len(values)
-    return known
 
 
 def run_reference(

@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -15,18 +16,69 @@ from recaffe.operators.cpu.compiler import Call, Routine
 from recaffe.operators.cpu.gemm import Epilogue, Weights, multiply, split_product
 from recaffe.operators.cpu.image import READING, Source, accepts, from_pixels, output_pixels, pixels
 from recaffe.operators.cpu.launch import NUMBA, Pointer, launch, row_offsets, scratch
-from recaffe.operators.cpu.target import LANES, PANEL
+from recaffe.operators.cpu.target import CACHE_BYTES, LANES, PANEL
+from recaffe.operators.cpu.threads import thread_count
 from recaffe.operators.cpu.vector import Floats, Ints, at_least, load, splat, store
-from recaffe.operators.cpu.windows import depthwise
+from recaffe.operators.cpu.windows import Producer, depthwise
 from recaffe.operators.kernel import ADDED_THEN_RELU, Site
-from recaffe.operators.layout import Window, channels_last
+from recaffe.operators.layout import Ordered, Window, channels_last
+from recaffe.operators.spec import Array, Shape, Spec
 
 
-@NUMBA.kernel("Conv", before=READING, after=ADDED_THEN_RELU, accepts=accepts)
+def can_feed(reader: Any, reader_inputs: Sequence[Spec], op: Any, inputs: Sequence[Spec]) -> bool:
+    """Whether a pool or depthwise layer should compute its input band by band, from the Conv before it.
+
+    That pays when the image between them would not stay in the cores' own caches.
+    """
+    between = reader_inputs[0]
+    if not isinstance(op, Conv) or op.group != 1 or op.order != reader.order or between.ndim != 4:
+        return False
+    _, channels, size = reader.split(between)
+    if isinstance(reader, Conv) and not 1 < reader.group == channels == reader_inputs[1].shape[0]:
+        return False
+    kernel = reader.split(reader_inputs[1])[2] if isinstance(reader, Conv) else reader.geometry(size).kernel
+    band_bytes = 4 * channels * size[1] * 2 * kernel[0]
+    window = op.geometry(op.split(inputs[0])[2], op.split(inputs[1])[2])
+    direct = not winograd.suits(window, op.split(inputs[0])[1]) and not _has_few_outputs(window, channels)
+    fits = max(band_bytes, inputs[1].nbytes) <= CACHE_BYTES
+    return direct and fits and between.nbytes > CACHE_BYTES * thread_count()
+
+
+def fed_source(reader: Ordered, site: Site) -> tuple[Source, Producer | None]:
+    """A layer's input and, if that is never stored, how to compute part of it."""
+    if site.feeder is None:
+        return Source.of(reader, site), None
+    op, own = site.feeder
+    source, w = Source.of(op, own), pixels(op, own.inputs[1])
+    window = op.geometry(source.size, w.shape[1:-1])
+    weights, image = (
+        Weights.pack(site, _filters(w, 1)),
+        Buffer.new((source.x.shape[0], *window.output, w.shape[0])),
+    )
+    out = Epilogue.of(own, image, own.inputs[2:], partial(pixels, op))
+
+    def produce(first: Array, count: Array, band: Buffer) -> Sequence[Call]:
+        tasks = first, count, 0, weights.columns
+        return _product(
+            site, source, window, window.kernel, weights, replace(out, y=band), tasks, own_rows=True
+        )
+
+    return Source.whole(image), produce
+
+
+@NUMBA.kernel("Conv", before=READING, after=ADDED_THEN_RELU, accepts=accepts, fed_by=can_feed)
 def conv(op: Conv, site: Site) -> Sequence[Buffer]:
-    source, w = Source.of(op, site), pixels(op, site.inputs[1])
+    (source, producer), w = fed_source(op, site), pixels(op, site.inputs[1])
     out = Epilogue.of(site, output_pixels(op, site), site.inputs[2:], partial(pixels, op))
-    correlate(site, source, op.geometry(source.size, w.shape[1:-1]), w, op.group, out)
+    window = op.geometry(source.size, w.shape[1:-1])
+    if 1 < op.group == source.channels == w.shape[0]:
+        depthwise(site, source.plain(site), window, w, out, producer)
+    elif op.group == 1 and site.plan.is_steady(w) and (tile := winograd.best_tile(site, window, source.x, w)):
+        winograd.convolve(site, source.plain(site), window, w, out, tile)
+    elif op.group == 1 and _has_few_outputs(window, w.shape[0]):
+        _few_outputs(site, source, window, _filters(w, 1), out)
+    else:
+        _direct(site, source, window, _filters(w, op.group), out)
     return [from_pixels(op, out.y)]
 
 
@@ -34,24 +86,16 @@ def conv(op: Conv, site: Site) -> Sequence[Buffer]:
 def conv_transpose(op: ConvTranspose, site: Site) -> Sequence[Buffer]:
     source, w = Source.of(op, site), pixels(op, site.inputs[1])
     out = Epilogue.of(site, output_pixels(op, site), site.inputs[2:], partial(pixels, op))
-    spread(site, source.plain(site), op.geometry(source.size, w.shape[1:-1]), w, op.group, out)
+    _spread(site, source.plain(site), op.geometry(source.size, w.shape[1:-1]), w, op.group, out)
     return [from_pixels(op, out.y)]
 
 
-def correlate(site: Site, source: Source, window: Window, w: Buffer, groups: int, out: Epilogue) -> None:
-    """Convolve by the quickest method. w is (outputs, *kernel, channels of a group)."""
-    filters = channels_last(w.reshaped(groups, w.shape[0] // groups, *w.shape[1:]))
-    if groups > 1 and groups == source.channels == w.shape[0]:
-        depthwise(site, source.plain(site), window, w, out)
-    elif groups == 1 and site.plan.is_steady(w) and (tile := winograd.best_tile(site, window, source.x, w)):
-        winograd.convolve(site, source.plain(site), window, w, out, tile)
-    elif groups == 1 and _has_few_outputs(window, w.shape[0]):
-        _few_outputs(site, source, window, filters, out)
-    else:
-        _direct(site, source, window, filters, out)
+def _filters(w: Buffer, groups: int) -> Buffer:
+    """From (outputs, *kernel, channels of a group) to (groups, *kernel, channels, outputs of a group)."""
+    return channels_last(w.reshaped(groups, w.shape[0] // groups, *w.shape[1:]))
 
 
-def spread(site: Site, source: Source, window: Window, w: Buffer, groups: int, out: Epilogue) -> None:
+def _spread(site: Site, source: Source, window: Window, w: Buffer, groups: int, out: Epilogue) -> None:
     """The transposed convolution, as an ordinary one for each phase of the stride.
 
     w is (channels, *kernel, outputs of a group).
@@ -108,7 +152,7 @@ def _windows(image: Buffer, window: Window) -> tuple[Buffer, Buffer]:
     return corners, image.view((*window.kernel, image.shape[-1]), (*taps, 1))
 
 
-def _stage(site: Site, source: Source, first: np.ndarray, last: np.ndarray) -> tuple[Call, Pointer]:
+def _stage(site: Site, source: Source, first: Array, last: Array) -> tuple[Call, Pointer]:
     """Have each task copy pixels `first` to `last` into scratch space, padding and all.
 
     Gives that call, and where the whole image would start if it were there.
@@ -118,31 +162,38 @@ def _stage(site: Site, source: Source, first: np.ndarray, last: np.ndarray) -> t
 
 
 def _direct(site: Site, source: Source, window: Window, filters: Buffer, out: Epilogue) -> None:
-    """One matrix product, with a row for each output pixel.
+    """One matrix product, with a row for each output pixel."""
+    weights, row_bytes = (
+        Weights.pack(site, filters),
+        4 * source.channels * min(math.prod(window.stride), window.taps),
+    )
+    tasks = split_product(site, out.y.size // out.y.shape[-1], row_bytes, weights)
+    launch(site, *_product(site, source, window, filters.shape[1:-2], weights, out, tasks))
+    site.label = "direct"
 
-    `filters` is (groups, *kernel, channels, outputs).
-    """
-    source, weights = _padded(source, window), Weights.pack(site, filters)
+
+def _product(
+    site: Site, source: Source, window: Window, kernel: Shape, weights: Weights, out: Epilogue,
+    tasks: Sequence[Any], own_rows: bool = False,
+) -> list[Call]:  # fmt: skip
+    """The calls of a direct convolution. With `own_rows`, y holds only the task's own rows."""
+    source, (row, count, column, width) = _padded(source, window), tasks
     view, channels = source.direct(), source.channels
     corners, taps = _windows(view or Buffer.new((source.x.shape[0], *source.size, channels)), window)
-    tasks = split_product(
-        site, corners.size, 4 * channels * min(math.prod(window.stride), window.taps), weights
-    )
-    row, count = tasks[:2]
     if view is None:
         starts, span = offsets(corners.shape, corners.strides), offsets(window.kernel, taps.strides)[-1]
-        *calls, x = _stage(
-            site, source, starts[row] // channels, (starts[row + count - 1] + span) // channels
-        )
+        first, last = starts[row] // channels, (starts[row + count - 1] + span) // channels
+        *calls, x = _stage(site, source, first, last)
     else:
         calls, x = [], Pointer(view)
-    group_taps = taps.view(filters.shape[1:-1], taps.strides)
-    launch(
-        site,
-        *calls,
-        multiply(site, x, Pointer(row_offsets(site, corners), row), group_taps, weights, out, tasks),
+    rows, taps = (
+        Pointer(row_offsets(site, corners), row),
+        taps.view((*kernel, channels // weights.groups), taps.strides),
     )
-    site.label = "direct"
+    return [
+        *calls,
+        multiply(site, x, rows, taps, weights, out, (0 if own_rows else row, count, column, width)),
+    ]
 
 
 def _has_few_outputs(window: Window, outputs: int) -> bool:

@@ -102,6 +102,9 @@ def _write_normalized(
     centre = np.float32(mean)
     shift = bias - (mean - centre) * gain  # what rounding the mean left out
     for i in range(0, size, WIDE):
+        if streaming:  # have memory read the next plane while it writes this one
+            prefetch(x, size + i)
+            prefetch(x, size + i + LANES)
         value = at_least((load_wide(x, i, size - i) - centre) * gain + shift, floor)
         _write(y, i, value, size - i, streaming)
 

@@ -109,17 +109,32 @@ def _measure(
 
 
 @inline
+def _tap(record: Int32s, weights: Floats, first: int, stop: int, index: int) -> tuple[int, Any]:
+    """One of a bin's first four taps. With fewer, the last is shared out: a weight of 0 would spoil infinity."""
+    at = max(min(first + index, stop - 1), first)
+    shares = max(5 - (stop - first), 1) if at >= stop - 1 else 1
+    return record[at], weights[at] / np.float32(shares)
+
+
+@inline
 def _pool_pixels(
     record: Int32s, weights: Floats, down: int, across: int, x: Floats, row_pitch: int, pixel_pitch: int,
     channels: int, y: Floats, y_pitch: int,
 ) -> None:  # fmt: skip
     """One box, for up to WIDE channels of an image that has its channels last."""
-    for i in range(down):
-        for j in range(across):
-            first, stop, sums = record[_BINS + down + j], record[_BINS + down + j + 1], splat_wide(0.0)
-            for row in range(record[_BINS + i], record[_BINS + i + 1]):
-                line, partial = advance(x, record[row] * row_pitch), splat_wide(0.0)
-                for tap in range(first, stop):
+    for j in range(across):
+        first, stop = record[_BINS + down + j], record[_BINS + down + j + 1]
+        # Two samples a bin, the usual choice, give up to four taps. Those stay in registers down the column.
+        (a, wa), (b, wb) = _tap(record, weights, first, stop, 0), _tap(record, weights, first, stop, 1)
+        (c, wc), (d, wd) = _tap(record, weights, first, stop, 2), _tap(record, weights, first, stop, 3)
+        a, b, c, d = a * pixel_pitch, b * pixel_pitch, c * pixel_pitch, d * pixel_pitch
+        for i in range(down):
+            sums = splat_wide(0.0)
+            for row in range(record[_BINS + i], record[_BINS + i + 1] if stop > first else 0):
+                line = advance(x, record[row] * row_pitch)
+                partial = load_wide(line, a, channels) * wa + load_wide(line, b, channels) * wb
+                partial += load_wide(line, c, channels) * wc + load_wide(line, d, channels) * wd
+                for tap in range(first + 4, stop):
                     partial += load_wide(line, record[tap] * pixel_pitch, channels) * weights[tap]
                 sums += partial * weights[row]
             store(y, (i * across + j) * y_pitch, sums, channels)
@@ -199,6 +214,8 @@ def _align_planes(
                 advance(y, roi * channels * bins),
             )
             if rearrange:
+                for k in range(0, own_channels * bins, LANES):
+                    prefetch(out, k)
                 origin = advance(staged, -top * row_pitch - left * step)
                 _pool_pixels(record, own, down, across, origin, row_pitch, step, own_channels, spare, WIDE)
                 transpose_matrix(spare, WIDE, out, bins, bins, own_channels)

@@ -23,6 +23,8 @@ _REGISTERS = 32 if FREE_MASKS or IS_ARM else 16
 TILE_VECTORS = _REGISTERS // 8
 TILE_ROWS = tuple(min(8, (_REGISTERS - 1 - width) // width) for width in range(1, TILE_VECTORS + 1))
 PANEL = TILE_VECTORS * LANES
+# The channels that a sliding window takes at once, with a sum in registers for each of several pixels.
+WINDOW_LANES = LANES * _REGISTERS // 16
 
 # The working set that one task aims for: what a core's own cache holds, with room to spare.
 CACHE_BYTES = (512 if FREE_MASKS or IS_ARM else 256) << 10

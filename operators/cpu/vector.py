@@ -4,6 +4,7 @@
 below it offer the same instructions to ordinary numba functions.
 """
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -122,6 +123,15 @@ class Simd:
     def at_least(self, vector: Any, floor: Any) -> Any:
         """max(vector, floor) in one instruction. A NaN in `vector` stays."""
         return self.builder.select(self.builder.fcmp_ordered("<", vector, floor), floor, vector)
+
+    def any_nan(self, vectors: Sequence[Any]) -> Any:
+        """One comparison serves for two vectors."""
+        b, half = self.builder, len(vectors) // 2
+        found = functools.reduce(
+            b.or_, (b.fcmp_unordered("uno", *pair) for pair in zip(vectors[: half + 1], vectors[half:]))
+        )
+        bits = b.bitcast(found, ir.IntType(found.type.count))
+        return b.icmp_unsigned("!=", bits, bits.type(0))
 
     def prefetch(self, pointer: Any, level: int = 1) -> None:
         """Start fetching a line into the cache of the given level."""

@@ -1,127 +1,175 @@
 """Windows that keep channels apart: depthwise convolution, and max and average pooling."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
+from numba import types
+from numba.core import cgutils
 
-from recaffe.operators.buffer import Buffer, round_up
-from recaffe.operators.cpu.compiler import Routine, inline
+from recaffe.operators.buffer import Buffer
+from recaffe.operators.cpu.compiler import Call, Routine
 from recaffe.operators.cpu.elementwise import apply, dense
 from recaffe.operators.cpu.gemm import Epilogue
-from recaffe.operators.cpu.image import Source, from_pixels, output_pixels
-from recaffe.operators.cpu.launch import NUMBA, Pointer, cut, filled, launch, row_offsets, task_count
-from recaffe.operators.cpu.reductions import reduce_axes
-from recaffe.operators.cpu.vector import (
-    WIDE,
-    Floats,
-    Ints,
-    Vector,
-    advance,
-    at_least,
-    load_wide,
-    maximum,
-    store,
-)
+from recaffe.operators.cpu.image import Source
+from recaffe.operators.cpu.launch import Pointer, cut, filled, launch, row_offsets, scratch, task_count
+from recaffe.operators.cpu.target import CACHE_BYTES, WINDOW_LANES
+from recaffe.operators.cpu.vector import I64, Floats, Ints, Simd, advance, instruction
 from recaffe.operators.kernel import Site
 from recaffe.operators.layout import Window
-from recaffe.operators.pooling import AveragePool, Pool
+from recaffe.operators.spec import Array
 
-_BLOCK = 4  # output pixels at a time, whose independent sums keep the processor busy
-STEPS: dict[str, Callable[..., Vector]] = {
-    "depthwise": lambda total, value, weight: total + value * weight,
-    "max": lambda total, value, weight: maximum(total, value),
-    "mean": lambda total, value, weight: total + value,
-}
+# Neighbouring output pixels share their loads, and their independent sums keep the processor busy.
+_BLOCK = 7
+
+# Gives the calls that compute runs of an image's pixels, from their firsts and counts, into a buffer.
+Producer = Callable[[Array, Array, Buffer], Sequence[Call]]
 
 
-@inline
-def _tap(row: Floats, column: int, neutral: Floats, count: int) -> Vector:
-    return load_wide(advance(row, column) if column >= 0 else neutral, 0, count)
+def _block(width: int) -> int:
+    """Very wide windows are unrolled enough without it."""
+    return _BLOCK if width <= 9 else 1
 
 
 @functools.cache
-def sliding(kind: str) -> Routine:
-    step, averages = inline(STEPS[kind]), kind == "mean"
+def sliding(kind: str, width: int, stride: int, dilation: int) -> Routine:
+    """For "depthwise", "max" or "mean" windows with this geometry along a row."""
+    block = _block(width)
+
+    def take_row(
+        simd: Simd, line: Any, xs: Any, neutral: Any, w: Any, channels: Any, left: Any, sums: list[Any]
+    ) -> Any:
+        """Merge one row of the image into each pixel's sum. Says whether the row has a NaN."""
+        b, columns = simd.builder, {}
+
+        def column(index: int) -> Any:
+            if index not in columns:
+                at = simd.read(xs, index)
+                source = b.select(b.icmp_signed("<", at, I64(0)), neutral, simd.at(line, at))
+                columns[index] = simd.load(source, left, WINDOW_LANES)
+            return columns[index]
+
+        weights = [
+            simd.load(simd.at(w, b.mul(channels, I64(tap))), left, WINDOW_LANES) for tap in range(width)
+        ]
+        for pixel, total in enumerate(sums):
+            for tap, weight in enumerate(weights):
+                value, old = column(pixel * stride + tap * dilation), b.load(total)
+                new = simd.at_least(old, value) if kind == "max" else b.fadd(old, value)
+                b.store(simd.fma(value, weight, old) if kind == "depthwise" else new, total)
+        return simd.any_nan(list(columns.values()))
+
+    @instruction(types.boolean)
+    def one_block(simd: Simd, x: Any, ys: Any, taps: Any, xs: Any, neutral: Any, w: Any, *rest: Any) -> Any:
+        b, (channels, left, start, floor, y, pitch, count) = simd.builder, rest
+        sums = [cgutils.alloca_once_value(b, simd.load(start, left, WINDOW_LANES)) for _ in range(block)]
+        declined = cgutils.alloca_once_value(b, cgutils.false_bit)
+        with (
+            cgutils.for_range(b, taps) as tap,
+            b.if_then(b.icmp_signed(">=", simd.read(ys, tap.index), I64(0))),
+        ):
+            line, weights = (
+                simd.at(x, simd.read(ys, tap.index)),
+                simd.at(w, b.mul(tap.index, b.mul(channels, I64(width)))),
+            )
+            has_nan = take_row(simd, line, xs, neutral, weights, channels, left, sums)
+            if kind == "max":  # the processor's quick maximum would lose a NaN
+                b.store(b.or_(b.load(declined), has_nan), declined)
+        for pixel, total in enumerate(sums):
+            with b.if_then(b.icmp_signed("<", I64(pixel), count), likely=True):
+                value = b.load(total)
+                value = (
+                    b.fmul(value, simd.splat(simd.read(w, pixel), WINDOW_LANES)) if kind == "mean" else value
+                )
+                value = simd.at_least(value, simd.splat(floor, WINDOW_LANES))
+                simd.store(simd.at(y, b.mul(pitch, I64(pixel))), value, left)
+        return b.load(declined)
+
+    averages = kind == "mean"
 
     def slide(
-        rows: int, width: int, channels: int, x: Floats, ys: Ints,
-        height_taps: int, xs: Ints, width_taps: int,
-        neutral: Floats, w: Floats, start: Floats, floor: float, y: Floats, y_rows: Ints, pitch: int,
-    ) -> None:  # fmt: skip
+        rows: int, columns: int, channels: int, x: Floats, ys: Ints, taps: int, xs: Ints, neutral: Floats,
+        w: Floats, start: Floats, floor: float, y: Floats, y_rows: Ints, pitch: int,
+    ) -> bool:  # fmt: skip
         """For a mean, w holds each output pixel's factor; for a convolution, each tap's weights."""
         for row in range(rows):
-            for j in range(0, width, _BLOCK):
-                for c in range(0, channels, WIDE):
-                    left = channels - c
-                    s0 = s1 = s2 = s3 = load_wide(start, c, left)
-                    for ky in range(height_taps):
-                        offset = ys[row * height_taps + ky]
-                        if offset < 0:
-                            continue
-                        line = advance(x, offset + c)
-                        for kx in range(width_taps):
-                            at = advance(xs, j * width_taps + kx * _BLOCK)
-                            weight = load_wide(w, (ky * width_taps + kx) * channels + c, left)
-                            s0 = step(s0, _tap(line, at[0], neutral, left), weight)
-                            s1 = step(s1, _tap(line, at[1], neutral, left), weight)
-                            s2 = step(s2, _tap(line, at[2], neutral, left), weight)
-                            s3 = step(s3, _tap(line, at[3], neutral, left), weight)
-                    for k, total in enumerate((s0, s1, s2, s3)):
-                        if j + k < width:
-                            value = total * w[row * width + j + k] if averages else total
-                            store(y, y_rows[row] + (j + k) * pitch + c, at_least(value, floor), left)
+            for j in range(0, columns, block):
+                for c in range(0, channels, WINDOW_LANES):
+                    if one_block(
+                        advance(x, c), advance(ys, row * taps), taps, advance(xs, j * stride), neutral,
+                        advance(w, row * columns + j if averages else c), channels, channels - c, advance(start, c),
+                        floor, advance(y, y_rows[row] + j * pitch + c), pitch, columns - j,
+                    ):  # fmt: skip
+                        return True
+        return False
 
-    return Routine(slide, kind)
+    return Routine(slide, kind, width, stride, dilation)
 
 
-def _slide(
-    site: Site, kind: str, source: Source, window: Window, w: Buffer, start: Buffer, out: Epilogue
+class Slide(NamedTuple):
+    """One pass of a window. The last spatial axis makes the columns, and all before it make the rows."""
+
+    kind: str
+    window: Window
+    w: Buffer
+    start: Buffer
+    out: Epilogue
+
+    def run(self, site: Site, source: Source, producer: Producer | None = None) -> None:
+        """With a producer, the image is never stored: each task computes the band that it reads."""
+        ys, x = self._row_table(source), source.x
+        tasks, pitch = task_count(site, self.out.y.size * self.window.taps / 16), x.strides[-3]
+        calls: Sequence[Call] = ()
+        if producer:
+            tasks = site.plan.threads * math.ceil(x.spec.nbytes / (CACHE_BYTES * site.plan.threads))
+        row, count = cut(len(ys), tasks)
+        if producer:
+            bands = [
+                ys[start : start + n][ys[start : start + n] >= 0] // pitch for start, n in zip(row, count)
+            ]
+            first, stop = np.array(
+                [(band.min(), band.max() + 1) if band.size else (0, 1) for band in bands]
+            ).T
+            band = scratch(site, (stop - first).max() * x.shape[-2], source.channels)
+            calls = producer(first * x.shape[-2], (stop - first) * x.shape[-2], band)
+        launch(
+            site,
+            *calls,
+            self._call(
+                site, source, Pointer(band, -first * pitch) if producer else Pointer(x), ys, row, count
+            ),
+        )
+        site.label = f"direct and {self.kind}" if producer else self.kind
+
+    def _row_table(self, source: Source) -> Array:
+        """For each row of the output, where each row of its windows is."""
+        ys = (np.arange(source.x.shape[0]) * source.x.strides[0])[:, None]
+        for axis in range(len(self.window.size) - 1):
+            along = source.axis_offsets(axis, self.window.positions(axis))
+            ys = (ys[:, None, :, None] + along[None, :, None, :]).reshape(len(ys) * len(along), -1)
+        return ys
+
+    def _call(self, site: Site, source: Source, x: Pointer, ys: Array, row: Array, count: Array) -> Call:
+        window, y, columns = self.window, self.out.y, self.window.output[-1]
+        reach = window.reach[-1] + _BLOCK * window.stride[-1]
+        xs = source.axis_offsets(len(window.size) - 1, np.arange(reach) - window.before[-1])
+        read = x, Pointer(Buffer.holding(ys), row * ys.shape[1]), ys.shape[1], Buffer.holding(xs)
+        neutral = filled(site, -np.inf if self.kind == "max" else 0, WINDOW_LANES)
+        factors = Pointer(self.w, row * columns if self.kind == "mean" else 0)
+        write = self.out.floor, y, Pointer(row_offsets(site, y[..., 0]), row), y.strides[-2]
+        routine = sliding(self.kind, window.kernel[-1], window.stride[-1], window.dilation[-1])
+        return routine(count, columns, source.channels, *read, neutral, factors, self.start, *write)
+
+
+def depthwise(
+    site: Site, source: Source, window: Window, w: Buffer, out: Epilogue, producer: Producer | None
 ) -> None:
-    """The last spatial axis makes the columns; the batch and all other axes make the rows."""
-    x, y, width, last = source.x, out.y, window.output[-1], len(window.size) - 1
-    ys = (np.arange(x.shape[0]) * x.strides[0])[:, None]
-    for axis in range(last):
-        along = source.axis_offsets(axis, window.positions(axis))
-        ys = (ys[:, None, :, None] + along[None, :, None, :]).reshape(len(ys) * len(along), -1)
-    xs = source.axis_offsets(last, window.positions(last))
-    xs = (
-        xs[np.arange(round_up(width, _BLOCK)).clip(max=width - 1)]
-        .reshape(-1, _BLOCK, xs.shape[1])
-        .transpose(0, 2, 1)
-    )
-    row, count = cut(len(ys), task_count(site, y.size * window.taps / 16))
-    read = x, Pointer(Buffer.holding(ys), row * ys.shape[1]), ys.shape[1], Buffer.holding(xs), xs.shape[1]
-    neutral = filled(site, -np.inf if kind == "max" else 0, WIDE)
-    write = out.floor, y, Pointer(row_offsets(site, y[..., 0]), row), y.strides[-2]
-    factors = Pointer(w, row * width if kind == "mean" else 0)
-    launch(site, sliding(kind)(count, width, source.channels, *read, neutral, factors, start, *write))
-    site.label = kind
-
-
-def depthwise(site: Site, source: Source, window: Window, w: Buffer, out: Epilogue) -> None:
     """w is (channels, *kernel, 1)."""
     taps = w.transpose((*range(1, w.ndim), 0))
     taps = site.plan.prepared(np.asarray, taps) if site.plan.is_steady(taps) else dense(site, taps)
     start = out.bias or filled(site, 0, source.channels)
-    _slide(site, "depthwise", source, window, taps, start, Epilogue(out.y) if out.extra else out)
+    Slide("depthwise", window, taps, start, Epilogue(out.y) if out.extra else out).run(site, source, producer)
     if out.extra:
         apply(site, "Add", out.y, out.y, out.extra, floor=out.floor)
-
-
-@NUMBA.kernel("MaxPool", "AveragePool")
-def pool(op: Pool, site: Site) -> Sequence[Buffer]:
-    source = Source.of(op, site)
-    window = op.geometry(source.size)
-    counts = op.counts(window) if isinstance(op, AveragePool) else None
-    if op.is_whole_image(window):
-        y = reduce_axes(site, "Max" if counts is None else "Mean", source.x, range(1, source.x.ndim - 1))
-        return [y.reshaped(*site.outputs[0].shape)]
-    y, start = output_pixels(op, site), filled(site, -np.inf if counts is None else 0, source.channels)
-    factors = (
-        start
-        if counts is None
-        else Buffer.holding(np.broadcast_to(1 / counts, y.shape[:-1]).astype(np.float32))
-    )
-    _slide(site, "max" if counts is None else "mean", source.plain(site), window, factors, start, Epilogue(y))
-    return [from_pixels(op, y)]

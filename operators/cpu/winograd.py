@@ -21,7 +21,7 @@ from recaffe.operators.cpu.gemm import Epilogue, Weights, multiply, pack
 from recaffe.operators.cpu.image import Source
 from recaffe.operators.cpu.launch import Pointer, crossed, cut, filled, launch, row_offsets, scratch
 from recaffe.operators.cpu.target import CACHE_BYTES, LANES, PANEL, SHARED_CACHE_BYTES, TILE_ROWS
-from recaffe.operators.cpu.vector import I32, I64, Floats, Ints, Simd, advance, instruction
+from recaffe.operators.cpu.vector import I64, Floats, Ints, Simd, advance, instruction
 from recaffe.operators.kernel import Site
 from recaffe.operators.layout import Window
 from recaffe.operators.spec import Array
@@ -148,8 +148,7 @@ def transform_output(tile: int, kernel: int) -> Routine:
                             simd.store(
                                 simd.at(targets[i][j], c), simd.at_least(value, simd.splat(floor)), left
                             )
-        flags = b.fcmp_unordered("uno", b.load(poison), b.load(poison))
-        return b.icmp_unsigned("!=", b.zext(b.bitcast(flags, type(I32)(LANES)), I32), I32(0))
+        return simd.any_nan([b.load(poison)])
 
     def outputs(
         first: int, count: int, across: int, channels: int, sums: Floats,
@@ -181,12 +180,16 @@ def _transformed_weights(w: Array, tile: int) -> Array:
     return planes
 
 
+def suits(window: Window, channels: int) -> bool:
+    square = window.kernel in [(size, size) for size in TILES]
+    return square and {*window.stride, *window.dilation} == {1} and 2 * channels >= LANES
+
+
 def best_tile(site: Site, window: Window, x: Buffer, w: Buffer) -> int | None:
     """The quickest tile size by the cost model, or None if the direct method is quicker."""
     kernel, channels, vectors = window.kernel[0], x.shape[-1], -(-w.shape[0] // LANES)
-    if window.kernel != (kernel, kernel) or {*window.stride, *window.dilation} != {1} or 2 * channels < LANES:
+    if not suits(window, channels):
         return None
-
     cached = site.plan.weight_bytes < SHARED_CACHE_BYTES / 2
     vector_cycles = 4 * LANES * site.plan.threads * (_CACHED_BYTE_CYCLES if cached else _MEMORY_BYTE_CYCLES)
 
@@ -195,7 +198,7 @@ def best_tile(site: Site, window: Window, x: Buffer, w: Buffer) -> int | None:
         return max(arithmetic, memory) + min(arithmetic, memory) / 4 + rows * planes * transforms
 
     costs: dict[int | None, float] = {None: cycles(x.shape[0] * math.prod(window.output), kernel * kernel, 0)}
-    for tile in TILES.get(kernel, ()):
+    for tile in TILES[kernel]:
         tiles = x.shape[0] * math.prod(-(-n // tile) for n in window.output)
         costs[tile] = cycles(
             tiles, (tile + kernel - 1) ** 2, _TRANSFORM_CYCLES * (-(-channels // LANES) + vectors)

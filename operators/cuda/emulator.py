@@ -13,7 +13,7 @@ import numba
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from recaffe.operators.cuda.shapes import THREADS, Grid, Kernel, device_function
+from recaffe.operators.cuda.shapes import SHARED_FLOATS, THREADS, Grid, Kernel, device_function
 from recaffe.operators.device import Address, DeviceArray, Matrices
 from recaffe.operators.spec import Array, DType, Shape
 from recaffe.proto import DeviceError
@@ -37,14 +37,9 @@ def _no_barrier() -> None:
     pass
 
 
-@device_function
-def _shared() -> Array:
-    return np.full(2 * THREADS, np.nan, np.float32)
-
-
 @functools.cache
 def _compiled(kernel: Kernel) -> Callable[..., None]:
-    function = kernel.build(Grid(_all_blocks, _all_threads, _no_barrier, _shared))
+    function = kernel.build(Grid(_all_blocks, _all_threads, _no_barrier))
     return numba.njit(function, boundscheck=True, error_model="numpy")  # type: ignore[no-any-return]
 
 
@@ -100,7 +95,7 @@ class Emulator:
         if not (1 <= blocks <= _MOST_GRID and THREADS <= _MOST_THREADS):
             raise DeviceError(f"{kernel.name} cannot be launched on {blocks} blocks of {THREADS} threads")
         self.launches += 1
-        _compiled(kernel)(blocks, self._argument(arguments))
+        _compiled(kernel)(blocks, self._argument(arguments), np.full(SHARED_FLOATS, np.nan, np.float32))
 
     def multiply(self, sizes: Sequence[int], a: Matrices, b: Matrices, c: Matrices, accumulate: bool) -> None:
         batch, m, n, k = sizes

@@ -19,7 +19,7 @@ import numpy as np
 from numba import types
 
 from recaffe.operators.code_cache import cache_folder, cached_code
-from recaffe.operators.cuda.shapes import THREADS, Grid, Kernel, device_function
+from recaffe.operators.cuda.shapes import SHARED_FLOATS, THREADS, Grid, Kernel, device_function
 from recaffe.operators.device import Address, DeviceArray, Matrices
 from recaffe.operators.spec import Array, DType, Shape
 from recaffe.proto import DeviceError
@@ -32,7 +32,6 @@ with warnings.catch_warnings(action="ignore"):  # CuPy warns if it finds no driv
     from cuda.bindings import nvjitlink
     from numba import cuda
 
-_SHARED_FLOATS = 2 * THREADS
 _compiling = threading.Lock()
 
 
@@ -49,11 +48,6 @@ def _threads() -> tuple[int]:
 @device_function
 def _barrier() -> None:
     cuda.syncthreads()
-
-
-@device_function
-def _shared() -> Any:
-    return cuda.shared.array(_SHARED_FLOATS, types.float32)
 
 
 def type_of(argument: Any) -> Any:
@@ -74,7 +68,11 @@ def flattened(argument: Any) -> list[Any]:
 
 def compile_ptx(kernel: Kernel, arguments: tuple[Any, ...], capability: tuple[int, int]) -> str:
     """PTX for arguments of these types, with one entry point, which is called `kernel`."""
-    function = kernel.build(Grid(_blocks, _threads, _barrier, _shared))
+    body = device_function(kernel.build(Grid(_blocks, _threads, _barrier)))
+
+    def function(block_count: int, given: tuple[Any, ...]) -> None:
+        body(block_count, given, cuda.shared.array(SHARED_FLOATS, types.float32))
+
     # numba-cuda asks the driver which GPU a helper function is for. It is told, so that it needs no driver.
     target = SimpleNamespace(compute_capability=capability)
     with _compiling, mock.patch("numba.cuda.dispatcher.get_current_device", lambda: target):

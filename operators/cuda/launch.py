@@ -1,4 +1,7 @@
-"""What a GPU kernel's lowering can queue. On the GPU every value is a dense buffer in its operator's order."""
+"""What a GPU kernel's lowering can queue.
+
+On the GPU every value is a dense buffer in its operator's order.
+"""
 
 import functools
 from collections.abc import Callable, Iterator

@@ -119,7 +119,9 @@ def _collect(
 
 
 def _readers(sources: Array, size: int) -> Array:
-    """For each input position, where in this same table its list of output positions starts; then the lists."""
+    """For each input position, where in this same table its list of output positions starts; then the
+    lists.
+    """
     order = np.argsort(sources, kind="stable")
     return np.concatenate([np.searchsorted(sources[order], np.arange(size + 1)) + size + 1, order]).astype(
         INT32

@@ -29,7 +29,8 @@ from recaffe.operators.kernel import Site
 from recaffe.operators.reductions import REDUCTIONS, Reduction
 from recaffe.operators.spec import INT32, Shape
 
-# Every reduction is the sum or the maximum of one of these. They are few, so one kernel switches between them.
+# Every reduction is the sum or the maximum of one of these. They are few, so one kernel switches between
+# them.
 _KINDS = SUM, MEAN, MAX, MIN, L1, L2 = range(6)
 _NUMBERS = dict(zip(("Sum", "Mean", "Max", "Min", "L1", "L2"), _KINDS))
 _ENOUGH_THREADS, _LEAST_PER_THREAD = 1 << 18, 16
@@ -63,7 +64,7 @@ def _down_columns(
     i: int, x: Pointer, shape: Shape, parts: int, lengths: Lengths, kind: int, y: Pointer
 ) -> None:
     """Parts take turns at the rows, so that a warp reads straight through even narrow ones."""
-    (_, length, inner), maximum = shape, kind == MAX or kind == MIN
+    (_, length, inner), maximum = shape, MAX <= kind <= MIN
     rest, column = split(i, inner)
     outer, k = split(rest, parts)
     value, lost, stop = -INFINITY if maximum else ZERO, ZERO, _length(lengths, outer * inner + column, length)
@@ -166,7 +167,7 @@ def _spread(
         flag[0] = 1
     if kind == MEAN:
         grad /= f32(count)
-    elif kind == MAX or kind == MIN:
+    elif MAX <= kind <= MIN:
         grad = grad if x[i] == y[row] else ZERO
     elif kind == L1:
         grad *= ONE if x[i] > ZERO else -ONE if x[i] < ZERO else x[i]

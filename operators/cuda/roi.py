@@ -52,7 +52,10 @@ def _locate(roi: int, given: Pointer, step: int, batch: int, images: Pointer, fl
 def _measure(
     i: int, boxes: Pointer, scaled: Pointer, pitch: int, aligned: int, ratio: int, axis: Spans, flag: Pointer
 ) -> None:
-    """Both point at the first box's start along this axis. Scaling came first, so it rounds as in the reference."""
+    """Both point at the first box's start along this axis.
+
+    Scaling came first, so it rounds as in the reference.
+    """
     size, bins, spans, weights = axis
     (roi, index), shift = split(i, bins), HALF if aligned else ZERO
     start = scaled[roi * pitch] - shift

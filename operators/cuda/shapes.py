@@ -14,6 +14,7 @@ from numba.extending import overload
 F = TypeVar("F", bound=Callable[..., Any])
 
 THREADS = 256  # in a block
+SHARED_FLOATS = 2 * THREADS
 # Enough blocks to fill any GPU. More work than that is strided over them.
 MOST_BLOCKS = 1 << 14
 # Indices are divided in 32 bits, which is several times quicker.
@@ -55,7 +56,6 @@ class Grid(NamedTuple):
     blocks: Callable[[int], Any]  # the blocks that this call runs, given how many there are
     threads: Callable[[], Any]
     barrier: Callable[[], None]
-    shared: Callable[[], Pointer]  # two floats for each thread
 
 
 class Kernel:
@@ -68,7 +68,7 @@ class Kernel:
         )
 
     def build(self, grid: Grid) -> Callable[..., None]:
-        """The whole kernel. It takes the number of blocks, and a tuple of the launch's arguments."""
+        """The whole kernel. It takes the number of blocks, the launch's arguments and the shared memory."""
         raise NotImplementedError
 
 
@@ -76,9 +76,9 @@ class PerElement(Kernel):
     """Calls `body(i, *arguments)` for each i. Neighbouring threads get neighbouring i."""
 
     def build(self, grid: Grid) -> Callable[..., None]:
-        body, (blocks, threads, _, _) = self.body, grid
+        body, (blocks, threads, _) = self.body, grid
 
-        def per_element(block_count: int, given: tuple[int, tuple[Any, ...]]) -> None:
+        def per_element(block_count: int, given: tuple[int, tuple[Any, ...]], shared: Pointer) -> None:
             count, arguments = given
             for block in blocks(block_count):
                 for thread in threads():
@@ -109,10 +109,10 @@ class PerRow(Kernel):
         self.maximum = maximum
 
     def build(self, grid: Grid) -> Callable[..., None]:
-        body, maximum, (blocks, threads, barrier, shared) = self.body, self.maximum, grid
+        body, maximum, (blocks, threads, barrier) = self.body, self.maximum, grid
 
-        def per_row(block_count: int, given: tuple[Any, ...]) -> None:
-            (rows, parts, length, out, arguments), pairs = given, shared()
+        def per_row(block_count: int, given: tuple[Any, ...], pairs: Pointer) -> None:
+            rows, parts, length, out, arguments = given
             for block in blocks(block_count):
                 item = block
                 while item < rows * parts:

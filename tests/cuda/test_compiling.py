@@ -97,9 +97,9 @@ from numba import cuda
 from recaffe.operators.cuda.shapes import THREADS, Grid, PerRow
 
 def run(blocks, given):
-    grid = Grid(lambda count: [cuda.blockIdx.x], lambda: [cuda.threadIdx.x], cuda.syncthreads, lambda: pairs)
+    grid = Grid(lambda count: [cuda.blockIdx.x], lambda: [cuda.threadIdx.x], cuda.syncthreads)
     pairs = cuda.shared.array(2 * THREADS, np.float32)
-    PerRow(lambda row, k, x: (x[row, k], np.float32(1))).build(grid)(blocks, given)
+    PerRow(lambda row, k, x: (x[row, k], np.float32(1))).build(grid)(blocks, given, pairs)
 
 x, out = np.arange(1800, dtype="f4").reshape(3, 600), np.zeros(6, "f4")
 cuda.jit(lambda out: run(2, (3, 1, 600, out, (x,))))[2, THREADS](out)

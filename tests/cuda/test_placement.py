@@ -188,8 +188,7 @@ import sys
 from caffe2.python import core, workspace
 from helpers import *
 run("Relu", normal(3), engine="NUMBA")
-assert not {"cupy", "recaffe.operators.cuda"} & set(sys.modules)
-assert not any(name.startswith("numba_cuda.numba.cuda") or name == "numba.cuda.cudadrv" for name in sys.modules)
+assert not {"cupy", "numba.cuda", "recaffe.operators.cuda"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", code], check=True, cwd=ROOT / "tests")
 

@@ -60,6 +60,34 @@ def test_each_winograd_tile(monkeypatch, kernel, tile):
     )
 
 
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        (op("Conv", "x w", "a", stride=2, pad=1), op("MaxPool", "a", "y", kernel=3, stride=2, legacy_pad=3)),
+        (op("Conv", "x w", "a", pad=1), op("AveragePool", "a", "y", kernel=3, pad=1)),
+        (op("Conv", "x p", "a"), op("Conv", "a d", "y", group=70, pad=1)),
+        (op("Conv", "x p", "a"), op("Conv", "a d", "y", group=70, stride=2, dilation=2, pad=9)),
+    ],
+)
+def test_a_large_image_between_two_layers_is_never_stored(threads, first, second):
+    feeds = {
+        "x": normal(3, 3, 130, 101),
+        "w": normal(70, 3, 3, 3),
+        "p": normal(70, 3, 1, 1),
+        "d": normal(70, 1, 3, 3),
+    }
+    plain, tuned = both = [workspace_on(engine, **feeds) for engine in ENGINES]
+    for workspace in both:
+        workspace.create_net(net(first, op("Relu", "a", "a"), second))
+    for poisoned in (False, True):
+        feeds["x"][1, 2, 60, 7] = np.nan if poisoned else 0
+        for workspace in both:
+            workspace.feed_blob("x", feeds["x"])
+            workspace.run_net("net")
+        assert_close(tuned.fetch_blob("y"), plain.fetch_blob("y"))
+    assert kernels(tuned)[1:] == ["fused", "fused"]
+
+
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 def test_winograd_does_not_spread_a_nan_past_its_windows(value):
     x, w = normal(1, 32, 24, 24), normal(32, 32, 3, 3)

@@ -1,0 +1,77 @@
+"""Prints operators.md from the operators' definitions. `make docs` runs it."""
+
+import dataclasses
+import inspect
+
+import recaffe.runtime  # noqa: F401  (it defines the control-flow operators)
+from recaffe.operators import OPERATORS, Operator, cpu, cuda
+from recaffe.operators.gradient import Gradient, SecondGradient
+from recaffe.operators.layout import Padded, Windowed
+
+HEADER = """# Operators
+
+Generated from the definitions by `make docs`.
+
+In a signature, `?` marks an optional blob and `*` one that repeats. Every operator has a NumPy reference,
+which takes float16, float32 and float64. *Kernels* are the tuned ones, for float32.
+
+Two sets of arguments are shared:
+
+- **padding**: `pads`, else `pad`, else all four of `pad_t`, `pad_l`, `pad_b` and `pad_r`. `legacy_pad` is
+  1 for no padding, 2 for an output of size / stride, and 3 for Caffe's pooling, which rounds up.
+- **window**: padding, and `kernels`, else `kernel`, else both `kernel_h` and `kernel_w`; likewise for
+  `stride` and `dilation`."""
+
+
+def arguments(kind):
+    shared, name = next(
+        (
+            (base, name)
+            for base, name in ((Windowed, "window"), (Padded, "padding"))
+            if issubclass(kind, base)
+        ),
+        (Operator, ""),
+    )
+    inherited = set(inspect.signature(shared).parameters) - {"order"}
+    own = [field for field in dataclasses.fields(kind) if field.name not in inherited]
+    return [name] * bool(name) + [
+        f"`{f.name}`" if f.default in (None, ()) else f"`{f.name}={f.default!r}`" for f in own
+    ]
+
+
+def kernels(kind):
+    return ", ".join(engine.name for engine in (cpu.NUMBA, cuda.CUDA) if kind in engine.kernels)
+
+
+def gradient(kind):
+    first = kind.gradient_type
+    if first is None:
+        return "none" if kind.gradient is Operator.gradient else "by other operators, where there is one"
+    notes = [f"kernels: {kernels(first)}"] * bool(kernels(first)) + ["differentiable"] * bool(
+        first.gradient_type
+    )
+    return "; ".join([f"`{first.type_name}({first.ports})`", *notes])
+
+
+def entry(name, kind):
+    facts = {
+        "Also called": ", ".join(
+            alias for alias, other in OPERATORS.items() if other is kind and alias != name
+        ),
+        "Arguments": ", ".join(arguments(kind)),
+        "Gradient": gradient(kind),
+        "Kernels": kernels(kind),
+    }
+    lines = [f"- {label}: {text}" for label, text in facts.items() if text]
+    return "\n".join([f"## {name}\n\n`{kind.ports}`. {inspect.getdoc(kind)}\n", *lines])
+
+
+def page():
+    kinds = {
+        kind.type_name: kind for kind in OPERATORS.values() if not issubclass(kind, Gradient | SecondGradient)
+    }
+    return "\n\n".join([HEADER, *(entry(name, kinds[name]) for name in sorted(kinds))])
+
+
+if __name__ == "__main__":
+    print(page())
