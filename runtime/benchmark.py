@@ -173,25 +173,31 @@ def _timed(function: Callable[[], object]) -> float:
 def _describe(net: Net, steps: Sequence[Step]) -> list[Layer]:
     layers = [_layer(node.origin) for node in net.graph.nodes]
     for step in (step for step in steps if not step.is_helper):
-        anchor, inputs, outputs = step.group.leader, step.group.inputs, step.group.outputs
-        layer = layers[anchor.origin.index]
-        for node in step.group.nodes:
-            for origin in (node.origin, *node.absorbed):
-                if origin.index != layer.index:
-                    layers[origin.index].kernel, layers[origin.index].fused_into = "fused", layer.index
-        layer.kernel, layer.fused_into, layer.flops = step.kernel, None, 0 if anchor.bodies else step.flops
-        layer.device = step.gpu.name if step.gpu else "cpu"
-        layer.fell_back = anchor.origin.gpu is not step.gpu and not anchor.bodies
-        layer.input_shapes, layer.output_shapes = (
-            [spec.shape for spec in specs(side)] for side in (inputs, outputs)
-        )
-        if step.launches or step.mode == Mode.NUMPY:  # a view moves nothing
-            layer.bytes_read = sum(spec.nbytes for spec in specs(inputs))
-            layer.bytes_written = sum(buffer.spec.nbytes for buffer in step.outputs)
-            layer.parameter_bytes = sum(
-                spec.nbytes for spec in specs([x for x in inputs if x.constant is not None])
-            )
+        layer = layers[step.group.leader.origin.index]
+        for origin in (origin for node in step.group.nodes for origin in (node.origin, *node.absorbed)):
+            layers[origin.index].kernel, layers[origin.index].fused_into = "fused", layer.index
+        _add_step(layer, step)
     return layers
+
+
+def _add_step(layer: Layer, step: Step) -> None:
+    """A layer has several steps if a large batch goes through it a part at a time."""
+    leader, inputs, outputs = step.group.leader, step.group.inputs, step.group.outputs
+    layer.kernel, layer.fused_into, layer.device = step.kernel, None, step.gpu.name if step.gpu else "cpu"
+    layer.fell_back = leader.origin.gpu is not step.gpu and not leader.bodies
+    layer.flops += 0 if leader.bodies else step.flops
+    for shapes, values in ((layer.input_shapes, inputs), (layer.output_shapes, outputs)):
+        if not shapes:
+            shapes += (spec.shape for spec in specs(values))
+            continue
+        for index, (value, spec) in enumerate(zip(values, specs(values))):
+            if value.constant is None:
+                shapes[index] = (shapes[index][0] + spec.shape[0], *spec.shape[1:])
+    if step.launches or step.mode == Mode.NUMPY:  # a view moves nothing
+        weights = sum(spec.nbytes for spec in specs([x for x in inputs if x.constant is not None]))
+        layer.bytes_read += sum(spec.nbytes for spec in specs(inputs)) - layer.parameter_bytes
+        layer.bytes_written += sum(buffer.spec.nbytes for buffer in step.outputs)
+        layer.parameter_bytes = weights
 
 
 def _layer(origin: Origin) -> Layer:

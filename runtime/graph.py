@@ -109,6 +109,7 @@ class Node:
     absorbed: list[Origin] = field(default_factory=list)  # operators whose work it has taken over
     inferred: tuple[Spec, ...] = ()  # for all that the operator gives, whether the net names it or not
     is_edited: bool = False  # it no longer matches its origin's OperatorDef
+    is_helper: bool = False  # a plan added it for the sake of its origin
     is_removed: bool = False
 
     @property

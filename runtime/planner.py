@@ -188,8 +188,10 @@ class Planner:
     def _helper(self, op: Operator, source: Buffer, dtype: DType | None = None) -> Step:
         """Add a step that makes a dense copy, and charge it to the operator in hand."""
         target = Buffer.new(source.shape, source.dtype if dtype is None else dtype)
-        node = Node(op, [Value("", spec=source.spec)], [Value("", spec=target.spec)], self._origin)
-        self._steps.append(Step(Group(node), [source], [target], is_helper=True))
+        node = Node(
+            op, [Value("", spec=source.spec)], [Value("", spec=target.spec)], self._origin, is_helper=True
+        )
+        self._steps.append(Step(Group(node), [source], [target]))
         return self._steps[-1]
 
 

@@ -4,6 +4,7 @@ from recaffe.operators.kernel import Engine, Kernel
 from recaffe.operators.spec import FLOAT32
 from recaffe.runtime.graph import Graph, Node, specs
 from recaffe.runtime.passes import prepare_for_kernels
+from recaffe.runtime.passes.batching import split_batches
 from recaffe.runtime.placement import NUMBA, REFERENCE
 
 # What calling one operator from Python costs, in the units of `Operator.flops`.
@@ -31,6 +32,8 @@ class Selector:
             self._gpu = cuda.CUDA
         if self.cpu or self._gpu:
             prepare_for_kernels(graph)
+        if self.cpu:
+            split_batches(graph, cpu.target.SHARED_CACHE_BYTES)
 
     def candidates(self, node: Node) -> list[Kernel]:
         """The kernels that may take a node, best first."""

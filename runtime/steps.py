@@ -32,7 +32,10 @@ class Step:
     launches: list[Any] = field(default_factory=list)
     scratch_bytes: int = 0
     gpu: Device | None = None
-    is_helper: bool = False  # a copy that the planner added for the sake of its origin
+
+    @property
+    def is_helper(self) -> bool:
+        return self.group.anchor.is_helper
 
     def blocks(self) -> list[Block]:
         used = [block for launch in self.launches for block in launch.blocks()]

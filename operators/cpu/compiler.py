@@ -5,6 +5,7 @@ import os
 import threading
 import typing
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import llvmlite
@@ -75,8 +76,9 @@ class Routine:
     def address(self) -> int:
         """Where `int64 entry(int64 *frame, int64 *blocks, int64 scratch)` is loaded."""
         with _lock:
-            folder = cache_folder("cpu", numba.__version__, llvmlite.__version__, target.CPU, target.FEATURES)
-            code = cached_code(folder / f"{self.name}.o", lambda: _machine().emit_object(self.module()))
+            code = cached_code(
+                kernel_folder() / f"{self.name}.o", lambda: _machine().emit_object(self.module())
+            )
             engine = _engine()
             if not engine.get_function_address(f"recaffe_{self.name}"):
                 engine.add_object_file(llvm.ObjectFileRef.from_data(code))
@@ -99,7 +101,6 @@ class Routine:
     def _entry(self, body_name: str) -> Any:
         """A function that unpacks a frame of words and calls the body as numba would."""
         module, words = ir.Module(), I64.as_pointer()
-        module.triple = target.TRIPLE
         entry = ir.Function(module, ir.FunctionType(I64, [words, words, I64]), f"recaffe_{self.name}")
         b = ir.IRBuilder(entry.append_basic_block())
         frame, blocks, scratch = entry.args
@@ -119,6 +120,10 @@ class Routine:
         b.call(ir.Function(module, ir.FunctionType(I32, [a.type for a in arguments]), body_name), arguments)
         b.ret(b.load(result) if self.returns else I64(0))
         return module
+
+
+def kernel_folder() -> Path:
+    return cache_folder("cpu", numba.__version__, llvmlite.__version__, target.CPU, target.FEATURES)
 
 
 def _machine() -> Any:

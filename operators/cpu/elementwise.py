@@ -10,6 +10,7 @@ import numpy as np
 from recaffe.operators.binary import Binary
 from recaffe.operators.buffer import Buffer, merged
 from recaffe.operators.cpu.compiler import Routine, inline
+from recaffe.operators.cpu.functions import exp, log
 from recaffe.operators.cpu.launch import (
     NUMBA,
     Pointer,
@@ -27,7 +28,6 @@ from recaffe.operators.cpu.vector import (
     Vector,
     advance,
     at_least,
-    exp,
     load,
     magnitude,
     splat,
@@ -59,6 +59,9 @@ FUNCTIONS: dict[str, Callable[[Vector, Vector, Vector], Vector]] = {
     "Sigmoid": lambda a, b, c: 1 / (1 + exp(0 - a)),
     "Tanh": _tanh,
     "Exp": lambda a, b, c: exp(a),
+    "Log": lambda a, b, c: log(a),
+    "Negative": lambda a, b, c: a * -1,
+    "Reciprocal": lambda a, b, c: 1 / a,
     "Sqr": lambda a, b, c: a * a,
     "Sqrt": lambda a, b, c: sqrt(a),
     "Rsqrt": lambda a, b, c: 1 / sqrt(a),
@@ -227,9 +230,7 @@ def relu(op: Any, site: Site) -> Sequence[Buffer]:
     return _finish(site, "Copy", *site.inputs, floor=0)
 
 
-@NUMBA.kernel(
-    "Sigmoid", "Tanh", "Exp", "Sqr", "Sqrt", "Rsqrt", "Abs", "ReluGradient", "SigmoidGradient", "TanhGradient"
-)
+@NUMBA.kernel(*(FUNCTIONS.keys() - {"Copy", "Add", "Sub", "Mul", "Div", "Affine", "PRelu"}))
 def function(op: Any, site: Site) -> Sequence[Buffer]:
     return _finish(site, op.type_name, *site.inputs)
 

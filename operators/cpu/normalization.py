@@ -9,6 +9,7 @@ import numpy as np
 from recaffe.operators.buffer import Buffer, round_up
 from recaffe.operators.cpu.compiler import Routine, inline
 from recaffe.operators.cpu.elementwise import apply, dense, in_rows
+from recaffe.operators.cpu.functions import exp, log
 from recaffe.operators.cpu.gemm import Epilogue
 from recaffe.operators.cpu.image import from_pixels, output_pixels, pixels
 from recaffe.operators.cpu.launch import (
@@ -30,7 +31,6 @@ from recaffe.operators.cpu.vector import (
     Vector,
     advance,
     at_least,
-    exp,
     fence,
     keep,
     lane,
@@ -38,7 +38,6 @@ from recaffe.operators.cpu.vector import (
     load_wide,
     maximum,
     narrow,
-    negative_power,
     prefetch,
     splat,
     splat_wide,
@@ -336,13 +335,13 @@ def _local_response(
                 if beta == 0.75:  # nearly every net's choice
                     value /= sqrt(base * sqrt(base))
                 else:
-                    value *= negative_power(base, beta)
+                    value *= exp(log(base) * -beta)
                 store(y, y_rows[pixel] + c, value, channels - c)
 
 
 @NUMBA.kernel("LRN")
 def lrn(op: LRN, site: Site) -> Sequence[Buffer] | None:
-    if any(site.wanted[1:]) or not (op.bias > 1e-30 and op.alpha >= 0 and op.beta > 0) or op.size > 1024:
+    if any(site.wanted[1:]) or not (op.bias > 1e-20 and op.alpha >= 0 and op.beta > 0) or op.size > 1024:
         return None
     x, y = in_rows(site, pixels(op, site.inputs[0])), output_pixels(op, site)
     channels = x.shape[-1]

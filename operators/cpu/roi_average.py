@@ -17,18 +17,20 @@ from recaffe.operators.cpu.image import from_pixels, pixels
 from recaffe.operators.cpu.launch import NUMBA, Pointer, crossed, cut, launch, scratch, task_count
 from recaffe.operators.cpu.roi_boxes import aligned_box, box_arguments, grid, sample_run
 from recaffe.operators.cpu.roi_sampling import align_by_samples
-from recaffe.operators.cpu.target import CACHE_BYTES, LANES
+from recaffe.operators.cpu.target import CACHE_BYTES, LANES, SHARED_CACHE_BYTES
 from recaffe.operators.cpu.vector import (
     WIDE,
     Floats,
     Int32s,
     advance,
+    fence,
     load,
     load_wide,
     prefetch,
     splat,
     splat_wide,
     store,
+    stream,
 )
 from recaffe.operators.gradient import Gradient
 from recaffe.operators.kernel import Site
@@ -186,52 +188,46 @@ def _survey(
     return top, bottom, left, right, 0 < area <= _STAGED_PIXELS and by_pixels + 8 * area < by_planes
 
 
+@inline
+def _write_box(pooled: Floats, bins: int, channels: int, y: Floats, streaming: bool, spare: Floats) -> None:
+    """From channels last to channels first."""
+    transpose_matrix(pooled, WIDE, spare if streaming else y, bins, bins, channels)
+    for i in range(0, channels * bins if streaming else 0, LANES):
+        stream(y, i, load(spare, i))
+
+
 @Routine
 def _align_planes(
-    count: int, records: Int32s, weights: Floats, pitch: int, down: int,
-    across: int, x: Floats, channels: int,
-    height: int, width: int, own_channels: int, y: Floats, staged: Floats, spare: Floats,
+    count: int, records: Int32s, weights: Floats, pitch: int, down: int, across: int,
+    x: Floats, channels: int, height: int, width: int, own_channels: int,
+    y: Floats, streaming: bool, staged: Floats, spare: Floats,
 ) -> None:  # fmt: skip
-    """For `own_channels` of the channels of an NCHW image."""
+    """For `own_channels` of the channels of an NCHW image, a run of boxes on one image at a time."""
     plane, bins, first = height * width, down * across, 0
+    step = LANES if own_channels <= LANES else WIDE
     while first < count:
         image, stop = records[first * pitch], first + 1
         while stop < count and records[stop * pitch] == image:
             stop += 1
         source = advance(x, image * channels * plane)
         top, bottom, left, right, rearrange = _survey(records, pitch, first, stop, down, across, own_channels)
-        step = LANES if own_channels <= LANES else WIDE
         row_pitch = (right - left) * step
+        origin = advance(staged, -top * row_pitch - left * step)
         for row in range(top, bottom if rearrange else top):
-            target = advance(staged, (row - top) * row_pitch)
-            transpose_matrix(
-                advance(source, row * width + left), plane, target, step, own_channels, right - left
-            )
+            line, target = advance(source, row * width + left), advance(staged, (row - top) * row_pitch)
+            transpose_matrix(line, plane, target, step, own_channels, right - left)
         for roi in range(first, stop):
-            record, own, out = (
-                advance(records, roi * pitch),
-                advance(weights, roi * pitch),
-                advance(y, roi * channels * bins),
-            )
+            record, own = advance(records, roi * pitch), advance(weights, roi * pitch)
+            out = advance(y, roi * channels * bins)
             if rearrange:
-                for k in range(0, own_channels * bins, LANES):
-                    prefetch(out, k)
-                origin = advance(staged, -top * row_pitch - left * step)
                 _pool_pixels(record, own, down, across, origin, row_pitch, step, own_channels, spare, WIDE)
-                transpose_matrix(spare, WIDE, out, bins, bins, own_channels)
-            else:
-                for c in range(own_channels):
-                    _pool_plane(
-                        record,
-                        own,
-                        down,
-                        across,
-                        advance(source, c * plane),
-                        width,
-                        advance(out, c * bins),
-                        spare,
-                    )
+                _write_box(spare, bins, own_channels, out, streaming, advance(spare, bins * WIDE))
+                continue
+            for c in range(own_channels):
+                pooled = advance(out, c * bins)
+                _pool_plane(record, own, down, across, advance(source, c * plane), width, pooled, spare)
         first = stop
+    fence()
 
 
 @Routine
@@ -305,15 +301,12 @@ def roi_align(op: RoIAlign, site: Site) -> Sequence[Buffer] | None:
     by_channel = cut(channels, blocks, WIDE) if count >= 2 * parts else cut(channels, max(blocks, tasks))
     channel, own_channels, first, share = crossed(by_channel, cut(count, parts if count >= 2 * parts else 1))
     x, y = dense(site, x.transpose((0, 3, 1, 2))), Buffer.new((count, channels, op.pooled_h, op.pooled_w))
-    spaces = (
-        scratch(site, min(height * width, _STAGED_PIXELS), WIDE),
-        scratch(site, max(bins * WIDE, width + LANES)),
-    )
+    staged = scratch(site, min(height * width, _STAGED_PIXELS), WIDE)
+    spare = scratch(site, max(2 * bins * WIDE, width + LANES))
+    streaming = 4 * (x.size + y.size) > SHARED_CACHE_BYTES and not (own_channels % LANES).any()
     read = Pointer(x, channel * height * width), channels, height, width, own_channels
-    launch(
-        site,
-        _align_planes(*boxes(first, share), *read, Pointer(y, (first * channels + channel) * bins), *spaces),
-    )
+    write = Pointer(y, (first * channels + channel) * bins), streaming
+    launch(site, _align_planes(*boxes(first, share), *read, *write, staged, spare))
     site.label = "planes"
     return [op.from_nchw(y)]
 

@@ -5,7 +5,6 @@ below it offer the same instructions to ordinary numba functions.
 """
 
 import functools
-import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
@@ -211,7 +210,7 @@ def _register(function: Any, typer: Callable[..., Any]) -> None:
     templates.infer_global(function, types.Function(Template))
 
 
-def _first(*kinds: Any) -> Any:
+def like_first(*kinds: Any) -> Any:
     return kinds[0]
 
 
@@ -279,7 +278,7 @@ def fence(simd: Simd) -> None:
     simd.builder.fence("seq_cst")
 
 
-@instruction(_first)
+@instruction(like_first)
 def advance(simd: Simd, pointer: Any, count: Any) -> Any:
     return simd.at(pointer, count)
 
@@ -289,13 +288,13 @@ def prefetch(simd: Simd, pointer: Any, index: Any) -> None:
     simd.prefetch(simd.at(pointer, index), 2)
 
 
-@instruction(_first)
+@instruction(like_first)
 def at_least(simd: Simd, vector: Any, floor: Any) -> Any:
     return simd.at_least(vector, _like(simd, floor, vector))
 
 
 def _extreme(comparison: str) -> Callable[..., Any]:
-    @instruction(_first)
+    @instruction(like_first)
     def pick(simd: Simd, a: Any, b: Any) -> Any:
         """As in NumPy, a NaN on either side wins."""
         plain = simd.builder.select(simd.builder.fcmp_ordered(comparison, b, a), b, a)
@@ -308,19 +307,19 @@ maximum, minimum = _extreme(">"), _extreme("<")
 
 
 def _function(name: str) -> Callable[..., Any]:
-    return instruction(_first)(lambda simd, x: simd.call(f"llvm.{name}.{_suffix(x.type)}", x.type, x))
+    return instruction(like_first)(lambda simd, x: simd.call(f"llvm.{name}.{_suffix(x.type)}", x.type, x))
 
 
 sqrt, magnitude = _function("sqrt"), _function("fabs")
 
 
-@instruction(_first)
+@instruction(like_first)
 def where_positive(simd: Simd, test: Any, a: Any, b: Any) -> Any:
     positive = simd.builder.fcmp_ordered(">", test, test.type(None))
     return simd.builder.select(positive, _like(simd, a, test), _like(simd, b, test))
 
 
-@instruction(_first)
+@instruction(like_first)
 def keep(simd: Simd, vector: Any, count: Any, fill: Any) -> Any:
     """The first `count` lanes, and `fill` in the rest."""
     return simd.builder.select(simd.mask(count, vector.type.count), vector, _like(simd, fill, vector))
@@ -347,48 +346,6 @@ def total(simd: Simd, vector: Any) -> Any:
     while (half := vector.type.count // 2) >= 1:
         vector = simd.builder.fadd(*(simd.shuffle(vector, vector, range(at, at + half)) for at in (0, half)))
     return simd.builder.extract_element(vector, I32(0))
-
-
-def _exp(simd: Simd, x: Any) -> Any:
-    """e ** x as 2 ** n * e ** r, where |r| <= ln(2) / 2 is small enough for a short series."""
-    b, whole = simd.builder, ir.VectorType(I32, x.type.count)
-
-    def number(value: float) -> Any:
-        return simd.splat(value, x.type.count)
-
-    x = b.fneg(simd.at_least(b.fneg(simd.at_least(x, number(-104.0))), number(-89.0)))
-    magic = number(1.5 * 2**23)  # adding it rounds to a whole number, which is left in the low bits
-    shifted = simd.fma(x, number(1 / math.log(2)), magic)
-    n, count = b.fsub(shifted, magic), b.sub(b.bitcast(shifted, whole), b.bitcast(magic, whole))
-    high = 355 / 512  # ln(2) in two parts, the first of which multiplies exactly
-    r = simd.fma(n, number(high - math.log(2)), simd.fma(n, number(-high), x))
-    y = number(1 / math.factorial(7))
-    for power in reversed(range(7)):
-        y = simd.fma(y, r, number(1 / math.factorial(power)))
-    half = b.ashr(count, whole(1))
-    for part in (half, b.sub(count, half)):  # in two steps, to reach both ends of float32's range
-        y = b.fmul(y, b.bitcast(b.shl(b.add(part, whole(127)), whole(23)), x.type))
-    return y
-
-
-exp = instruction(_first)(_exp)
-
-
-@instruction(_first)
-def negative_power(simd: Simd, x: Any, power: Any) -> Any:
-    """x ** -power for positive x, from x = 2 ** n * m and a series for ln(m) in (m - 1) / (m + 1)."""
-    b, lanes = simd.builder, x.type.count
-    whole, one = ir.VectorType(I32, lanes), simd.splat(1.0, lanes)
-    bits = b.bitcast(x, whole)
-    n = b.ashr(b.sub(bits, whole(0x3F3504F3)), whole(23))  # the bits of sqrt(1/2), which centre m on 1
-    m = b.bitcast(b.sub(bits, b.shl(n, whole(23))), x.type)
-    t = b.fdiv(b.fsub(m, one), b.fadd(m, one))
-    series = simd.splat(2 / 7, lanes)
-    for odd in (5, 3, 1):
-        series = simd.fma(series, b.fmul(t, t), simd.splat(2 / odd, lanes))
-    log = simd.fma(b.sitofp(n, x.type), simd.splat(math.log(2), lanes), b.fmul(series, t))
-    log = b.select(b.fcmp_ordered("<", x, simd.splat(math.inf, lanes)), log, x)
-    return _exp(simd, b.fmul(b.fneg(log), _like(simd, power, x)))
 
 
 @instruction(types.void)

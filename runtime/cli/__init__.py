@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 
 from recaffe.proto import RecaffeError
-from recaffe.runtime.cli import bench, cases, optimize, run
+from recaffe.runtime.cli import bench, cases, optimize, run, warmup
 from recaffe.runtime.cli.common import printable
 
 
@@ -16,7 +16,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="recaffe", description="Run, time and rewrite Caffe2 models.")
     parser.add_argument("--version", action="version", version=f"recaffe {version('recaffe')}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (run, bench, cases, optimize):
+    for module in (run, bench, cases, optimize, warmup):
         summary, _, examples = (module.__doc__ or "").partition("\n\n")
         command = commands.add_parser(
             module.__name__.rpartition(".")[2],

@@ -7,9 +7,12 @@ import sys
 import numpy as np
 import pytest
 from helpers import ENGINES, ROOT, assert_close, kernels, net, normal, op, run, workspace_on
+from samples import samples, with_gradients
 
 from recaffe.operators.buffer import Buffer
 from recaffe.operators.cpu import set_thread_count, winograd
+from recaffe.operators.cpu.catalogue import all_routines
+from recaffe.operators.cpu.compiler import Call, Routine
 
 
 @pytest.fixture(params=[1, 2, 3])
@@ -187,3 +190,43 @@ for kind, inputs, arguments in [
     assert_close(*(run(kind, *inputs, engine=engine, **arguments) for engine in ENGINES), 2e-5, kind)
 """
     python(code, NUMBA_CPU_NAME="generic")
+
+
+@pytest.mark.parametrize(
+    ("triple", "cpu", "features", "instruction"),
+    [
+        ("x86_64-unknown-linux-gnu", "haswell", "+avx,+avx2,+fma", "vfmadd231ps.*ymm"),
+        ("x86_64-unknown-linux-gnu", "skylake-avx512", "+avx,+avx2,+fma,+avx512f", "vfmadd231ps.*zmm"),
+        ("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon", r"fmla\s+v\d+\.4s"),
+    ],
+    ids=["AVX2", "AVX-512", "NEON"],
+)
+def test_the_kernels_compile_for_other_processors(triple, cpu, features, instruction):
+    """numba makes portable LLVM code for that processor's vectors, which LLVM then compiles for it."""
+    code = f"""
+import re
+from unittest import mock
+from llvmlite import binding as llvm
+from numba import config, njit
+
+njit(lambda: None)  # numba sets itself up for the real processor first.
+triple = mock.patch.object(llvm, "get_process_triple", lambda: {triple!r})
+with triple, mock.patch.object(config, "CPU_FEATURES", {features!r}):
+    from recaffe.operators.cpu import gemm, target, windows, winograd
+llvm.initialize_all_targets(), llvm.initialize_all_asmprinters()
+machine = llvm.Target.from_triple({triple!r}).create_target_machine({cpu!r}, {features!r})
+for routine in (gemm._multiply, winograd.transform_input(6), windows.sliding("depthwise", 3, 1, 1)):
+    module = routine.module()
+    module.triple, module.data_layout = {triple!r}, str(machine.target_data)
+    assert re.search({instruction!r}, machine.emit_assembly(module)), routine.name
+"""
+    python(code)
+
+
+def test_warmup_knows_every_routine_that_a_typical_net_needs(monkeypatch):
+    used = set()
+    monkeypatch.setattr(Routine, "__call__", lambda self, *arguments: used.add(self) or Call(self, arguments))
+    for each in samples(3):
+        workspace_on("NUMBA", **each.feeds).run_net_once(with_gradients(each))
+    convolved(normal(1, 32, 24, 24), normal(32, 32, 3, 3))
+    assert len(used) > 40 and used <= set(all_routines())

@@ -114,10 +114,13 @@ def test_integer_division_rounds_towards_zero(engine):
 
 
 @pytest.mark.parametrize(
-    "kind", ["Relu", "Sigmoid", "Tanh", "Exp", "LeakyRelu", "Softmax", "ReduceBackMax", "ReduceFrontMax"]
+    "kind",
+    ["Relu", "Sigmoid", "Tanh", "Exp", "Log", "LeakyRelu", "Softmax", "ReduceBackMax", "ReduceFrontMax"],
 )
 def test_nan_infinity_and_extremes_behave_as_in_numpy(engine, kind):
-    x = np.float32([[np.nan, 1, 2], [np.inf, -1, 1e-6], [-np.inf, 88, -88], [-200, 200, 0], [0.1, -0.2, 0.3]])
+    x = np.float32(
+        [[np.nan, 1, 2], [np.inf, -1, 1e-6], [-np.inf, 88, -88], [-200, 200, 0], [0.1, -0.2, 1e-42]]
+    )
     exact = run(kind, x.astype(np.float64))
     with np.errstate(over="ignore"):
         np.testing.assert_allclose(run(kind, x, engine=engine), exact.astype(np.float32), 2e-6, 1e-38)

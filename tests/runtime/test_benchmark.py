@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 from helpers import net, normal, op, workspace_on
 
+from recaffe.operators.cpu import target
+
 
 @pytest.fixture
 def workspace():
@@ -71,3 +73,14 @@ def test_the_net_runs_as_often_as_it_did_in_caffe2(warmup, per_layer, runs):
     workspace.create_net(net(op("Scale", "count", "count", bias=1.0)))
     workspace.benchmark("net", warmup, 3, per_layer)
     assert workspace.fetch_blob("count").item() == runs
+
+
+def test_a_batch_that_goes_a_part_at_a_time_is_reported_whole(workspace, monkeypatch):
+    workspace.feed_blob("x", normal(5, 8, 10, 10))
+    whole = workspace.benchmark("net", 0, 1, per_layer=False).layers
+    monkeypatch.setattr(target, "SHARED_CACHE_BYTES", 40_000)
+    workspace.feed_blob("w", normal(16, 8, 1, 1))  # which has it planned again
+    steps = []
+    workspace.net("net").run(lambda step, seconds: steps.append(step))
+    assert sum(step.group.anchor.op.type_name == "Conv" for step in steps) == 4
+    assert workspace.benchmark("net", 0, 1, per_layer=False).layers == whole

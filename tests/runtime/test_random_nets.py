@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 from helpers import assert_close, net, op, workspace_on
 
+from recaffe.operators.cpu import convolution, target
+
 
 class RandomNet:
     """Builds a net a layer at a time. Blobs are images, each with a channel count and a size class."""
@@ -121,7 +123,12 @@ class RandomNet:
 
 
 @pytest.mark.parametrize("seed", range(60))
-def test_the_plan_equals_the_reference_on_every_blob(seed):
+def test_the_plan_equals_the_reference_on_every_blob(seed, monkeypatch):
+    if (
+        seed % 2
+    ):  # with tiny caches, these small nets are cut into bands and parts of the batch as large ones are
+        monkeypatch.setattr(target, "SHARED_CACHE_BYTES", 4000)
+        monkeypatch.setattr(convolution, "CACHE_BYTES", 8000)
     model = RandomNet(seed)
     rng, definition = model.rng, net(*model.operators)
     plain, tuned = workspaces = [workspace_on(engine, **model.weights) for engine in ("REFERENCE", "NUMBA")]
