@@ -112,7 +112,10 @@ def _measure(
 
 @inline
 def _tap(record: Int32s, weights: Floats, first: int, stop: int, index: int) -> tuple[int, Any]:
-    """One of a bin's first four taps. With fewer, the last is shared out: a weight of 0 would spoil infinity."""
+    """One of a bin's first four taps.
+
+    With fewer, the last is shared out: a weight of 0 would spoil infinity.
+    """
     at = max(min(first + index, stop - 1), first)
     shares = max(5 - (stop - first), 1) if at >= stop - 1 else 1
     return record[at], weights[at] / np.float32(shares)

@@ -99,7 +99,8 @@ def sliding(kind: str, width: int, stride: int, dilation: int) -> Routine:
                 for c in range(0, channels, WINDOW_LANES):
                     if one_block(
                         advance(x, c), advance(ys, row * taps), taps, advance(xs, j * stride), neutral,
-                        advance(w, row * columns + j if averages else c), channels, channels - c, advance(start, c),
+                        advance(w, row * columns + j if averages else c),
+                        channels, channels - c, advance(start, c),
                         floor, advance(y, y_rows[row] + j * pitch + c), pitch, columns - j,
                     ):  # fmt: skip
                         return True

@@ -57,7 +57,10 @@ def split_batches(graph: Graph, cache_bytes: int) -> None:
 
 
 def _repeat(graph: Graph, nodes: Sequence[Node], sizes: list[int]) -> None:
-    """Replace the nodes by a copy for each part of the batch. A plan makes Split and Concat without copying."""
+    """Replace the nodes by a copy for each part of the batch.
+
+    A plan makes Split and Concat without copying.
+    """
     inside, pieces = set(nodes), dict[Value, list[Value]]()
 
     def add(node: Node, like: Node, is_helper: bool) -> None:
