@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import re
+import warnings
 from typing import Any
 
 from recaffe.operators.device import Device
@@ -18,6 +19,17 @@ def gpu_mode() -> str | None:
 
 def gpu_count() -> int:
     """The GPUs that nets can use. With RECAFFE_GPU=cpu that is none, though their options are served."""
+    try:
+        return _count()
+    except DeviceError as error:
+        if gpu_mode():
+            raise
+        # Scripts ask this before they choose the CPU, so a broken GPU install must not stop them.
+        warnings.warn(str(error), stacklevel=2)
+        return 0
+
+
+def _count() -> int:
     if gpu_mode() == "emulate":
         from recaffe.operators.cuda.emulator import DEVICE_COUNT
 
@@ -43,7 +55,7 @@ def find_gpu(option: DeviceOption, override: str | None = None) -> Device | None
     kind = device_name(option.device_type)
     if option.device_type not in (CUDA, HIP):
         raise DeviceError(f"device {kind} is not supported; to use the CPU, {_USE_THE_CPU}")
-    index, count = option.device_id or (option.hip_gpu_id if option.device_type == HIP else 0), gpu_count()
+    index, count = option.device_id or (option.hip_gpu_id if option.device_type == HIP else 0), _count()
     if not count:
         lack = (
             "there is no GPU to serve it" if _hardware() else "GPU support is not installed (recaffe[cuda])"
