@@ -1,6 +1,7 @@
 """The `recaffe` command."""
 
 import argparse
+import io
 import sys
 import warnings
 from collections.abc import Sequence
@@ -28,6 +29,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         command.set_defaults(execute=module.execute, parser=command)
         module.configure(command)
     options = parser.parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A model's names may not fit the locale.
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")

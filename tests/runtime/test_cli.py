@@ -1,3 +1,4 @@
+import io
 import json
 
 import numpy as np
@@ -82,3 +83,11 @@ def test_cases_reports_in_text_and_json(recaffe):
 def test_a_mistake_gets_one_line(recaffe, line, cause):
     (message,) = recaffe(line, 1).splitlines()
     assert message.startswith("recaffe: error: ") and cause in message
+
+
+def test_names_are_escaped_for_a_terminal_that_cannot_show_them(recaffe, monkeypatch):
+    save_net(net(op("Relu", "w", "größe")), "predict.pbtxt")
+    screen = io.TextIOWrapper(io.BytesIO(), encoding="ascii", write_through=True)
+    monkeypatch.setattr("sys.stdout", screen)
+    assert main(f"run {MODEL}".split()) == 0
+    assert rb"gr\xf6\xdfe" in screen.buffer.getvalue()
