@@ -185,6 +185,9 @@ def _add_step(layer: Layer, step: Step) -> None:
     leader, inputs, outputs = step.group.leader, step.group.inputs, step.group.outputs
     layer.kernel, layer.fused_into, layer.device = step.kernel, None, step.gpu.name if step.gpu else "cpu"
     layer.fell_back = leader.origin.gpu is not step.gpu and not leader.bodies
+    if leader.part == 0:
+        layer.input_shapes, layer.output_shapes = [], []
+        layer.flops = layer.bytes_read = layer.bytes_written = layer.parameter_bytes = 0
     layer.flops += 0 if leader.bodies else step.flops
     for shapes, values in ((layer.input_shapes, inputs), (layer.output_shapes, outputs)):
         if not shapes:

@@ -110,6 +110,7 @@ class Node:
     inferred: tuple[Spec, ...] = ()  # for all that the operator gives, whether the net names it or not
     is_edited: bool = False  # it no longer matches its origin's OperatorDef
     is_helper: bool = False  # a plan added it for the sake of its origin
+    part: int = 0  # which part of the batch it computes, where a plan has split that
     is_removed: bool = False
 
     @property

@@ -63,8 +63,8 @@ def _repeat(graph: Graph, nodes: Sequence[Node], sizes: list[int]) -> None:
     """
     inside, pieces = set(nodes), dict[Value, list[Value]]()
 
-    def add(node: Node, like: Node, is_helper: bool) -> None:
-        node.absorbed, node.is_helper = like.absorbed, is_helper
+    def add(node: Node, like: Node, part: int | None = None) -> None:
+        node.absorbed, node.is_helper, node.part = like.absorbed, part is None, part or 0
         infer_node(graph, node)
 
     for node in nodes:
@@ -72,14 +72,14 @@ def _repeat(graph: Graph, nodes: Sequence[Node], sizes: list[int]) -> None:
             if value.producer not in inside and value not in pieces:
                 pieces[value] = [Value(value.name) for _ in sizes]
                 split = Split(axis=0, split=tuple(sizes), parts=len(sizes))
-                add(graph.add(split, [value], pieces[value], node.origin), node, True)
+                add(graph.add(split, [value], pieces[value], node.origin), node)
         pieces[node.outputs[0]] = [Value(node.outputs[0].name) for _ in sizes]
     for part, node in itertools.product(range(len(sizes)), nodes):
         count = len(_batched(node))
         inputs = [*(pieces[x][part] for x in node.inputs[:count]), *node.inputs[count:]]
-        add(graph.add(node.op, inputs, [pieces[node.outputs[0]][part]], node.origin), node, False)
+        add(graph.add(node.op, inputs, [pieces[node.outputs[0]][part]], node.origin), node, part)
     for node in nodes:
         graph.remove(node)
     for node in nodes:
         if node.outputs[0].is_needed:
-            add(graph.add(Concat(axis=0), pieces[node.outputs[0]], node.outputs[:1], node.origin), node, True)
+            add(graph.add(Concat(axis=0), pieces[node.outputs[0]], node.outputs[:1], node.origin), node)
