@@ -1,19 +1,8 @@
 """What each operator means. Importing this package registers them all."""
 
-from recaffe.operators import (  # noqa: F401
-    binary,
-    convolution,
-    fills,
-    matrix,
-    normalization,
-    pooling,
-    reductions,
-    resampling,
-    roi,
-    shapes,
-    training,
-    unary,
-)
+import importlib
+import pkgutil
+
 from recaffe.operators.arguments import UnknownArgumentWarning
 from recaffe.operators.base import Backward, Emitter, Operator
 from recaffe.operators.registry import OPERATORS, operator, operator_type
@@ -32,3 +21,8 @@ __all__ = [
     "operator_type",
     "require",
 ]
+
+# The kernels' packages are left until a plan needs them, as numba takes a while to import.
+for _family in pkgutil.iter_modules(__path__):
+    if not _family.ispkg:
+        importlib.import_module(f"{__name__}.{_family.name}")

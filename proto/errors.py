@@ -1,7 +1,9 @@
 """The errors that recaffe raises. All are RuntimeErrors, because Caffe2 scripts catch that."""
 
 import difflib
+import importlib
 from collections.abc import Iterable
+from typing import Any
 
 
 class RecaffeError(RuntimeError):
@@ -29,3 +31,13 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     by_lowercase = {candidate.lower(): candidate for candidate in known}
     nearest = difflib.get_close_matches(name.lower(), by_lowercase, n=1)
     return f" (did you mean {by_lowercase[nearest[0]]!r}?)" if nearest else ""
+
+
+def optional_module(name: str, extra: str) -> Any:
+    """Import a module that one of recaffe's extras installs."""
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise RecaffeError(
+            f"this needs {name} ({error}); install it with: pip install 'recaffe[{extra}]'"
+        ) from None

@@ -14,8 +14,9 @@ from recaffe.operators.cuda.reductions import reduce_axes
 from recaffe.operators.cuda.shapes import ZERO, PerElement, Pointer, Real, f32, larger
 from recaffe.operators.fills import Dropout
 from recaffe.operators.kernel import Site
+from recaffe.operators.losses import LEAST_PROBABILITY
 from recaffe.operators.spec import BOOL
-from recaffe.operators.training import LEAST_PROBABILITY, MomentumSGDUpdate
+from recaffe.operators.updates import MomentumSGDUpdate
 
 _LEAST = f32(LEAST_PROBABILITY)
 # SplitMix64, which gives the i-th random number without the ones before it.

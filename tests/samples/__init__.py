@@ -1,0 +1,56 @@
+"""Sample inputs for every operator, by batch size, a family to a module. The generic tests use them all."""
+
+import importlib
+import pkgutil
+from typing import NamedTuple
+
+import numpy as np
+from helpers import net, op
+
+from caffe2.python import core
+from recaffe.operators.gradient import Gradient
+from recaffe.runtime.parsing import parse_operator
+
+
+class Sample(NamedTuple):
+    definition: object
+    feeds: dict
+    differentiable: bool
+
+
+def sample(kind, *inputs, outputs=1, differentiable=True, **arguments):
+    feeds = {f"x{k}": x for k, x in enumerate(inputs)}
+    return Sample(
+        op(kind, list(feeds), [f"y{k}" for k in range(outputs)], **arguments), feeds, differentiable
+    )
+
+
+def last(x):
+    return np.ascontiguousarray(np.moveaxis(x, 1, -1))
+
+
+def samples(batch):
+    families = (
+        importlib.import_module(f"samples.{module.name}") for module in pkgutil.iter_modules(__path__)
+    )
+    return [each for family in families for each in family.samples(batch)]
+
+
+def with_gradients(sample):
+    """The operator, its gradient operators, and those of the gradients where it has them."""
+    built = core.Net(net(sample.definition))
+    if sample.differentiable:
+        built.Sqr("y0", "dy")  # y itself would make a normalization's gradient vanish
+        grads = built.AddGradientOperators({"y0": "dy"})
+        if has_second_gradient(built.Proto().op[2:], sample):
+            firsts = [grads[name] for name in sample.feeds if name in grads]
+            built.AddGradientOperators(dict(zip(firsts, firsts)))
+    built.Proto().name = "net"
+    return built.Proto()
+
+
+def has_second_gradient(gradient_ops, sample):
+    parsed = [parse_operator(definition) for definition in gradient_ops]
+    training = sample.definition.type == "SpatialBN" and len(sample.definition.output) > 1
+    derived = all(op.gradient_type for op in parsed if isinstance(op, Gradient))
+    return derived and not training and sample.definition.type != "MatMul"
