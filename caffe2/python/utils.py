@@ -1,7 +1,7 @@
 """Conversions between protobuf messages and Python values."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from google.protobuf.message import Message
@@ -19,6 +19,12 @@ from recaffe.proto import (
     to_tensor_proto,
 )
 from recaffe.proto.files import parse, read_file, write_file
+
+if TYPE_CHECKING:
+    from caffe2.python.core import BlobReference, Net
+
+OPTIMIZER_ITERATION_NAME = "optimizer_iteration"
+ITERATION_MUTEX_NAME = "iteration_mutex"
 
 
 def MakeArgument(key: str, value: Any) -> Argument:
@@ -89,3 +95,21 @@ def ConvertProtoToBinary(proto_class: type[Message], filename: str, out_filename
 def raiseIfNotEqual(a: Any, b: Any, msg: str) -> None:
     if a != b:
         raise ValueError(f"{msg}: {a} != {b}")
+
+
+def BuildUniqueMutexIter(
+    init_net: "Net", net: "Net", iter: str | None = None, iter_mutex: str | None = None, iter_val: int = 0
+) -> "BlobReference":
+    """The iteration counter that all optimizers share. The first call adds the operators that keep it."""
+    from caffe2.python import core  # which imports this module
+
+    name = iter or OPTIMIZER_ITERATION_NAME
+    for known in (name, core.ScopedName(name)):
+        if init_net.BlobIsDefined(known):
+            return init_net.GetBlobRef(known)
+    with core.DeviceScope(core.DeviceOption(core.caffe2_pb2.CPU, extra_info=["device_type_override:cpu"])):
+        count: BlobReference = init_net.ConstantFill(
+            [], name, shape=[1], value=iter_val, dtype=core.DataType.INT64
+        )
+        net.AtomicIter([init_net.CreateMutex([], iter_mutex or ITERATION_MUTEX_NAME), count], count)
+    return count
