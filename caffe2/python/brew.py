@@ -1,19 +1,91 @@
-"""Layers that add an operator to a model, together with its parameters."""
+"""Layers that add operators to a model, together with their parameters: `brew.conv(model, ...)`.
 
+A layer's arguments come from the model's `arg_scope`, then from `brew.arg_scope`, then from the call.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
+from caffe2.python.helpers import plain, weighted
 from caffe2.python.model_helper import ModelHelper
+from recaffe.proto.errors import suggestion
+
+Helper = Callable[..., Any]
+
+_registry: dict[str, Helper] = {
+    **plain.ONE_OPERATOR,
+    "accuracy": plain.accuracy,
+    "add_weight_decay": plain.add_weight_decay,
+    "concat": plain.concat,
+    "db_input": plain.db_input,
+    "depth_concat": plain.concat,
+    "iter": plain.counter,
+    "conv": weighted.conv,
+    "conv_nd": weighted.conv_nd,
+    "conv_transpose": weighted.conv_transpose,
+    "elementwise_linear": weighted.elementwise_linear,
+    "fc": weighted.fc,
+    "group_conv": weighted.conv,
+    "instance_norm": weighted.instance_norm,
+    "layer_norm": weighted.layer_norm,
+    "moments_with_running_stats": weighted.moments_with_running_stats,
+    "packed_fc": weighted.fc,
+    "prelu": weighted.prelu,
+    "spatial_bn": weighted.spatial_bn,
+    "spatial_gn": weighted.spatial_gn,
+}
+_scoped: ContextVar[Mapping[str, Mapping[str, Any]]] = ContextVar("arguments by layer")
 
 
-def instance_norm(
-    model: ModelHelper, blob_in: Any, blob_out: Any, dim_in: int, order: str | None = None, **kwargs: Any
-) -> Any:
-    """InstanceNorm with the parameters `<blob_out>_s` and `_b`. Unless `is_test`, it keeps its statistics."""
-    blob_out = blob_out or model.net.NextName()
-    scale = model.filled_param(blob_out + "_s", [dim_in], "ConstantFill", value=1.0)
-    bias = model.filled_param(blob_out + "_b", [dim_in], "ConstantFill", value=0.0)
-    outputs = [blob_out] if kwargs.get("is_test") else [blob_out, blob_out + "_sm", blob_out + "_siv"]
-    made = model.net.InstanceNorm(
-        [blob_in, scale, bias], outputs, order=order or model.arg_scope["order"], **kwargs
-    )
-    return made[0] if isinstance(made, tuple) else made
+def __getattr__(name: str) -> Helper:
+    if name not in _registry:
+        raise AttributeError(f"brew has no layer {name!r}{suggestion(name, _registry)}")
+    helper = _registry[name]
+    parameters = inspect.signature(helper).parameters
+    takes_any = any(each.kind == each.VAR_KEYWORD for each in parameters.values())
+
+    @functools.wraps(helper)
+    def layer(*args: Any, **kwargs: Any) -> Any:
+        model = args[0] if args else kwargs.get("model")
+        if not isinstance(model, ModelHelper):
+            raise RuntimeError(f"brew.{name} takes a ModelHelper first, got {type(model).__name__}")
+        defaults = {key: value for key, value in model.arg_scope.items() if takes_any or key in parameters}
+        defaults.update(_scoped.get({}).get(name, {}))
+        for given in list(parameters)[: len(args)]:
+            defaults.pop(given, None)
+        return helper(*args, **defaults | kwargs)
+
+    layer.__name__ = name
+    return layer
+
+
+def __dir__() -> list[str]:
+    return sorted([*globals(), *_registry])
+
+
+def Register(helper: Helper) -> None:
+    """Add a layer under its function's name."""
+    if has_helper(helper):
+        raise AttributeError(f"brew already has a layer {helper.__name__!r}")
+    _registry[helper.__name__] = helper
+
+
+def has_helper(helper_or_helper_name: Helper | str) -> bool:
+    return getattr(helper_or_helper_name, "__name__", helper_or_helper_name) in _registry
+
+
+@contextmanager
+def arg_scope(single_helper_or_list: Helper | Sequence[Helper], **kwargs: Any) -> Iterator[None]:
+    """Give these arguments to the listed layers."""
+    helpers = [single_helper_or_list] if callable(single_helper_or_list) else single_helper_or_list
+    outer = _scoped.get({})
+    inner = {helper.__name__: {**outer.get(helper.__name__, {}), **kwargs} for helper in helpers}
+    token = _scoped.set({**outer, **inner})
+    try:
+        yield
+    finally:
+        _scoped.reset(token)

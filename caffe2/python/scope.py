@@ -32,6 +32,11 @@ def CurrentNameScope() -> str:
     return _scopes.name
 
 
+def as_prefix(name: str) -> str:
+    """A scope's name as it starts a blob's."""
+    return name and name.removesuffix(_NAMESCOPE_SEPARATOR) + _NAMESCOPE_SEPARATOR
+
+
 def CurrentDeviceScope() -> DeviceOption | None:
     return _scopes.device
 

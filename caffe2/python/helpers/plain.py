@@ -1,0 +1,90 @@
+"""Layers that have no parameters."""
+
+from collections.abc import Callable
+from typing import Any
+
+from caffe2.python import scope
+from caffe2.python.model_helper import ModelHelper
+from recaffe.proto import DeviceOption, TensorProto, caffe2_pb2
+
+
+def first(made: Any) -> Any:
+    """An operator's main output."""
+    return made[0] if isinstance(made, tuple) else made
+
+
+def _layer(op_type: str, side_output: str = "", cudnn: bool = False) -> Callable[..., Any]:
+    """A layer of one operator. With `cudnn`, use_cudnn becomes the operator's engine."""
+
+    def layer(model: ModelHelper, blob_in: Any, blob_out: Any = None, **kwargs: Any) -> Any:
+        if cudnn and kwargs.pop("use_cudnn", False):
+            kwargs["engine"] = "CUDNN"
+        if kwargs.pop("enable_tensor_core", False):
+            kwargs["engine"] = "TENSORCORE"
+        if side_output:
+            before, after = side_output.split("*")
+            blob_out = [blob_out := blob_out or model.net.NextName(), before + blob_out + after]
+        return first(getattr(model.net, op_type)(blob_in, blob_out, **kwargs))
+
+    layer.__doc__ = f"Add a {op_type} operator."
+    return layer
+
+
+ONE_OPERATOR = {
+    "arg_min": _layer("ArgMin"),
+    "average_pool": _layer("AveragePool", cudnn=True),
+    "batch_mat_mul": _layer("BatchMatMul"),
+    "dropout": _layer("Dropout", "_*_mask", cudnn=True),
+    "lrn": _layer("LRN", "_*_scale"),
+    "mat_mul": _layer("MatMul"),
+    "max_pool": _layer("MaxPool", cudnn=True),
+    "max_pool_with_index": _layer("MaxPoolWithIndex", "*_index"),
+    "reduce_sum": _layer("ReduceSum"),
+    "relu": _layer("Relu", cudnn=True),
+    "softmax": _layer("Softmax", cudnn=True),
+    "sub": _layer("Sub"),
+    "sum": _layer("Sum"),
+    "tanh": _layer("Tanh", cudnn=True),
+    "transpose": _layer("Transpose", cudnn=True),
+}
+
+
+def concat(model: ModelHelper, blobs_in: Any, blob_out: Any, **kwargs: Any) -> Any:
+    if kwargs.get("axis") is not None:
+        kwargs.pop("order", None)
+    return model.net.Concat(blobs_in, [blob_out, "_" + blob_out + "_concat_dims"], **kwargs)[0]
+
+
+def counter(model: ModelHelper, blob_out: Any, **kwargs: Any) -> Any:
+    """`brew.iter`: a count of the runs so far. It stays on the CPU."""
+    kwargs["device_option"] = DeviceOption(device_type=caffe2_pb2.PROTO_CPU)
+    model.param_init_net.ConstantFill([], blob_out, shape=[1], value=0, dtype=TensorProto.INT64, **kwargs)
+    return model.net.Iter(blob_out, blob_out, **kwargs)
+
+
+def accuracy(
+    model: ModelHelper,
+    blob_in: Any,
+    blob_out: Any,
+    top_k: int | None = None,
+    device_option: DeviceOption | None = None,
+    **_: Any,
+) -> Any:
+    return model.net.Accuracy(blob_in, blob_out, top_k=top_k, device_option=device_option)
+
+
+def db_input(model: ModelHelper, blobs_out: Any, batch_size: int, db: str, db_type: str) -> Any:
+    """Read a batch from a database on each run."""
+    return model.TensorProtosDBInput([], blobs_out, batch_size, db, db_type)
+
+
+def add_weight_decay(model: ModelHelper, weight_decay: float) -> None:
+    """Add `weight_decay` times each weight in the current scope to its gradient. Biases are left alone."""
+    if weight_decay <= 0:
+        return
+    decay = model.param_init_net.ConstantFill([], "wd", shape=[1], value=float(weight_decay))
+    one = model.param_init_net.ConstantFill([], "ONE", shape=[1], value=1.0)
+    for weight in model.weights:
+        if str(weight).startswith(scope.CurrentNameScope()):
+            grad = model.param_to_grad[weight]
+            model.net.WeightedSum([grad, one, weight, decay], grad)

@@ -1,0 +1,1 @@
+"""How a model's parameters are described, initialized and shared."""
