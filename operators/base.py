@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol, Self, dataclass_transform
+from typing import Any, ClassVar, NamedTuple, Protocol, Self, dataclass_transform
 
 import numpy as np
 
@@ -14,6 +14,13 @@ from recaffe.proto import OperatorError
 
 # Stands for a tensor while operators are being emitted. Only the emitter knows what it is.
 Handle = Any
+
+
+class GradientSlice(NamedTuple):
+    """A sparse gradient: zeros, with each row of `values` added at its index."""
+
+    indices: Handle
+    values: Handle
 
 
 class Emitter(Protocol):
@@ -126,7 +133,10 @@ class Operator:
         raise NotImplementedError
 
     def gradient(self, g: Backward) -> Sequence[Handle | None]:
-        """Emit the operators that give each input's gradient. By default that is its XGradient."""
+        """Emit the operators that give each input's gradient. By default that is its XGradient.
+
+        It may give a `GradientSlice`, but is only given dense gradients.
+        """
         if self.gradient_type is None:
             raise OperatorError("it has no gradient")
         return list(self.gradient_type(forward=self).emit_for(g))

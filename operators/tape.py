@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from recaffe.operators.base import Backward, Emitter, Operator
+from recaffe.operators.base import Backward, Emitter, GradientSlice, Handle, Operator
 from recaffe.operators.spec import Array, require, wide
 
 
@@ -17,8 +17,8 @@ class Traced:
 class Tape(Emitter):
     """An emitter that runs each operator at once. Gradients are recorded too, so they have gradients."""
 
-    def __init__(self, adder: Operator) -> None:
-        self._adder = adder
+    def __init__(self, adder: Operator, densifier: Operator) -> None:
+        self._adder, self._densifier = adder, densifier
         self._steps: list[tuple[Operator, Sequence[Traced], Sequence[Traced]]] = []
 
     def emit(self, op: Operator, *inputs: Traced, outputs: int = 1) -> Sequence[Traced]:
@@ -39,17 +39,21 @@ class Tape(Emitter):
                 )
         return grads
 
-    def _accumulate(self, grads: dict[Traced, Traced], terms: Sequence[tuple[Traced, Traced | None]]) -> None:
+    def _accumulate(self, grads: dict[Traced, Traced], terms: Sequence[tuple[Traced, Handle]]) -> None:
         for tensor, term in terms:
+            if isinstance(term, GradientSlice):
+                term = self(self._densifier, *term, tensor)
             if term is not None:
                 grads[tensor] = self(self._adder, grads[tensor], term) if tensor in grads else term
 
 
 def second_from_rule(op: Operator, v: Mapping[str, Array], given: Mapping[str, Array]) -> dict[str, Array]:
     """`Operator.second` for an operator that has a decomposition."""
-    from recaffe.operators.binary import Sum  # which is itself defined with this module's help
+    # These are themselves defined with this module's help.
+    from recaffe.operators.binary import Sum
+    from recaffe.operators.gathering import SparseToDense
 
-    tape = Tape(Sum())
+    tape = Tape(Sum(), SparseToDense())
     names = [port.name for port in op.signature.inputs if port.name in given]
     traced = {name: Traced(wide(np.asarray(given[name]))) for name in [*names, "dy"]}
     require(op.is_composite, "it has no second gradient with these arguments")

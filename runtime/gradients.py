@@ -5,15 +5,25 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
-from recaffe.operators import OPERATORS, Backward, Emitter, Operator
+from recaffe.operators import OPERATORS, Backward, Emitter, Operator, require
+from recaffe.operators.base import GradientSlice
+from recaffe.operators.gathering import SparseToDense
 from recaffe.operators.gradient import Gradient
+from recaffe.operators.shapes import Copy
 from recaffe.proto import OperatorDef, OperatorError, RecaffeError, make_argument
 from recaffe.runtime.parsing import parse_operator
-from recaffe.runtime.writing import definition_of
+from recaffe.runtime.writing import definition_of, operator_def
 
+# A blob's name, or the two of a sparse gradient.
+Grad = str | GradientSlice
 # From an operator and its outputs' gradients, the gradient operators and its inputs' gradients.
-GradientRule = Callable[[OperatorDef, Sequence[str | None]], tuple[list[OperatorDef], list[str | None]]]
+GradientRule = Callable[[OperatorDef, Sequence[Grad | None]], tuple[list[OperatorDef], list[Grad | None]]]
+
+_CONTROL_FLOW = ("If", "While")
+# A sparse gradient stays sparse on its way back through these. Any other operator makes it dense.
+_DEVICE_COPIES = ("CopyCPUToGPU", "CopyGPUToCPU")
 
 
 class _Definitions(Emitter):
@@ -38,19 +48,50 @@ class _Definitions(Emitter):
 
 
 def operator_gradient(
-    forward: OperatorDef, output_grads: Sequence[str | None]
-) -> tuple[list[OperatorDef], list[str | None]]:
+    forward: OperatorDef, output_grads: Sequence[Grad | None]
+) -> tuple[list[OperatorDef], list[Grad | None]]:
     """The `GradientRule` of the built-in operators."""
-    emitter = _Definitions(forward)
-    op = parse_operator(forward)
-    grads = list(op.gradient(Backward(emitter, list(forward.input), list(forward.output), output_grads)))
+    require(forward.type not in _CONTROL_FLOW, "gradients do not pass through control flow")
+    emitter, grads = _Definitions(forward), list[Grad | None]()
+    if forward.type in _DEVICE_COPIES and isinstance(output_grads[0], GradientSlice):
+        grads.append(map_gradient(lambda part: emitter(Copy(), part), output_grads[0]))
+    else:
+        dense = [
+            emitter(SparseToDense(), *grad, y) if isinstance(grad, GradientSlice) else grad
+            for y, grad in zip(forward.output, output_grads)
+        ]
+        grads += parse_operator(forward).gradient(
+            Backward(emitter, list(forward.input), list(forward.output), dense)
+        )
+    grads += [None] * (len(forward.input) - len(grads))
     made = {name for definition in emitter.definitions for name in definition.output}
-    names = {grad: f"{name}_grad" for name, grad in zip(forward.input, grads) if grad in made}
+    names = {
+        part: f"{name}_grad{suffix}"
+        for name, grad in zip(forward.input, grads)
+        for part, suffix in zip(_parts(grad), ["_indices", "_values"] if isinstance(grad, tuple) else [""])
+        if part in made
+    }
     for definition in emitter.definitions:
         _rename(definition, names)
-    return emitter.definitions, [names.get(grad, grad) for grad in grads] + [None] * (
-        len(forward.input) - len(grads)
-    )
+    return emitter.definitions, [map_gradient(lambda part: names.get(part, part), grad) for grad in grads]
+
+
+def map_gradient(function: Callable[[Any], Any], grad: Any) -> Any:
+    """Apply a function to a dense gradient, or to both parts of a sparse one. None stays None."""
+    if isinstance(grad, GradientSlice):
+        return GradientSlice(*map(function, grad))
+    return None if grad is None else function(grad)
+
+
+def _parts(grad: Any) -> list[Any]:
+    return list(grad) if isinstance(grad, GradientSlice) else [] if grad is None else [grad]
+
+
+def _written(op: OperatorDef) -> list[str]:
+    """Its outputs, then whatever else its bodies write, which a net need not declare."""
+    bodies = [argument.n for argument in op.arg if op.type in _CONTROL_FLOW]
+    inner = dict.fromkeys(name for body in bodies for each in body.op for name in _written(each))
+    return [*op.output, *(name for name in inner if name not in op.output)]
 
 
 def _rename(definition: OperatorDef, names: Mapping[str, str]) -> None:
@@ -67,10 +108,13 @@ class _Slot:
     last_use: float = -1
 
 
+_Term = _Slot | GradientSlice
+
+
 @dataclass
 class BackwardPass:
     operators: list[OperatorDef] = field(default_factory=list)
-    gradients: dict[str, str] = field(default_factory=dict)  # by blob name
+    gradients: dict[str, Grad] = field(default_factory=dict)  # by blob name
     # Copies to insert before the forward operator at each index, which overwrites what a gradient reads.
     saves: list[tuple[int, OperatorDef]] = field(default_factory=list)
 
@@ -82,10 +126,10 @@ class _Differentiator:
         self._is_second_order = False
         self._forward: list[tuple[list[_Slot], list[_Slot]]] = []
         self._backward: list[tuple[OperatorDef, list[_Slot], list[_Slot]]] = []
-        self._terms: dict[_Slot, list[_Slot]] = defaultdict(list)
+        self._terms: dict[_Slot, list[_Term]] = defaultdict(list)
         self._writers: dict[_Slot, OperatorDef] = {}
         for index, op in enumerate(operators):
-            inputs, outputs = [self._read(name) for name in op.input], [_Slot(name) for name in op.output]
+            inputs, outputs = [self._read(name) for name in op.input], list(map(_Slot, _written(op)))
             for slot in outputs:
                 if slot.name in self._latest:
                     self._latest[slot.name].overwritten_at = index
@@ -93,14 +137,14 @@ class _Differentiator:
             self._forward.append((inputs, outputs))
             self._writers |= dict.fromkeys(outputs, op)
 
-    def run(self, seeds: Mapping[str, str | None]) -> BackwardPass:
+    def run(self, seeds: Mapping[str, Grad | None]) -> BackwardPass:
         for name, grad in seeds.items():
             if name not in self._latest:
                 raise OperatorError(
                     f"cannot differentiate {name!r}: the net neither reads nor writes that blob"
                 )
             self._terms[self._latest[name]].append(
-                self._ones(self._latest[name]) if grad is None else self._read(grad)
+                self._ones(self._latest[name]) if grad is None else map_gradient(self._read, grad)
             )
         for op, (inputs, outputs) in reversed(list(zip(self._operators, self._forward))):
             grads = [self._total(slot) for slot in outputs]
@@ -125,57 +169,75 @@ class _Differentiator:
         self._backward.append((definition, inputs, outputs))
         self._writers |= dict.fromkeys(outputs, definition)
 
-    def _helper(self, kind: str, inputs: list[_Slot], name: str) -> tuple[OperatorDef, _Slot]:
-        definition, output, writer = (
-            OperatorDef(type=kind, name=""),
-            _Slot(name),
-            self._writers.get(inputs[0]),
-        )
+    def _helper(
+        self, kind: str, inputs: list[_Slot], names: list[str], near: _Slot, **arguments: Any
+    ) -> _Slot:
+        """Add an operator that runs where `near` was written, and give its first output."""
+        definition, outputs = operator_def(kind, [], [], **arguments), list(map(_Slot, names))
+        definition.name, writer = "", self._writers.get(near)
         if writer is not None and writer.HasField("device_option"):
             definition.device_option.CopyFrom(writer.device_option)
-        self._add(definition, inputs, [output])
-        return definition, output
+        self._add(definition, inputs, outputs)
+        return outputs[0]
 
     def _ones(self, y: _Slot) -> _Slot:
-        definition, ones = self._helper("ConstantFill", [y], f"{y.name}_autogen_grad")
-        definition.arg.extend([make_argument("value", 1.0), make_argument("dtype_from_input", 1)])
-        return ones
+        return self._helper("ConstantFill", [y], [f"{y.name}_autogen_grad"], y, value=1.0, dtype_from_input=1)
 
-    def _total(self, slot: _Slot) -> _Slot | None:
-        terms = self._terms.get(slot, [])
+    def _total(self, slot: _Slot) -> _Term | None:
+        """The sum of a value's gradients, which is sparse only if they all are."""
+        terms, name = self._terms.get(slot, []), f"{slot.name}_grad"
         if len(terms) > 1:
-            terms[:] = [self._helper("Sum", list(terms), f"{slot.name}_grad")[1]]
+            dense = [term for term in terms if isinstance(term, _Slot)]
+            sparse = self._joined([term for term in terms if isinstance(term, GradientSlice)], name)
+            if dense and sparse:
+                dense.append(self._helper("SparseToDense", [*sparse, slot], [name], sparse.values))
+            terms[:] = [sparse if sparse and not dense else self._helper("Sum", dense, [name], dense[0])]
         return terms[0] if terms else None
 
+    def _joined(self, slices: list[GradientSlice], name: str) -> GradientSlice | None:
+        if len(slices) < 2:
+            return slices[0] if slices else None
+
+        def concat(parts: Sequence[_Slot], stem: str) -> _Slot:
+            return self._helper("Concat", list(parts), [stem, f"{stem}_split"], slices[0].values, axis=0)
+
+        indices, values = zip(*slices)
+        return GradientSlice(
+            concat(indices, f"{name}_indices_concat"), concat(values, f"{name}_values_concat")
+        )
+
     def _differentiate(
-        self, op: OperatorDef, inputs: list[_Slot], outputs: list[_Slot], grads: list[_Slot | None]
+        self, op: OperatorDef, inputs: list[_Slot], outputs: list[_Slot], grads: list[_Term | None]
     ) -> None:
         """The rule sees a different name for every value, so in-place operators need no care from it."""
-        slots = {f"<{k}>": slot for k, slot in enumerate([*inputs, *outputs, *grads]) if slot}
-        tokens = [f"<{k}>" for k in range(len(inputs) + len(outputs) + len(grads))]
+        slots: dict[str, _Slot] = {}
+
+        def token(slot: _Slot) -> str:
+            slots[name := f"<{len(slots)}>"] = slot
+            return name
+
         renamed = OperatorDef()
         renamed.CopyFrom(op)
-        renamed.input[:], renamed.output[:] = tokens[: len(inputs)], tokens[len(inputs) : -len(grads)]
+        renamed.input[:], renamed.output[:] = list(map(token, inputs)), list(map(token, outputs))
         try:
-            definitions, input_grads = self._rule(
-                renamed, [t if g else None for t, g in zip(tokens[-len(grads) :], grads)]
-            )
+            definitions, input_grads = self._rule(renamed, [map_gradient(token, grad) for grad in grads])
         except RecaffeError as error:
             raise OperatorError(
                 f"cannot differentiate {op.type} ({', '.join(op.input)} -> {', '.join(op.output)}): {error}"
             ) from None
-        spelling = {token: slot.name for token, slot in slots.items()}
+        spelling = {name: slot.name for name, slot in slots.items()}
         for definition in definitions:
             read = [slots.get(name) or self._read(name) for name in definition.input]
             slots |= {name: _Slot(_respelled(name, spelling)) for name in definition.output}
             self._add(definition, read, [slots[name] for name in definition.output])
         for slot, grad in zip(inputs, input_grads):
             if grad is not None:
-                self._terms[slot].append(slots[str(grad)])
+                self._terms[slot].append(map_gradient(lambda part: slots[str(part)], grad))
 
-    def _write(self, totals: dict[str, _Slot]) -> BackwardPass:
+    def _write(self, totals: dict[str, _Term]) -> BackwardPass:
         result, holders = BackwardPass(), dict[str, _Slot]()
-        for slot in totals.values():
+        finals = [slot for total in totals.values() for slot in _parts(total)]
+        for slot in finals:
             slot.last_use = float("inf")
         # As in Caffe2, an earlier pass's gradients are overwritten, unless this pass differentiates them.
         reserved = {
@@ -195,21 +257,23 @@ class _Differentiator:
             )
             slot.last_use, holders[slot.name] = max(slot.last_use, index + 0.5), slot
 
+        for slot in [*(slot for _, inputs, _ in self._backward for slot in inputs), *finals]:
+            if slot.overwritten_at is not None:
+                copy, position = OperatorDef(type="Copy", input=[slot.name]), slot.overwritten_at
+                if self._operators[position].HasField("device_option"):
+                    copy.device_option.CopyFrom(self._operators[position].device_option)
+                slot.overwritten_at, slot.last_use = None, float("inf")
+                settle(slot, -2, "_{}_saved_{}")
+                copy.output.append(slot.name)
+                result.saves.append((position, copy))
         for index, (definition, inputs, outputs) in enumerate(self._backward):
-            for slot in inputs:
-                if slot.overwritten_at is not None:
-                    copy, position = OperatorDef(type="Copy", input=[slot.name]), slot.overwritten_at
-                    if self._operators[position].HasField("device_option"):
-                        copy.device_option.CopyFrom(self._operators[position].device_option)
-                    slot.overwritten_at, slot.last_use = None, float("inf")
-                    settle(slot, -2, "_{}_saved_{}")
-                    copy.output.append(slot.name)
-                    result.saves.append((position, copy))
             for slot in outputs:
                 settle(slot, index, "_{}_autosplit_{}")
             definition.input[:], definition.output[:] = [s.name for s in inputs], [s.name for s in outputs]
             result.operators.append(definition)
-        result.gradients = {name: slot.name for name, slot in totals.items()}
+        result.gradients = {
+            name: map_gradient(lambda slot: slot.name, total) for name, total in totals.items()
+        }
         return result
 
 
@@ -218,7 +282,7 @@ def _respelled(name: str, spelling: Mapping[str, str]) -> str:
 
 
 def backward_pass(
-    operators: Sequence[OperatorDef], seeds: Mapping[str, str | None], rule: GradientRule = operator_gradient
+    operators: Sequence[OperatorDef], seeds: Mapping[str, Grad | None], rule: GradientRule = operator_gradient
 ) -> BackwardPass:
     """Differentiate a list of operators. `seeds` gives each final blob's gradient, or None for ones."""
     return _Differentiator(operators, rule).run(seeds)

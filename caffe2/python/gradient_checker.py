@@ -110,10 +110,13 @@ def _backward(
     operators: Sequence[OperatorDef], outputs: Sequence[str], suffix: str
 ) -> tuple[list[OperatorDef], dict[str, str]]:
     """The operators with their backward pass, whose seeds are `<output><suffix>`, and the gradients'
-    names.
+    names. Sparse gradients are made dense.
     """
     net = core.Net(NetDef(name="differentiated", op=operators))
     grads = net.AddGradientOperators({y: y + suffix for y in outputs})
+    for name, grad in grads.items():
+        if isinstance(grad, core.GradientSlice):
+            grads[name] = net.SparseToDense([*grad, name], net.NextBlob(f"{name}_dense{suffix}"))
     return list(net.Proto().op), {str(name): str(grad) for name, grad in grads.items()}
 
 

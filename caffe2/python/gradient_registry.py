@@ -1,20 +1,14 @@
 """Where gradient rules are looked up. Scripts reach it through `core`."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 from caffe2.python import scope
 from caffe2.python.references import BlobReference
+from recaffe.operators.base import GradientSlice as GradientSlice
 from recaffe.proto import OperatorDef, OperatorError
-from recaffe.runtime.gradients import BackwardPass, backward_pass, operator_gradient
+from recaffe.runtime.gradients import BackwardPass, Grad, backward_pass, map_gradient, operator_gradient
 from recaffe.runtime.parsing import parse_operator
-
-
-class GradientSlice(NamedTuple):
-    """A sparse gradient: the rows that are not zero, and where they belong."""
-
-    indices: Any
-    values: Any
 
 
 class GradientRegistry:
@@ -37,7 +31,7 @@ class GradientRegistry:
         cls, op: OperatorDef, g_output: Sequence[Any]
     ) -> tuple[list[OperatorDef], list[Any]]:
         """As in Caffe2, gradients that are offered for side outputs, such as statistics, are passed over."""
-        grads = [None if grad is None else str(grad) for grad in g_output]
+        grads = [map_gradient(str, grad) for grad in g_output]
         if op.type not in cls.gradient_registry_:
             signature = parse_operator(op).signature
             grads = [grad if signature.is_main_output(index) else None for index, grad in enumerate(grads)]
@@ -46,7 +40,7 @@ class GradientRegistry:
     @classmethod
     def GetBackwardPass(
         cls, operators: Sequence[OperatorDef], ys: Any, ys_generate_gradient: bool = False
-    ) -> tuple[list[OperatorDef], dict[BlobReference, BlobReference]]:
+    ) -> tuple[list[OperatorDef], dict[BlobReference, Any]]:
         result = differentiate(operators, ys)
         for index, save in result.saves:
             fault = f"operator #{index} overwrites {save.input[0]!r}, which a gradient needs"
@@ -54,7 +48,7 @@ class GradientRegistry:
         return result.operators, gradient_map(result)
 
 
-def _rule(op: OperatorDef, grads: Sequence[str | None]) -> tuple[list[OperatorDef], list[Any]]:
+def _rule(op: OperatorDef, grads: Sequence[Grad | None]) -> tuple[list[OperatorDef], list[Any]]:
     with scope.EmptyNameScope():  # the rule is given full names
         ops, g_input = GradientRegistry.gradient_registry_.get(op.type, operator_gradient)(op, grads)
     return [ops] if isinstance(ops, OperatorDef) else list(ops or ()), list(g_input)
@@ -65,9 +59,10 @@ def differentiate(operators: Sequence[OperatorDef], ys: Iterable[Any] | Mapping[
     if not isinstance(ys, list | tuple | Mapping):
         raise TypeError(f"ys should be a list or a dict, got {type(ys).__name__}")
     given = ys if isinstance(ys, Mapping) else dict.fromkeys(ys)
-    seeds = {str(y): None if grad is None else str(grad) for y, grad in given.items()}
+    seeds = {str(y): map_gradient(str, grad) for y, grad in given.items()}
     return backward_pass(operators, seeds, _rule)
 
 
-def gradient_map(result: BackwardPass) -> dict[BlobReference, BlobReference]:
-    return {BlobReference(name): BlobReference(grad) for name, grad in result.gradients.items()}
+def gradient_map(result: BackwardPass) -> dict[BlobReference, Any]:
+    """Each blob's gradient: a BlobReference, or a GradientSlice of two."""
+    return {BlobReference(name): map_gradient(BlobReference, grad) for name, grad in result.gradients.items()}

@@ -64,7 +64,8 @@ def in_type(sample, dtype):
 @pytest.mark.parametrize("sample", DIFFERENTIABLE)
 def test_first_and_second_gradients_match_finite_differences(sample, dtype):
     definition, feeds = sample.definition, in_type(sample, dtype)
-    assert "x0" in check_gradients([definition], feeds, ["y0"], step=1e-6, tolerance=TOLERANCES[dtype])
+    first_float = next(name for name, x in feeds.items() if x.dtype.kind == "f")
+    assert first_float in check_gradients([definition], feeds, ["y0"], step=1e-6, tolerance=TOLERANCES[dtype])
     first, _ = core.GradientRegistry.GetGradientForOp(
         definition, ["dy"] + [None] * (len(definition.output) - 1)
     )

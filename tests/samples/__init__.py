@@ -8,6 +8,7 @@ import numpy as np
 from helpers import net, op
 
 from caffe2.python import core
+from recaffe.operators import Operator
 from recaffe.operators.gradient import Gradient
 from recaffe.runtime.parsing import parse_operator
 
@@ -44,6 +45,7 @@ def with_gradients(sample):
         grads = built.AddGradientOperators({"y0": "dy"})
         if has_second_gradient(built.Proto().op[2:], sample):
             firsts = [grads[name] for name in sample.feeds if name in grads]
+            firsts = [grad.values if isinstance(grad, core.GradientSlice) else grad for grad in firsts]
             built.AddGradientOperators(dict(zip(firsts, firsts)))
     built.Proto().name = "net"
     return built.Proto()
@@ -52,5 +54,7 @@ def with_gradients(sample):
 def has_second_gradient(gradient_ops, sample):
     parsed = [parse_operator(definition) for definition in gradient_ops]
     training = sample.definition.type == "SpatialBN" and len(sample.definition.output) > 1
-    derived = all(op.gradient_type for op in parsed if isinstance(op, Gradient))
+    # An operator is differentiable through its own rule, or through one of these and an XGradient.
+    inherited = (Operator.gradient, Gradient.gradient)
+    derived = all(op.gradient_type or type(op).gradient not in inherited for op in parsed)
     return derived and not training and sample.definition.type != "MatMul"
