@@ -25,3 +25,11 @@ def samples(n):
     yield sample("MatMul", normal(n, 3, 2), normal(6, 5))
     yield sample("MatMul", normal(4, n), normal(5, 2, 2), trans_a=1, trans_b=1)
     yield sample("MatMul", normal(n, 3), normal(n, 4), trans_a=1)
+    yield sample("FCTransposed", normal(n, 3, 4), normal(4, 3, 5), normal(5), axis_w=2)
+    for trans_a in (0, 1):
+        for trans_b in (0, 1):
+            a, b = normal(n, *(2, 3)[:: 1 - 2 * trans_a]), normal(n, *(3, 4)[:: 1 - 2 * trans_b])
+            yield sample("BatchMatMul", a, b, trans_a=trans_a, trans_b=trans_b)
+    yield sample("BatchMatMul", normal(n, 1, 3, 2), normal(5, 4, 3), trans_a=1, trans_b=1, broadcast=1)
+    yield sample("BatchMatMul", normal(n, 2, 3), normal(3), broadcast=1)
+    yield sample("BatchMatMul", normal(3), normal(n, 2, 3), trans_a=1, trans_b=1, broadcast=1)
