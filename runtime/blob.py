@@ -7,6 +7,7 @@ import numpy as np
 
 from recaffe.operators.buffer import address_of, aligned_empty
 from recaffe.operators.device import DLPACK_CUDA, Device, DeviceArray
+from recaffe.operators.quantized import quantization_of
 from recaffe.operators.spec import Array, DType, Shape, Spec
 from recaffe.proto import FormatError, TensorProto, WorkspaceError, from_tensor_proto
 from recaffe.proto.tensors import plain_array
@@ -185,11 +186,14 @@ def _on_the_host(name: str, value: Any) -> Array:
     if isinstance(value, str | bytes):
         value = np.array(value, object)
     elif not isinstance(value, np.ndarray):
-        if isinstance(value, np.generic) or not (hasattr(value, "__array__") or hasattr(value, "__dlpack__")):
+        is_array = hasattr(value, "__array__") or hasattr(value, "__array_interface__")
+        if isinstance(value, np.generic) or not (is_array or hasattr(value, "__dlpack__")):
             raise WorkspaceError(
                 f"cannot feed a {type(value).__name__} to blob {name!r}; make it a NumPy array"
             )
-        value = np.asarray(value) if hasattr(value, "__array__") else np.from_dlpack(value)
+        value = np.asarray(value) if is_array else np.from_dlpack(value)
+    if quantization_of(value.dtype):
+        return value  # type: ignore[no-any-return]
     if value.dtype.kind not in "fiubSUO" or (value.dtype.kind == "f" and value.dtype.itemsize > 8):
         raise WorkspaceError(f"cannot feed an array of {value.dtype} to blob {name!r}")
     try:

@@ -143,6 +143,14 @@ class Graph:
     contested: frozenset[str] = frozenset()
     # The tensors whose values have gone into its shapes, arguments or packed weights.
     assumed: set[Tensor] = field(default_factory=set)
+    # For a sub-net with blobs of its own, the enclosing net's names for the others.
+    bindings: dict[str, str] | None = None
+
+    def shared(self, names: Iterable[str]) -> dict[str, str]:
+        """Those of a sub-net's `names` that the enclosing net sees, each with the name that it has there."""
+        if self.bindings is None:
+            return {name: name for name in names}
+        return {name: self.bindings[name] for name in names if name in self.bindings}
 
     def set_results(self, values: Iterable[Value]) -> None:
         self.results = list(dict.fromkeys(values))

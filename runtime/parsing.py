@@ -1,6 +1,6 @@
 """From NetDef to graph."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from recaffe.operators import OPERATORS, NeedsData, Operator, Spec, operator_type, require
 from recaffe.proto import DeviceOption, NetDef, OperatorDef, WorkspaceError, argument_value
-from recaffe.runtime.control import ControlFlow, If
+from recaffe.runtime.control import ControlFlow, Do, If
 from recaffe.runtime.devices import find_gpu
 from recaffe.runtime.graph import Graph, Node, Origin, Value
 from recaffe.runtime.placement import EnginePreferences, inherited
@@ -72,15 +72,14 @@ class Parser:
             op, origin, bodies = self._operator(definition, net.name, index, device, depth)
             reads, writes = list(origin.inputs), list(origin.outputs[: op.written(len(origin.outputs))])
             if bodies:
-                writes = list(
-                    dict.fromkeys([*writes, *(name for body in bodies.values() for name in body.written)])
-                )
+                inner_reads, inner_writes = _shared_blobs(bodies.values())
+                writes = list(dict.fromkeys([*writes, *inner_writes]))
                 # A blob that a body may leave alone keeps its old value, if anything will look at that.
                 certain = _always_written(op, bodies)
                 kept = [
                     n for n in writes if n not in certain and (n in latest or last_read.get(n, 0) > index)
                 ]
-                reads += [value.name for body in bodies.values() for value in body.inputs] + kept
+                reads += inner_reads + kept
             node = graph.add(op, list(map(read, reads)), list(map(Value, writes)), origin)
             node.bodies, node.is_edited = bodies, False
             for value in (*node.inputs, *node.outputs) if bodies else ():
@@ -101,8 +100,11 @@ class Parser:
                 if self.editing and definition.type not in OPERATORS
                 else parse_operator(definition)
             )
-            nets = op.nets() if isinstance(op, ControlFlow) else {}
-            bodies = {name: self.parse(body, device, depth + 1) for name, body in nets.items()}
+            bodies = {}
+            if isinstance(op, ControlFlow):
+                for name, body in op.nets().items():
+                    bodies[name] = self.parse(body, device, depth + 1)
+                    bodies[name].bindings = op.bindings(*names)
             if self.editing:
                 return op, replace(origin, definition=definition), bodies
             gpu = find_gpu(device, self.device)
@@ -132,11 +134,20 @@ def _mentions(definition: OperatorDef) -> Iterable[str]:
             yield from _mentions(inner)
 
 
+def _shared_blobs(bodies: Collection[Graph]) -> tuple[list[str], list[str]]:
+    """The enclosing net's blobs that sub-nets read, and those that they write."""
+    reads = [name for body in bodies for name in body.shared(x.name for x in body.inputs).values()]
+    return reads, [name for body in bodies for name in body.shared(body.written).values()]
+
+
 def _always_written(op: Operator, bodies: dict[str, Graph]) -> set[str]:
-    plain = [
-        {v.name for node in body.nodes if not node.bodies for v in node.outputs} for body in bodies.values()
-    ]
-    return set.intersection(*plain) if isinstance(op, If) and len(bodies) == 2 else set()
+    def written_by(node: Node) -> Iterable[str]:
+        return _always_written(node.op, node.bodies) if node.bodies else (y.name for y in node.outputs)
+
+    if not (isinstance(op, Do) or (isinstance(op, If) and len(bodies) == 2)):
+        return set()
+    each = (body.shared(name for node in body.nodes for name in written_by(node)) for body in bodies.values())
+    return set.intersection(*(set(names.values()) for names in each))
 
 
 def declared_outputs(net: NetDef, graph: Graph) -> list[Value]:

@@ -205,14 +205,15 @@ class Program:
 
     def _run_body(self, node: Node, body: Graph, blobs: dict[str, Tensor]) -> set[str]:
         """Update those of `blobs` that are needed, and give the names of all that the body wrote."""
+        reads, writes = body.shared(x.name for x in body.inputs), body.shared(body.written)
         if body not in self._bodies:
-            wanted = {value.name for value in node.outputs if value.is_needed} | {
-                value.name for value in node.inputs
-            }
-            names = [name for name in body.written if name in wanted]
+            wanted = {y.name for y in node.outputs if y.is_needed} | {x.name for x in node.inputs}
+            names = [inner for inner, outer in writes.items() if outer in wanted]
             graph = body.copy(body.inputs, body.nodes, [body.written[name] for name in names])
             self._bodies[body] = Program(graph, self._resources), names
         program, names = self._bodies[body]
-        tensors = program.run([blobs.get(value.name, UNWRITTEN) for value in body.inputs])
-        blobs.update((name, tensor) for name, tensor in zip(names, tensors) if tensor is not UNWRITTEN)
-        return set(body.written) - program.left_alone(body)
+        given = {inner: blobs[outer] for inner, outer in reads.items() if outer in blobs}
+        tensors = program.run([given.get(value.name, UNWRITTEN) for value in body.inputs])
+        blobs.update((writes[name], y) for name, y in zip(names, tensors) if y is not UNWRITTEN)
+        skipped = program.left_alone(body)
+        return {outer for inner, outer in writes.items() if inner not in skipped}

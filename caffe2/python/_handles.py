@@ -1,12 +1,13 @@
 """Workspaces, blobs, tensors and nets as the objects that Caffe2's extension module handed out."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from recaffe import runtime
 from recaffe.operators import Array
+from recaffe.operators.quantized import quantization_of, quantized_type
 from recaffe.proto import BlobProto, NetDef, OperatorDef, WorkspaceError
 from recaffe.proto.files import parse
 from recaffe.proto.tensors import from_blob_proto, numpy_type, to_blob_proto
@@ -20,6 +21,14 @@ ENGINES = runtime.EnginePreferences()
 def as_message(thing: Any) -> Any:
     """The message behind a builder such as core.Net. Anything else is returned as it is."""
     return thing.Proto() if hasattr(type(thing), "Proto") else thing
+
+
+class Int8Tensor(NamedTuple):
+    """A quantized tensor, whose values are scale * (data - zero_point). It can be fed as well as fetched."""
+
+    data: Array
+    scale: float
+    zero_point: int
 
 
 class TensorCPU:
@@ -120,11 +129,22 @@ class Workspace:
         return self.inner.remove_blob(str(name))
 
     def feed_blob(self, name: Any, arr: Any, device_option: Any = None) -> bool:
+        if isinstance(arr, Int8Tensor):
+            arr = arr.data.view(quantized_type(arr.data.dtype, arr.scale, arr.zero_point))
         self.inner.feed_blob(str(name), arr, device_option)
         return True
 
     def fetch_blob(self, name: Any) -> Any:
+        if quantization_of(self.inner.blob(str(name)).read().spec.dtype):
+            raise TypeError(f"blob {str(name)!r} is quantized; fetch it with FetchInt8Blob")
         return self.inner.fetch_blob(str(name))
+
+    def fetch_int8_blob(self, name: Any) -> Int8Tensor:
+        quantization = quantization_of(self.inner.blob(str(name)).read().spec.dtype)
+        if quantization is None:
+            raise TypeError(f"blob {str(name)!r} is not quantized; fetch it with FetchBlob")
+        data = self.inner.fetch_blob(str(name)).view(quantization.storage)
+        return Int8Tensor(data, quantization.scale, quantization.zero_point)
 
     def create_net(self, net: Any, overwrite: bool = False) -> Net:
         return Net(self.inner.create_net(as_message(net), overwrite))

@@ -10,6 +10,7 @@ from google.protobuf.message import Message
 
 from caffe2.proto import caffe2_pb2
 from caffe2.python import _import_c_extension, scope
+from caffe2.python._handles import Int8Tensor as Int8Tensor
 from caffe2.python._handles import as_message
 from caffe2.python.references import BlobReference
 from recaffe.operators import Spec
@@ -121,6 +122,16 @@ def FeedBlob(name: BlobName, arr: Any, device_option: DeviceOption | None = None
 
 def FetchBlob(name: BlobName) -> Any:
     return C.fetch_blob(StringifyBlobName(name))
+
+
+def FetchInt8Blob(name: BlobName) -> Int8Tensor:
+    return C.current().fetch_int8_blob(StringifyBlobName(name))
+
+
+def FetchInt8BlobRealVal(name: BlobName) -> Any:
+    """The float32 values that a quantized blob stands for."""
+    data, scale, zero_point = FetchInt8Blob(name)
+    return (data.astype(np.int64) - zero_point).astype(np.float32) * np.float32(scale)
 
 
 def FetchDLPack(name: BlobName) -> Any:
