@@ -61,7 +61,10 @@ REDUCERS = {
 class Reduction(Operator):
     """Every reduction works on a matrix with a row for each output and the reduced axes along it."""
 
-    kind: ClassVar[str]
+    @property
+    def kind(self) -> str:
+        """Its row in `REDUCERS`."""
+        raise NotImplementedError
 
     def reduced_axes(self, ndim: int) -> Shape:
         raise NotImplementedError
@@ -110,7 +113,7 @@ def _mask(rows: Array, lengths: Array | None) -> Array:
     return np.asarray(np.arange(rows.shape[1]) < lengths.reshape(-1, 1))
 
 
-class AxesReduction(Reduction):
+class OverAxes(Operator):
     """Reduces over `axes`, by default all of them."""
 
     axes: tuple[int, ...] = ()
@@ -119,11 +122,18 @@ class AxesReduction(Reduction):
     def reduced_axes(self, ndim: int) -> Shape:
         return tuple(sorted({canonical_axis(axis, ndim) for axis in self.axes} or range(ndim)))
 
-    def infer(self, x: Spec) -> Spec:
+    def infer(self, x: Spec) -> Spec | tuple[Spec, ...]:
+        return self.reduced(x)
+
+    def reduced(self, x: Spec) -> Spec:
         axes = self.reduced_axes(x.ndim)
         return x.like(
             1 if axis in axes else n for axis, n in enumerate(x.shape) if self.keepdims or axis not in axes
         )
+
+
+class AxesReduction(OverAxes, Reduction):
+    """One of `REDUCERS`, over `axes`."""
 
 
 class EndReduction(Reduction):
@@ -156,7 +166,41 @@ class EndReduction(Reduction):
         return inputs[0].size
 
 
+@operator("x -> y", gradient="x dy -> dx")
+class SumElements(Reduction):
+    """The sum of all values, or with `average` their mean."""
+
+    average: bool = False
+
+    @property
+    def kind(self) -> str:
+        return "Mean" if self.average else "Sum"
+
+    def reduced_axes(self, ndim: int) -> Shape:
+        return tuple(range(ndim))
+
+    def infer(self, x: Spec) -> Spec:
+        return x.like(())
+
+
+class MatrixMax(Reduction):
+    """The maximum along one axis of each matrix in a batch."""
+
+    kind = "Max"
+    along: ClassVar[int]
+
+    def reduced_axes(self, ndim: int) -> Shape:
+        return (self.along,)
+
+    def infer(self, x: Spec) -> Spec:
+        require(x.ndim == 3, f"x should be a batch of matrices, got shape {x.shape}")
+        return x.like(n for axis, n in enumerate(x.shape) if axis != self.along)
+
+
 def _register() -> None:
+    for name, noun, along in (("RowwiseMax", "row", 2), ("ColwiseMax", "column", 1)):
+        row = table_row(name, MatrixMax, f"The maximum of each {noun} of a batch of matrices.", along=along)
+        operator("x -> y", gradient="x y dy -> dx")(row)
     for kind, reducer in REDUCERS.items():
         doc = f"The {reducer.noun} over `axes`, by default all of them."
         row = table_row(f"Reduce{kind}", AxesReduction, doc, kind=kind, types=reducer.types)

@@ -19,3 +19,12 @@ def samples(n):
     yield sample("SparseToDense", own_picks, normal(n, 2, 3), table)
     yield sample("EnsureDense", batch)
     yield sample("Unique", picks, outputs=2, differentiable=False)
+
+    x, half = normal(2 * n, 2), np.float32([0.5])
+    yield sample("ScatterAssign", x, picks, normal(n, 2), differentiable=False)
+    yield sample("ScatterWeightedSum", x, half, picks, normal(n, 2), -half, differentiable=False)
+
+    yield sample("FloatToFused8BitRowwiseQuantized", batch, differentiable=False)
+    packed = np.hstack([np.arange(15, dtype=np.uint8).reshape(5, 3), normal(5, 2).view(np.uint8)])
+    yield sample("Fused8BitRowwiseQuantizedToFloat", packed[:n], differentiable=False)
+    yield sample("GatherFused8BitRowwise", packed, picks, differentiable=False)

@@ -1,0 +1,52 @@
+"""Tables with one byte for each value. A row ends with its own scale and offset, as two float32s."""
+
+import numpy as np
+
+from recaffe.operators.base import Operator
+from recaffe.operators.gathering import Gather
+from recaffe.operators.registry import operator
+from recaffe.operators.spec import FLOAT32, Array, Spec, require
+
+_BYTE = np.dtype("uint8")
+_TAIL = 2 * FLOAT32.itemsize
+
+
+@operator("x -> y")
+class FloatToFused8BitRowwiseQuantized(Operator):
+    """Round each row to 256 levels between its least and greatest value."""
+
+    def infer(self, x: Spec) -> Spec:
+        require(x.ndim and x.shape[-1], f"x needs rows of at least one value, got shape {x.shape}")
+        return Spec((*x.shape[:-1], x.shape[-1] + _TAIL), _BYTE)
+
+    def reference(self, x: Array) -> Array:
+        least, span = x.min(-1, keepdims=True), np.ptp(x, -1, keepdims=True)
+        levels = np.rint((x - least) * (255 / (span + 1e-8)))
+        tail = np.concatenate([span / 255, least], -1).astype(FLOAT32, order="C")
+        return np.concatenate([levels.astype(_BYTE), tail.view(_BYTE)], -1)
+
+
+@operator("x:int -> y")
+class Fused8BitRowwiseQuantizedToFloat(Operator):
+    """The float32 values that the rows stand for."""
+
+    def infer(self, x: Spec) -> Spec:
+        fits = x.dtype == _BYTE and x.ndim and x.shape[-1] >= _TAIL
+        require(fits, f"x should be uint8 rows that end with {_TAIL} bytes of scale and offset, got {x}")
+        return Spec((*x.shape[:-1], x.shape[-1] - _TAIL))
+
+    def reference(self, x: Array) -> Array:
+        tail = np.ascontiguousarray(x[..., -_TAIL:]).view(FLOAT32)
+        return np.asarray(x[..., :-_TAIL] * tail[..., :1] + tail[..., 1:])
+
+
+@operator("x:int indices:int -> y")
+class GatherFused8BitRowwise(Operator):
+    """The rows at `indices`, as float32."""
+
+    def infer(self, x: Spec, indices: Spec) -> Spec:
+        require(x.ndim == 2, f"x should be a matrix, got shape {x.shape}")
+        return Fused8BitRowwiseQuantizedToFloat().infer(Gather().infer(x, indices))
+
+    def reference(self, x: Array, indices: Array) -> Array:
+        return Fused8BitRowwiseQuantizedToFloat().reference(Gather(wrap_indices=False).reference(x, indices))
