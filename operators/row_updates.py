@@ -45,7 +45,7 @@ class ScatterAssign(RowUpdate):
 
 @operator("x decay:float indices:int pairs:float* -> y")
 class ScatterWeightedSum(RowUpdate):
-    """Multiply the rows of x at `indices` by `decay`, then add x1 * w1 + ... from the inputs x1, w1 and so on.
+    """Scale the rows of x at `indices` by `decay`, then add x1 * w1 + ... from the inputs x1, w1 and so on.
 
     A repeated index counts each time, in both steps. Each weight is one value.
     """

@@ -108,25 +108,32 @@ class NetGradientChecker:
 
 def _backward(
     operators: Sequence[OperatorDef], outputs: Sequence[str], suffix: str
-) -> tuple[list[OperatorDef], dict[str, str]]:
-    """The operators with their backward pass, whose seeds are `<output><suffix>`, and the gradients'
-    names. Sparse gradients are made dense.
+) -> tuple[list[OperatorDef], dict[str, str], list[str]]:
+    """The operators with their backward pass, whose seeds are `<output><suffix>`, the gradients' names,
+    and the blobs whose gradients were sparse and have been made dense.
     """
     net = core.Net(NetDef(name="differentiated", op=operators))
     grads = net.AddGradientOperators({y: y + suffix for y in outputs})
-    for name, grad in grads.items():
-        if isinstance(grad, core.GradientSlice):
-            grads[name] = net.SparseToDense([*grad, name], net.NextBlob(f"{name}_dense{suffix}"))
-    return list(net.Proto().op), {str(name): str(grad) for name, grad in grads.items()}
+    tables = [name for name, grad in grads.items() if isinstance(grad, core.GradientSlice)]
+    for name in tables:
+        grads[name] = net.SparseToDense([*grads[name], name], net.NextBlob(f"{name}_dense{suffix}"))
+    return (
+        list(net.Proto().op),
+        {str(name): str(grad) for name, grad in grads.items()},
+        list(map(str, tables)),
+    )
 
 
 def gradients_of(
     operators: Sequence[OperatorDef], feeds: Feeds, seeds: Feeds, device: DeviceOption | None = None
 ) -> dict[str, Array]:
     """The gradient of each input that has one, given those of some outputs."""
-    both, grads = _backward(operators, list(seeds), "_seed")
+    both, grads, tables = _backward(operators, list(seeds), "_seed")
     scratch = run_isolated(both, {**feeds, **{f"{y}_seed": seed for y, seed in seeds.items()}}, device)
-    return {name: scratch.fetch_blob(grads[name]) for name in feeds if name in grads}
+    found = {name: scratch.fetch_blob(grads[name]) for name in feeds if name in grads}
+    # The rows of a float16 table are read as float32, and so their gradients come in that type.
+    halves = [name for name in found if name in tables and feeds[name].dtype == np.float16]
+    return found | {name: found[name].astype(np.float16) for name in halves}
 
 
 def _random_like(
@@ -182,7 +189,7 @@ def check_second_gradients(
     tolerance: float = 1e-3,
 ) -> list[str]:
     """`check_gradients` for the backward pass, as a function of the inputs and the outputs' gradients."""
-    both, grads = _backward(operators, outputs, "_first")
+    both, grads, _ = _backward(operators, outputs, "_first")
     seeds = {f"{y}_first": seed for y, seed in _random_like(operators, feeds, outputs, 2).items()}
     firsts = {f"{name}_gradient": grads[name] for name in feeds if name in grads}
     copies = [
