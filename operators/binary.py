@@ -2,17 +2,19 @@
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import ClassVar
 
 import numpy as np
 
 from recaffe.operators.base import Backward, Handle, Operator
-from recaffe.operators.registry import operator
+from recaffe.operators.registry import operator, table_row
+from recaffe.operators.shapes import Parted, grads_or_zeros
 from recaffe.operators.spec import Array, Shape, Spec, require, wide
 from recaffe.proto import OperatorError
 
 
-class Binary(Operator):
+class Broadcasting(Operator):
     """With `broadcast`, b matches a run of a's axes that starts at `axis` (by default, the last ones)."""
 
     types = "number"
@@ -68,16 +70,20 @@ class Binary(Operator):
     def apply(self, a: Array, b: Array) -> Array:
         raise NotImplementedError
 
+    def reference(self, a: Array, b: Array) -> Array:
+        return self.apply(a, b.reshape(self.aligned(a.shape, b.shape)))
+
+
+class Binary(Broadcasting):
+    """Arithmetic, which keeps the element type and has gradients."""
+
     def slopes(self, a: Array, b: Array) -> tuple[Array | int, Array | int]:
         """dy/da and dy/db."""
         raise NotImplementedError
 
-    def curves(self, a: Array, b: Array) -> tuple[Array | int, Array | int]:
-        """d2y/dadb and d2y/db2. All four operations are linear in a."""
-        return 0, 0
-
-    def reference(self, a: Array, b: Array) -> Array:
-        return self.apply(a, b.reshape(self.aligned(a.shape, b.shape)))
+    def curves(self, a: Array, b: Array) -> tuple[Array | int, Array | int, Array | int]:
+        """d2y/da2, d2y/dadb and d2y/db2."""
+        return 0, 0, 0
 
     def recover_inputs(self, given: Mapping[str, Spec]) -> dict[str, Spec]:
         return {}
@@ -90,10 +96,10 @@ class Binary(Operator):
     def second(self, v: Mapping[str, Array], given: Mapping[str, Array]) -> dict[str, Array]:
         a, dy, va = given["a"], given["dy"], v["a"]
         b, vb = (x.reshape(self.aligned(a.shape, x.shape)) for x in (given["b"], v["b"]))
-        (by_a, by_b), (mixed, twice_by_b) = self.slopes(a, b), self.curves(a, b)
+        (by_a, by_b), (twice_by_a, mixed, twice_by_b) = self.slopes(a, b), self.curves(a, b)
         return {
             "dy": np.broadcast_to(va * by_a + vb * by_b, dy.shape),
-            "a": sum_to(dy * vb * mixed, a.shape),
+            "a": sum_to(dy * (va * twice_by_a + vb * mixed), a.shape),
             "b": sum_to(dy * (va * mixed + vb * twice_by_b), b.shape),
         }
 
@@ -130,8 +136,8 @@ class Mul(Binary):
     def slopes(self, a: Array, b: Array) -> tuple[Array, Array]:
         return b, a
 
-    def curves(self, a: Array, b: Array) -> tuple[int, int]:
-        return 1, 0
+    def curves(self, a: Array, b: Array) -> tuple[int, int, int]:
+        return 0, 1, 0
 
 
 @operator("a b -> y", gradient="dy a b y? -> da db")
@@ -141,36 +147,105 @@ class Div(Binary):
     def apply(self, a: Array, b: Array) -> Array:
         if a.dtype.kind == "f":
             return np.asarray(a / b)
-        require(b.all(), "integer division by zero")
+        require(b.all(), f"integer division by zero: b[{np.argmin(b != 0)}] is 0")
         return np.asarray((a - np.fmod(a, b)) // b)
 
     def slopes(self, a: Array, b: Array) -> tuple[Array, Array]:
         return 1 / b, -a / b / b
 
-    def curves(self, a: Array, b: Array) -> tuple[Array, Array]:
-        return -1 / b / b, 2 * a / b / b / b
+    def curves(self, a: Array, b: Array) -> tuple[int, Array, Array]:
+        return 0, -1 / b / b, 2 * a / b / b / b
 
 
-@operator("terms* -> y")
-class Sum(Operator):
-    """Add tensors of one shape."""
+class Combination(Operator):
+    """An operator on any number of tensors of one shape."""
 
     types = "number"
     foldable = True
 
     def infer(self, *terms: Spec) -> Spec:
-        shapes = [term.shape for term in terms]
-        require(len(set(shapes)) == 1, f"the inputs must have one shape, got {', '.join(map(str, shapes))}")
+        require_one_shape(*terms)
         return terms[0].like()
-
-    def reference(self, *terms: Array) -> Array:
-        return functools.reduce(np.add, terms)
 
     def is_identity(self, *inputs: Spec | None) -> bool:
         return len(inputs) == 1
 
+
+@operator("terms* -> y")
+class Sum(Combination):
+    """Add tensors of one shape."""
+
+    def reference(self, *terms: Array) -> Array:
+        return functools.reduce(np.add, terms)
+
     def gradient(self, g: Backward) -> Sequence[Handle]:
         return [g.dy] * len(g.inputs)
+
+
+@operator("terms* -> y")
+class Mean(Combination):
+    """The mean of tensors of one shape."""
+
+    types = "float"
+
+    def reference(self, *terms: Array) -> Array:
+        return np.asarray(sum(map(wide, terms)) / len(terms))
+
+    def gradient(self, g: Backward) -> Sequence[Handle]:
+        return g.emitter.emit(MeanGradient(parts=len(g.inputs)), g.dy, outputs=len(g.inputs))
+
+
+@operator("dy -> dterms*")
+class MeanGradient(Parted):
+    """The gradient of Mean."""
+
+    def infer(self, dy: Spec) -> tuple[Spec, ...]:
+        return (dy.like(),) * self.parts
+
+    def reference(self, dy: Array) -> tuple[Array, ...]:
+        return tuple(dy / self.parts for _ in range(self.parts))
+
+    def gradient(self, g: Backward) -> Sequence[Handle]:
+        return [g(Mean(), *grads_or_zeros(g))]
+
+
+class ExtremeGradient(Operator):
+    """The gradient of Max or Min. Every term that equals the result gets all of it."""
+
+    def infer(self, y: Spec, dy: Spec, *terms: Spec) -> tuple[Spec, ...]:
+        require_one_shape(y, dy, *terms)
+        return tuple(term.like() for term in terms)
+
+    def reference(self, y: Array, dy: Array, *terms: Array) -> tuple[Array, ...]:
+        return tuple(np.where(term == y, dy, 0) for term in terms)
+
+    def gradient(self, g: Backward) -> Sequence[Handle | None]:
+        y, _, *terms = g.inputs
+        shares = [g(self, y, grad, term) for grad, term in zip(grads_or_zeros(g), terms)]
+        return [None, g(Sum(), *shares), *[None] * len(terms)]
+
+
+class Extreme(Combination):
+    choose: ClassVar[Callable[[Array, Array], Array]]
+    chosen_by: ClassVar[Callable[[], ExtremeGradient]]
+
+    def reference(self, *terms: Array) -> Array:
+        return functools.reduce(type(self).choose, terms)
+
+    def gradient(self, g: Backward) -> Sequence[Handle]:
+        return g.emitter.emit(type(self).chosen_by(), g.outputs[0], g.dy, *g.inputs, outputs=len(g.inputs))
+
+
+for _name, _word, _choose in (("Max", "largest", np.maximum), ("Min", "smallest", np.minimum)):
+    _gradient = table_row(f"{_name}Gradient", ExtremeGradient, f"The gradient of {_name}.")
+    operator("y dy terms* -> dterms*")(_gradient)
+    _doc = f"The {_word} of tensors of one shape, element by element."
+    operator("terms* -> y")(table_row(_name, Extreme, _doc, choose=_choose, chosen_by=_gradient))
+
+
+def require_one_shape(*specs: Spec) -> None:
+    shapes = [spec.shape for spec in specs]
+    require(len(set(shapes)) == 1, f"the inputs must have one shape, got {', '.join(map(str, shapes))}")
 
 
 def sum_to(x: Array, shape: Shape) -> Array:

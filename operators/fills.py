@@ -1,14 +1,28 @@
 """Operators that make tensors from their arguments or from random numbers."""
 
 import math
+import random
+import sys
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
 from recaffe.operators.base import Backward, Handle, Operator
 from recaffe.operators.registry import operator, table_row
-from recaffe.operators.spec import BOOL, FLOAT32, FLOAT64, INT32, INT64, Array, DType, Shape, Spec, require
+from recaffe.operators.spec import (
+    BOOL,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    INT32,
+    INT64,
+    Array,
+    DType,
+    Shape,
+    Spec,
+    require,
+)
 from recaffe.operators.unary import element_type
 
 Generator = np.random.RandomState
@@ -83,6 +97,32 @@ class ConstantFill(Fill):
 
 
 @operator("like:any? -> y")
+class Float16ConstantFill(ConstantFill):
+    """Fill with `value`, as float16."""
+
+    @property
+    def element(self) -> DType:
+        return FLOAT16
+
+
+@operator("like:any? -> y")
+class DiagonalFill(ConstantFill):
+    """Zeros, with `value` on the diagonal. In a tall matrix that starts again below, after a row's gap."""
+
+    def infer(self, like: Spec | None = None, *settings: Spec) -> Spec:
+        spec = super().infer(like)
+        require(spec.dtype.kind != "O", "cannot fill with strings")
+        fits = spec.ndim == 2 or (spec.ndim > 2 and len(set(spec.shape)) == 1)
+        require(fits, f"the shape must have two axes, or more of one size, got {spec.shape}")
+        return spec
+
+    def reference(self, like: Array | None = None, value: Array | None = None) -> Array:
+        y = np.zeros(self.output_shape(like), self.element)
+        np.fill_diagonal(y, np.asarray(self.value or 0).astype(y.dtype), wrap=True)
+        return y
+
+
+@operator("like:any? -> y")
 class GivenTensorFill(Fill):
     """Fill with the listed `values`."""
 
@@ -113,6 +153,49 @@ for _name, _type in {
     operator("like:any? -> y")(
         table_row(f"GivenTensor{_name}Fill", GivenTensorFill, _doc, default_type=_type)
     )
+
+
+@operator("like:any? -> y")
+class GivenTensorByteStringToUInt8Fill(GivenTensorFill):
+    """Fill with the bytes of the one string in `values`."""
+
+    default_type = np.dtype(np.uint8)
+
+    def reference(self, like: Array | None = None) -> Array:
+        strings = super().reference().tolist()
+        require(len(strings) == 1 and isinstance(strings[0], bytes), "values must hold one string")
+        return np.frombuffer(strings[0], np.uint8)
+
+
+@operator("first second? step? -> y")
+class Range(Operator):
+    """Like Python's range: the inputs are stop; or start and stop; or start, stop and step."""
+
+    types = "number"
+    foldable = True
+
+    def infer(self, *inputs: Spec) -> Spec:
+        require(all(spec.size == 1 for spec in inputs), "each input must hold one value")
+        start, stop, step = self._bounds([spec.values()[0] for spec in inputs])
+        require(step != 0, "step must not be 0")
+        if isinstance(stop, int):
+            return inputs[0].like([max(-((start - stop) // step), 0)])
+        # Counted in the inputs' precision, so that steps of 0.1 up to 0.3 are three.
+        number = np.promote_types(inputs[0].dtype, FLOAT32).type
+        with np.errstate(all="ignore"):
+            count = np.ceil((number(stop) - number(start)) / number(step))
+        require(np.isfinite(count), f"cannot count from {start} to {stop} in steps of {step}")
+        return inputs[0].like([max(count, 0)])
+
+    def reference(self, *inputs: Array) -> Array:
+        start, _, step = self._bounds([x.item() for x in inputs])
+        return np.asarray(start + step * np.arange(self.infer(*map(Spec.of, inputs)).size))
+
+    def _bounds(self, given: list[Any]) -> list[Any]:
+        return [0, given[0], 1] if len(given) == 1 else [*given, 1][:3]
+
+    def gradient(self, g: Backward) -> Sequence[None]:
+        return [None] * len(g.inputs)
 
 
 @operator("like:any? -> y")
@@ -163,6 +246,39 @@ class UniformIntFill(UniformFill):
 
     def draw(self, rng: Generator, shape: Shape, low: float, high: float) -> Array:
         return rng.randint(int(low), int(high) + 1, shape, INT64)
+
+
+@operator("like:any? min:float? max:float? -> y")
+class Float16UniformFill(UniformFill):
+    """Draw from [min, max), and round to float16."""
+
+    default_type = FLOAT16
+
+
+@operator("like:any? avoid:int? -> y")
+class UniqueUniformFill(RandomFill):
+    """Draw different integers from min to max, both included, and none that is in `avoid`."""
+
+    default_type = INT32
+
+    min: int = 0
+    max: int = 0
+
+    def infer(self, like: Spec | None = None, *settings: Spec) -> Spec:
+        require(self.element.kind in "iu", f"dtype must be an integer type, got {self.element}")
+        limits = np.iinfo(self.element)
+        fits = limits.min <= self.min <= self.max <= limits.max and self.max - self.min < sys.maxsize
+        require(fits, f"cannot draw {self.element} values from {self.min} to {self.max}")
+        return super().infer(like)
+
+    def reference(self, like: Array | None = None, avoid: Array | None = None, *, rng: Generator) -> Array:
+        count, choices = math.prod(self.output_shape(like)), range(self.min, self.max + 1)
+        banned = {n for n in ([] if avoid is None else avoid.ravel().tolist()) if n in choices}
+        left = len(choices) - len(banned)
+        require(count <= left, f"cannot draw {count} different values from {left}")
+        # Unlike NumPy's, this sampler does not list the whole range.
+        drawn = random.Random(rng.bytes(16)).sample(choices, count + len(banned))
+        return np.array([n for n in drawn if n not in banned][:count])
 
 
 @operator("like:any? -> y")

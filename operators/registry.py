@@ -1,5 +1,6 @@
 """The table of operator types."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, TypeVar
@@ -10,6 +11,12 @@ from recaffe.proto import OperatorError
 from recaffe.proto.errors import suggestion
 
 Kind = TypeVar("Kind", bound=type[Operator])
+
+# Families of Caffe2's operators that are left out on purpose, and how their names go.
+_OUT_OF_SCOPE = {
+    "recurrent networks": re.compile("Recurrent|LSTM|GRU|rnn_internal"),
+    "queues": re.compile("BlobsQueue|RebatchingQueue|(En|De)queueBlobs"),
+}
 
 _types: dict[str, type[Operator]] = {}
 OPERATORS: Mapping[str, type[Operator]] = MappingProxyType(_types)
@@ -41,8 +48,16 @@ def operator(
 
 def operator_type(name: str) -> type[Operator]:
     if name not in _types:
-        raise OperatorError(f"there is no operator {name!r}{suggestion(name, _types)}")
+        raise OperatorError(f"there is no operator {name!r}{why_missing(name)}")
     return _types[name]
+
+
+def why_missing(name: str) -> str:
+    """What to add to a message that says that there is no such operator."""
+    for family, pattern in _OUT_OF_SCOPE.items():
+        if pattern.search(name):
+            return f": {family} are out of scope for recaffe"
+    return suggestion(name, _types)
 
 
 def types_derived_from(base: type[Operator]) -> list[str]:

@@ -174,6 +174,33 @@ class Squeeze(View):
         return [g(ExpandDims(dims=self.dims), g.dy)]
 
 
+@operator("x -> y")
+class PrependDim(View):
+    """Cut the first axis in two, of which the first has `dim_size`."""
+
+    dim_size: int = 0
+
+    def infer(self, x: Spec) -> Spec:
+        require(self.dim_size > 0, f"dim_size must be positive, got {self.dim_size}")
+        fits = x.ndim and x.shape[0] % self.dim_size == 0
+        require(fits, f"the first axis of {x.shape} is not a multiple of {self.dim_size}")
+        return x.like((self.dim_size, x.shape[0] // self.dim_size, *x.shape[1:]))
+
+    def gradient(self, g: Backward) -> Sequence[Handle]:
+        return [g(MergeDim(), g.dy)]
+
+
+@operator("x -> y")
+class MergeDim(View):
+    """Join the first two axes."""
+
+    dim_size: int = 0  # the gradient of a PrependDim may carry it
+
+    def infer(self, x: Spec) -> Spec:
+        require(x.ndim >= 2, f"x needs two axes, got shape {x.shape}")
+        return x.like((x.shape[0] * x.shape[1], *x.shape[2:]))
+
+
 class ShapeOf(Operator):
     """The shape of x, or the sizes of its `axes`."""
 
@@ -192,6 +219,20 @@ class ShapeOf(Operator):
 
 ShapeOf.__name__ = "Shape"  # the alias for tuples has that name here
 operator("x -> y")(ShapeOf)
+
+
+@operator("x -> y")
+class Size(Operator):
+    """The number of values in x."""
+
+    types = "any"
+    foldable = True
+
+    def infer(self, x: Spec) -> Spec:
+        return Spec.of(np.array(x.size, INT64))
+
+    def gradient(self, g: Backward) -> Sequence[None]:
+        return [None]
 
 
 class Permutation(Operator):
@@ -336,12 +377,10 @@ class Concat(Joint):
         return g.emitter.emit(split, g.dy, sizes, outputs=len(g.inputs))
 
 
-@operator("x sizes:int? -> parts*", aliases=["DepthSplit"])
-class Split(Joint):
-    """Cut x along an axis, into parts of the given sizes or else equal ones."""
+class Parted(Operator):
+    """An operator that needs to know how many outputs the net gives it."""
 
-    split: tuple[int, ...] = ()  # type: ignore[assignment]  # Caffe2's name for the sizes
-    parts: int = 1  # the number of outputs
+    parts: int = 1
 
     @classmethod
     def from_arguments(cls, arguments: Mapping[str, Any], outputs: int = 1) -> Self:
@@ -349,6 +388,13 @@ class Split(Joint):
 
     def arguments(self) -> dict[str, Any]:
         return {name: value for name, value in super().arguments().items() if name != "parts"}
+
+
+@operator("x sizes:int? -> parts*", aliases=["DepthSplit"])
+class Split(Joint, Parted):
+    """Cut x along an axis, into parts of the given sizes or else equal ones."""
+
+    split: tuple[int, ...] = ()  # type: ignore[assignment]  # Caffe2's name for the sizes
 
     def infer(self, x: Spec, sizes: Spec | None = None) -> tuple[Spec, ...]:
         axis = self.joint_axis(x.ndim)
@@ -363,9 +409,8 @@ class Split(Joint):
         return tuple(self.pieces(x, self.infer(Spec.of(x), None if sizes is None else Spec.of(sizes))))
 
     def gradient(self, g: Backward) -> Sequence[Handle]:
-        grads = [g(ZerosLike(), y) if dy is None else dy for y, dy in zip(g.outputs, g.output_grads)]
         concat = Concat(order=self.order, axis=self.axis, add_axis=self.add_axis)
-        return g.emitter.emit(concat, *grads, outputs=2)[:1]
+        return g.emitter.emit(concat, *grads_or_zeros(g), outputs=2)[:1]
 
 
 @operator("like -> y")
@@ -383,3 +428,8 @@ class ZerosLike(Operator):
 
     def gradient(self, g: Backward) -> Sequence[None]:
         return [None]
+
+
+def grads_or_zeros(g: Backward) -> list[Handle]:
+    """A gradient for every output."""
+    return [g(ZerosLike(), y) if dy is None else dy for y, dy in zip(g.outputs, g.output_grads)]

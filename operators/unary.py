@@ -1,12 +1,13 @@
 """Functions of one tensor, element by element."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
 from recaffe.operators.base import Backward, Handle, Operator
-from recaffe.operators.binary import Div, Mul
+from recaffe.operators.binary import Binary, Div, Mul
 from recaffe.operators.layout import Ordered, other_than_channels
 from recaffe.operators.registry import operator, table_row
 from recaffe.operators.spec import BOOL, FLOAT16, FLOAT32, FLOAT64, Array, DType, Spec, require
@@ -25,46 +26,91 @@ class Unary(Operator):
         return x.like()
 
 
-class Tabled(Unary):
-    """A row of the table below. `slope` is dy/dx and `curve` its derivative, both in terms of `saved`."""
+class Pointwise(Unary):
+    """y = function(x). `slope` is dy/dx and `curve` its derivative, both in terms of the `saved` tensor."""
 
-    saved: ClassVar[str]  # "x" or "y": what the gradient operator is given
-    function: ClassVar[Function]
-    slope: ClassVar[Function]
-    curve: ClassVar[Function]
+    @property
+    def saved(self) -> str:
+        """The gradient operator is given x, or else y."""
+        return "x" if "x" in self.gradient_ports().split() else "y"
+
+    def function(self, x: Array, /) -> Any:
+        raise NotImplementedError
+
+    def slope(self, saved: Array, /) -> Any:
+        raise NotImplementedError
+
+    def curve(self, saved: Array, /) -> Any:
+        return 0
 
     def reference(self, x: Array) -> Array:
-        return type(self).function(x)
+        return np.asarray(self.function(x))
 
     def backward(self, dy: Array, x: Array, y: Array | None = None) -> Array:
-        slope = type(self).slope(x if y is None else y)
-        return np.where(slope, dy, 0) if slope.dtype == BOOL else dy * slope
+        slope = self.slope(x if y is None or self.saved == "x" else y)
+        return np.asarray(np.where(slope, dy, 0) if slope.dtype == BOOL else dy * slope)
 
     def second(self, v: Mapping[str, Array], given: Mapping[str, Array]) -> dict[str, Array]:
-        saved, kind = given[self.saved], type(self)
-        return {"dy": v["x"] * kind.slope(saved), self.saved: v["x"] * given["dy"] * kind.curve(saved)}
+        saved = given[self.saved]
+        return {"dy": v["x"] * self.slope(saved), self.saved: v["x"] * given["dy"] * self.curve(saved)}
 
 
 def _row(
-    name: str, doc: str, function: Function, ports: str, slope: Function, curve: Function
-) -> type[Tabled]:
-    saved = ports.replace("dy", "").strip()
-    row = table_row(name, Tabled, doc, function=function, saved=saved, slope=slope, curve=curve)
-    return operator("x -> y", gradient=f"{ports} -> dx")(row)  # type: ignore[no-any-return]
+    name: str, doc: str, function: Function, ports: str = "", *derivatives: Function, types: str = "float"
+) -> type[Pointwise]:
+    """`ports` are the inputs of the gradient operator, if it has one. Then come the slope and any curve."""
+    members = dict(zip(("slope", "curve"), derivatives))
+    row = table_row(name, Pointwise, doc, function=function, types=types, **members)
+    return operator("x -> y", gradient=ports and f"{ports} -> dx")(row)  # type: ignore[no-any-return]
 
 
-def _sigmoid(x: Array) -> Array:
+def sigmoid(x: Array) -> Array:
     return np.asarray(1 / (1 + np.exp(-x)))
 
 
-Relu = _row("Relu", "max(x, 0).", lambda x: np.maximum(x, 0), "y dy", lambda y: y > 0, np.zeros_like)
-Sigmoid = _row("Sigmoid", "1 / (1 + exp(-x)).", _sigmoid, "y dy", lambda y: y * (1 - y), lambda y: 1 - 2 * y)
+def each(function: Callable[[float], float], x: Array) -> Array:
+    """Apply one of the functions that `math` has and NumPy lacks."""
+    return np.fromiter(map(function, x.ravel().tolist()), FLOAT64, x.size).reshape(x.shape)
+
+
+def _erf_slope(x: Array) -> Array:
+    return np.asarray(np.exp(-x * x) * (2 / math.sqrt(math.pi)))
+
+
+# fmt: off
+Relu = _row("Relu", "max(x, 0).", lambda x: np.maximum(x, 0), "y dy", lambda y: y > 0)
+Sigmoid = _row("Sigmoid", "1 / (1 + exp(-x)).", sigmoid, "y dy", lambda y: y * (1 - y), lambda y: 1 - 2 * y)
 Tanh = _row("Tanh", "The hyperbolic tangent.", np.tanh, "y dy", lambda y: 1 - y * y, lambda y: -2 * y)
-Abs = _row("Abs", "The absolute value.", np.abs, "x dy", np.sign, np.zeros_like)
-Rsqrt = _row(
-    "Rsqrt", "1 / sqrt(x).", lambda x: 1 / np.sqrt(x), "dy y", lambda y: -(y**3) / 2, lambda y: -1.5 * y * y
-)
+Abs = _row("Abs", "The absolute value.", np.abs, "x dy", np.sign)
 Reciprocal = _row("Reciprocal", "1 / x.", lambda x: 1 / x, "y dy", lambda y: -y * y, lambda y: -2 * y)
+Rsqrt = _row("Rsqrt", "1 / sqrt(x).", lambda x: 1 / np.sqrt(x),
+    "dy y", lambda y: -(y**3) / 2, lambda y: -1.5 * y * y)
+_row("Softplus", "log(1 + exp(x)).", lambda x: np.logaddexp(x, 0),
+    "y dy", lambda y: -np.expm1(-y), lambda y: np.exp(-y))
+_row("Softsign", "x / (1 + |x|).", lambda x: x / (1 + abs(x)),
+    "x dy", lambda x: (1 + abs(x)) ** -2, lambda x: -2 * np.sign(x) / (1 + abs(x)) ** 3)
+_row("Erf", "The error function.", lambda x: each(math.erf, x),
+    "x dy", _erf_slope, lambda x: -2 * x * _erf_slope(x))
+_row("Log1p", "log(1 + x).", np.log1p, "x dy", lambda x: 1 / (1 + x), lambda x: -((1 + x) ** -2))
+_row("Cbrt", "The cube root.", np.cbrt, "dy y", lambda y: y**-2 / 3, lambda y: -2 * y**-3 / 3)
+_row("Cube", "x cubed.", lambda x: x * x * x, "dy x", lambda x: 3 * x * x, lambda x: 6 * x, types="number")
+_row("Sin", "The sine.", np.sin, "x dy", np.cos, lambda x: -np.sin(x))
+_row("Cos", "The cosine.", np.cos, "x dy", lambda x: -np.sin(x), lambda x: -np.cos(x))
+_row("Tan", "The tangent.", np.tan,
+    "x dy", lambda x: np.cos(x) ** -2, lambda x: 2 * np.tan(x) / np.cos(x) ** 2)
+_row("Asin", "The inverse sine.", np.arcsin,
+    "x dy", lambda x: (1 - x * x) ** -0.5, lambda x: x * (1 - x * x) ** -1.5)
+_row("Acos", "The inverse cosine.", np.arccos,
+    "x dy", lambda x: -((1 - x * x) ** -0.5), lambda x: -x * (1 - x * x) ** -1.5)
+_row("Atan", "The inverse tangent.", np.arctan,
+    "x dy", lambda x: 1 / (1 + x * x), lambda x: -2 * x / (1 + x * x) ** 2)
+_row("Sinh", "The hyperbolic sine.", np.sinh, "dy x", np.cosh, np.sinh)
+_row("Cosh", "The hyperbolic cosine.", np.cosh, "dy x", np.sinh, np.cosh)
+_row("Floor", "Round down.", np.floor)
+_row("Ceil", "Round up.", np.ceil)
+_row("Sign", "-1, 0 or 1.", np.sign, types="number")
+_row("Not", "Logical negation.", np.logical_not, types="bool")
+# fmt: on
 
 
 class Composed(Unary):
@@ -166,19 +212,35 @@ class Scale(Unary):
         return [g(Scale(scale=self.scale), g.dy)]
 
 
-@operator("x -> y")
-class Pow(Unary):
-    """x to the power `exponent`."""
+@operator("a b? -> y", gradient="dy a b -> da db")
+class Pow(Binary):
+    """a to the power b, or to the power `exponent`."""
+
+    types = "float"
 
     exponent: float | None = None
 
-    def __post_init__(self) -> None:
-        require(self.exponent is not None, "needs an `exponent` argument")
+    def infer(self, a: Spec, b: Spec | None = None) -> Spec:
+        require(
+            (b is None) != (self.exponent is None), "needs either an `exponent` argument or a second input"
+        )
+        return a.like() if b is None else super().infer(a, b)
 
-    def reference(self, x: Array) -> Array:
-        return np.asarray(x ** (self.exponent or 0.0))
+    def reference(self, a: Array, b: Array | None = None) -> Array:
+        return np.asarray(a ** (self.exponent or 0.0)) if b is None else super().reference(a, b)
+
+    def apply(self, a: Array, b: Array) -> Array:
+        return np.asarray(a**b)
+
+    def slopes(self, a: Array, b: Array) -> tuple[Array, Array]:
+        return b * a ** (b - 1), a**b * np.log(a)
+
+    def curves(self, a: Array, b: Array) -> tuple[Array, Array, Array]:
+        return b * (b - 1) * a ** (b - 2), a ** (b - 1) * (1 + b * np.log(a)), a**b * np.log(a) ** 2
 
     def gradient(self, g: Backward) -> Sequence[Handle | None]:
+        if self.exponent is None:
+            return super().gradient(g)
         if not self.exponent:
             return [g(Scale(scale=0), g.dy)]
         slope = g(Pow(exponent=self.exponent - 1), g.inputs[0])
@@ -200,7 +262,8 @@ class Conversion(Unary):
 
     def reference(self, x: Array) -> Array:
         if self.target.kind == "O" and x.dtype.kind != "O":
-            return np.array([str(value).encode() for value in x.flat], object)
+            form = b"%f" if x.dtype.kind == "f" else b"%d"
+            return np.array([form % value for value in x.ravel().tolist()], object)
         return x
 
 

@@ -23,3 +23,9 @@ def samples(n):
     for kind in ("", "Double", "Int", "Int16", "Int64", "Bool"):
         yield fill(f"GivenTensor{kind}Fill", shape=[n, 2], values=[1, 0] * n)
     yield fill("GivenTensorStringFill", shape=[n], values=["a"] * n)
+    yield fill("GivenTensorByteStringToUInt8Fill", shape=[n, 2], values=[b"ab" * n])
+    for kind in ("Float16ConstantFill", "DiagonalFill"):
+        yield fill(kind, shape=[n, 2], value=2.0)
+    yield fill("Float16UniformFill", shape=[n, 2])
+    yield fill("UniqueUniformFill", normal(n, 2), np.int32([3]), min=1, max=9)
+    yield fill("Range", np.float32([1]), np.float32([1 + n]), np.float32([0.5]))
