@@ -1,5 +1,5 @@
 import numpy as np
-from helpers import normal, spaced
+from helpers import normal, positive, spaced
 
 from samples import sample
 
@@ -29,6 +29,22 @@ def samples(n):
             "BoxWithNMSLimit", *choosing, outputs=6, rotated=rotated, soft_nms_enabled=rotated, **once
         )
     yield sample("AliasWithName", normal(n, 3), name="features", **once)
+    yield sample("HeatmapMaxKeypoint", normal(n, 2, 5, 5), random_boxes(n), should_output_softmax=1, **once)
+
+    rois = [with_images(random_boxes(4 * n, seed=level) * 5 * level, n) for level in (1, 2)]
+    levels, collecting = [*rois, *spaced(2, 4 * n)], dict(rpn_max_level=3, rpn_post_nms_topN=20, **once)
+    yield sample("CollectRpnProposals", *levels, **collecting)
+    yield sample("DistributeFpnProposals", rois[1], outputs=5, **once)
+    yield sample("CollectAndDistributeFpnRpnProposals", *levels, outputs=6, **collecting)
+    yield sample("BatchPermutation", normal(n, 2, 3), np.int32([2, 0, 2])[:n])
+    yield sample("SpatialNarrowAs", normal(n, 2, 5, 4), np.zeros((n, 3, 3), "i4"))
+
+    x, labels = 2 * normal(n, 6, 2, 3), np.arange(n * 36, dtype="i4").reshape(n, 6, 2, 3)
+    focusing = dict(num_classes=3, gamma=2.0, scale=0.5)
+    yield sample("SigmoidFocalLoss", x, labels[:, :2] % 5 - 1, np.float32([4]), **focusing)
+    yield sample("SigmoidCrossEntropyLoss", x, labels % 3 - 1, scale=2.0)
+    others = (positive(*x.shape, seed=seed) for seed in (1, 2, 3))
+    yield sample("SmoothL1Loss", x, *others, beta=0.7, scale=2.0)
 
     pixels, mean = (128 + 127 * spaced(n, 5, 6, 4)).astype("u1"), np.float32([100, 110, 120])
     yield sample("PackedInt8BGRANHWCToNCHWCStylizerPreprocess", pixels, mean, **once)

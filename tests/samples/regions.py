@@ -27,3 +27,6 @@ def samples(n):
     turned = np.column_stack([rois, 40 * np.arange(len(rois))]).astype("f4")
     yield sample("RoIAlignRotated", x, turned, **bins)
     yield sample("RoIAlignRotated", last(x), turned, aligned=1, sampling_ratio=2, order="NHWC", **bins)
+    yield sample(
+        "PSRoIPool", spaced(n, 8, 6, 5), rois, outputs=2, group_size=2, output_dim=2, spatial_scale=0.6
+    )
