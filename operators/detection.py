@@ -10,9 +10,10 @@ import numpy as np
 from recaffe.operators import boxes as geometry
 from recaffe.operators.base import Operator
 from recaffe.operators.boxes import ROTATED, UPRIGHT, best_first
+from recaffe.operators.gathering import data_of
 from recaffe.operators.registry import operator
 from recaffe.operators.shapes import Alias
-from recaffe.operators.spec import INT32, Array, NeedsData, Spec, require, require_in_range, require_shape
+from recaffe.operators.spec import INT32, Array, Spec, require, require_in_range, require_shape
 from recaffe.proto import OperatorError
 
 _LARGEST_GROWTH = math.log(1000 / 16)  # of a side, so that a wild delta cannot overflow
@@ -25,11 +26,8 @@ class BoxOperator(Operator):
 
     def found(self, *inputs: Spec | None) -> tuple[Spec, ...]:
         """The specs of outputs whose shapes only computing them can tell. They carry their values."""
-        arrays = [spec.data for spec in inputs if spec]
-        if any(array is None for array in arrays):
-            raise NeedsData
-        assert inputs[0]
-        dtype = inputs[0].dtype
+        arrays = [data_of(spec) for spec in inputs if spec]
+        dtype = arrays[0].dtype
         with np.errstate(all="ignore"):
             outputs = self.reference(*(x.astype("f4") if x.dtype == "f2" else x for x in arrays))
         return tuple(Spec.of(y.astype(dtype, copy=False) if y.dtype.kind == "f" else y) for y in outputs)
