@@ -22,9 +22,9 @@ def one_step(model):
     workspace.RunNetOnce(model.param_init_net)
     workspace.FeedBlob("x", np.ones((5, 3), np.float32))
     workspace.FeedBlob("target", np.ones((5, 2), np.float32))
-    before = workspace.FetchBlobs(["w", "b"])
+    before = workspace.FetchBlobs(model.params)
     workspace.RunNetOnce(model.net)
-    return [new - old for new, old in zip(workspace.FetchBlobs(["w", "b"]), before)]
+    return [new - old for new, old in zip(workspace.FetchBlobs(model.params), before)]
 
 
 @pytest.mark.parametrize("engine", ENGINES)
@@ -38,14 +38,15 @@ def test_ten_steps_end_with_the_recorded_blobs(label, engine, monkeypatch):
 
 
 def test_a_parameter_may_have_its_own_optimizer():
-    model = model_with_gradients(sparse=False)
+    model = model_helper.ModelHelper("model")
+    model.AddGradientOperators([brew.fc(model, "x", "y", 3, 2)])
     own = optimizer.SgdOptimizer(0.1)
     own.scale_learning_rate(3)
-    model.get_param_info("b").optimizer = own
+    model.get_param_info("y_b").optimizer = own
     optimizer.build_sgd(model, 0.1)
     dw, db = one_step(model)
-    assert_close(dw, -0.1 * workspace.FetchBlob("w_grad"))
-    assert_close(db, -0.3 * workspace.FetchBlob("b_grad"))
+    assert_close(dw, -0.1 * workspace.FetchBlob("y_w_grad"))
+    assert_close(db, -0.3 * workspace.FetchBlob("y_b_grad"))
 
 
 def test_an_injected_factor_of_zero_stops_training():

@@ -1,0 +1,192 @@
+"""The optimizers' steps, each in one pass over its tensors.
+
+A routine takes a length, a bit for each output that is wanted, its outputs, its tensors, and its settings.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from recaffe.operators.buffer import ALIGNMENT, Buffer
+from recaffe.operators.cpu.compiler import Routine, inline
+from recaffe.operators.cpu.elementwise import apply, dense
+from recaffe.operators.cpu.launch import NUMBA, Pointer, cut, filled, launch, task_count
+from recaffe.operators.cpu.reductions import reduce_axes
+from recaffe.operators.cpu.target import LANES
+from recaffe.operators.cpu.vector import Doubles, Floats, Ints, Vector, load, splat, sqrt, store
+from recaffe.operators.kernel import Site
+from recaffe.operators.spec import FLOAT32, INT64
+from recaffe.operators.statistics import SumSqrElements
+from recaffe.operators.updates import Adagrad, Adam, RmsProp, WithMomentum
+
+
+@inline
+def _put(wanted: int, y: Floats, index: int, value: Vector, count: int) -> None:
+    if wanted:
+        store(y, index, value, count)
+
+
+@Routine
+def _weigh(n: int, y: Floats, a: Floats, b: Floats, a_weight: Floats, b_weight: Floats) -> None:
+    u, v = splat(a_weight[0]), splat(b_weight[0])
+    for i in range(0, n, LANES):
+        store(y, i, load(a, i, n - i) * u + load(b, i, n - i) * v, n - i)
+
+
+@Routine
+def _descend(
+    n: int, wanted: int, steps: Floats, new_moment: Floats, new_param: Floats,
+    grad: Floats, moment: Floats, param: Floats, lr: Floats, momentum: float, nesterov: bool,
+) -> None:  # fmt: skip
+    rate = splat(lr[0])
+    for i in range(0, n, LANES):
+        left = n - i
+        old = load(moment, i, left)
+        new = old * momentum + rate * load(grad, i, left)
+        step = new + (new - old) * momentum if nesterov else new
+        _put(wanted & 1, steps, i, step, left)
+        _put(wanted & 2, new_moment, i, new, left)
+        _put(wanted & 4, new_param, i, load(param, i, left) - step, left)
+
+
+@Routine
+def _adagrad(
+    n: int, wanted: int, new_param: Floats, new_moment: Floats, rates: Floats, updates: Floats,
+    param: Floats, moment: Floats, grad: Floats,
+    lr: Floats, epsilon: float, decay: float, weight_decay: float,
+) -> None:  # fmt: skip
+    base = splat(lr[0])
+    for i in range(0, n, LANES):
+        left = n - i
+        old = load(param, i, left)
+        slope = load(grad, i, left) + old * weight_decay
+        squares = load(moment, i, left) * decay + slope * slope
+        rate = base / (sqrt(squares) + epsilon)
+        _put(wanted & 1, new_param, i, old + rate * slope, left)
+        _put(wanted & 2, new_moment, i, squares, left)
+        _put(wanted & 4, rates, i, rate, left)
+        _put(wanted & 8, updates, i, rate * slope, left)
+
+
+@inline
+def _power(base: float, exponent: int) -> float:
+    """By repeated squaring, which needs no library."""
+    result = 1.0
+    while exponent:
+        result, base, exponent = result * base if exponent & 1 else result, base * base, exponent >> 1
+    return result
+
+
+@Routine
+def _adam(
+    n: int, wanted: int, new_param: Floats, new_first: Floats, new_second: Floats, directions: Floats,
+    param: Floats, first: Floats, second: Floats, grad: Floats,
+    lr: Floats, count: Ints, betas: Doubles, epsilon: float,
+) -> bool:  # fmt: skip
+    if count[0] < 0:
+        return True
+    beta1, beta2, rate = betas[0], betas[1], splat(lr[0])
+    correction = math.sqrt(1 - beta2 * _power(beta2, count[0])) / (1 - beta1 * _power(beta1, count[0]))
+    for i in range(0, n, LANES):
+        left = n - i
+        slope = load(grad, i, left)
+        mean = load(first, i, left) * beta1 + slope * (1 - beta1)
+        square = load(second, i, left) * beta2 + slope * slope * (1 - beta2)
+        direction = mean * correction / (sqrt(square) + epsilon)
+        _put(wanted & 1, new_param, i, load(param, i, left) + rate * direction, left)
+        _put(wanted & 2, new_first, i, mean, left)
+        _put(wanted & 4, new_second, i, square, left)
+        _put(wanted & 8, directions, i, direction, left)
+    return False
+
+
+@Routine
+def _rms_prop(
+    n: int, wanted: int, steps: Floats, new_squares: Floats, new_moment: Floats,
+    grad: Floats, squares: Floats, moment: Floats, lr: Floats, gain: float, momentum: float, epsilon: float,
+) -> None:  # fmt: skip
+    rate = splat(lr[0])
+    for i in range(0, n, LANES):
+        left = n - i
+        slope, old = load(grad, i, left), load(squares, i, left)
+        mean = old + (slope * slope - old) * gain
+        step = load(moment, i, left) * momentum + rate * slope / sqrt(mean + epsilon)
+        _put(wanted & 1, steps, i, step, left)
+        _put(wanted & 2, new_squares, i, mean, left)
+        _put(wanted & 4, new_moment, i, step, left)
+
+
+def _shares(site: Site, tensors: int) -> tuple[Any, Any]:
+    """Each task's start and length. No two of them write to one cache line."""
+    size = site.outputs[0].size
+    return cut(size, task_count(site, 3 * tensors * size / LANES), ALIGNMENT // FLOAT32.itemsize)
+
+
+def _update(
+    site: Site, routine: Routine, outputs: int, tensors: Sequence[Buffer], *settings: Any
+) -> Sequence[Buffer]:
+    """The results are dense, as a blob has to be, so an input in another layout is made dense too."""
+    ys = [Buffer.new(site.outputs[0].shape) for _ in range(outputs)]
+    wanted = [*site.wanted, *[False] * (outputs - len(site.wanted))]
+    bits = sum(is_wanted << index for index, is_wanted in enumerate(wanted))
+    start, length = _shares(site, len(tensors) + sum(wanted))
+    sources = [Pointer(dense(site, x), start) for x in tensors]
+    # An output that is not wanted is never written, so any address will do for it.
+    targets = [Pointer(y, start) if is_wanted else sources[0] for y, is_wanted in zip(ys, wanted)]
+    launch(site, routine(length, bits, *targets, *sources, *settings))
+    return ys
+
+
+@NUMBA.kernel("WeightedSum")
+def weighted_sum(op: Any, site: Site) -> Sequence[Buffer]:
+    y, terms, weights = Buffer.new(site.outputs[0].shape), site.inputs[::2], site.inputs[1::2]
+    if len(terms) == 1:
+        apply(site, "Mul", y, terms[0], weights[0].reshaped())
+        return [y]
+    start, length = _shares(site, len(terms) + 1)
+    total, first, *others = (Pointer(dense(site, x), start) for x in (y, *terms))
+    calls = [_weigh(length, total, first, others[0], *weights[:2])]
+    for x, weight in zip(others[1:], weights[2:]):
+        calls.append(_weigh(length, total, total, x, filled(site, 1, 1), weight))
+    launch(site, *calls)
+    return [y]
+
+
+@NUMBA.kernel("MomentumSGD", "MomentumSGDUpdate")
+def momentum_sgd(op: WithMomentum, site: Site) -> Sequence[Buffer]:
+    grad, moment, lr, *param = site.inputs
+    return _update(site, _descend, 3, [grad, moment, *(param or [moment])], lr, op.momentum, op.nesterov)
+
+
+@NUMBA.kernel("Adagrad")
+def adagrad(op: Adagrad, site: Site) -> Sequence[Buffer]:
+    *tensors, lr = site.inputs
+    return _update(site, _adagrad, 4, tensors, lr, op.epsilon, op.decay, op.weight_decay)
+
+
+@NUMBA.kernel("Adam")
+def adam(op: Adam, site: Site) -> Sequence[Buffer] | None:
+    *tensors, lr, count = site.inputs
+    if count.dtype != INT64:
+        return None
+    betas = site.plan.table(np.array, (op.beta1, op.beta2), np.float64)  # 1 - beta needs more than float32
+    return _update(site, _adam, 4, tensors, lr, count, betas, op.epsilon)
+
+
+@NUMBA.kernel("RmsProp")
+def rms_prop(op: RmsProp, site: Site) -> Sequence[Buffer]:
+    *tensors, lr = site.inputs
+    return _update(site, _rms_prop, 3, tensors, lr, 1 - op.decay, op.momentum, op.epsilon)
+
+
+@NUMBA.kernel("SumSqrElements")
+def sum_of_squares(op: SumSqrElements, site: Site) -> Sequence[Buffer]:
+    """Clipping takes one of these for each gradient."""
+    (x,), y = site.inputs, Buffer.new(())
+    norm = reduce_axes(site, "L2", x, range(x.ndim)).reshaped()
+    apply(site, "Sqr", y, norm)
+    if op.average:
+        apply(site, "Div", y, y, filled(site, x.size, 1).reshaped())
+    return [y]

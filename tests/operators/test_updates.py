@@ -1,0 +1,97 @@
+"""The optimizers' operators. tests/caffe2/test_optimizer.py has their recorded values."""
+
+import numpy as np
+import pytest
+from helpers import ENGINES, assert_close, kernels, net, normal, op, positive, run, workspace_on
+
+from recaffe.operators.cpu import set_thread_count
+from recaffe.proto import OperatorError
+
+LR, COUNT = np.array([0.25], np.float32), np.array([3])
+DENSE = [
+    op("WeightedSum", "param lr", "a"),
+    op("WeightedSum", "param lr grad lr moment lr squares lr", "a"),
+    op("MomentumSGD", "grad moment lr", "a b", momentum=0.9),
+    op("MomentumSGDUpdate", "grad moment lr param", "a b c", momentum=0.9, nesterov=1),
+    op("Adagrad", "param squares grad lr", "a b", weight_decay=0.1),
+    op("Adagrad", "param squares grad lr", "a b c d", decay=0.5),
+    op("Adam", "param moment squares grad lr count", "a b c d"),
+    op("RmsProp", "grad squares moment lr", "a b c", momentum=0.5),
+    op("SumSqrElements", "grad", "a", average=1),
+]
+
+
+@pytest.fixture
+def three_threads():
+    set_thread_count(3)
+    yield
+    set_thread_count(None)
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (5, 3), (301, 211)])
+@pytest.mark.parametrize("update", DENSE, ids=lambda update: update.type)
+def test_tuned_updates_take_any_size_and_layout(three_threads, update, shape):
+    tensors = {"param": normal(*shape), "moment": normal(*shape, seed=1), "squares": positive(*shape)}
+    results = []
+    for engine in ENGINES:
+        workspace = workspace_on(engine, turned=normal(*shape[::-1], seed=2), lr=LR, count=COUNT, **tensors)
+        workspace.create_net(net(op("Transpose", "turned", "grad"), update)).run()
+        results.append([workspace.fetch_blob(name) for name in update.output])
+    assert kernels(workspace)[-1].startswith("NUMBA")
+    for want, got in zip(*results):
+        assert_close(got, want)
+
+
+def test_a_step_that_was_not_stored_can_still_be_fetched():
+    workspace = workspace_on(
+        "NUMBA", x=normal(40), moment=normal(40, seed=1), param=normal(40, seed=2), lr=LR
+    )
+    update = op("MomentumSGDUpdate", "grad moment lr param", "grad moment param", momentum=0.9, nesterov=1)
+    workspace.create_net(net(op("Sqr", "x", "grad"), update)).run()
+    assert_close(workspace.fetch_blob("grad"), normal(40, seed=2) - workspace.fetch_blob("param"))
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_adam_at_either_end_of_the_count(engine):
+    zero, one = np.zeros(1, np.float32), np.ones(1, np.float32)
+
+    def direction(count):
+        return run("Adam", zero, zero, zero, one, LR, np.array([count]), outputs=4, epsilon=0, engine=engine)[
+            3
+        ]
+
+    assert_close(direction(0), one)
+    assert_close(direction(2**63 - 1), 0.1 * one / np.sqrt(0.001))
+    with pytest.raises(OperatorError, match="should not be negative, got -1"):
+        direction(-1)
+
+
+@pytest.mark.parametrize("indices", [np.array([[2, 0, 2], [2, 1, 0]]), np.array(1, np.int32)])
+def test_a_sparse_update_is_the_dense_one_row_by_row(indices):
+    param, first, second, grad = normal(4, 2), normal(4, 2, seed=1), positive(4, 2), normal(*indices.shape, 2)
+    got = run("SparseAdam", param, first, second, indices, grad, LR, COUNT, outputs=4)
+    for place, row in np.ndenumerate(indices):
+        inputs = param[row], first[row], second[row], grad[place], LR, COUNT
+        param[row], first[row], second[row], grad[place] = run("Adam", *inputs, outputs=4)
+    for table, want in zip(got, (param, first, second, grad)):
+        assert_close(table, want)
+
+
+@pytest.mark.parametrize(
+    ("moment", "indices", "fault"),
+    [
+        (positive(4, 2), [0, 4], r"indices\[1\] is 4, outside \[0, 4\)"),
+        (positive(4, 2), [-1, 0], r"indices\[0\] is -1"),
+        (positive(4, 2), [0], r"grad should have shape \(1, 2\)"),
+        (positive(4), [0, 1], r"moment should have shape \(4, 2\)"),
+    ],
+)
+def test_a_bad_sparse_update_is_refused(moment, indices, fault):
+    with pytest.raises(OperatorError, match=fault):
+        run("SparseAdagrad", normal(4, 2), moment, np.array(indices), normal(2, 2), LR, outputs=2)
+
+
+@pytest.mark.parametrize(("norm", "extra", "factor"), [(4, [], 0.25), (4, [2], 0.5), (0.5, [], 1)])
+def test_clipping_scales_only_above_the_threshold(norm, extra, factor):
+    values = [np.array([value], np.float32) for value in (norm, *extra)]
+    assert_close(run("ClipTensorByScaling", normal(3), *values, threshold=1.0), normal(3) * factor)
