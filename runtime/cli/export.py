@@ -1,0 +1,129 @@
+"""Write a model as ONNX, and check it in ONNX Runtime if that is installed.
+
+examples:
+  recaffe export init_net.pb predict_net.pb --shape data=1,3,227,227 --output model.onnx
+  recaffe export init_net.pb predict_net.pb --input data=photo.npy --output model.onnx --json
+"""
+
+import argparse
+import importlib.util
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from recaffe.operators import Array, Spec
+from recaffe.proto import FormatError, NetDef, RecaffeError, WorkspaceError, load_net
+from recaffe.proto.files import write_file
+from recaffe.runtime.cases.running import relative_error
+from recaffe.runtime.cli import common
+from recaffe.runtime.parsing import Parser, declared_outputs, unread_outputs
+from recaffe.runtime.predictor import input_names
+from recaffe.runtime.workspace import Workspace
+
+_LARGEST_FILE = 2**31 - 1  # that protocol buffers can hold
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("init", metavar="INIT", help="the init net, binary or text")
+    parser.add_argument("predict", metavar="PREDICT", help="the predict net")
+    parser.add_argument("--output", required=True, type=Path, metavar="FILE.onnx", help="where to write it")
+    common.add_shapes(parser, "an input's shape and type; its first dimension is left free")
+    parser.add_argument(
+        "--input",
+        action="append",
+        default=[],
+        metavar="NAME=FILE.npy",
+        help="an example input, which gives the shape and is used for the check",
+    )
+    parser.add_argument(
+        "--tolerance",
+        type=float,
+        default=1e-4,
+        metavar="SHARE",
+        help="how far an output may be off, as a share of its largest value; by default 1e-4",
+    )
+    parser.add_argument("--no-check", action="store_true", help="do not run it in ONNX Runtime")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def execute(options: argparse.Namespace) -> int:
+    from recaffe.runtime.onnx import OPSET, workspace_to_onnx  # it needs an extra
+
+    net, workspace = load_net(options.predict), Workspace(device="cpu")
+    workspace.run_net_once(options.init)
+    if options.output.exists() and any(map(options.output.samefile, (options.init, options.predict))):
+        raise FormatError(f"writing to {options.output} would replace the model itself; choose another name")
+    inputs = _inputs(options, net, workspace)
+    model = workspace_to_onnx(workspace, net, inputs)
+    if model.ByteSize() > _LARGEST_FILE:
+        raise FormatError("the weights are more than the 2 GB that one ONNX file holds")
+    write_file(options.output, model.SerializeToString())
+
+    checking = not options.no_check and importlib.util.find_spec("onnxruntime")
+    errors = _compare(options.output, net, workspace, inputs) if checking else None
+    ends = {side: _declared(getattr(model.graph, side)) for side in ("input", "output")}
+    if options.json:
+        shown = errors and {name: error if np.isfinite(error) else None for name, error in errors.items()}
+        summary = {"file": str(options.output), "opset": OPSET, "nodes": len(model.graph.node)}
+        common.print_json(summary | {"inputs": ends["input"], "outputs": ends["output"], "errors": shown})
+    else:
+        rows = [(side, name, common.shape_text(shape)) for side in ends for name, shape in ends[side].items()]
+        title = f"Wrote {options.output}: {len(model.graph.node)} nodes, opset {OPSET}"
+        common.print_table(title, ["", "name", "shape"], rows)
+        if errors:
+            print(f"ONNX Runtime differs from recaffe by {max(errors.values()):.1g} of the largest value.")
+        elif not options.no_check:
+            print("Not checked; for that, pip install onnxruntime.")
+    if wrong := [name for name, error in (errors or {}).items() if not error <= options.tolerance]:
+        raise RecaffeError(f"ONNX Runtime's {', '.join(wrong)} is off by more than {options.tolerance:g}")
+    return 0
+
+
+def _inputs(options: argparse.Namespace, net: NetDef, workspace: Workspace) -> dict[str, Spec]:
+    """A shape or an example without a name goes to the next input that has neither."""
+    given = [*options.shape, *((name, Spec.of(array)) for name, array in common.read_inputs(options))]
+    names = input_names(net, Parser(editing=True).parse(net), set(workspace.blobs()))
+    if not given:
+        raise WorkspaceError(f"give the shape of each input, as in --shape {''.join(names[:1])}=1,3,224,224")
+    free = (name for name in names if name not in dict(given))
+    inputs = {name or next(free, ""): spec for name, spec in given}
+    if "" in inputs:
+        raise WorkspaceError(f"got {len(given)} inputs, but the net takes: {', '.join(names)}")
+    return inputs
+
+
+def _declared(ends: Any) -> dict[str, list[Any]]:
+    shapes = ((end.name, end.type.tensor_type.shape.dim) for end in ends)
+    return {
+        name: [d.dim_value if d.HasField("dim_value") else d.dim_param or "?" for d in shape]
+        for name, shape in shapes
+    }
+
+
+def _example(spec: Spec) -> Array:
+    """Integers may be indices, so they are 0."""
+    values = np.random.RandomState(0).uniform(size=spec.shape)
+    return np.asarray(values).astype(spec.dtype) if spec.data is None else spec.data
+
+
+def _compare(path: Path, net: NetDef, workspace: Workspace, inputs: Mapping[str, Spec]) -> dict[str, float]:
+    """How far each of ONNX Runtime's outputs is from recaffe's."""
+    import onnxruntime
+
+    feeds = {name: _example(spec) for name, spec in inputs.items()}
+    for name, array in feeds.items():
+        workspace.feed_blob(name, array)
+    workspace.run_net_once(net)
+    try:
+        outputs = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"]).run(None, feeds)
+    except Exception as error:  # its errors share no base class
+        raise RecaffeError(f"wrote {path}, but ONNX Runtime cannot run it: {error}") from None
+    graph = Parser(editing=True).parse(net)
+    results = declared_outputs(net, graph) if net.external_output else unread_outputs(graph)
+    expected = {value.name: workspace.fetch_blob(value.name) for value in results}
+    return {
+        name: relative_error(got, want) if got.shape == want.shape else np.inf
+        for (name, want), got in zip(expected.items(), outputs)
+    }

@@ -1,0 +1,10 @@
+"""Translating models to and from ONNX. It needs `recaffe[onnx]`."""
+
+from recaffe.proto.errors import optional_module
+
+optional_module("onnx", "onnx")
+
+from recaffe.runtime.onnx.exporting import OPSET, to_onnx, workspace_to_onnx  # noqa: E402
+from recaffe.runtime.onnx.obstacles import UntranslatableError  # noqa: E402
+
+__all__ = ["OPSET", "UntranslatableError", "to_onnx", "workspace_to_onnx"]
