@@ -123,7 +123,8 @@ def suppress_softly(
     The best box is taken in turn. It multiplies the others' scores by `decay(overlap)`, and any that
     falls below `least` is dropped.
     """
-    kept, left, scores = [], np.arange(len(scores)), scores.copy()
+    kept: list[int] = []
+    left, scores = np.arange(len(scores)), scores.copy()
     while left.size and not 0 < most <= len(kept):
         best = left[scores[left].argmax()]
         kept.append(best)
