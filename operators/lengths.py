@@ -157,7 +157,7 @@ class SegmentIdsToRanges(SegmentIdsToLengths):
 
     def reference(self, segment_ids: Array, like: Array | None = None) -> Array:
         ranges = LengthsToRanges().reference(super().reference(segment_ids, like))
-        ranges[segment_ids.max(initial=-1) + 1 :] = 0  # as in Caffe2
+        ranges[ranges[:, 0] == segment_ids.size] = 0  # as in Caffe2, for those after the last id
         return ranges
 
 
@@ -206,8 +206,9 @@ class LengthsPad(Operator):
 
     def infer(self, x: Spec, lengths: Spec) -> Spec:
         require(self.target_length > 0, f"target_length must be positive, got {self.target_length}")
-        row_count("x", x)
-        return x.like((vector_size("lengths", lengths) * self.target_length, *x.shape[1:]))
+        rows, count = row_count("x", x), vector_size("lengths", lengths)
+        require(count or not rows, f"lengths is empty, but should add up to {rows}")
+        return x.like((count * self.target_length, *x.shape[1:]))
 
     def reference(self, x: Array, lengths: Array) -> Array:
         require_in_range("lengths", lengths, self.target_length + 1)
