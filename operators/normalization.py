@@ -2,68 +2,36 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
-from recaffe.operators.base import Emitter, Handle, Operator
+from recaffe.operators.base import Backward, Emitter, Handle, Operator
+from recaffe.operators.batch_statistics import backward_by_sums, per_channel_count, standardize_by_sums
 from recaffe.operators.binary import Add, Div, Mul, Sub
 from recaffe.operators.layout import Ordered, along_channels, other_than_channels
-from recaffe.operators.registry import operator, operator_type
+from recaffe.operators.registry import operator
 from recaffe.operators.shapes import (
     NCHW2NHWC,
     NHWC2NCHW,
     Concat,
     ExpandDims,
     Flatten,
-    Reshape,
     ShapeOf,
     Squeeze,
     StopGradient,
 )
-from recaffe.operators.spec import FLOAT64, Array, Shape, Spec, as_matrix, canonical_axis, require, wide
-from recaffe.operators.unary import Exp, Pow, Rsqrt, Scale, Sqr, Sqrt
-
-
-def standardize(x: Array, axes: Shape, epsilon: float) -> tuple[Array, Array, Array]:
-    """x with zero mean and unit variance over `axes`, its mean, and 1 / sqrt(variance + epsilon)."""
-    x, count = wide(x), max(1, math.prod(x.shape[axis] for axis in axes))
-    mean = x.sum(axes, keepdims=True) / count
-    centred = x - mean
-    rstd = 1 / np.sqrt((centred * centred).sum(axes, keepdims=True) / count + epsilon)
-    return centred * rstd, mean, rstd
-
-
-def standardize_backward(unit: Array, rstd: Array, dunit: Array, axes: Shape) -> Array:
-    """The gradient of `standardize`'s first result, `unit`, carried back to x."""
-    count = max(1, math.prod(unit.shape[axis] for axis in axes))
-    drift = wide(dunit).sum(axes, keepdims=True) + unit * (dunit * unit).sum(axes, keepdims=True)
-    return np.asarray(rstd * (dunit - drift / count))
-
-
-# The rules use only operators that Caffe2 has, and need neither the rank nor the type of their inputs.
-
-
-def _reduce_back(g: Emitter, kind: str, x: Handle, axes: int = 1) -> Handle:
-    return g(operator_type(f"ReduceBack{kind}").from_arguments({"num_reduce_dim": axes}), x)
-
-
-def _plus_epsilon(g: Emitter, x: Handle, epsilon: float) -> Handle:
-    ones = g(Pow(exponent=0.0), g(StopGradient(), x))  # unlike a fill, this follows x's type
-    return g(Add(), x, g(Scale(scale=epsilon), ones))
-
-
-def _moments_rule(g: Emitter, x: Handle, epsilon: float, axes: int = 1) -> tuple[Handle, Handle, Handle]:
-    """x less its mean over the last `axes` axes, that mean, and the variance plus epsilon."""
-    mean = _reduce_back(g, "Mean", x, axes)
-    centred = g(Sub(broadcast=True, axis=0), x, mean)
-    return centred, mean, _plus_epsilon(g, _reduce_back(g, "Mean", g(Sqr(), centred), axes), epsilon)
-
-
-def _reshaped(g: Emitter, x: Handle, shape: Shape | Handle) -> Sequence[Handle]:
-    """x in a shape that is given as a tuple or as a tensor, and its old shape."""
-    if isinstance(shape, tuple):
-        return g.emit(Reshape(shape=shape), x, outputs=2)
-    return g.emit(Reshape(), x, shape, outputs=2)
+from recaffe.operators.spec import FLOAT64, Array, Spec, as_matrix, canonical_axis, require, wide
+from recaffe.operators.standardizing import (
+    moments_rule,
+    plus_epsilon,
+    reduce_back,
+    require_epsilon,
+    reshaped,
+    standardize,
+    standardize_backward,
+)
+from recaffe.operators.unary import Exp, Rsqrt, Sqrt
 
 
 class ChannelOperator(Ordered):
@@ -113,7 +81,7 @@ class GroupedNorm(ChannelOperator):
     epsilon: float = 1e-5
 
     def __post_init__(self) -> None:
-        require(self.epsilon >= 0, f"epsilon cannot be negative, got {self.epsilon}")
+        require_epsilon(self.epsilon)
 
     def groups(self, channels: int) -> int:
         raise NotImplementedError
@@ -142,10 +110,10 @@ class GroupedNorm(ChannelOperator):
         """`groups` is a size for Reshape, so 0 keeps the channels apart."""
         if self.order == "NHWC":  # with a spare axis, as Caffe2 cannot reorder a matrix
             x = g(NHWC2NCHW(), g(ExpandDims(dims=(1,)), x))
-        grouped, shape = _reshaped(g, x, (0, groups, -1))
-        centred, mean, variance = _moments_rule(g, grouped, self.epsilon)
+        grouped, shape = reshaped(g, x, (0, groups, -1))
+        centred, mean, variance = moments_rule(g, grouped, self.epsilon)
         rstd = g(Rsqrt(), variance)
-        unit = _reshaped(g, g(Mul(broadcast=True, axis=0), centred, rstd), shape)[0]
+        unit = reshaped(g, g(Mul(broadcast=True, axis=0), centred, rstd), shape)[0]
         y = self.affine_rule(g, unit, scale, bias, "NCHW")
         return y if self.order == "NCHW" else g(Squeeze(dims=(1,)), g(NCHW2NHWC(), y)), mean, rstd
 
@@ -193,6 +161,9 @@ class LayerNorm(Operator):
     epsilon: float = 1e-5
     elementwise_affine: bool = False
 
+    def __post_init__(self) -> None:
+        require_epsilon(self.epsilon)
+
     def infer(self, x: Spec, *affine: Spec) -> tuple[Spec, ...]:
         axis = canonical_axis(self.axis, x.ndim)
         width = as_matrix(x.shape, axis)[1]
@@ -224,35 +195,50 @@ class LayerNorm(Operator):
 
     def decompose(self, g: Emitter, x: Handle, *affine: Handle) -> Sequence[Handle]:
         # A negative axis counts the axes to reduce; a positive one says where to flatten them into one.
-        rows, shape = (x, None) if self.axis < 0 else _reshaped(g, x, (*[0] * self.axis, -1))
-        centred, mean, variance = _moments_rule(g, rows, self.epsilon, max(1, -self.axis))
+        rows, shape = (x, None) if self.axis < 0 else reshaped(g, x, (*[0] * self.axis, -1))
+        centred, mean, variance = moments_rule(g, rows, self.epsilon, max(1, -self.axis))
         std = g(Sqrt(), variance)
         y = g(Div(broadcast=True, axis=0), centred, std)
         if affine:
             y, full = g(Flatten(axis=self.axis), y), g(ShapeOf(), x)
-            scale, bias = (_reshaped(g, part, (-1,))[0] for part in affine)
+            scale, bias = (reshaped(g, part, (-1,))[0] for part in affine)
             y, shape = g(Add(), g(Mul(), y, scale), bias), full
         columns = [g.emit(Concat(axis=-1, add_axis=True), part, outputs=2)[0] for part in (mean, std)]
-        return y if shape is None else _reshaped(g, y, shape)[0], *columns
+        return y if shape is None else reshaped(g, y, shape)[0], *columns
 
 
 @operator(
-    "x scale bias mean var -> y new_mean? new_var? batch_mean? batch_rstd?",
+    "x scale bias mean var sums? sumsq? -> y new_mean? new_var? batch_mean? batch_rstd?",
     gradient="x scale dy batch_mean batch_rstd -> dx dscale dbias",
 )
 class SpatialBN(ChannelOperator):
     """Batch normalization.
 
-    With `is_test` it uses mean and var; otherwise it measures the batch and updates them.
+    With `is_test` it uses mean and var; otherwise it measures the batch and updates them. With `num_batches`
+    above 1 it measures that many together, from the totals of their ChannelStats.
     """
 
     is_test: bool = False
     epsilon: float = 1e-5
     momentum: float = 0.9
+    num_batches: int = 1
 
-    def infer(self, x: Spec, scale: Spec, bias: Spec, mean: Spec, var: Spec) -> tuple[Spec, ...]:
-        self.require_per_channel(x, scale=scale, bias=bias, mean=mean, var=var)
-        return (x.like(),) if self.is_test else (x.like(), *[mean.like()] * 4)
+    def __post_init__(self) -> None:
+        require_epsilon(self.epsilon)
+        require(0 <= self.momentum <= 1, f"momentum must be from 0 to 1, got {self.momentum}")
+        require(self.num_batches >= 1, f"num_batches must be at least 1, got {self.num_batches}")
+
+    @property
+    def is_multi_batch(self) -> bool:
+        return self.num_batches > 1 and not self.is_test
+
+    def infer(self, x: Spec, scale: Spec, bias: Spec, mean: Spec, var: Spec, *sums: Spec) -> tuple[Spec, ...]:
+        require(
+            len(sums) == 2 * self.is_multi_batch, "sums and sumsq go with training on num_batches above 1"
+        )
+        totals = dict(zip(("sums", "sumsq"), sums))
+        self.require_per_channel(x, scale=scale, bias=bias, mean=mean, var=var, **totals)
+        return (x.like(),) if self.is_test else (x.like(), mean.like(), var.like(), *[mean.like()] * 2)
 
     def written(self, outputs: int) -> int:
         return 1 if self.is_test else outputs
@@ -265,25 +251,58 @@ class SpatialBN(ChannelOperator):
         gain = scale.ravel() / np.sqrt(wide(var.ravel()) + self.epsilon)
         return gain.astype(scale.dtype), (bias.ravel() - mean.ravel() * gain).astype(scale.dtype)
 
-    def reference(self, x: Array, scale: Array, bias: Array, mean: Array, var: Array) -> tuple[Array, ...]:
-        x = self.to_nchw(x)
+    def reference(self, x: Array, scale: Array, bias: Array, *statistics: Array) -> tuple[Array, ...]:
+        x, (mean, var, *sums) = self.to_nchw(x), statistics
         if self.is_test:
             return (self.affine(x, *self.as_affine(scale, bias, mean, var)),)
-        unit, *statistics = standardize(x, other_than_channels(x), self.epsilon)
-        batch_mean, rstd = (part.reshape(mean.shape) for part in statistics)
-        count, share = x.size // x.shape[1], (1 - self.momentum) * bool(x.size)
+        count, share = per_channel_count(x) * self.num_batches, 1 - self.momentum
+        if not count:
+            return x, mean, var, np.zeros_like(mean), np.zeros_like(mean)
+        if sums:
+            unit, *measured = standardize_by_sums(x, sums[0], sums[1], count, self.epsilon)
+        else:
+            unit, *measured = standardize(x, other_than_channels(x), self.epsilon)
+        batch_mean, rstd = (part.reshape(mean.shape) for part in measured)
         unbiased = (1 / rstd**2 - self.epsilon) * count / max(count - 1, 1)
         new_var = var + share * (unbiased.reshape(var.shape) - var)
         return self.affine(unit, scale, bias), mean + share * (batch_mean - mean), new_var, batch_mean, rstd
 
+    def gradient(self, g: Backward) -> Sequence[Handle | None]:
+        require(
+            not self.is_multi_batch, "add ChannelBackpropStats and SpatialBNGradient for each batch yourself"
+        )
+        return super().gradient(g)
+
     def gradient_ports(self) -> str:
+        if self.is_multi_batch:
+            return "x scale dy batch_mean batch_rstd scale_sums bias_sums -> dx dscale dbias"
         return "x scale dy mean var -> dx dscale dbias" if self.is_test else super().gradient_ports()
 
     def recover_inputs(self, given: Mapping[str, Spec]) -> dict[str, Spec]:
-        return {name: given["scale"].like() for name in ("bias", "mean", "var") if name not in given}
+        self.require_per_channel(
+            given["x"], **{name: given[name] for name in given if name.endswith("_sums")}
+        )
+        names = ("bias", "mean", "var", *("sums", "sumsq") * self.is_multi_batch)
+        return {name: given["scale"].like() for name in names if name not in given}
 
-    def backward(self, x: Array, scale: Array, dy: Array, mean: Array, var: Array) -> tuple[Array, ...]:
+    def backward(
+        self,
+        x: Array,
+        scale: Array,
+        dy: Array,
+        mean: Array,
+        var: Array,
+        batch_mean: Any = None,
+        batch_rstd: Any = None,
+        scale_sums: Any = None,
+        bias_sums: Any = None,
+    ) -> tuple[Array, ...]:
         x, dy, axes = self.to_nchw(x), self.to_nchw(wide(dy)), other_than_channels(x)
+        if self.is_multi_batch:
+            averages = [np.where(x.size, total / self.num_batches, 0) for total in (scale_sums, bias_sums)]
+            return self.from_nchw(
+                backward_by_sums(x, dy, scale, batch_mean, batch_rstd, *averages)
+            ), *averages
         dunit = dy * along_channels(scale, x.ndim)
         if self.is_test:
             rstd = 1 / np.sqrt(along_channels(wide(var), x.ndim) + self.epsilon)
@@ -299,7 +318,7 @@ class SpatialBN(ChannelOperator):
 
     def decompose(self, g: Emitter, x: Handle, *parameters: Handle) -> Sequence[Handle]:
         scale, bias, mean, var = parameters
-        gain = g(Mul(), scale, g(Rsqrt(), _plus_epsilon(g, var, self.epsilon)))
+        gain = g(Mul(), scale, g(Rsqrt(), plus_epsilon(g, var, self.epsilon)))
         return [self.affine_rule(g, x, gain, g(Sub(), bias, g(Mul(), mean, gain)), self.order)]
 
 
@@ -371,10 +390,10 @@ class Softmax(Operator):
 
     def decompose(self, g: Emitter, x: Handle) -> Sequence[Handle]:
         rows = g(Flatten(axis=self.axis), x)
-        largest = g(StopGradient(), _reduce_back(g, "Max", rows))
+        largest = g(StopGradient(), reduce_back(g, "Max", rows))
         powers = g(Exp(), g(Sub(broadcast=True, axis=0), rows, largest))
-        shares = g(Div(broadcast=True, axis=0), powers, _reduce_back(g, "Sum", powers))
-        return _reshaped(g, shares, g(ShapeOf(), x))[:1]
+        shares = g(Div(broadcast=True, axis=0), powers, reduce_back(g, "Sum", powers))
+        return reshaped(g, shares, g(ShapeOf(), x))[:1]
 
     def _rows(self, x: Array) -> Array:
         return x.reshape(as_matrix(x.shape, self.axis))

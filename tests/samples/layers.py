@@ -33,3 +33,7 @@ def samples(n):
     yield sample("BatchMatMul", normal(n, 1, 3, 2), normal(5, 4, 3), trans_a=1, trans_b=1, broadcast=1)
     yield sample("BatchMatMul", normal(n, 2, 3), normal(3), broadcast=1)
     yield sample("BatchMatMul", normal(3), normal(n, 2, 3), trans_a=1, trans_b=1, broadcast=1)
+    for order, x in (("NCHW", normal(n, 2, 5, 4)), ("NHWC", normal(n, 5, 4, 2))):
+        window = {"kernel": 2, "kernel_h": 3, "stride_h": 2, "dilation_w": 2, "pad": 1, "order": order}
+        yield sample("Im2Col", x, **window)
+        yield sample("Col2Im", normal(n, 12, 3, 4) if order == "NCHW" else normal(n, 3, 4, 12), x, **window)

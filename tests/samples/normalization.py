@@ -20,3 +20,11 @@ def samples(n):
     yield sample("LayerNorm", normal(n, 3, 6), *vectors[:2], outputs=3, axis=-1, elementwise_affine=1)
     yield sample("Softmax", normal(n, 3, 7))
     yield sample("Softmax", normal(n, 3, 7), axis=2)
+    for kind in ("Normalize", "NormalizeL1"):
+        yield sample(kind, normal(n, 3, 4))
+        yield sample(kind, normal(n, 3, 4), axis=1)
+    yield sample("RMSNorm", normal(n, 3, 2), *vectors[:2], outputs=2)
+    yield sample("RMSNorm", normal(n, 3, 6), *vectors[:2], axis=-1, eps=0.1)
+    x = normal(n, 6, 3, 4)
+    yield sample("ChannelStats", x, outputs=2, differentiable=False)
+    yield sample("ChannelBackpropStats", x, *vectors[2:], x * x, outputs=2, differentiable=False)

@@ -1,0 +1,56 @@
+"""The sums that let SpatialBN normalize several batches, each perhaps on its own device, as one."""
+
+import math
+
+import numpy as np
+
+from recaffe.operators.layout import Ordered, along_channels, other_than_channels
+from recaffe.operators.registry import operator
+from recaffe.operators.spec import Array, Spec, require_shape, wide
+
+
+def per_channel_count(x: Array) -> int:
+    return len(x) * math.prod(x.shape[2:])
+
+
+def standardize_by_sums(
+    x: Array, sums: Array, sumsq: Array, count: int, epsilon: float
+) -> tuple[Array, Array, Array]:
+    """`standardize` for the channels of x, from ChannelStats' sums over `count` values each."""
+    mean, mean_square = (along_channels(wide(total), x.ndim) / max(count, 1) for total in (sums, sumsq))
+    rstd = 1 / np.sqrt(np.maximum(mean_square - mean * mean, 0) + epsilon)
+    return (x - mean) * rstd, mean, rstd
+
+
+def backward_by_sums(x: Array, dy: Array, *per_channel: Array) -> Array:
+    """SpatialBN's dx, from the scale, mean and rstd, and an average batch's dscale and dbias."""
+    scale, mean, rstd, dscale, dbias = (along_channels(wide(part), x.ndim) for part in per_channel)
+    drift = (dbias + (x - mean) * rstd * dscale) / max(per_channel_count(x), 1)
+    return np.asarray(scale * rstd * (dy - drift))
+
+
+@operator("x -> sums sumsq")
+class ChannelStats(Ordered):
+    """The sum of each channel, and of its squares. Added up over batches, they go to SpatialBN."""
+
+    def infer(self, x: Spec) -> tuple[Spec, Spec]:
+        totals = x.like([self.split(x)[1]])
+        return totals, totals
+
+    def reference(self, x: Array) -> tuple[Array, Array]:
+        x, axes = self.to_nchw(wide(x)), other_than_channels(x)
+        return x.sum(axes), (x * x).sum(axes)
+
+
+@operator("x mean rstd dy -> scale_sums bias_sums")
+class ChannelBackpropStats(Ordered):
+    """One batch's gradients of SpatialBN's scale and bias. Added up, they go to SpatialBNGradient."""
+
+    def infer(self, x: Spec, mean: Spec, rstd: Spec, dy: Spec) -> tuple[Spec, Spec]:
+        self.require_per_channel(x, mean=mean, rstd=rstd)
+        require_shape("dy", dy, x.shape)
+        return x.like([mean.size]), x.like([mean.size])
+
+    def reference(self, x: Array, mean: Array, rstd: Array, dy: Array) -> tuple[Array, Array]:
+        x, dy, axes = self.to_nchw(wide(x)), self.to_nchw(wide(dy)), other_than_channels(x)
+        return (dy * (x - along_channels(mean, x.ndim))).sum(axes) * rstd.ravel(), dy.sum(axes)
