@@ -2,11 +2,14 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from recaffe.operators.base import Linear, Operator
 from recaffe.operators.binary import sum_to
+from recaffe.operators.gathering import data_of
+from recaffe.operators.lengths import checked_total
 from recaffe.operators.registry import operator
 from recaffe.operators.shapes import Split
 from recaffe.operators.spec import (
@@ -76,13 +79,11 @@ class SplitByLengths(Split):
 
     use_scaling_lengths: bool = False
 
-    def infer(self, x: Spec, sizes: Spec | None = None) -> tuple[Spec, ...]:
-        lengths = np.array(sizes.values() if sizes else [], INT64)
-        require(
-            lengths.size % self.parts == 0, f"{lengths.size} lengths do not make {self.parts} equal groups"
-        )
-        total = x.shape[self.joint_axis(x.ndim)]
-        require_in_range("lengths", lengths, total + 1 if total or not self.use_scaling_lengths else 1 << 31)
+    def infer(self, x: Spec, *inputs: Any) -> tuple[Spec, ...]:
+        lengths, total = data_of(inputs[0]), x.shape[self.joint_axis(x.ndim)]
+        fits = lengths.size % self.parts == 0
+        require(fits, f"{lengths.size} lengths do not make {self.parts} equal groups")
+        checked_total(lengths.ravel(), None if self.use_scaling_lengths else total)
         cuts = lengths.reshape(self.parts, lengths.size // self.parts).sum(1)
         if self.use_scaling_lengths and cuts.any() and total % cuts.sum() == 0:
             cuts *= total // cuts.sum()

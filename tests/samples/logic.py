@@ -19,5 +19,5 @@ def samples(n):
     yield plain("IsNaN", np.where(x > 0, x, np.nan))
     yield plain("ReplaceNaN", np.where(x > 0, x, np.nan), value=2.0)
     yield sample("NanCheck", x, whole)
-    yield plain("Where", x > 0, x, -x)
-    yield plain("Where", normal(n) > 0, x, -x, broadcast_on_rows=1)
+    yield sample("Where", x > 0, x, -x)
+    yield sample("Where", normal(n) > 0, x, -x, broadcast_on_rows=1)
