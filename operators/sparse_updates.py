@@ -1,7 +1,7 @@
 """The steps that optimizers take on the rows of a table that a sparse gradient names."""
 
 from collections.abc import Iterator
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -41,7 +41,7 @@ class SparseUpdate(RowUpdate):
         return np.asarray(np.square(grad).reshape(len(grad), -1).mean(1))
 
 
-def _rounds(param: Array, indices: Array) -> Iterator[tuple[Array, tuple[Array, ...]]]:
+def _rounds(param: Array, indices: Array) -> Iterator[tuple[Array, Any]]:
     """Rows of the parameter, and their places in the gradient, in groups that name no row twice."""
     require_in_range("indices", indices, len(param))
     if indices.size and param.size:

@@ -16,7 +16,7 @@ from caffe2.python._optimizer_base import reset_optimizer_instance_count as rese
 from caffe2.python.core import BlobReference, GradientSlice, Net
 from caffe2.python.model_helper import ModelHelper
 from caffe2.python.modeling.parameter_info import ParameterInfo
-from recaffe.proto import DeviceOption, RecaffeError
+from recaffe.proto import DeviceOption, RecaffeError, TensorProto
 
 Kind = TypeVar("Kind", bound=Optimizer)
 
@@ -88,7 +88,7 @@ class SgdOptimizer(_Descent):
         param, grad = param_info.blob, param_info.grad
         lr, _ = self._rate(net, param_init_net, 1 if self.momentum > 0 else -1)
         one = self._share(_constant(param_init_net, "ONE", 1))
-        rows = []
+        rows: list[Any] = []
         if isinstance(grad, GradientSlice):
             *rows, grad = self.dedup(net, self.sparse_dedup_aggregator, grad)
         if self.momentum > 0:
@@ -205,7 +205,7 @@ class AdamOptimizer(_Descent):
         elif self.use_smart_decay:
             update = net.SmartDecaySparseAdam
             state.append(
-                self._state(param_init_net, param, "last_seen", True, value=0, dtype=core.DataType.INT64)
+                self._state(param_init_net, param, "last_seen", True, value=0, dtype=TensorProto.INT64)
             )
         elif self.rowWise:
             update = net.RowWiseSparseAdam

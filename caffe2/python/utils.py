@@ -109,7 +109,7 @@ def BuildUniqueMutexIter(
             return init_net.GetBlobRef(known)
     with core.DeviceScope(core.DeviceOption(core.caffe2_pb2.CPU, extra_info=["device_type_override:cpu"])):
         count: BlobReference = init_net.ConstantFill(
-            [], name, shape=[1], value=iter_val, dtype=core.DataType.INT64
+            [], name, shape=[1], value=iter_val, dtype=TensorProto.INT64
         )
         net.AtomicIter([init_net.CreateMutex([], iter_mutex or ITERATION_MUTEX_NAME), count], count)
     return count
