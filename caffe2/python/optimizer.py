@@ -137,9 +137,9 @@ class AdagradOptimizer(_Descent):
         super().__init__(alpha, policy, sparse_dedup_aggregator, **kwargs)
         self.epsilon, self.decay, self.weight_decay = epsilon, decay, weight_decay
         self.rowWise, self.engine = rowWise, engine
-        self._reports = ["effective_lr", "update"][
-            : 2 * output_effective_lr_and_update or output_effective_lr
-        ]
+        self._reports = ["effective_lr"] if output_effective_lr else []
+        if output_effective_lr_and_update:
+            self._reports = ["effective_lr", "update"]
 
     def _run(self, net: Net, param_init_net: Net, param_info: ParameterInfo) -> None:
         param, grad = param_info.blob, param_info.grad
