@@ -192,7 +192,8 @@ class LengthsGather(Operator):
 
     def reference(self, x: Array, lengths: Array, indices: Array) -> Array:
         starts, chosen = starts_of(lengths)[indices.ravel()], lengths[indices.ravel()]
-        return x.take(np.repeat(starts, chosen) + positions_of(chosen), 0)
+        rows: Array = np.repeat(starts, chosen) + positions_of(chosen)
+        return x.take(rows, 0)
 
 
 @operator("x lengths:int -> y")

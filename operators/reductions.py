@@ -122,9 +122,6 @@ class OverAxes(Operator):
     def reduced_axes(self, ndim: int) -> Shape:
         return tuple(sorted({canonical_axis(axis, ndim) for axis in self.axes} or range(ndim)))
 
-    def infer(self, x: Spec) -> Spec | tuple[Spec, ...]:
-        return self.reduced(x)
-
     def reduced(self, x: Spec) -> Spec:
         axes = self.reduced_axes(x.ndim)
         return x.like(
@@ -133,7 +130,8 @@ class OverAxes(Operator):
 
 
 class AxesReduction(OverAxes, Reduction):
-    """One of `REDUCERS`, over `axes`."""
+    def infer(self, x: Spec) -> Spec:
+        return self.reduced(x)
 
 
 class EndReduction(Reduction):

@@ -8,6 +8,7 @@ from samples import has_second_gradient, samples, with_gradients
 from caffe2.python import core
 from caffe2.python.gradient_checker import check_gradients, check_second_gradients
 from recaffe.operators import OPERATORS, Spec
+from recaffe.runtime.control import ControlFlow
 from recaffe.runtime.inference import infer_shapes
 
 FULL, EMPTY = samples(3), samples(0)
@@ -16,6 +17,7 @@ DIFFERENTIABLE = [pytest.param(each, id=name) for each, name in zip(FULL, NAMES)
 for each in FULL + EMPTY:
     each.definition.device_option.random_seed = 1
 
+NOT_ZERO_WHEN_EMPTY = ("Shape", "Iter", "AtomicIter")
 # Gradients agree to about the precision in which they are stored.
 TOLERANCES = {"float16": 5e-3, "float32": 1e-4, "float64": 1e-6}
 
@@ -38,7 +40,7 @@ def test_engines_agree_with_each_other_and_with_the_shape_rule(batches):
         definition = with_gradients(sample)
         expected, tuned = (all_blobs(definition, sample.feeds, engine) for engine in ENGINES)
         inferred = infer_shapes([definition], {name: Spec.of(x) for name, x in sample.feeds.items()})
-        assert "y0" in inferred or sample.definition.type in ("If", "While")
+        assert "y0" in inferred or issubclass(OPERATORS[sample.definition.type], ControlFlow)
         for name, want in expected.items():
             assert inferred.get(name, Spec.of(want)) == Spec.of(want) == Spec.of(tuned[name])
             assert want.dtype.kind != "f" or np.isfinite(want).all(), name
@@ -51,7 +53,7 @@ def test_an_empty_batch_keeps_the_other_dimensions(full, empty):
     assert y.ndim == nothing.ndim and y.dtype == nothing.dtype
     assert all(size in (0, expected) for size, expected in zip(nothing.shape, y.shape))
     assert nothing.shape.count(0) <= 1
-    assert full.definition.type == "Shape" or not nothing.any()
+    assert full.definition.type in NOT_ZERO_WHEN_EMPTY or not nothing.any()
 
 
 def in_type(sample, dtype):
@@ -63,14 +65,14 @@ def in_type(sample, dtype):
 @pytest.mark.parametrize("dtype", TOLERANCES)
 @pytest.mark.parametrize("sample", DIFFERENTIABLE)
 def test_first_and_second_gradients_match_finite_differences(sample, dtype):
-    definition, feeds = sample.definition, in_type(sample, dtype)
+    definition, feeds, y = sample.definition, in_type(sample, dtype), sample.graded
     first_float = next(name for name, x in feeds.items() if x.dtype.kind == "f")
-    assert first_float in check_gradients([definition], feeds, ["y0"], step=1e-6, tolerance=TOLERANCES[dtype])
+    assert first_float in check_gradients([definition], feeds, [y], step=1e-6, tolerance=TOLERANCES[dtype])
     first, _ = core.GradientRegistry.GetGradientForOp(
-        definition, ["dy"] + [None] * (len(definition.output) - 1)
+        definition, ["dy" if name == y else None for name in definition.output]
     )
     if has_second_gradient(first, sample):
-        assert "y0_first" in check_second_gradients([definition], feeds, ["y0"], 1e-6, TOLERANCES[dtype])
+        assert f"{y}_first" in check_second_gradients([definition], feeds, [y], 1e-6, TOLERANCES[dtype])
 
 
 def test_the_headline_families_all_have_second_gradients():

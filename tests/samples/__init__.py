@@ -17,12 +17,13 @@ class Sample(NamedTuple):
     definition: object
     feeds: dict
     differentiable: bool
+    graded: str  # the output that is differentiated
 
 
-def sample(kind, *inputs, outputs=1, differentiable=True, **arguments):
+def sample(kind, *inputs, outputs=1, differentiable=True, graded="y0", **arguments):
     feeds = {f"x{k}": x for k, x in enumerate(inputs)}
     return Sample(
-        op(kind, list(feeds), [f"y{k}" for k in range(outputs)], **arguments), feeds, differentiable
+        op(kind, list(feeds), [f"y{k}" for k in range(outputs)], **arguments), feeds, differentiable, graded
     )
 
 
@@ -41,8 +42,8 @@ def with_gradients(sample):
     """The operator, its gradient operators, and those of the gradients where it has them."""
     built = core.Net(net(sample.definition))
     if sample.differentiable:
-        built.Sqr("y0", "dy")  # y itself would make a normalization's gradient vanish
-        grads = built.AddGradientOperators({"y0": "dy"})
+        built.Sqr(sample.graded, "dy")  # y itself would make a normalization's gradient vanish
+        grads = built.AddGradientOperators({sample.graded: "dy"})
         if has_second_gradient(built.Proto().op[2:], sample):
             firsts = [grads[name] for name in sample.feeds if name in grads]
             firsts = [grad.values if isinstance(grad, core.GradientSlice) else grad for grad in firsts]

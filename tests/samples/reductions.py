@@ -23,6 +23,7 @@ def samples(n):
     yield sample("RowwiseMax", x)
     yield sample("ColwiseMax", x)
     yield sample("Moments", x, outputs=2, axes=[0, 2], keepdims=0)
+    yield sample("Moments", x, outputs=2, axes=[1], graded="y1")
     yield sample("ArgMax", x, differentiable=False)
     yield sample("ArgMin", x, axis=0, keepdims=0, differentiable=False)
     yield sample("SumElementsInt", np.arange(n, dtype=np.int32), differentiable=False)
