@@ -38,14 +38,15 @@ def test_rotated_boxes_overlap_by_their_true_area(other, overlap):
 
 
 @pytest.mark.parametrize("rotated", [False, True])
-@pytest.mark.parametrize("most", [0, 1, 150])
-def test_suppression_by_blocks_equals_suppression_box_by_box(rotated, most):
+@pytest.mark.parametrize("most", [0, 1, 20])
+@pytest.mark.parametrize("threshold", [0.05, 0.5])
+def test_suppression_by_blocks_equals_suppression_box_by_box(rotated, most, threshold):
     boxes, kept = random_boxes(400, rotated).T, []
     with np.errstate(all="ignore"):
         for box, overlaps in enumerate(geometry.overlaps(boxes, boxes, 1)):
-            kept += [box] * bool((overlaps[kept] <= 0.5).all())
-        assert 150 < len(kept) < 350
-        assert geometry.suppress(boxes, 0.5, 1, most).tolist() == kept[: most or None]
+            kept += [box] * bool((overlaps[kept] <= threshold).all())
+        assert 20 < len(kept) < 350
+        assert geometry.suppress(boxes, threshold, 1, most).tolist() == kept[: most or None]
 
 
 def test_the_earlier_score_wins_a_tie_and_nan_comes_last():
