@@ -196,6 +196,7 @@ def _register() -> None:
             name, inputs = f"{kind}WithMainInput", f"{start} x:float"
             dense.append(_gradient(f"Lengths{name}", kind, inputs))
             sparse.append(_gradient(f"SparseLengthsIndicesInGradient{name}", kind, f"{inputs} indices:int"))
+            _gradient(f"SparseLengths{name}", kind, f"{inputs} indices:int")
         else:
             dense = [_gradient(f"LengthsIndicesInGradient{kind}", kind, f"{start} x:any")]
         _reduction("Lengths", kind, f"x {weights} lengths:int", dense)

@@ -85,6 +85,8 @@ def test_known_answers(kind, inputs, arguments, expected):
 
 def test_second_outputs():
     assert run("Unique", i4([5, 1, 5, 3, 1]), outputs=2)[1].tolist() == [2, 0, 2, 1, 0]
+    inputs = f4([1, 2]), f4([[1, 2]]), i4([2]), f4([[1, 2], [4, 8]]), i4([1, 0])
+    assert run("SparseLengthsWeightedSumWithMainInputGradient", *inputs, outputs=2)[1].tolist() == [20, 5]
     mean, variance = run("Moments", X + 10_000, outputs=2, axes=[0], keepdims=0)
     assert mean.tolist() == [10_002, 10_003] and variance.tolist() == [f4(8 / 3)] * 2
 

@@ -21,6 +21,8 @@ def samples(n):
     yield sample(
         "SparseLengthsPositionalWeightedSum", table, normal(4), indices, lengths, differentiable=False
     )
+    given = weights, normal(n, 2, 3), lengths, table, indices
+    yield sample("SparseLengthsWeightedSumWithMainInputGradient", *given, outputs=2, differentiable=False)
     yield sample("UnsortedSegmentMean", weights, shuffled, num_segments=5)
     yield sample("LengthsMax", x, lengths)
     for kind in ("Sum", "Mean", "Max", "LogSumExp", "LogMeanExp"):
