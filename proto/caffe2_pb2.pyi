@@ -689,3 +689,235 @@ class BlobProto(google.protobuf.message.Message):
     def ClearField(self, field_name: typing_extensions.Literal["content", b"content", "content_chunk_id", b"content_chunk_id", "content_num_chunks", b"content_num_chunks", "name", b"name", "qtensor", b"qtensor", "tensor", b"tensor", "type", b"type"]) -> None: ...
 
 global___BlobProto = BlobProto
+
+class DBReaderProto(google.protobuf.message.Message):
+    """A saved database reader, and the key that it reads next."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    SOURCE_FIELD_NUMBER: builtins.int
+    DB_TYPE_FIELD_NUMBER: builtins.int
+    KEY_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    source: builtins.str
+    db_type: builtins.str
+    key: builtins.str
+    def __init__(
+        self,
+        *,
+        name: builtins.str | None = ...,
+        source: builtins.str | None = ...,
+        db_type: builtins.str | None = ...,
+        key: builtins.str | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["db_type", b"db_type", "key", b"key", "name", b"name", "source", b"source"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["db_type", b"db_type", "key", b"key", "name", b"name", "source", b"source"]) -> None: ...
+
+global___DBReaderProto = DBReaderProto
+
+class BlobSerializationOptions(google.protobuf.message.Message):
+    """How Save writes the blobs whose whole names match a pattern."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    class _FloatFormat:
+        ValueType = typing.NewType("ValueType", builtins.int)
+        V: typing_extensions.TypeAlias = ValueType
+
+    class _FloatFormatEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[BlobSerializationOptions._FloatFormat.ValueType], builtins.type):  # noqa: F821
+        DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+        FLOAT_DEFAULT: BlobSerializationOptions._FloatFormat.ValueType  # 0
+        FLOAT_PROTOBUF: BlobSerializationOptions._FloatFormat.ValueType  # 1
+        FLOAT_BFLOAT16: BlobSerializationOptions._FloatFormat.ValueType  # 2
+
+    class FloatFormat(_FloatFormat, metaclass=_FloatFormatEnumTypeWrapper): ...
+    FLOAT_DEFAULT: BlobSerializationOptions.FloatFormat.ValueType  # 0
+    FLOAT_PROTOBUF: BlobSerializationOptions.FloatFormat.ValueType  # 1
+    FLOAT_BFLOAT16: BlobSerializationOptions.FloatFormat.ValueType  # 2
+
+    BLOB_NAME_REGEX_FIELD_NUMBER: builtins.int
+    CHUNK_SIZE_FIELD_NUMBER: builtins.int
+    FLOAT_FORMAT_FIELD_NUMBER: builtins.int
+    blob_name_regex: builtins.str
+    chunk_size: builtins.int
+    """values in each record: 0 for the default, -1 for all"""
+    float_format: global___BlobSerializationOptions.FloatFormat.ValueType
+    def __init__(
+        self,
+        *,
+        blob_name_regex: builtins.str | None = ...,
+        chunk_size: builtins.int | None = ...,
+        float_format: global___BlobSerializationOptions.FloatFormat.ValueType | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["blob_name_regex", b"blob_name_regex", "chunk_size", b"chunk_size", "float_format", b"float_format"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["blob_name_regex", b"blob_name_regex", "chunk_size", b"chunk_size", "float_format", b"float_format"]) -> None: ...
+
+global___BlobSerializationOptions = BlobSerializationOptions
+
+class SerializationOptions(google.protobuf.message.Message):
+    """The first of these that matches a blob applies to it."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    OPTIONS_FIELD_NUMBER: builtins.int
+    @property
+    def options(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___BlobSerializationOptions]: ...
+    def __init__(
+        self,
+        *,
+        options: collections.abc.Iterable[global___BlobSerializationOptions] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["options", b"options"]) -> None: ...
+
+global___SerializationOptions = SerializationOptions
+
+class ModelInfo(google.protobuf.message.Message):
+    """The rest describes a model that predictor_exporter wrote. Scripts know it as metanet_pb2."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PROJECT_FIELD_NUMBER: builtins.int
+    MODELCLASS_FIELD_NUMBER: builtins.int
+    VERSION_FIELD_NUMBER: builtins.int
+    PREDICTORTYPE_FIELD_NUMBER: builtins.int
+    MODELID_FIELD_NUMBER: builtins.int
+    project: builtins.str
+    modelClass: builtins.str
+    version: builtins.str
+    predictorType: builtins.str
+    modelId: builtins.str
+    def __init__(
+        self,
+        *,
+        project: builtins.str | None = ...,
+        modelClass: builtins.str | None = ...,
+        version: builtins.str | None = ...,
+        predictorType: builtins.str | None = ...,
+        modelId: builtins.str | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["modelClass", b"modelClass", "modelId", b"modelId", "predictorType", b"predictorType", "project", b"project", "version", b"version"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["modelClass", b"modelClass", "modelId", b"modelId", "predictorType", b"predictorType", "project", b"project", "version", b"version"]) -> None: ...
+
+global___ModelInfo = ModelInfo
+
+class BlobsMap(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    KEY_FIELD_NUMBER: builtins.int
+    VALUE_FIELD_NUMBER: builtins.int
+    key: builtins.str
+    @property
+    def value(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        key: builtins.str | None = ...,
+        value: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["key", b"key"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+global___BlobsMap = BlobsMap
+
+class NetsMap(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    KEY_FIELD_NUMBER: builtins.int
+    VALUE_FIELD_NUMBER: builtins.int
+    key: builtins.str
+    @property
+    def value(self) -> global___NetDef: ...
+    def __init__(
+        self,
+        *,
+        key: builtins.str | None = ...,
+        value: global___NetDef | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["key", b"key", "value", b"value"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+global___NetsMap = NetsMap
+
+class PlansMap(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    KEY_FIELD_NUMBER: builtins.int
+    VALUE_FIELD_NUMBER: builtins.int
+    key: builtins.str
+    @property
+    def value(self) -> global___PlanDef: ...
+    def __init__(
+        self,
+        *,
+        key: builtins.str | None = ...,
+        value: global___PlanDef | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["key", b"key", "value", b"value"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+global___PlansMap = PlansMap
+
+class StringMap(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    KEY_FIELD_NUMBER: builtins.int
+    VALUE_FIELD_NUMBER: builtins.int
+    key: builtins.str
+    value: builtins.str
+    def __init__(
+        self,
+        *,
+        key: builtins.str | None = ...,
+        value: builtins.str | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["key", b"key", "value", b"value"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+global___StringMap = StringMap
+
+class MetaNetDef(google.protobuf.message.Message):
+    """Fields 8 and 10, hints for accelerators, are kept as unknown fields."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    BLOBS_FIELD_NUMBER: builtins.int
+    NETS_FIELD_NUMBER: builtins.int
+    MODELINFO_FIELD_NUMBER: builtins.int
+    PLANS_FIELD_NUMBER: builtins.int
+    APPLICATIONSPECIFICINFO_FIELD_NUMBER: builtins.int
+    BLOBSORDER_FIELD_NUMBER: builtins.int
+    PRELOADBLOBS_FIELD_NUMBER: builtins.int
+    REQUESTONLYEMBEDDINGS_FIELD_NUMBER: builtins.int
+    @property
+    def blobs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___BlobsMap]: ...
+    @property
+    def nets(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___NetsMap]: ...
+    @property
+    def modelInfo(self) -> global___ModelInfo: ...
+    @property
+    def plans(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___PlansMap]: ...
+    @property
+    def applicationSpecificInfo(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___StringMap]: ...
+    @property
+    def blobsOrder(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    @property
+    def preLoadBlobs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    @property
+    def requestOnlyEmbeddings(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        blobs: collections.abc.Iterable[global___BlobsMap] | None = ...,
+        nets: collections.abc.Iterable[global___NetsMap] | None = ...,
+        modelInfo: global___ModelInfo | None = ...,
+        plans: collections.abc.Iterable[global___PlansMap] | None = ...,
+        applicationSpecificInfo: collections.abc.Iterable[global___StringMap] | None = ...,
+        blobsOrder: collections.abc.Iterable[builtins.str] | None = ...,
+        preLoadBlobs: collections.abc.Iterable[builtins.str] | None = ...,
+        requestOnlyEmbeddings: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["modelInfo", b"modelInfo"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["applicationSpecificInfo", b"applicationSpecificInfo", "blobs", b"blobs", "blobsOrder", b"blobsOrder", "modelInfo", b"modelInfo", "nets", b"nets", "plans", b"plans", "preLoadBlobs", b"preLoadBlobs", "requestOnlyEmbeddings", b"requestOnlyEmbeddings"]) -> None: ...
+
+global___MetaNetDef = MetaNetDef

@@ -1,28 +1,31 @@
 """Reading and writing nets and other messages, in binary or text form."""
 
 import codecs
+import itertools
 import os
-import uuid
+import re
+import warnings
+from contextlib import closing
+from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import BinaryIO, TypeVar
 
 from google.protobuf import text_format
 from google.protobuf.message import DecodeError, Message
 
 from recaffe.proto.caffe2_pb2 import NetDef
+from recaffe.proto.drafts import Draft, file_errors
+from recaffe.proto.drafts import FilePath as FilePath
 from recaffe.proto.errors import FormatError
+from recaffe.proto.impostors import CAFFE_1, impostor, is_caffe_1
 from recaffe.proto.old_names import modernize
 
 M = TypeVar("M", bound=Message)
-FilePath = str | os.PathLike[str]
 NetSource = NetDef | bytes | FilePath
 
+MAX_FILE_BYTES = 2**31 - 1  # protobuf's own limit on a message
 _TEXT_SUFFIXES = (".pbtxt", ".prototxt", ".txt")
-_IMPOSTORS = {
-    "version https://git-lfs": "is a Git LFS pointer, not the model; run `git lfs pull` to fetch it",
-    "<!doctype html": "is a web page, not a model; download the raw file",
-    "<html": "is a web page, not a model; download the raw file",
-}
+_UNKNOWN_FIELD = re.compile(r'has no field named "(\w+)"')
 
 
 def load_net(source: NetSource) -> NetDef:
@@ -48,43 +51,82 @@ def save_net(net: NetDef, path: FilePath) -> None:
 def parse(kind: type[M], data: bytes, label: str) -> M:
     """Parse binary or text, whichever `data` is. `label` names it in errors."""
     text = _as_text(data)
-    for opening, fault in _IMPOSTORS.items():
-        if text is not None and text.lstrip()[:40].lower().startswith(opening):
-            raise FormatError(f"{label} {fault}")
-    fault = f"{label} is truncated, damaged or not a Caffe2 {kind.__name__} ({len(data)} bytes)"
-    if text is not None:
-        try:
-            return text_format.Merge(modernize(text), kind())
-        except text_format.ParseError as error:
-            fault = f"{label} is not a valid text {kind.__name__}: {str(error)[:300]}"
+    if known := impostor(data[:1024] if text is None else text[:1024].encode()):
+        raise FormatError(f"{label} {known}")
+    if text is None:
+        return parse_binary(kind, data, label)
     try:
-        message = kind.FromString(data)  # a short binary message can be all printable
+        return _parse_text(kind, modernize(text), label)
+    except (text_format.ParseError, RecursionError, ValueError, OverflowError) as error:
+        fault = f"{label} is not a valid text {kind.__name__}: {str(error)[:300]}"
+    try:
+        return parse_binary(kind, data, label)  # a short binary message can be all printable
+    except FormatError:
+        raise FormatError(fault) from None
+
+
+def parse_binary(kind: type[M], data: bytes, label: str) -> M:
+    fault = f"{label} is truncated, damaged or not a Caffe2 {kind.__name__} ({len(data)} bytes)"
+    try:
+        message = kind.FromString(data)
     except (DecodeError, UnicodeDecodeError):
         raise FormatError(fault) from None
-    if data and not message.ListFields():
+    if isinstance(message, NetDef) and is_caffe_1(message):
+        raise FormatError(f"{label} {CAFFE_1}")
+    if (data and not message.ListFields()) or (isinstance(message, NetDef) and not _has_text_names(message)):
         raise FormatError(fault)
     return message
 
 
-def read_file(path: FilePath) -> bytes:
+def _parse_text(kind: type[M], text: str, label: str) -> M:
+    """A field that the schema lacks has no number to be kept under, so it is left out, with a warning."""
     try:
-        return Path(path).read_bytes()
-    except OSError as error:
-        raise FormatError(f"cannot read {path}: {error.strerror}") from None
+        return text_format.Merge(text, kind())
+    except text_format.ParseError as error:
+        if not (unknown := _UNKNOWN_FIELD.search(str(error))):
+            raise
+        if kind is NetDef and re.search(r"^[ \t]*layers?[ :]*\{", text, re.MULTILINE):
+            raise FormatError(f"{label} {CAFFE_1}") from None
+        message = text_format.Merge(text, kind(), allow_unknown_field=True)
+        if not (message.op if isinstance(message, NetDef) else message.ListFields()):
+            raise
+        warnings.warn(
+            f"{label} has unknown fields, which are left out; the first is {unknown[1]!r}", stacklevel=2
+        )
+        return message
+
+
+def _has_text_names(net: NetDef) -> bool:
+    """protobuf gives a name that is not UTF-8 as bytes."""
+    names = [net.name, net.type, *net.external_input, *net.external_output]
+    inner = []
+    for op in net.op:
+        names += [op.type, op.name, op.engine, *op.input, *op.output]
+        for argument in op.arg:
+            names.append(argument.name)
+            inner += [argument.n] if argument.HasField("n") else argument.nets
+    return all(isinstance(name, str) for name in names) and all(map(_has_text_names, inner))
+
+
+def read_file(path: FilePath) -> bytes:
+    with file_errors("read", path), open(path, "rb") as file:
+        size = os.fstat(file.fileno()).st_size  # 0 for a pipe, which may never end
+        data = b"" if size > MAX_FILE_BYTES else file.read(size) if size else _drained(file)
+    if max(size, len(data)) > MAX_FILE_BYTES:
+        raise FormatError(f"{path} is over the limit of 2 GiB for one file; larger weights go in a database")
+    return data
+
+
+def _drained(pipe: BinaryIO) -> bytes:
+    pieces = iter(partial(pipe.read, 2**20), b"")
+    return b"".join(itertools.islice(pieces, MAX_FILE_BYTES // 2**20 + 1))
 
 
 def write_file(path: FilePath, data: bytes) -> None:
-    """Replace a file in one step, so that a reader or a crash never meets half of it."""
-    target = Path(path)
-    draft = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
-    try:
-        try:
-            draft.write_bytes(data)
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
-    except OSError as error:
-        raise FormatError(f"cannot write {path}: {error.strerror}") from None
+    """Replace a file in one step."""
+    with file_errors("write", path), closing(Draft(path)) as draft:
+        draft.file.write(data)
+        draft.publish()
 
 
 def _as_text(data: bytes) -> str | None:

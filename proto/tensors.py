@@ -1,12 +1,13 @@
-"""Arrays to and from TensorProto and BlobProto."""
+"""Arrays to and from TensorProto."""
 
-import math
+import contextlib
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from recaffe.proto.caffe2_pb2 import BlobProto, TensorProto
+from recaffe.proto.caffe2_pb2 import TensorProto
 from recaffe.proto.errors import FormatError
 
 Array = NDArray[Any]
@@ -26,7 +27,6 @@ _TYPES: dict[int, tuple[np.dtype[Any], str]] = {
     TensorProto.BOOL: (np.dtype(np.bool_), "int32_data"),
     TensorProto.STRING: (np.dtype(object), "string_data"),
 }
-_STRING_BLOB = "std::string"
 
 
 def numpy_type(data_type: int) -> np.dtype[Any]:
@@ -58,6 +58,9 @@ def to_tensor_proto(array: Array, name: str | None = None) -> TensorProto:
     array = plain_array(array)
     tensor = TensorProto(dims=array.shape, data_type=data_type(array.dtype), name=name)
     values = array.ravel()
+    if array.dtype == np.float32 and array.size:
+        tensor.MergeFromString(_floats_header(array.size) + values.astype("<f4", copy=False).tobytes())
+        return tensor
     if array.dtype == np.float16:
         values = values.view(np.uint16)
     elif array.dtype == np.bool_:
@@ -67,34 +70,53 @@ def to_tensor_proto(array: Array, name: str | None = None) -> TensorProto:
 
 
 def from_tensor_proto(tensor: TensorProto) -> Array:
+    return in_shape(stored_values(tensor), tensor.dims, tensor.name)
+
+
+def in_shape(values: Array, dims: Sequence[int], name: str) -> Array:
+    """A flat array in the shape that a file claims for it."""
+    shape = tuple(dims)
+    if min(shape, default=0) >= 0:
+        with contextlib.suppress(ValueError):  # the sizes differ, or NumPy has no such shape
+            return values.reshape(shape)
+    raise FormatError(f"tensor {name!r} has shape {shape!s:.200} but holds {values.size} values")
+
+
+def stored_values(tensor: TensorProto) -> Array:
+    """The values in a flat array. One piece of a saved tensor has fewer than its shape says."""
     dtype = numpy_type(tensor.data_type)
-    stored = getattr(tensor, _TYPES[tensor.data_type][1])
-    if isinstance(stored, bytes):
-        values = np.frombuffer(stored, np.uint8).copy()
-    elif dtype == np.float16:
-        values = np.array(stored, np.int32).astype(np.uint16).view(np.float16)
-    elif dtype.itemsize < 4:
-        values = np.array(stored, np.int32).astype(dtype)
-    else:
-        values = np.array(list(stored), dtype)
-    shape = tuple(tensor.dims)
-    if min(shape, default=0) < 0 or values.size != math.prod(shape):
-        raise FormatError(f"tensor {tensor.name!r} has shape {shape} but holds {values.size} values")
-    return values.reshape(shape)
+    if dtype == np.float32 and tensor.data_format == TensorProto.FMT_BFLOAT16:
+        return (_from_bytes(tensor, tensor.raw_data, np.dtype("u2")).astype("u4") << 16).view(np.float32)
+    if tensor.byte_data and dtype.itemsize < 4 and dtype != np.bool_:
+        return _from_bytes(tensor, tensor.byte_data, dtype)
+    if dtype == np.float32:
+        return _floats(tensor)
+    stored = list(getattr(tensor, _TYPES[tensor.data_type][1]))
+    if dtype == np.float16:
+        return np.array(stored, np.int32).astype(np.uint16).view(np.float16)
+    return np.array(stored, np.int32).astype(dtype) if dtype.itemsize < 4 else np.array(stored, dtype)
 
 
-def to_blob_proto(name: str, content: Array | bytes) -> BlobProto:
-    if isinstance(content, bytes):
-        return BlobProto(name=name, type=_STRING_BLOB, content=content)
-    blob = BlobProto(name=name, type="Tensor", tensor=to_tensor_proto(content, name))
-    blob.tensor.device_detail.device_type = 0
-    blob.tensor.segment.begin, blob.tensor.segment.end = 0, content.size
-    return blob
+def _from_bytes(tensor: TensorProto, data: bytes, dtype: np.dtype[Any]) -> Array:
+    if len(data) % dtype.itemsize:
+        raise FormatError(
+            f"tensor {tensor.name!r} has {len(data)} bytes, for values of {dtype.itemsize} each"
+        )
+    return np.frombuffer(data, dtype.newbyteorder("<")).astype(dtype)
 
 
-def from_blob_proto(blob: BlobProto) -> Array | bytes:
-    if blob.type == _STRING_BLOB:
-        return blob.content
-    if not blob.HasField("tensor"):
-        raise FormatError(f"blob {blob.name!r} has type {blob.type!r}, which is neither tensor nor string")
-    return from_tensor_proto(blob.tensor)
+def _floats_header(count: int) -> bytes:
+    """What comes before that many floats on the wire: the field's tag, and their length as a varint."""
+    length = 4 * count
+    digits = [length >> shift & 0x7F for shift in range(0, length.bit_length() or 1, 7)]
+    return bytes([TensorProto.FLOAT_DATA_FIELD_NUMBER << 3 | 2, *(d | 0x80 for d in digits[:-1]), digits[-1]])
+
+
+def _floats(tensor: TensorProto) -> Array:
+    """Weights come this way, so read them from the wire form and make no Python float for each."""
+    count = len(tensor.float_data)
+    wire, header = tensor.SerializePartialToString(), _floats_header(count)
+    start = TensorProto(dims=tensor.dims).ByteSize() + 2 * tensor.HasField("data_type")
+    if not wire.startswith(header, start):
+        return np.fromiter(tensor.float_data, np.float32, count)
+    return np.frombuffer(wire, "<f4", count, start + len(header)).astype(np.float32)

@@ -63,6 +63,18 @@ class DeviceTensor(Tensor):
 UNWRITTEN = Tensor(np.empty((), "V1"))
 
 
+def holding(content: object) -> Array:
+    """An array of one object and no axes."""
+    array = np.empty((), object)
+    array[()] = content
+    return array
+
+
+def placed(array: Array, gpu: Device | None) -> Tensor:
+    """A tensor for an array that nothing else will write. Strings stay on the host."""
+    return DeviceTensor(gpu.upload(array)) if gpu and not array.dtype.hasobject else Tensor(array)
+
+
 class Recycler:
     """Hands out arrays again once nothing refers to them. Fresh memory would cost a page fault per page."""
 
@@ -110,7 +122,7 @@ class Exposed:
 
 
 class Blob:
-    """A named place for a tensor. A string is held as an array of one object and no axes."""
+    """A named place for a tensor. A string or a database reader is held as an array with no axes."""
 
     __slots__ = ("_recycler", "content", "name")
 
@@ -144,13 +156,10 @@ class Blob:
         if tensor is UNWRITTEN:
             return f"{self.name}, a blob that nothing has written (uninitialized).".encode()
         array = tensor.array
-        return (
-            array.item()
-            if array.dtype.hasobject and not array.ndim
-            else array
-            if tensor.gpu
-            else array.copy()
-        )
+        if array.dtype.hasobject and not array.ndim:
+            content = array.item()
+            return content if isinstance(content, bytes) else f"{self.name}, a database reader.".encode()
+        return array if tensor.gpu else array.copy()
 
     def expose(self) -> Array:
         """The blob's own array. Writes to it are seen by later runs, until the blob is next written."""

@@ -1,5 +1,6 @@
 """A net in single-assignment form: each write of a blob name is a new value."""
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -34,6 +35,7 @@ class Origin:
     gpu: Device | None = None  # where its outputs live, and where it runs if it can
     engine: str | None = None
     rng: np.random.RandomState | None = None
+    runs: Iterator[int] = field(default_factory=itertools.count)  # which only actions count
     definition: OperatorDef | None = None  # kept only by those who will write the net out again
 
     def __str__(self) -> str:
@@ -71,7 +73,7 @@ class Value:
     dtype: DType | None = None  # for a value whose type is known but not its shape
     constant: Constant | None = None
     is_result: bool = False
-    is_bound: bool = False  # a sub-net refers to it by name
+    is_bound: bool = False  # a sub-net or a file refers to it by name
 
     @property
     def element_type(self) -> DType | None:

@@ -90,6 +90,9 @@ class Net:
             results = program.run(tensors, observe)
             if not keep:
                 return
+            while program.unnamed:
+                name, tensor = program.unnamed.popitem()
+                self._blobs.create_blob(name).content = tensor
             for index, blob in self._outputs:
                 if results[index] is not UNWRITTEN:
                     blob.content = results[index]

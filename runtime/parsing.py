@@ -8,6 +8,7 @@ import numpy as np
 
 from recaffe.operators import OPERATORS, NeedsData, Operator, Spec, operator_type, require
 from recaffe.proto import DeviceOption, NetDef, OperatorDef, WorkspaceError, argument_value
+from recaffe.runtime.actions import Action
 from recaffe.runtime.control import ControlFlow, Do, If
 from recaffe.runtime.devices import find_gpu
 from recaffe.runtime.graph import Graph, Node, Origin, Value
@@ -71,7 +72,11 @@ class Parser:
         for index, definition in enumerate(net.op):
             op, origin, bodies = self._operator(definition, net.name, index, device, depth)
             reads, writes = list(origin.inputs), list(origin.outputs[: op.written(len(origin.outputs))])
-            if bodies:
+            if isinstance(op, Action) and op.sees_workspace:
+                # It is like a sub-net that may read and write every blob that matters to this net.
+                writes = list(dict.fromkeys([*writes, *latest, *_read_first(net.op[index + 1 :])]))
+                reads += writes
+            elif bodies:
                 inner_reads, inner_writes = _shared_blobs(bodies.values())
                 writes = list(dict.fromkeys([*writes, *inner_writes]))
                 # A blob that a body may leave alone keeps its old value, if anything will look at that.
@@ -82,7 +87,7 @@ class Parser:
                 reads += inner_reads + kept
             node = graph.add(op, list(map(read, reads)), list(map(Value, writes)), origin)
             node.bodies, node.is_edited = bodies, False
-            for value in (*node.inputs, *node.outputs) if bodies else ():
+            for value in (*node.inputs, *node.outputs) if bodies or isinstance(op, Action) else ():
                 value.is_bound = True
             for value in node.outputs:
                 latest[value.name] = graph.written[value.name] = value
@@ -105,6 +110,9 @@ class Parser:
                 for name, body in op.nets().items():
                     bodies[name] = self.parse(body, device, depth + 1)
                     bodies[name].bindings = op.bindings(*names)
+            if isinstance(op, Action) and op.sees_workspace:
+                require(not depth, "it works on the whole workspace, so it cannot be in a sub-net")
+                bodies["workspace"] = Graph(net)
             if self.editing:
                 return op, replace(origin, definition=definition), bodies
             gpu = find_gpu(device, self.device)
@@ -132,6 +140,14 @@ def _mentions(definition: OperatorDef) -> Iterable[str]:
     for argument in definition.arg:
         for inner in argument.n.op if argument.HasField("n") else ():
             yield from _mentions(inner)
+
+
+def _read_first(definitions: Iterable[OperatorDef]) -> Iterable[str]:
+    """The blobs that operators read before they write them."""
+    written: set[str] = set()
+    for definition in definitions:
+        yield from (name for name in _mentions(definition) if name not in written)
+        written.update(definition.output)
 
 
 def _shared_blobs(bodies: Collection[Graph]) -> tuple[list[str], list[str]]:

@@ -7,7 +7,8 @@ import numpy as np
 
 from recaffe.proto import NetDef, NetSource, WorkspaceError, load_net
 from recaffe.proto.errors import suggestion
-from recaffe.runtime.blob import UNWRITTEN
+from recaffe.runtime.blob import UNWRITTEN, Tensor
+from recaffe.runtime.file_access import require_no_files
 from recaffe.runtime.graph import Graph
 from recaffe.runtime.parsing import unread_outputs
 from recaffe.runtime.workspace import Workspace
@@ -23,11 +24,19 @@ def input_names(net: NetDef, graph: Graph, filled: Container[str]) -> list[str]:
     return [name for name in names if name not in filled] or names[:1]
 
 
+def _require_in_order(init: NetDef, predict: NetDef) -> None:
+    filled = {name for op in predict.op for name in op.output}
+    only_fills = not any(op.input for op in predict.op)
+    if only_fills and any(name in filled for op in init.op for name in op.input):
+        raise WorkspaceError("the nets are swapped: the init net, which fills the weights, comes first")
+
+
 class Predictor:
     """Runs a model in a workspace of its own. It can read `parent`'s blobs, and never changes them.
 
     A `device` of "cpu", "cuda" or "cuda:1" runs it there, whatever its options say.
-    Several threads may call `run` at once.
+    Several threads may call `run` at once. A model that reads or writes files needs `allow_files`.
+    A pickled Predictor carries its weights, so its init net does not run again.
     """
 
     def __init__(
@@ -37,14 +46,16 @@ class Predictor:
         parent: Workspace | None = None,
         *,
         device: str | None = None,
+        allow_files: bool = False,
     ) -> None:
-        self._definition = NetDef()
+        init, self._definition = load_net(init_net), NetDef()
         self._definition.CopyFrom(load_net(predict_net))
+        _require_in_order(init, self._definition)
+        for net in () if allow_files else (init, self._definition):
+            require_no_files(net)
         self._weights = Workspace(parent, isolated=True, device=device)
-        self._weights.run_net_once(init_net)
-        self.workspace = self._new_session()
-        self.net = self.workspace.net(self._definition.name)
-        self._idle = [self.workspace]
+        self._weights.run_net_once(init)
+        self._start()
 
         graph, own = self.net.graph, self._weights.local_blobs()
         self._accepted = list(
@@ -59,6 +70,24 @@ class Predictor:
         self.outputs = list(self._definition.external_output) or [
             value.name for value in unread_outputs(graph)
         ]
+
+    def _start(self) -> None:
+        self.workspace = self._new_session()
+        self.net = self.workspace.net(self._definition.name)
+        self._idle = [self.workspace]
+
+    def __getstate__(self) -> dict[str, Any]:
+        blobs = filter(None, map(self._weights.find_blob, [*self._accepted, *self.outputs]))
+        arrays = {blob.name: tensor.array for blob in blobs if (tensor := blob.read()) is not UNWRITTEN}
+        state = {key: value for key, value in vars(self).items() if key not in ("workspace", "net", "_idle")}
+        return state | {"_weights": (arrays, self._weights.device, self._weights.root_folder)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        arrays, device, root_folder = state["_weights"]
+        self._weights = Workspace(device=device).child({name: Tensor(x) for name, x in arrays.items()})
+        self._weights.root_folder = root_folder
+        self._start()
 
     def run(self, inputs: Sequence[Any] | Mapping[str, Any] | np.ndarray) -> list[Any]:
         """Give the outputs for a list of inputs, a dict of them by name, or a single array."""

@@ -4,9 +4,11 @@ import time
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
+from recaffe.operators import require
 from recaffe.proto import WorkspaceError
+from recaffe.runtime.actions import Action, Call
 from recaffe.runtime.blob import UNWRITTEN, Recycler, Tensor
 from recaffe.runtime.control import ControlFlow, truth
 from recaffe.runtime.fusion import Group
@@ -17,6 +19,9 @@ from recaffe.runtime.plan import Plan
 from recaffe.runtime.planner import Planner
 from recaffe.runtime.steps import Observer, Step, owned, run_reference
 from recaffe.runtime.weights import WeightCache
+
+if TYPE_CHECKING:
+    from recaffe.runtime.workspace import Workspace
 
 T = TypeVar("T")
 
@@ -29,6 +34,7 @@ _STRIKES, _FEW_RUNS = 2, 8
 class Resources:
     """What the programs of one net share."""
 
+    workspace: "Workspace"
     weights: WeightCache
     least_work: float  # below this, compiling would not repay itself
     arena: Arena = field(default_factory=Arena)
@@ -147,9 +153,10 @@ class Program:
         self._stages = {0: _Stage(graph, 0, resources)}
         self._bodies: dict[Graph, tuple[Program, list[str]]] = {}
         self._untouched: set[str] = set()
+        self.unnamed: dict[str, Tensor] = {}  # what the last run wrote to blobs that the graph does not name
 
     def run(self, tensors: list[Tensor], observe: Observer | None = None) -> list[Tensor]:
-        graph, start, self._untouched = self._graph, 0, set()
+        graph, start, self._untouched, self.unnamed = self._graph, 0, set(), {}
         known: dict[Value, Tensor] = {}
         while True:
             planned = self._stages[start].planned(tensors)
@@ -176,6 +183,9 @@ class Program:
         began = time.perf_counter()
         if isinstance(node.op, ControlFlow):
             known.update(zip(node.outputs, self._run_control(node, node.op, [known[x] for x in node.inputs])))
+        elif isinstance(node.op, Action):
+            with node.origin.blamed():
+                known.update(zip(node.outputs, self._perform(node, node.op, [known[x] for x in node.inputs])))
         else:
             arrays = [known[value].array for value in node.inputs]
             known.update(zip(node.outputs, (Tensor(owned(y, arrays)) for y in run_reference(node, arrays))))
@@ -185,6 +195,21 @@ class Program:
             )
             seen = Node(node.op, reads, writes, node.origin, node.bodies)
             observe(Step(Group(seen), [], []), time.perf_counter() - began)
+
+    def _perform(self, node: Node, op: Action, inputs: list[Tensor]) -> list[Tensor]:
+        origin, workspace = node.origin, self._resources.workspace
+        named = inputs[: len(origin.inputs)]
+        for name, tensor in zip(origin.inputs, named):
+            require(tensor is not UNWRITTEN, f"blob {name!r} has no value")
+        op.signature.check_types([tensor.spec for tensor in named], op.types)
+        if op.sees_workspace:
+            workspace = workspace.child(self.unnamed | {x.name: t for x, t in zip(node.inputs, inputs)})
+        written = op.perform(Call(origin, named, next(origin.runs), workspace))
+        if op.sees_workspace:
+            written = {name: workspace.blob(name).read() for name in workspace.local_blobs()} | dict(written)
+            mentioned = {value.name for value in node.outputs}
+            self.unnamed = {name: tensor for name, tensor in written.items() if name not in mentioned}
+        return [written[value.name] for value in node.outputs]
 
     def _run_control(self, node: Node, op: ControlFlow, inputs: list[Tensor]) -> list[Tensor]:
         blobs, touched = {value.name: tensor for value, tensor in zip(node.inputs, inputs)}, set[str]()

@@ -1,21 +1,23 @@
 """The Workspace: named blobs, and the nets that run on them."""
 
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from typing import Any
 
-from recaffe.proto import DeviceOption, NetDef, NetSource, OperatorDef, WorkspaceError, load_net
+from recaffe.proto import BlobProto, DeviceOption, NetDef, NetSource, OperatorDef, WorkspaceError, load_net
 from recaffe.proto.caffe2_pb2 import PlanDef
 from recaffe.proto.errors import suggestion
-from recaffe.proto.files import parse
+from recaffe.proto.files import parse, parse_binary
+from recaffe.runtime import functions, printing, saving  # noqa: F401 (they register operators)
 from recaffe.runtime.benchmark import BenchmarkReport, benchmark
-from recaffe.runtime.blob import UNWRITTEN, Blob, feedable, is_on_a_gpu
+from recaffe.runtime.blob import UNWRITTEN, Blob, Tensor, feedable, is_on_a_gpu, placed
 from recaffe.runtime.devices import find_gpu
-from recaffe.runtime.execution import run_step
+from recaffe.runtime.execution import PlanRunner
 from recaffe.runtime.net import Net
 from recaffe.runtime.parsing import Parser
 from recaffe.runtime.placement import CUDA, EnginePreferences, settings_key
 from recaffe.runtime.program import Resources, remembered
+from recaffe.runtime.serialization import assemble, blob_protos
 from recaffe.runtime.weights import WeightCache
 
 # The least work, in the units of `Operator.flops`, for which a net is compiled unless an engine is named.
@@ -29,7 +31,7 @@ class Workspace:
 
     A child workspace sees its parent's blobs and, as in Caffe2, writes to them; with `isolated` it
     writes to copies of its own. A `device` of "cpu", "cuda" or "cuda:1" takes every net and blob,
-    whatever their options say.
+    whatever their options say. Operators such as Save keep their files in `root_folder`.
     """
 
     def __init__(
@@ -44,6 +46,7 @@ class Workspace:
         self.parent, self.isolated = parent, isolated
         self.device: str | None = device or (parent.device if parent else None)
         self.engines: EnginePreferences = engines or (parent.engines if parent else EnginePreferences())
+        self.root_folder: str = parent.root_folder if parent else "."
         self._weights: WeightCache = parent._weights if parent else WeightCache()
         self._blobs: dict[str, Blob] = {}
         self._nets: dict[str, Net] = {}
@@ -54,6 +57,13 @@ class Workspace:
     def version(self) -> int:
         """Grows whenever a blob is added or removed, here or in a parent."""
         return self._changes + (self.parent.version if self.parent else 0)
+
+    def child(self, tensors: Mapping[str, Tensor]) -> "Workspace":
+        """An isolated child that starts with these blobs of its own."""
+        child = Workspace(self, isolated=True)
+        for name, tensor in tensors.items():
+            child.create_blob(name).content = tensor
+        return child
 
     def blobs(self) -> list[str]:
         """The names of all blobs that can be fetched, newest first."""
@@ -107,6 +117,17 @@ class Workspace:
         """A copy of a blob on the device where it lives, for `torch.from_dlpack` and the like."""
         tensor = self.blob(name).read()
         return tensor.gpu.copy(tensor.storage) if tensor.gpu else self.fetch_blob(name)
+
+    def serialize_blob(self, name: str, saved_name: str | None = None) -> bytes:
+        """A blob as a BlobProto, in which it is called `saved_name` if that is given."""
+        (whole,) = blob_protos(name if saved_name is None else saved_name, self.blob(name).read())
+        return whole.SerializeToString()
+
+    def deserialize_blob(self, name: str, data: bytes) -> None:
+        """A tensor goes to the device that it was serialized from."""
+        saved = parse_binary(BlobProto, data, "the serialized blob")
+        tensor = placed(assemble([saved]), find_gpu(saved.tensor.device_detail, self.device))
+        self.create_blob(name).content = tensor
 
     def blob_device(self, name: str) -> str:
         """Where a blob lives: "cpu", or the name of a GPU."""
@@ -162,12 +183,9 @@ class Workspace:
         self.run_net_once(NetDef(name=definition.name, op=[definition], external_output=definition.output))
 
     def run_plan(self, plan: PlanDef | bytes) -> None:
-        """Create a plan's nets, which stay in the workspace, and run its steps."""
+        """Run a plan's steps. The nets that they name are created first, and stay in the workspace."""
         definition = parse(PlanDef, plan, "the plan") if isinstance(plan, bytes) else plan
-        for net in definition.network:
-            self.create_net(net, overwrite=True)
-        for step in definition.execution_step:
-            run_step(step, self, self.run_net)
+        PlanRunner(definition, self).run()
 
     def benchmark(
         self, name: str, warmup_runs: int = 10, main_runs: int = 100, per_layer: bool = True
@@ -191,4 +209,6 @@ class Workspace:
         self._changes += 1
 
     def _instantiate(self, definition: NetDef, least_work: float) -> Net:
-        return Net(definition, self, Parser(self.engines, self.device), Resources(self._weights, least_work))
+        return Net(
+            definition, self, Parser(self.engines, self.device), Resources(self, self._weights, least_work)
+        )

@@ -1,5 +1,6 @@
 """Workspaces, blobs, tensors and nets as the objects that Caffe2's extension module handed out."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -8,9 +9,9 @@ import numpy as np
 from recaffe import runtime
 from recaffe.operators import Array
 from recaffe.operators.quantized import quantization_of, quantized_type
-from recaffe.proto import BlobProto, NetDef, OperatorDef, WorkspaceError
-from recaffe.proto.files import parse
-from recaffe.proto.tensors import from_blob_proto, numpy_type, to_blob_proto
+from recaffe.proto import NetDef, OperatorDef, WorkspaceError
+from recaffe.proto.caffe2_pb2 import PlanDef
+from recaffe.proto.tensors import numpy_type
 from recaffe.runtime import blob as blobs
 from recaffe.runtime import net as nets
 
@@ -21,6 +22,11 @@ ENGINES = runtime.EnginePreferences()
 def as_message(thing: Any) -> Any:
     """The message behind a builder such as core.Net. Anything else is returned as it is."""
     return thing.Proto() if hasattr(type(thing), "Proto") else thing
+
+
+def as_plan(thing: Any) -> Any:
+    """The same, with an ExecutionStep made into a plan."""
+    return as_message(thing.as_plan() if hasattr(type(thing), "as_plan") else thing)
 
 
 class Int8Tensor(NamedTuple):
@@ -51,10 +57,17 @@ class TensorCPU:
         return self._blob.fetch()
 
     def init(self, dims: Sequence[int], data_type: int) -> None:
+        if numpy_type(data_type).hasobject:
+            raise WorkspaceError("a tensor of strings cannot be filled in place; feed it")
         self._blob.feed(np.zeros(dims, numpy_type(data_type)))
 
     def reshape(self, dims: Sequence[int]) -> None:
-        self._blob.feed(self.fetch().reshape(dims))
+        """As in Caffe2 the size may change, and then the values are lost. A new tensor is float32."""
+        old = self._blob.read()
+        if old is not blobs.UNWRITTEN and old.spec.size == math.prod(dims):
+            self._blob.feed(old.array.reshape(dims))
+        else:
+            self._blob.feed(np.zeros(dims, np.float32 if old is blobs.UNWRITTEN else old.spec.dtype))
 
 
 class Blob:
@@ -77,12 +90,10 @@ class Blob:
     as_tensor = tensor
 
     def serialize(self, name: str) -> bytes:
-        if self._blob.read() is blobs.UNWRITTEN:
-            raise WorkspaceError(f"blob {self._blob.name!r} has no value to serialize")
-        return to_blob_proto(name, self.fetch()).SerializeToString()
+        return self._workspace.serialize_blob(self._blob.name, name)
 
     def deserialize(self, data: bytes) -> None:
-        self.feed(from_blob_proto(parse(BlobProto, data, "the serialized blob")))
+        self._workspace.deserialize_blob(self._blob.name, data)
 
 
 class Net:
@@ -109,7 +120,12 @@ class Workspace:
 
     def __init__(self, parent: "Workspace | None" = None) -> None:
         self.inner: runtime.Workspace = runtime.Workspace(parent.inner if parent else None, engines=ENGINES)
-        self.root_folder = "."
+
+    @classmethod
+    def around(cls, inner: runtime.Workspace) -> "Workspace":
+        handle = cls.__new__(cls)
+        handle.inner = inner
+        return handle
 
     @property
     def blobs(self) -> dict[str, Blob]:
@@ -147,12 +163,16 @@ class Workspace:
         return Int8Tensor(data, quantization.scale, quantization.zero_point)
 
     def create_net(self, net: Any, overwrite: bool = False) -> Net:
+        if isinstance(net, str):
+            raise TypeError("expected a net or its bytes, got a str")
         return Net(self.inner.create_net(as_message(net), overwrite))
 
     def run(self, obj: Any) -> None:
-        """Run a net or an operator once."""
-        message = as_message(obj)
-        if isinstance(message, OperatorDef):
+        """Run a plan, a step, a net or an operator once."""
+        message = as_plan(obj)
+        if isinstance(message, PlanDef):
+            self.inner.run_plan(message)
+        elif isinstance(message, OperatorDef):
             self.inner.run_operator_once(message)
         elif isinstance(message, NetDef):
             self.inner.run_net_once(message)

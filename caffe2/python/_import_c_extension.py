@@ -3,9 +3,14 @@
 They take serialized messages, as the originals did, and messages too.
 """
 
+import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from caffe2.python._databases import DB as DB
+from caffe2.python._databases import Cursor as Cursor
+from caffe2.python._databases import Mode as Mode
+from caffe2.python._databases import Transaction as Transaction
 from caffe2.python._handles import ENGINES
 from caffe2.python._handles import Blob as Blob
 from caffe2.python._handles import Net as Net
@@ -15,6 +20,8 @@ from caffe2.python._schema import OpSchema as OpSchema
 from recaffe import runtime
 from recaffe.operators import OPERATORS
 from recaffe.proto import WorkspaceError, load_net
+from recaffe.proto.databases import DB_TYPES
+from recaffe.proto.files import FilePath
 from recaffe.runtime.devices import gpu_count
 from recaffe.runtime.placement import EnginesByDevice
 
@@ -55,12 +62,12 @@ def switch_workspace(name: str | bytes, create_if_missing: bool | None = None) -
 
 def reset_workspace(root_folder: str | None = None) -> bool:
     current().inner.reset()
-    current().root_folder = root_folder or "."
+    current().inner.root_folder = root_folder or "."
     return True
 
 
 def root_folder() -> str:
-    return current().root_folder
+    return current().inner.root_folder
 
 
 def global_init(args: Sequence[str]) -> None:
@@ -101,11 +108,19 @@ def get_blob_size_bytes(name: str | bytes) -> int:
 
 
 def serialize_blob(name: str | bytes) -> bytes:
-    return Blob(current().inner, _text(name)).serialize(_text(name))
+    return current().inner.serialize_blob(_text(name))
 
 
 def deserialize_blob(name: str | bytes, data: bytes) -> None:
-    current().create_blob(_text(name)).deserialize(data)
+    current().inner.deserialize_blob(_text(name), data)
+
+
+def create_db(db_type: str, source: FilePath, mode: Mode) -> DB:
+    return DB(db_type, source, mode)
+
+
+def registered_dbs() -> list[str]:
+    return list(DB_TYPES)
 
 
 def nets() -> list[str]:
@@ -143,6 +158,33 @@ def run_operator_once(op_def: Any) -> bool:
 def run_plan(plan_def: Any) -> bool:
     current().inner.run_plan(plan_def)
     return True
+
+
+class BackgroundPlan:
+    """A plan that runs on a thread of its own. `error` is what stopped it, if anything did."""
+
+    def __init__(self, plan_def: Any) -> None:
+        self.error: Exception | None = None
+        self._thread = threading.Thread(target=self._run, args=(current().inner, plan_def))
+        self._thread.start()
+
+    def _run(self, workspace: runtime.Workspace, plan_def: Any) -> None:
+        try:
+            workspace.run_plan(plan_def)
+        except Exception as error:
+            self.error = error
+
+    def is_done(self) -> bool:
+        return not self._thread.is_alive()
+
+    def is_succeeded(self) -> bool:
+        """Wait for the plan, and say whether it ran to its end."""
+        self._thread.join()
+        return self.error is None
+
+
+def run_plan_in_background(plan_def: Any) -> BackgroundPlan:
+    return BackgroundPlan(plan_def)
 
 
 def benchmark_net(name: str | bytes, warmup_runs: int, main_runs: int, run_individual: bool) -> list[float]:
@@ -190,5 +232,7 @@ def set_engine_pref(per_op: Mapping[int, Mapping[str, Sequence[str]]], preferenc
 class Predictor(runtime.Predictor):
     """A Predictor that can read the current workspace's blobs."""
 
-    def __init__(self, init_net: Any, predict_net: Any, *, device: str | None = None) -> None:
-        super().__init__(init_net, predict_net, current().inner, device=device)
+    def __init__(
+        self, init_net: Any, predict_net: Any, *, device: str | None = None, allow_files: bool = False
+    ) -> None:
+        super().__init__(init_net, predict_net, current().inner, device=device, allow_files=allow_files)

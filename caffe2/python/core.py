@@ -9,6 +9,7 @@ from caffe2.python import scope, utils, workspace
 from caffe2.python.execution import ExecutionStep, Plan, execution_step, to_execution_step
 from caffe2.python.gradient_registry import GradientRegistry, GradientSlice
 from caffe2.python.nets import Net
+from caffe2.python.python_operators import CreatePythonOperator
 from caffe2.python.references import BlobReference, CreateOperator, ScopedBlobReference, ScopedName
 from caffe2.python.scope import DeviceScope, NameScope
 from recaffe import proto
@@ -20,6 +21,7 @@ __all__ = [
     "BlobReference",
     "C",
     "CreateOperator",
+    "CreatePythonOperator",
     "DataType",
     "DeviceOption",
     "DeviceScope",

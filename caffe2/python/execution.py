@@ -13,6 +13,7 @@ class ExecutionStep:
     def __init__(self, name: str, nets: Any = None, num_iter: int | None = None) -> None:
         self._step = caffe2_pb2.ExecutionStep(name=name, num_iter=num_iter)
         self._nets: dict[str, Any] = {}
+        self._substeps: list[ExecutionStep] = []
         for net in [nets] if isinstance(nets, Net) else nets or ():
             self.AddNet(net)
 
@@ -29,6 +30,18 @@ class ExecutionStep:
         """All the nets that it runs, through its substeps too."""
         return list(self._nets.values())
 
+    def Substeps(self) -> list["ExecutionStep"]:
+        return self._substeps
+
+    def HasNets(self) -> bool:
+        return bool(self._step.network)
+
+    def HasSubsteps(self) -> bool:
+        return bool(self._step.substep)
+
+    def get_net(self, name: str) -> Any:
+        return self._nets[name]
+
     def AddNet(self, net: Any) -> "ExecutionStep":
         assert not self._step.substep, "a step has nets or substeps, not both"
         self._nets[as_message(net).name] = net
@@ -38,6 +51,7 @@ class ExecutionStep:
     def AddSubstep(self, substep: "ExecutionStep") -> "ExecutionStep":
         assert not self._step.network, "a step has nets or substeps, not both"
         self._nets |= substep._nets
+        self._substeps.append(substep)
         self._step.substep.append(substep.Proto())
         return self
 
@@ -53,6 +67,22 @@ class ExecutionStep:
     def SetConcurrentSubsteps(self, concurrent_substeps: bool) -> None:
         self._step.concurrent_substeps = concurrent_substeps
 
+    def SetNumConcurrentInstances(self, num_concurrent_instances: int) -> None:
+        self._step.num_concurrent_instances = num_concurrent_instances
+
+    def SetCreateWorkspace(self, create_workspace: bool) -> None:
+        """Keep the blobs that the step creates in a child workspace, which goes when the step ends."""
+        self._step.create_workspace = create_workspace
+
+    def RunEveryMillis(self, interval: int) -> None:
+        """Run at intervals while the step that holds this one runs, and when that ends."""
+        self._step.run_every_ms = interval
+
+    def SetReportNet(self, report_net: Any, report_interval: int) -> None:
+        """Run a net every so many seconds while this step runs, and when it ends."""
+        self._nets[as_message(report_net).name] = report_net
+        self._step.report_net, self._step.report_interval = as_message(report_net).name, report_interval
+
     def as_plan(self) -> "Plan":
         return Plan(self)
 
@@ -63,6 +93,7 @@ class Plan:
     def __init__(self, name_or_step: str | ExecutionStep) -> None:
         self._plan = caffe2_pb2.PlanDef(name=str(name_or_step))
         self._nets: dict[str, Any] = {}
+        self._steps: list[ExecutionStep] = []
         if isinstance(name_or_step, ExecutionStep):
             self.AddStep(name_or_step)
 
@@ -75,6 +106,9 @@ class Plan:
     def Nets(self) -> list[Any]:
         return list(self._nets.values())
 
+    def Steps(self) -> list[ExecutionStep]:
+        return self._steps
+
     def AddNets(self, nets: Any) -> None:
         for net in nets:
             if as_message(net).name not in self._nets:
@@ -83,6 +117,7 @@ class Plan:
 
     def AddStep(self, step: ExecutionStep) -> None:
         self.AddNets(step.Nets())
+        self._steps.append(step)
         self._plan.execution_step.append(step.Proto())
 
 
@@ -90,10 +125,14 @@ def execution_step(
     default_name: str,
     steps_or_nets: Any,
     num_iter: int | None = None,
-    *,
+    report_net: Any = None,
+    report_interval: int | None = None,
     concurrent_substeps: bool | None = None,
     should_stop_blob: Any = None,
     only_once: bool | None = None,
+    num_concurrent_instances: int | None = None,
+    create_workspace: bool = False,
+    run_every_ms: int | None = None,
 ) -> ExecutionStep:
     """A step made of a net, a step, or a list of either."""
     step = ExecutionStep(
@@ -102,9 +141,17 @@ def execution_step(
     stop = None if should_stop_blob is None else str(should_stop_blob)
     step.Proto().MergeFrom(
         caffe2_pb2.ExecutionStep(
-            concurrent_substeps=concurrent_substeps, should_stop_blob=stop, only_once=only_once
+            concurrent_substeps=concurrent_substeps,
+            should_stop_blob=stop,
+            only_once=only_once,
+            num_concurrent_instances=num_concurrent_instances,
+            create_workspace=create_workspace or None,
+            run_every_ms=run_every_ms,
         )
     )
+    if report_net is not None:
+        assert report_interval is not None, "a report net needs a report_interval"
+        step.SetReportNet(report_net, report_interval)
     parts = list(steps_or_nets) if isinstance(steps_or_nets, list | tuple) else [steps_or_nets]
     only_nets = all(isinstance(part, Net) for part in parts)
     for part in parts:

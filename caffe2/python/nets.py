@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from caffe2.python.gradient_registry import differentiate, gradient_map
+from caffe2.python.python_operators import token_for
 from caffe2.python.references import BlobReference, CreateOperator, ScopedName, references, require_operator
 from recaffe.operators import OPERATORS
 from recaffe.proto import DeviceOption, NetDef, OperatorDef, caffe2_pb2, make_argument
@@ -82,6 +83,28 @@ class Net:
         for op in new_ops:
             self._net.op.append(op)
             self._defined.update(op.output)
+
+    def Python(
+        self,
+        f: Any,
+        grad_f: Any = None,
+        python_func_type: Any = None,
+        pass_workspace: bool = False,
+        grad_output_indices: Sequence[int] | None = None,
+        grad_input_indices: Sequence[int] | None = None,
+    ) -> Callable[..., Any]:
+        """An operator that calls `f(inputs, outputs)`, used like any other: `net.Python(f)("x", "y")`.
+
+        `grad_f` is given the inputs, the outputs and the gradients of the outputs in `grad_output_indices`,
+        and writes the gradients of the inputs in `grad_input_indices`. By default both mean all.
+        """
+        return functools.partial(
+            self._add_operator,
+            "Python",
+            token=token_for(f, grad_f, pass_workspace),
+            grad_output_indices=grad_output_indices,
+            grad_input_indices=grad_input_indices,
+        )
 
     def Const(self, array: Any, blob_out: Any = None, dtype: Any = None) -> Any:
         """Add an operator that fills a blob with these values.

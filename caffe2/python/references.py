@@ -8,6 +8,9 @@ from recaffe.operators import OPERATORS
 from recaffe.proto import Argument, DeviceOption, OperatorDef, make_argument
 from recaffe.proto.errors import suggestion
 
+# Each is told of every operator that is built. Immediate mode runs them so.
+OBSERVERS: list[Callable[[OperatorDef], object]] = []
+
 
 class BlobReference:
     """A blob's full name, which scopes no longer change.
@@ -108,4 +111,6 @@ def CreateOperator(
     if (seed := kwargs.pop("random_seed", None)) is not None:
         op.device_option.random_seed = seed
     op.arg.extend(make_argument(key, value) for key, value in kwargs.items() if value is not None)
+    for observe in OBSERVERS:
+        observe(op)
     return op

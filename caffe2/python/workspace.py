@@ -1,9 +1,11 @@
 """Feeding, running and fetching in the current workspace."""
 
 import os
+import shutil
+import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from google.protobuf.message import Message
@@ -11,13 +13,16 @@ from google.protobuf.message import Message
 from caffe2.proto import caffe2_pb2
 from caffe2.python import _import_c_extension, scope
 from caffe2.python._handles import Int8Tensor as Int8Tensor
-from caffe2.python._handles import as_message
-from caffe2.python.references import BlobReference
+from caffe2.python._handles import as_message, as_plan
+from caffe2.python._transforms import ApplyTransform as ApplyTransform
+from caffe2.python._transforms import ApplyTransformIfFaster as ApplyTransformIfFaster
+from caffe2.python.references import OBSERVERS, BlobReference
 from recaffe.operators import Spec
-from recaffe.proto import DeviceOption, NetDef, TensorProto, load_net
+from recaffe.proto import DeviceOption, NetDef, OperatorDef, TensorProto, load_net
 from recaffe.proto.tensors import data_type, numpy_type
 from recaffe.runtime.blob import UNWRITTEN
 from recaffe.runtime.inference import infer_shapes
+from recaffe.runtime.parsing import parse_operator
 
 BlobName = str | bytes | BlobReference
 
@@ -179,13 +184,17 @@ def RunOperatorMultiple(operator: Any, num_runs: int) -> bool:
 
 def RunPlan(plan_or_step: Any) -> bool:
     """Run a Plan, or an ExecutionStep with the nets that it names."""
-    return C.run_plan(
-        _message(plan_or_step.as_plan() if hasattr(type(plan_or_step), "as_plan") else plan_or_step)
-    )
+    return C.run_plan(_message(as_plan(plan_or_step)))
 
 
-def Predictor(init_net: Any, predict_net: Any, *, device: str | None = None) -> C.Predictor:
-    return C.Predictor(as_message(init_net), as_message(predict_net), device=device)
+def RunPlanInBackground(plan_or_step: Any) -> C.BackgroundPlan:
+    return C.run_plan_in_background(StringifyProto(as_plan(plan_or_step)))
+
+
+def Predictor(
+    init_net: Any, predict_net: Any, *, device: str | None = None, allow_files: bool = False
+) -> C.Predictor:
+    return C.Predictor(as_message(init_net), as_message(predict_net), device=device, allow_files=allow_files)
 
 
 def InferShapesAndTypes(
@@ -213,6 +222,57 @@ def InferShapesAndTypes(
     return {name: list(s.shape) for name, s in specs.items()}, {
         name: data_type(s.dtype) for name, s in specs.items()
     }
+
+
+class Cost(NamedTuple):
+    flops: int
+    bytes_written: int
+    bytes_read: int
+
+
+def GetOperatorCost(operator: Any, blobs: Iterable[BlobName]) -> Cost:
+    """An operator's nominal work, with the named blobs as its inputs."""
+    definition = OperatorDef.FromString(StringifyProto(operator))
+    op = parse_operator(definition)
+    inputs = [Spec.of(np.asarray(C.current().inner.fetch_blob(StringifyBlobName(name)))) for name in blobs]
+    op.signature.check_counts(len(inputs), len(definition.output))
+    outputs = op.output_specs(inputs)[: len(definition.output)]
+    return Cost(op.flops(inputs, outputs), sum(y.nbytes for y in outputs), sum(x.nbytes for x in inputs))
+
+
+_IMMEDIATE = "_CAFFE2_IMMEDIATE"
+_immediate_root_folder = ""
+
+
+def IsImmediate() -> bool:
+    return bool(_immediate_root_folder)
+
+
+def StartImmediate(i_know: bool = False) -> None:
+    """For debugging: run each operator as it is built, in a workspace apart with a temporary root folder."""
+    global _immediate_root_folder
+    StopImmediate()
+    _immediate_root_folder = tempfile.mkdtemp()
+    with WorkspaceGuard(_IMMEDIATE):
+        ResetWorkspace(_immediate_root_folder)
+    OBSERVERS.append(RunOperatorImmediate)
+
+
+def StopImmediate() -> None:
+    global _immediate_root_folder
+    if IsImmediate():
+        OBSERVERS.remove(RunOperatorImmediate)
+        with WorkspaceGuard(_IMMEDIATE):
+            C.reset_workspace()
+        shutil.rmtree(_immediate_root_folder)
+        _immediate_root_folder = ""
+
+
+# As a decorator, the guard holds for each call.
+ImmediateBlobs = WorkspaceGuard(_IMMEDIATE)(Blobs)
+FeedImmediate = WorkspaceGuard(_IMMEDIATE)(FeedBlob)
+FetchImmediate = WorkspaceGuard(_IMMEDIATE)(FetchBlob)
+RunOperatorImmediate = WorkspaceGuard(_IMMEDIATE)(RunOperatorOnce)
 
 
 class _BlobDict:

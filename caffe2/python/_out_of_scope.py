@@ -1,0 +1,8 @@
+"""The error for the modules that recaffe leaves out on purpose."""
+
+from typing import NoReturn
+
+
+def refuse(module: str) -> NoReturn:
+    fault = f"{module} is out of scope: recaffe has no recurrent networks, queues, schema or layers"
+    raise ImportError(fault, name=module)

@@ -1,0 +1,207 @@
+"""Caffe2's databases, which are sequences of records: a key and a value, both bytes.
+
+A minidb is one file. Each record is two little-endian int32 lengths, then the key, then the value.
+An LMDB is a folder, and gives its records in the order of their keys.
+"""
+
+import os
+import struct
+import threading
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
+from typing import Any, BinaryIO, Protocol
+
+from recaffe.proto.drafts import Draft, FilePath, file_errors
+from recaffe.proto.errors import FormatError, optional_module
+from recaffe.proto.impostors import impostor
+
+Record = tuple[bytes, bytes]
+
+DB_TYPES = ("minidb", "lmdb")
+_LENGTHS = struct.Struct("<ii")
+_LMDB_ADDRESS_SPACE = 2**40  # it is reserved, not used
+
+# A process may open an LMDB only once, so its readers share one environment, by the file's identity.
+_lmdbs: weakref.WeakValueDictionary[tuple[int, int], Any] = weakref.WeakValueDictionary()
+_lmdbs_lock = threading.Lock()
+
+
+class Writer(Protocol):
+    """A new database takes the place of an old one at its first commit, and not before."""
+
+    def put(self, key: bytes, value: bytes) -> None: ...
+    def commit(self) -> None: ...
+    def close(self) -> None: ...
+
+
+def read_records(db_type: str, path: FilePath) -> Iterator[Record]:
+    """A database's records. It is opened when the first is asked for."""
+    return _lmdb_records(path) if _is_lmdb(db_type) else _minidb_records(path)
+
+
+def open_writer(db_type: str, path: FilePath, append: bool = False) -> Writer:
+    return _LmdbWriter(path, append) if _is_lmdb(db_type) else _MinidbWriter(path, append)
+
+
+def write_records(db_type: str, path: FilePath, records: Iterable[Record]) -> None:
+    """Replace a database in one step."""
+    with closing(open_writer(db_type, path)) as writer:
+        for key, value in records:
+            writer.put(key, value)
+        writer.commit()
+
+
+def database_exists(db_type: str, path: FilePath) -> bool:
+    return os.path.isfile(_lmdb_file(path) if _is_lmdb(db_type) else path)
+
+
+def _is_lmdb(db_type: str) -> bool:
+    if db_type.lower() not in DB_TYPES:
+        raise FormatError(f"db_type {db_type!r} is not supported; use {' or '.join(map(repr, DB_TYPES))}")
+    return db_type.lower() == "lmdb"
+
+
+def _minidb_records(path: FilePath) -> Iterator[Record]:
+    if database_exists("lmdb", path):
+        raise FormatError(f"{path} is an LMDB, not a minidb; pass db_type='lmdb'")
+    with file_errors("read", path), open(path, "rb") as file:
+        while lengths := file.read(_LENGTHS.size):
+            start = file.tell() - len(lengths)
+            key_size, value_size = _LENGTHS.unpack(lengths) if len(lengths) == _LENGTHS.size else (0, 0)
+            # The lengths are checked before they are used, as a damaged one could ask for 2 GB.
+            left = os.fstat(file.fileno()).st_size - file.tell()
+            if key_size <= 0 or value_size < 0 or key_size + value_size > left:
+                raise FormatError(f"{path} {_minidb_fault(file, start)}")
+            yield file.read(key_size), file.read(value_size)
+
+
+def _minidb_fault(file: BinaryIO, start: int) -> str:
+    file.seek(0)
+    known = None if start else impostor(file.read(1024))
+    return known or f"is truncated, damaged or not a minidb: the record at byte {start} is not whole"
+
+
+class _MinidbWriter:
+    def __init__(self, path: FilePath, append: bool) -> None:
+        self._path = path
+        with file_errors("write", path):
+            self._draft = Draft(path)
+            if append and os.path.isfile(path):
+                try:
+                    for record in _minidb_records(path):
+                        self.put(*record)
+                except BaseException:
+                    self.close()
+                    raise
+
+    def put(self, key: bytes, value: bytes) -> None:
+        if not key or max(len(key), len(value)) >= 2**31:
+            raise FormatError(f"cannot write {self._path}: a record needs a key, and must be under 2 GiB")
+        with file_errors("write", self._path):
+            self._draft.file.writelines([_LENGTHS.pack(len(key), len(value)), key, value])
+
+    def commit(self) -> None:
+        with file_errors("write", self._path):
+            self._draft.publish()
+
+    def close(self) -> None:
+        with file_errors("write", self._path):
+            self._draft.close()
+
+
+def _lmdb_file(path: FilePath) -> str:
+    return os.path.join(path, "data.mdb")
+
+
+@contextmanager
+def _lmdb_errors(verb: str, path: FilePath) -> Iterator[Any]:
+    lmdb = optional_module("lmdb", "lmdb")
+    try:
+        with file_errors(verb, path):
+            yield lmdb
+    except lmdb.Error as error:
+        cure = " Close it first." if "already open" in str(error) else ""
+        raise FormatError(f"cannot {verb} the LMDB {path}: {error}{cure}") from None
+
+
+def _lmdb_records(path: FilePath) -> Iterator[Record]:
+    if os.path.isfile(path):
+        raise FormatError(f"{path} is a file, and an LMDB is a folder; name the folder, or pass 'minidb'")
+    with _lmdb_errors("read", path) as lmdb:
+        status = os.stat(_lmdb_file(path))
+        if not status.st_size:
+            raise FormatError(f"{_lmdb_file(path)} is empty (0 bytes); copy or download it again")
+        with _lmdbs_lock:
+            environment = _lmdbs.get((status.st_dev, status.st_ino))
+            if environment is None:
+                environment = lmdb.open(os.fspath(path), readonly=True, lock=False)
+                _lmdbs[status.st_dev, status.st_ino] = environment
+        # The file is mapped into memory, so reading past its end would kill the process.
+        if (environment.info()["last_pgno"] + 1) * environment.stat()["psize"] > status.st_size:
+            raise FormatError(f"{_lmdb_file(path)} is truncated ({status.st_size} bytes)")
+        with environment.begin() as transaction:
+            yield from transaction.cursor()
+
+
+class _LmdbWriter:
+    def __init__(self, path: FilePath, append: bool) -> None:
+        self._path = path
+        with _lmdb_errors("write", path) as lmdb:
+            self._environment = lmdb.open(os.fspath(path), map_size=_LMDB_ADDRESS_SPACE)
+            records = self._environment.open_db()
+            self._transaction = self._environment.begin(write=True)
+            if not append:
+                self._transaction.drop(records, delete=False)
+
+    def put(self, key: bytes, value: bytes) -> None:
+        with _lmdb_errors("write", self._path):
+            self._transaction.put(key, value)
+
+    def commit(self) -> None:
+        with _lmdb_errors("write", self._path):
+            self._transaction.commit()
+            self._transaction = self._environment.begin(write=True)
+
+    def close(self) -> None:
+        self._environment.close()
+
+
+class Reader:
+    """Goes round and round a database. Of `shards` readers, each takes its share of the records in turn."""
+
+    def __init__(
+        self, db_type: str, path: str, shards: int = 1, shard: int = 0, first_key: bytes = b""
+    ) -> None:
+        self.db_type, self.path, self._shards, self._shard = db_type, path, shards, shard
+        self._first_key = first_key
+        self._records: Iterator[Record] = iter(())
+        self._next: Record | None = None
+        self._lock = threading.RLock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Reader, (self.db_type, self.path, self._shards, self._shard, self.peek()[0])
+
+    def peek(self) -> Record:
+        """The record that comes next."""
+        with self._lock:
+            self._next = self._next or next(self._records, None) or self._start_again()
+            return self._next
+
+    def take(self, count: int) -> list[Record]:
+        records = []
+        with self._lock:
+            for _ in range(count):
+                records.append(self.peek())
+                self._next = None
+        return records
+
+    def _start_again(self) -> Record:
+        numbered = enumerate(read_records(self.db_type, self.path))
+        self._records = (record for number, record in numbered if number % self._shards == self._shard)
+        wanted, self._first_key = self._first_key, b""
+        first = next((record for record in self._records if wanted in (b"", record[0])), None)
+        if first is None and not wanted:
+            share = f" for shard {self._shard} of {self._shards}" if self._shards > 1 else ""
+            raise FormatError(f"{self.path} has no records{share}")
+        return first or self._start_again()

@@ -1,0 +1,25 @@
+"""Refusing a model that would read or write files."""
+
+from recaffe.operators import OPERATORS
+from recaffe.proto import NetDef, NetSource, OperatorError, load_net
+from recaffe.runtime.actions import Action
+from recaffe.runtime.graph import Origin
+from recaffe.runtime.parsing import parse_operator
+
+
+def require_no_files(net: NetSource, cure: str = "pass allow_files=True") -> None:
+    """Raise if an operator of the net, or of any sub-net, touches files. `cure` says how to allow that."""
+    waiting: list[NetDef] = [load_net(net)]
+    while waiting:
+        current = waiting.pop()
+        for index, op in enumerate(current.op):
+            for argument in op.arg:
+                waiting += [argument.n, *argument.nets] if argument.HasField("n") else argument.nets
+            if op.type in OPERATORS and issubclass(OPERATORS[op.type], Action):
+                origin = Origin(
+                    current.name, index, op.type, op.name, (*op.input,), (*op.output,), op.device_option
+                )
+                with origin.blamed():
+                    action = parse_operator(op)
+                    if isinstance(action, Action) and action.touches_files:
+                        raise OperatorError(f"it reads or writes files; if you trust this model, {cure}")
