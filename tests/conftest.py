@@ -1,6 +1,7 @@
 import pytest
 
 from caffe2.python import core, workspace
+from recaffe.operators.cpu import set_thread_count
 
 
 @pytest.fixture(autouse=True)
@@ -11,6 +12,13 @@ def clean_slate(monkeypatch):
     workspace.SwitchWorkspace("default")
     workspace.ResetWorkspace()
     core.SetEnginePref({}, {})
+
+
+@pytest.fixture(params=[1, 2, 3])
+def threads(request):
+    set_thread_count(request.param)
+    yield
+    set_thread_count(None)
 
 
 def pytest_addoption(parser):

@@ -3,7 +3,7 @@
 import itertools
 import sys
 
-from recaffe.operators.cpu import elementwise, reductions, roi_sampling, windows, winograd
+from recaffe.operators.cpu import elementwise, gemm, reductions, roi_sampling, windows, winograd
 from recaffe.operators.cpu.compiler import Routine
 
 
@@ -11,6 +11,7 @@ def all_routines() -> list[Routine]:
     """Windows are compiled for each geometry, so only those of up to 7 pixels and stride 3 are here."""
     modules = [module for name, module in sys.modules.items() if name.startswith(f"{__package__}.")]
     routines = [value for module in modules for value in vars(module).values() if isinstance(value, Routine)]
+    routines += map(gemm.multiplying, (False, True))
     routines += map(elementwise.mapping, elementwise.FUNCTIONS)
     routines += map(roi_sampling.largest_sample, ("max", "max_corner"))
     for make in (reductions.down_columns, reductions.along_rows, reductions.finishing):

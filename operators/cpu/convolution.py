@@ -52,7 +52,7 @@ def fed_source(reader: Ordered, site: Site) -> tuple[Source, Producer | None]:
     source, w = Source.of(op, own), pixels(op, own.inputs[1])
     window = op.geometry(source.size, w.shape[1:-1])
     weights, image = (
-        Weights.pack(site, _filters(w, 1)),
+        Weights.pack(site, as_filters(w, 1)),
         Buffer.new((source.x.shape[0], *window.output, w.shape[0])),
     )
     out = Epilogue.of(own, image, own.inputs[2:], partial(pixels, op))
@@ -71,14 +71,7 @@ def conv(op: Conv, site: Site) -> Sequence[Buffer]:
     (source, producer), w = fed_source(op, site), pixels(op, site.inputs[1])
     out = Epilogue.of(site, output_pixels(op, site), site.inputs[2:], partial(pixels, op))
     window = op.geometry(source.size, w.shape[1:-1])
-    if 1 < op.group == source.channels == w.shape[0]:
-        depthwise(site, source.plain(site), window, w, out, producer)
-    elif op.group == 1 and site.plan.is_steady(w) and (tile := winograd.best_tile(site, window, source.x, w)):
-        winograd.convolve(site, source.plain(site), window, w, out, tile)
-    elif op.group == 1 and _has_few_outputs(window, w.shape[0]):
-        _few_outputs(site, source, window, _filters(w, 1), out)
-    else:
-        _direct(site, source, window, _filters(w, op.group), out)
+    convolve(site, source, window, as_filters(w, op.group), out, producer)
     return [from_pixels(op, out.y)]
 
 
@@ -86,16 +79,38 @@ def conv(op: Conv, site: Site) -> Sequence[Buffer]:
 def conv_transpose(op: ConvTranspose, site: Site) -> Sequence[Buffer]:
     source, w = Source.of(op, site), pixels(op, site.inputs[1])
     out = Epilogue.of(site, output_pixels(op, site), site.inputs[2:], partial(pixels, op))
-    _spread(site, source.plain(site), op.geometry(source.size, w.shape[1:-1]), w, op.group, out)
+    spread(site, source.plain(site), op.geometry(source.size, w.shape[1:-1]), w, op.group, out)
     return [from_pixels(op, out.y)]
 
 
-def _filters(w: Buffer, groups: int) -> Buffer:
+def convolve(
+    site: Site,
+    source: Source,
+    window: Window,
+    filters: Buffer,
+    out: Epilogue,
+    producer: Producer | None = None,
+) -> None:
+    """Convolve by whichever method is quickest."""
+    groups, outputs = filters.shape[0], filters.shape[-1]
+    if not filters.size:
+        _direct(site, source, window, filters, out)
+    elif 1 < groups == source.channels and outputs == 1:
+        depthwise(site, source.plain(site), window, filters[..., 0, 0], out, producer)
+    elif groups == 1 and _has_few_outputs(window, outputs):
+        _few_outputs(site, source, window, filters, out)
+    elif groups == 1 and (tile := winograd.best_tile(site, window, source.x, filters[0])):
+        winograd.convolve(site, source.plain(site), window, filters[0], out, tile)
+    else:
+        _direct(site, source, window, filters, out)
+
+
+def as_filters(w: Buffer, groups: int) -> Buffer:
     """From (outputs, *kernel, channels of a group) to (groups, *kernel, channels, outputs of a group)."""
     return channels_last(w.reshaped(groups, w.shape[0] // groups, *w.shape[1:]))
 
 
-def _spread(site: Site, source: Source, window: Window, w: Buffer, groups: int, out: Epilogue) -> None:
+def spread(site: Site, source: Source, window: Window, w: Buffer, groups: int, out: Epilogue) -> None:
     """The transposed convolution, as an ordinary one for each phase of the stride.
 
     w is (channels, *kernel, outputs of a group).
@@ -114,7 +129,7 @@ def _spread(site: Site, source: Source, window: Window, w: Buffer, groups: int, 
         )
         part = replace(out, y=out.y[where], extra=out.extra and out.extra[where])
         kernel = tuple(max(n, 1) for n in chosen.shape[1:-2])
-        _direct(
+        convolve(
             site,
             source,
             Window(source.size, part.y.shape[1:-1], kernel, (1,) * rank, dilation, before),
@@ -138,12 +153,12 @@ def _phase_taps(phase: int, kernel: int, stride: int, dilation: int, pad: int) -
     )
 
 
-def _padded(source: Source, window: Window) -> Source:
+def padded(source: Source, window: Window) -> Source:
     """The part of the padded image that the windows cover."""
     return source.through([np.arange(reach) - before for reach, before in zip(window.reach, window.before)])
 
 
-def _windows(image: Buffer, window: Window) -> tuple[Buffer, Buffer]:
+def window_views(image: Buffer, window: Window) -> tuple[Buffer, Buffer]:
     """A view of each window's first pixel, and a view of the first window."""
     spatial = image.strides[1:-1]
     starts = [step * stride for step, stride in zip(window.stride, spatial)]
@@ -152,7 +167,7 @@ def _windows(image: Buffer, window: Window) -> tuple[Buffer, Buffer]:
     return corners, image.view((*window.kernel, image.shape[-1]), (*taps, 1))
 
 
-def _stage(site: Site, source: Source, first: Array, last: Array) -> tuple[Call, Pointer]:
+def stage(site: Site, source: Source, first: Array, last: Array) -> tuple[Call, Pointer]:
     """Have each task copy pixels `first` to `last` into scratch space, padding and all.
 
     Gives that call, and where the whole image would start if it were there.
@@ -177,13 +192,13 @@ def _product(
     tasks: Sequence[Any], own_rows: bool = False,
 ) -> list[Call]:  # fmt: skip
     """The calls of a direct convolution. With `own_rows`, y holds only the task's own rows."""
-    source, (row, count, column, width) = _padded(source, window), tasks
+    source, (row, count, column, width) = padded(source, window), tasks
     view, channels = source.direct(), source.channels
-    corners, taps = _windows(view or Buffer.new((source.x.shape[0], *source.size, channels)), window)
+    corners, taps = window_views(view or Buffer.new((source.x.shape[0], *source.size, channels)), window)
     if view is None:
         starts, span = offsets(corners.shape, corners.strides), offsets(window.kernel, taps.strides)[-1]
         first, last = starts[row] // channels, (starts[row + count - 1] + span) // channels
-        *calls, x = _stage(site, source, first, last)
+        *calls, x = stage(site, source, first, last)
     else:
         calls, x = [], Pointer(view)
     rows, taps = (
@@ -218,14 +233,14 @@ def _add_shifted(
 
 def _few_outputs(site: Site, source: Source, window: Window, filters: Buffer, out: Epilogue) -> None:
     """Give each tap along a row its own columns of the product, then add those up, shifted into line."""
-    source, channels, rank = _padded(source, window), source.channels, len(window.size)
+    source, channels, rank = padded(source, window), source.channels, len(window.size)
     width, outputs = window.kernel[-1], filters.shape[-1]
     moved = filters.transpose((*range(rank), rank + 1, rank, rank + 2))
     weights = Weights.pack(site, moved, column_axes=2)
     image = Buffer.new((source.x.shape[0], *source.size, channels))
     # Every pixel along a row of the padded image starts a window that is one pixel wide.
     narrow = replace(window, output=(*window.output[:-1], source.size[-1]), kernel=(*window.kernel[:-1], 1))
-    corners, taps = _windows(image, narrow)
+    corners, taps = window_views(image, narrow)
     grid = Buffer.new(corners.shape)[..., : window.output[-1], :]
     rows = offsets(grid.shape, grid.strides)
     row, count = split_product(site, len(rows), channels + 2 * weights.columns, replace(weights, columns=1))[
@@ -233,7 +248,7 @@ def _few_outputs(site: Site, source: Source, window: Window, filters: Buffer, ou
     ]
     first, last = rows[row], rows[row + count - 1] + (width - 1) * window.dilation[-1]
     starts, span = offsets(corners.shape, corners.strides), offsets(narrow.kernel, taps.strides)[-1]
-    gather, x = _stage(site, source, starts[first] // channels, (starts[last] + span) // channels)
+    gather, x = stage(site, source, starts[first] // channels, (starts[last] + span) // channels)
     pitch = round_up(weights.columns, LANES)
     sums = scratch(site, (last - first).max() + 2, pitch)  # with a spare row, as whole vectors are read
     tasks = 0, last - first + 1, 0, weights.columns

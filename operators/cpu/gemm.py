@@ -6,6 +6,7 @@ Rows and runs are tables of offsets, so the same code reads a matrix or the wind
 with no im2col. The weights are packed in panels, in the order in which they are read.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -20,26 +21,24 @@ from recaffe.operators.buffer import Buffer, aligned_empty, offsets, round_up
 from recaffe.operators.cpu.compiler import Call, Routine
 from recaffe.operators.cpu.elementwise import copy, in_rows, reshaped
 from recaffe.operators.cpu.launch import (
-    NUMBA,
     Pointer,
     crossed,
     cut,
-    launch,
+    filled,
     row_offsets,
     task_count,
 )
 from recaffe.operators.cpu.target import CACHE_BYTES, LANES, PANEL, TILE_ROWS
 from recaffe.operators.cpu.vector import I64, Floats, Ints, Simd, advance, instruction
-from recaffe.operators.kernel import ADDED_THEN_RELU, Site
-from recaffe.operators.matrix import FC, MatMul
-from recaffe.operators.spec import Array, Shape, as_matrix
+from recaffe.operators.kernel import Site
+from recaffe.operators.spec import Array, Shape
 
 # The rows of a panel that all tiles use before moving on, so that they stay in cache.
 _DEPTH = CACHE_BYTES // (4 * 4 * PANEL)
 _LINE = 16  # floats in a cache line
 
 
-def _emit_tile(simd: Simd, rows: int, vectors: int, *arguments: Any) -> None:
+def _emit_tile(simd: Simd, rows: int, vectors: int, pitch: Any, *arguments: Any) -> None:
     """One tile of outputs, whose sums stay in registers from the bias to the store."""
     x, x_rows, runs, run_count, w, ahead, step, bias, y, y_rows, extra, extra_rows, has_extra, floor, last = (
         arguments
@@ -64,8 +63,9 @@ def _emit_tile(simd: Simd, rows: int, vectors: int, *arguments: Any) -> None:
         with cgutils.for_range(b, stop, first) as k:
             weights = [simd.load(simd.at(b.load(cursor), v * LANES)) for v in columns]
             simd.prefetch(b.load(upcoming), 2)
+            at = k.index if pitch is None else b.add(first, b.mul(b.sub(k.index, first), pitch))
             for source, row in zip(sources, sums):
-                value = simd.splat(simd.read(source, k.index))
+                value = simd.splat(simd.read(source, at))
                 for weight, total in zip(weights, row):
                     b.store(simd.fma(value, weight, b.load(total)), total)
             b.store(simd.at(b.load(cursor), vectors * LANES), cursor)
@@ -81,8 +81,7 @@ def _emit_tile(simd: Simd, rows: int, vectors: int, *arguments: Any) -> None:
             simd.store(simd.at(target, v * LANES), simd.at_least(b.load(total), simd.splat(floor)), counts[v])
 
 
-@instruction(types.void)
-def _tile(simd: Simd, rows: Any, vectors: Any, *arguments: Any) -> None:
+def _emit_tiles(simd: Simd, spaced: bool, rows: Any, vectors: Any, pitch: Any, *arguments: Any) -> None:
     """Jump to the code for a tile of this size."""
     b = simd.builder
     done = b.append_basic_block()
@@ -91,49 +90,59 @@ def _tile(simd: Simd, rows: Any, vectors: Any, *arguments: Any) -> None:
         for height in range(1, most + 1):
             b.position_at_end(b.append_basic_block())
             choice.add_case(I64(width * max(TILE_ROWS) + height), b.block)
-            _emit_tile(simd, height, width, *arguments)
+            _emit_tile(simd, height, width, pitch if spaced else None, *arguments)
             b.branch(done)
     b.position_at_end(done)
 
 
-@Routine
-def _multiply(
-    count: int, columns: int, x: Floats, x_rows: Ints, runs: Ints, run_count: int, w: Floats, zeros: Floats,
-    bias: Floats, has_bias: bool, y: Floats, y_rows: Ints, extra: Floats, extra_rows: Ints, has_extra: bool,
-    floor: float, groups: int, x_step: int, w_step: int, y_step: int,
-) -> None:  # fmt: skip
-    for group in range(groups):
-        panel, source = advance(w, group * w_step), advance(x, group * x_step)
-        for column in range(0, columns, PANEL):
-            width, at = min(PANEL, columns - column), group * y_step + column
-            vectors = -(-width // LANES)
-            tiles = -(-count // TILE_ROWS[vectors - 1])
-            height, taller = divmod(count, tiles)
-            # While these weights are in use, the tiles between them fetch the next ones from memory.
-            step = min(_LINE, -(-vectors * LANES // tiles))
-            start, target = advance(bias, at) if has_bias else zeros, advance(y, at)
-            carry, carry_rows, has_carry = advance(extra, at), extra_rows, has_extra
-            run = 0
-            while True:
-                first, depth = run, 0
-                while run < run_count and depth < _DEPTH * 3 // 4:
-                    depth, run = depth + runs[2 * run + 1] - runs[2 * run], run + 1
-                least, following = (
-                    floor if run == run_count else np.float32(-np.inf),
-                    advance(panel, depth * vectors * LANES),
-                )
-                for tile in range(tiles):
-                    row = tile * height + min(tile, taller)
-                    _tile(
-                        height + (tile < taller), vectors, source,
-                        advance(x_rows, row), advance(runs, 2 * first),
-                        run - first, panel, advance(following, tile * depth * step), step, start, target,
-                        advance(y_rows, row), carry, advance(carry_rows, row), has_carry, least,
-                        width - (vectors - 1) * LANES,
-                    )  # fmt: skip
-                panel, start, carry, carry_rows, has_carry = following, zeros, target, y_rows, True
-                if run == run_count:
-                    break
+@functools.cache
+def multiplying(spaced: bool) -> Routine:
+    """If `spaced`, the values of a run lie `pitch` apart, and otherwise side by side."""
+
+    @instruction(types.void)
+    def one_tile(simd: Simd, *arguments: Any) -> None:
+        _emit_tiles(simd, spaced, *arguments)
+
+    def product(
+        count: int, columns: int, x: Floats, x_rows: Ints, runs: Ints, run_count: int, pitch: int,
+        w: Floats, zeros: Floats, bias: Floats, has_bias: bool,
+        y: Floats, y_rows: Ints, extra: Floats, extra_rows: Ints, has_extra: bool,
+        floor: float, groups: int, x_step: int, w_step: int, y_step: int,
+    ) -> None:  # fmt: skip
+        for group in range(groups):
+            panel, source = advance(w, group * w_step), advance(x, group * x_step)
+            for column in range(0, columns, PANEL):
+                width, at = min(PANEL, columns - column), group * y_step + column
+                vectors = -(-width // LANES)
+                tiles = -(-count // TILE_ROWS[vectors - 1])
+                height, taller = divmod(count, tiles)
+                # While these weights are in use, the tiles between them fetch the next ones from memory.
+                step = min(_LINE, -(-vectors * LANES // tiles))
+                start, target = advance(bias, at) if has_bias else zeros, advance(y, at)
+                carry, carry_rows, has_carry = advance(extra, at), extra_rows, has_extra
+                run = 0
+                while True:
+                    first, depth = run, 0
+                    while run < run_count and depth < _DEPTH * 3 // 4:
+                        depth, run = depth + runs[2 * run + 1] - runs[2 * run], run + 1
+                    least, following = (
+                        floor if run == run_count else np.float32(-np.inf),
+                        advance(panel, depth * vectors * LANES),
+                    )
+                    for tile in range(tiles):
+                        row = tile * height + min(tile, taller)
+                        one_tile(
+                            height + (tile < taller), vectors, pitch, source,
+                            advance(x_rows, row), advance(runs, 2 * first),
+                            run - first, panel, advance(following, tile * depth * step), step, start,
+                            target, advance(y_rows, row), carry, advance(carry_rows, row), has_carry, least,
+                            width - (vectors - 1) * LANES,
+                        )  # fmt: skip
+                    panel, start, carry, carry_rows, has_carry = following, zeros, target, y_rows, True
+                    if run == run_count:
+                        break
+
+    return Routine(product, spaced)
 
 
 @dataclass(frozen=True)
@@ -239,16 +248,9 @@ def multiply(
     row, count, column, width = tasks
     runs = site.plan.table(run_table, window.shape, window.strides)
     x_step, y_step = steps or (window.shape[-1], w.columns)
-    read = (
-        x,
-        x_rows,
-        runs,
-        runs.shape[0],
-        Pointer(w.panels, column * w.depth),
-        site.plan.table(np.zeros, PANEL, "f4"),
-    )
+    read = x, x_rows, runs, runs.shape[0], 1, Pointer(w.panels, column * w.depth), filled(site, 0, PANEL)
     groups = w.groups, x_step, w.panels.size // w.groups, y_step
-    return _multiply(count, width, *read, *out.arguments(site, row, 0 if local else column), *groups)
+    return multiplying(False)(count, width, *read, *out.arguments(site, row, 0 if local else column), *groups)
 
 
 def split_product(site: Site, rows: int, row_bytes: float, w: Weights) -> list[Array]:
@@ -270,37 +272,3 @@ def split_product(site: Site, rows: int, row_bytes: float, w: Weights) -> list[A
         return [row, count, column, width]
     blocks = max(blocks, min(tasks, max(threads, rows // (8 * tile))))
     return crossed(cut(rows, round_up(blocks, threads) if blocks > 1 else 1, tile), cut(w.columns, 1))
-
-
-def _product(site: Site, x: Buffer, w: Buffer, bias: Sequence[Buffer]) -> Sequence[Buffer]:
-    """The output for matrices x and w."""
-    x, weights, y = (
-        in_rows(site, x),
-        Weights.pack(site, w.reshaped(1, *w.shape)),
-        Buffer.new(site.outputs[0].shape),
-    )
-    shape = x.shape[0], w.shape[1]
-    out = Epilogue.of(site, y.reshaped(*shape), bias, lambda extra: reshaped(site, extra, *shape))
-    tasks = split_product(site, x.shape[0], 4 * x.shape[1], weights)
-    launch(
-        site, multiply(site, Pointer(x), Pointer(row_offsets(site, x), tasks[0]), x[0], weights, out, tasks)
-    )
-    site.label = "gemm"
-    return [y]
-
-
-@NUMBA.kernel("FC", after=ADDED_THEN_RELU)
-def fully_connected(op: FC, site: Site) -> Sequence[Buffer]:
-    x, w, *bias = site.inputs
-    x, w = reshaped(site, x, *as_matrix(x.shape, op.axis)), reshaped(site, w, *as_matrix(w.shape, op.axis_w))
-    return _product(site, x, w.transpose((1, 0)), bias)
-
-
-@NUMBA.kernel("MatMul", after=ADDED_THEN_RELU)
-def matmul(op: MatMul, site: Site) -> Sequence[Buffer]:
-    sides = zip(site.inputs, (op.axis_a, op.axis_b), (op.trans_a, op.trans_b))
-    a, b = (
-        reshaped(site, x, *as_matrix(x.shape, axis)).transpose((1, 0) if flip else (0, 1))
-        for x, axis, flip in sides
-    )
-    return _product(site, a, b, ())

@@ -1,6 +1,5 @@
 """InstanceNorm and its gradient, LayerNorm, GroupNorm, LRN and Softmax."""
 
-import functools
 import math
 from collections.abc import Sequence
 
@@ -10,18 +9,17 @@ from recaffe.operators.buffer import Buffer, round_up
 from recaffe.operators.cpu.compiler import Routine, inline
 from recaffe.operators.cpu.elementwise import apply, dense, in_rows
 from recaffe.operators.cpu.functions import exp, log
-from recaffe.operators.cpu.gemm import Epilogue
 from recaffe.operators.cpu.image import from_pixels, output_pixels, pixels
 from recaffe.operators.cpu.launch import (
     NUMBA,
     Pointer,
-    crossed,
     cut,
     launch,
     row_offsets,
     scratch,
     task_count,
 )
+from recaffe.operators.cpu.pixel_norms import normalize_pixels
 from recaffe.operators.cpu.reductions import reduce_axes
 from recaffe.operators.cpu.target import LANES, SHARED_CACHE_BYTES
 from recaffe.operators.cpu.vector import (
@@ -37,7 +35,6 @@ from recaffe.operators.cpu.vector import (
     load,
     load_wide,
     maximum,
-    narrow,
     prefetch,
     splat,
     splat_wide,
@@ -138,92 +135,6 @@ def _normalize_rows(
             )
 
 
-@Routine
-def _pixel_moments(count: int, channels: int, x: Floats, rows: Ints, out: Floats) -> None:
-    """For each channel of some pixels: a centre, and the sums of the distances from it and of their
-    squares.
-    """
-    for c in range(0, channels, WIDE):
-        left, sums = channels - c, splat_wide(0.0)
-        for pixel in range(count):
-            sums += load_wide(x, rows[pixel] + c, left)
-        centre = sums / count
-        sums = spread = splat_wide(0.0)
-        for pixel in range(count):
-            offset = load_wide(x, rows[pixel] + c, left) - centre
-            sums, spread = sums + offset, spread + offset * offset
-        store(out, c, centre, left)
-        store(out, channels + c, sums, left)
-        store(out, 2 * channels + c, spread, left)
-
-
-@Routine
-def _merge_moments(
-    parts: int, counts: Ints, channels: int, moments: Floats, scale: Floats, bias: Floats, epsilon: float,
-    means: Floats, rstds: Floats, gains: Floats, shifts: Floats,
-) -> None:  # fmt: skip
-    for c in range(0, channels, LANES):
-        left, size = channels - c, 0
-        origin = widen(load(moments, c, left))
-        sums = squares = widen(splat(0.0))
-        for part in range(parts):
-            at, count = 3 * channels * part + c, counts[part]
-            gap, offsets = widen(load(moments, at, left)) - origin, widen(load(moments, at + channels, left))
-            squares += widen(load(moments, at + 2 * channels, left)) + gap * (2 * offsets + gap * count)
-            sums, size = sums + offsets + gap * count, size + count
-        mean = origin + sums / size
-        rstd = 1 / sqrt(at_least((squares - sums * sums / size) / size, 0.0) + epsilon)
-        gain = rstd * widen(load(scale, c, left))
-        store(means, c, narrow(mean), left)
-        store(rstds, c, narrow(rstd), left)
-        store(gains, c, narrow(gain), left)
-        store(shifts, c, load(bias, c, left) - narrow((mean - widen(narrow(mean))) * gain), left)
-
-
-@Routine
-def _normalize_pixels(
-    count: int, channels: int, x: Floats, rows: Ints, means: Floats, gains: Floats, shifts: Floats,
-    y: Floats, y_rows: Ints, extra: Floats, extra_rows: Ints, has_extra: bool, floor: float,
-) -> None:  # fmt: skip
-    for pixel in range(count):
-        for c in range(0, channels, LANES):
-            left = channels - c
-            value = (load(x, rows[pixel] + c, left) - load(means, c, left)) * load(gains, c, left) + load(
-                shifts, c, left
-            )
-            if has_extra:
-                value += load(extra, extra_rows[pixel] + c, left)
-            store(y, y_rows[pixel] + c, at_least(value, floor), left)
-
-
-def _by_pixels(op: GroupedNorm, site: Site, x: Buffer, scale: Buffer, bias: Buffer) -> Sequence[Buffer]:
-    batch, channels = x.shape[0], x.shape[-1]
-    size, rows = x.size // (batch * channels), row_offsets(site, x)
-    starts, counts = cut(size, max(-(-size // 256), min(size // 32, site.plan.threads)))
-    sample, _, start, count = crossed(cut(batch, batch), (starts, counts))
-    moments = Buffer.new((batch, len(starts), 3, channels))
-    own = Pointer(moments, np.arange(len(sample)) * 3 * channels)
-    launch(site, _pixel_moments(count, channels, x, Pointer(rows, sample * size + start), own))
-
-    means, rstds, gains, shifts = statistics = [Buffer.new((batch, channels)) for _ in range(4)]
-    each = np.arange(batch)
-    read = len(starts), Buffer.holding(counts), channels, Pointer(moments, each * moments.strides[0])
-    launch(
-        site,
-        _merge_moments(*read, scale, bias, op.epsilon, *(Pointer(b, each * channels) for b in statistics)),
-    )
-
-    out = Epilogue.of(site, output_pixels(op, site), (), functools.partial(pixels, op))
-    sample, _, start, count = crossed(cut(batch, batch), cut(size, -(-task_count(site, x.size / 4) // batch)))
-    row, factors = sample * size + start, [Pointer(b, sample * channels) for b in (means, gains, shifts)]
-    launch(
-        site,
-        _normalize_pixels(count, channels, x, Pointer(rows, row), *factors, *out.arguments(site, row, 0)[2:]),
-    )
-    site.label = "pixels"
-    return [from_pixels(op, out.y), means, rstds]
-
-
 def _vectors(site: Site, buffers: Sequence[Buffer]) -> list[Buffer]:
     return [dense(site, buffer) for buffer in buffers]
 
@@ -233,7 +144,7 @@ def grouped_norm(op: GroupedNorm, site: Site) -> Sequence[Buffer]:
     x, (scale, bias) = op.to_nchw(site.inputs[0]), _vectors(site, site.inputs[1:])
     batch, channels = x.shape[:2]
     if isinstance(op, InstanceNorm) and channels > 1 and x.runs_along(1):
-        return _by_pixels(op, site, pixels(op, site.inputs[0]), scale, bias)
+        return normalize_pixels(op, site, pixels(op, site.inputs[0]), scale, bias, batch)
     groups, y, added = op.groups(channels), Buffer.new(x.shape), site.added
     means, rstds = Buffer.new((batch, groups)), Buffer.new((batch, groups))
     first, count = cut(batch * groups, task_count(site, x.size / 2))

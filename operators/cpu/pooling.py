@@ -1,18 +1,36 @@
-"""MaxPool and AveragePool."""
+"""MaxPool and AveragePool, and their gradients."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
 from recaffe.operators.buffer import Buffer
+from recaffe.operators.cpu.compiler import Routine
 from recaffe.operators.cpu.convolution import can_feed, fed_source
+from recaffe.operators.cpu.elementwise import apply, dense, in_rows
 from recaffe.operators.cpu.gemm import Epilogue
-from recaffe.operators.cpu.image import from_pixels, output_pixels
-from recaffe.operators.cpu.launch import NUMBA, filled
+from recaffe.operators.cpu.image import from_pixels, output_pixels, pixels
+from recaffe.operators.cpu.launch import NUMBA, Pointer, crossed, cut, filled, launch, row_offsets, task_count
 from recaffe.operators.cpu.reductions import reduce_axes
+from recaffe.operators.cpu.target import LANES
+from recaffe.operators.cpu.vector import (
+    OUTSIDE,
+    Floats,
+    Ints,
+    advance,
+    load,
+    magnitude,
+    maximum,
+    splat,
+    store,
+    where_positive,
+)
 from recaffe.operators.cpu.windows import Slide
+from recaffe.operators.gradient import Gradient
 from recaffe.operators.kernel import Site
+from recaffe.operators.layout import Window
 from recaffe.operators.pooling import AveragePool, Pool
+from recaffe.operators.spec import Array
 
 
 @NUMBA.kernel("MaxPool", "AveragePool", fed_by=can_feed)
@@ -33,3 +51,60 @@ def pool(op: Pool, site: Site) -> Sequence[Buffer] | None:
         slide = Slide("max", window, lowest, lowest, Epilogue(y))
     slide.run(site, source.plain(site), producer)
     return [from_pixels(op, y)]
+
+
+@Routine
+def _hand_back(
+    samples: int, channels: int, windows: int, taps: int, table: Ints, is_max: bool, factors: Floats,
+    x: Floats, dy: Floats, dy_rows: Ints, dx: Floats, size: int, pitch: int,
+) -> None:  # fmt: skip
+    """Add each window's gradient to its pixels. x and dx are dense, with `size` values in a sample."""
+    for sample in range(samples):
+        image, grads = advance(x, sample * size), advance(dx, sample * size)
+        for at in range(0, size, pitch):
+            for c in range(0, channels, LANES):
+                store(grads, at + c, splat(0.0), channels - c)
+        for window in range(windows):
+            places = advance(table, window * taps)
+            for c in range(0, channels, LANES):
+                left, top = channels - c, splat(-np.inf)
+                grad = load(dy, dy_rows[sample * windows + window] + c, left) * factors[window]
+                for tap in range(taps if is_max else 0):
+                    if places[tap] >= 0:
+                        top = maximum(top, load(image, places[tap] + c, left))
+                grad = where_positive(magnitude(top) + 1, grad, 0)  # no pixel equals a NaN
+                for tap in range(taps):
+                    if places[tap] >= 0:
+                        at = places[tap] + c
+                        share = where_positive(top - load(image, at, left), 0, grad) if is_max else grad
+                        store(grads, at, load(grads, at, left) + share, left)
+
+
+def _tap_table(window: Window, channels: int) -> Array:
+    """Where each tap of each window lies in a dense image. Those in the padding are negative."""
+    table = np.zeros((1, 1), np.int64)
+    for axis, stride in enumerate(Buffer.new((*window.size, channels)).strides[:-1]):
+        along = np.where(window.positions(axis) < 0, OUTSIDE, window.positions(axis) * stride)
+        table = (table[:, None, :, None] + along[None, :, None, :]).reshape(len(table) * len(along), -1)
+    return table
+
+
+@NUMBA.kernel("MaxPoolGradient", "AveragePoolGradient")
+def pool_gradient(op: Gradient, site: Site) -> Sequence[Buffer]:
+    layer = op.forward
+    assert isinstance(layer, Pool)
+    x, _, dy = (pixels(layer, tensor) for tensor in site.inputs)
+    dy, dx, window = in_rows(site, dy), Buffer.new(x.shape), layer.geometry(x.shape[1:-1])
+    is_max = not isinstance(layer, AveragePool)
+    shares = 1 / layer.counts(window) if isinstance(layer, AveragePool) else np.ones(window.output)
+    if not is_max and layer.is_whole_image(window):
+        apply(site, "Mul", dx, dy, filled(site, shares.item(), 1).reshaped())
+        return [from_pixels(layer, dx)]
+    batch, channels, size = x.shape[0], x.shape[-1], dx.strides[0]
+    tasks = task_count(site, dy.size * window.taps / 2)
+    sample, count, column, width = crossed(cut(batch, tasks), cut(channels, -(-tasks // batch), LANES))
+    table, factors = site.plan.table(_tap_table, window, channels), Buffer.holding(shares.astype(np.float32))
+    image, grads = (Pointer(b, sample * size + column) for b in (dense(site, x) if is_max else dx, dx))
+    read = image, Pointer(dy, column), Pointer(row_offsets(site, dy), sample * shares.size)
+    launch(site, _hand_back(count, width, *table.shape, table, is_max, factors, *read, grads, size, channels))
+    return [from_pixels(layer, dx)]

@@ -167,7 +167,7 @@ class Slide(NamedTuple):
 def depthwise(
     site: Site, source: Source, window: Window, w: Buffer, out: Epilogue, producer: Producer | None
 ) -> None:
-    """w is (channels, *kernel, 1)."""
+    """w is (channels, *kernel)."""
     taps = w.transpose((*range(1, w.ndim), 0))
     taps = site.plan.prepared(np.asarray, taps) if site.plan.is_steady(taps) else dense(site, taps)
     start = out.bias or filled(site, 0, source.channels)

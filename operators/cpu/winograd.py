@@ -17,11 +17,32 @@ from numpy.polynomial import polynomial
 
 from recaffe.operators.buffer import Buffer, aligned_empty, round_up
 from recaffe.operators.cpu.compiler import Routine
+from recaffe.operators.cpu.elementwise import reshaped
 from recaffe.operators.cpu.gemm import Epilogue, Weights, multiply, pack
 from recaffe.operators.cpu.image import Source
-from recaffe.operators.cpu.launch import Pointer, crossed, cut, filled, launch, row_offsets, scratch
+from recaffe.operators.cpu.launch import (
+    Pointer,
+    crossed,
+    cut,
+    filled,
+    launch,
+    row_offsets,
+    scratch,
+    task_count,
+)
 from recaffe.operators.cpu.target import CACHE_BYTES, LANES, PANEL, SHARED_CACHE_BYTES, TILE_ROWS
-from recaffe.operators.cpu.vector import I64, Floats, Ints, Simd, advance, instruction
+from recaffe.operators.cpu.vector import (
+    I64,
+    WIDE,
+    Floats,
+    Ints,
+    Simd,
+    advance,
+    instruction,
+    load_wide,
+    splat_wide,
+    store,
+)
 from recaffe.operators.kernel import Site
 from recaffe.operators.layout import Window
 from recaffe.operators.spec import Array
@@ -170,14 +191,41 @@ def transform_output(tile: int, kernel: int) -> Routine:
     return Routine(outputs, tile, kernel)
 
 
-def _transformed_weights(w: Array, tile: int) -> Array:
-    outputs, kernel, _, channels = w.shape
-    matrix = matrices(tile, kernel)[1]
-    taps = w.transpose(1, 2, 3, 0).reshape(kernel * kernel, -1)
-    planes = aligned_empty((len(matrix) ** 2, channels * round_up(outputs, LANES)))
-    for plane, mixture in zip(planes, np.kron(matrix, matrix).astype(np.float32)):
-        plane[:] = pack(np.einsum("t,tk->k", mixture, taps), (1, channels, outputs))
-    return planes
+def _mixtures(tile: int, kernel: int) -> Array:
+    """How much of each tap goes into each plane of the transformed weights."""
+    return np.kron(*[matrices(tile, kernel)[1]] * 2).astype(np.float32)
+
+
+def _transformed(w: Array, tile: int) -> Array:
+    taps, mixtures = pack(w, (len(w) ** 2, *w.shape[2:])), _mixtures(tile, len(w))
+    planes = aligned_empty((len(mixtures), taps.shape[1]))
+    return np.einsum("pt,tk->pk", mixtures, taps, out=planes)  # BLAS would leave its threads spinning
+
+
+@Routine
+def _mix(
+    count: int, planes: int, taps: int, mixtures: Floats, w: Floats, pitch: int, transformed: Floats
+) -> None:
+    for i in range(0, count, WIDE):
+        for plane in range(planes):
+            value = splat_wide(0.0)
+            for tap in range(taps):
+                value += load_wide(w, tap * pitch + i, count - i) * mixtures[plane * taps + tap]
+            store(transformed, plane * pitch + i, value, count - i)
+
+
+def _weights(site: Site, w: Buffer, tile: int) -> Weights:
+    """Steady weights are transformed once, and those that are being trained on each run."""
+    kernel, _, channels, outputs = w.shape
+    planes = (tile + kernel - 1) ** 2
+    if site.plan.is_steady(w):
+        return Weights(site.plan.prepared(_transformed, w, tile), planes, channels, outputs)
+    taps = Weights.pack(site, reshaped(site, w, kernel * kernel, channels, outputs)).panels
+    panels, mixtures = Buffer.new((planes, taps.shape[1])), site.plan.table(_mixtures, tile, kernel)
+    first, count = cut(taps.shape[1], task_count(site, taps.size * planes / LANES), WIDE)
+    read = mixtures, Pointer(taps, first), taps.shape[1]
+    launch(site, _mix(count, planes, kernel * kernel, *read, Pointer(panels, first)))
+    return Weights(panels, planes, channels, outputs)
 
 
 def suits(window: Window, channels: int) -> bool:
@@ -187,7 +235,7 @@ def suits(window: Window, channels: int) -> bool:
 
 def best_tile(site: Site, window: Window, x: Buffer, w: Buffer) -> int | None:
     """The quickest tile size by the cost model, or None if the direct method is quicker."""
-    kernel, channels, vectors = window.kernel[0], x.shape[-1], -(-w.shape[0] // LANES)
+    kernel, channels, vectors = window.kernel[0], x.shape[-1], -(-w.shape[-1] // LANES)
     if not suits(window, channels):
         return None
     cached = site.plan.weight_bytes < SHARED_CACHE_BYTES / 2
@@ -199,10 +247,11 @@ def best_tile(site: Site, window: Window, x: Buffer, w: Buffer) -> int | None:
 
     costs: dict[int | None, float] = {None: cycles(x.shape[0] * math.prod(window.output), kernel * kernel, 0)}
     for tile in TILES[kernel]:
+        planes = (tile + kernel - 1) ** 2
         tiles = x.shape[0] * math.prod(-(-n // tile) for n in window.output)
-        costs[tile] = cycles(
-            tiles, (tile + kernel - 1) ** 2, _TRANSFORM_CYCLES * (-(-channels // LANES) + vectors)
-        )
+        costs[tile] = cycles(tiles, planes, _TRANSFORM_CYCLES * (-(-channels // LANES) + vectors))
+        if not site.plan.is_steady(w):
+            costs[tile] += planes * channels * vectors * (kernel * kernel + vector_cycles)
     return min(costs, key=costs.__getitem__)
 
 
@@ -235,10 +284,10 @@ def _tile_tables(image: Source, starts: Sequence[Array], size: int) -> list[Buff
 
 
 def convolve(site: Site, source: Source, window: Window, w: Buffer, out: Epilogue, tile: int) -> None:
-    """w is (outputs, kernel, kernel, channels), and steady."""
-    outputs, kernel, _, channels = w.shape
+    """w is (kernel, kernel, channels, outputs)."""
+    kernel, _, channels, outputs = w.shape
     size, corners = tile + kernel - 1, [np.arange(0, n, tile) for n in window.output]
-    weights = Weights(site.plan.prepared(_transformed_weights, w, tile), size * size, channels, outputs)
+    weights = _weights(site, w, tile)
     across, tiles = len(corners[1]), source.x.shape[0] * len(corners[0]) * len(corners[1])
     first, count, column, width = _split(site, tiles, 4 * size * size * (channels + outputs), weights)
 

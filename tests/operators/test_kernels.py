@@ -10,16 +10,9 @@ from helpers import ENGINES, ROOT, assert_close, kernels, net, normal, op, run, 
 from samples import samples, with_gradients
 
 from recaffe.operators.buffer import Buffer
-from recaffe.operators.cpu import set_thread_count, winograd
+from recaffe.operators.cpu import winograd
 from recaffe.operators.cpu.catalogue import all_routines
 from recaffe.operators.cpu.compiler import Call, Routine
-
-
-@pytest.fixture(params=[1, 2, 3])
-def threads(request):
-    set_thread_count(request.param)
-    yield
-    set_thread_count(None)
 
 
 def agree(kind, *inputs, tolerance=2e-5, **arguments):
@@ -159,7 +152,7 @@ def test_buffers_index_and_reshape_as_arrays_do(seed):
 
 
 def python(code, **environment):
-    env = {**os.environ, "PYTHONPATH": str(ROOT / "tests"), **environment}
+    env = {**os.environ, **environment}
     done = subprocess.run(
         [sys.executable, "-c", code], env=env, capture_output=True, text=True, cwd=ROOT / "tests"
     )
@@ -215,7 +208,7 @@ with triple, mock.patch.object(config, "CPU_FEATURES", {features!r}):
     from recaffe.operators.cpu import gemm, target, windows, winograd
 llvm.initialize_all_targets(), llvm.initialize_all_asmprinters()
 machine = llvm.Target.from_triple({triple!r}).create_target_machine({cpu!r}, {features!r})
-for routine in (gemm._multiply, winograd.transform_input(6), windows.sliding("depthwise", 3, 1, 1)):
+for routine in (gemm.multiplying(False), winograd.transform_input(6), windows.sliding("depthwise", 3, 1, 1)):
     module = routine.module()
     module.triple, module.data_layout = {triple!r}, str(machine.target_data)
     assert re.search({instruction!r}, machine.emit_assembly(module)), routine.name

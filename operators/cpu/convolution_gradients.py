@@ -1,0 +1,156 @@
+"""The gradients of Conv and ConvTranspose.
+
+Each operator is the other's gradient for its input. The gradient of the filters is one more matrix product:
+it has a row for each tap of each channel, and its sums run over the pixels.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from recaffe.operators.buffer import Buffer, offsets, round_up
+from recaffe.operators.convolution import Conv, Convolution
+from recaffe.operators.cpu.compiler import Call, Routine
+from recaffe.operators.cpu.convolution import as_filters, convolve, padded, spread, stage, window_views
+from recaffe.operators.cpu.elementwise import in_rows
+from recaffe.operators.cpu.gemm import Epilogue, multiplying
+from recaffe.operators.cpu.image import Source, from_pixels, pixels
+from recaffe.operators.cpu.launch import (
+    NUMBA,
+    Pointer,
+    crossed,
+    cut,
+    filled,
+    launch,
+    row_offsets,
+    scratch,
+    task_count,
+)
+from recaffe.operators.cpu.reductions import reduce_axes
+from recaffe.operators.cpu.target import CACHE_BYTES, LANES, PANEL
+from recaffe.operators.cpu.vector import WIDE, Floats, Ints, load, load_wide, splat_wide, store
+from recaffe.operators.gradient import Gradient
+from recaffe.operators.kernel import Site
+from recaffe.operators.layout import Window
+from recaffe.operators.spec import Array
+
+
+@NUMBA.kernel("ConvGradient", "ConvTransposeGradient")
+def convolution_gradient(op: Gradient, site: Site) -> Sequence[Buffer]:
+    layer = op.forward
+    assert isinstance(layer, Convolution)
+    x, w, dy = (pixels(layer, tensor) for tensor in site.inputs)
+    dy, is_conv = in_rows(site, dy), isinstance(layer, Conv)
+    window = layer.geometry(x.shape[1:-1], w.shape[1:-1])
+    wanted = {port.name for port, wanted in zip(op.signature.outputs, site.wanted) if wanted}
+    grads = {"dw": Buffer.new(w.shape), "db": Buffer.new(dy.shape[-1:]), "dx": Buffer.new(x.shape)}
+    if "db" in wanted:
+        grads["db"] = reduce_axes(site, "Sum", dy, range(dy.ndim - 1))
+    if "dw" in wanted:
+        image, small = (x, dy) if is_conv else (dy, in_rows(site, x))
+        grads["dw"] = _filter_gradient(site, Source.whole(image), window, small, layer.group)
+        site.label = "direct"
+    if "dx" in wanted and is_conv:
+        spread(site, Source.whole(dy), window, w, layer.group, Epilogue(grads["dx"]))
+    elif "dx" in wanted:
+        convolve(site, Source.whole(dy), window, as_filters(w, layer.group), Epilogue(grads["dx"]))
+    names = [port.name for port in op.signature.outputs]
+    return [grads[name] if name == "db" else from_pixels(layer, grads[name]) for name in names]
+
+
+def _filter_gradient(site: Site, source: Source, window: Window, dy: Buffer, groups: int) -> Buffer:
+    """As (outputs, *kernel, channels of a group). Tasks take rows of pixels; their sums are added last."""
+    source, channels, outputs = padded(source, window), source.channels, dy.shape[-1]
+    view = source.direct()
+    corners, taps = window_views(view or Buffer.new((dy.shape[0], *source.size, channels)), window)
+    taps = taps[..., : channels // groups]
+    starts, width = offsets(corners.shape[:-2], corners.strides[:-2]), window.output[-1]
+    rows, columns = _split(site, len(starts), width, taps.size, channels, outputs, groups)
+    row, count, column, length = crossed(rows, columns)
+    calls: list[Call] = []
+    if view is None:
+        span = (width - 1) * corners.strides[-2] + offsets(window.kernel, taps.strides)[-1]
+        gather, x = stage(site, source, starts[row] // channels, (starts[row + count - 1] + span) // channels)
+        calls.append(gather)
+    else:
+        x = Pointer(view)
+    sums = Buffer.new((len(rows[0]), *taps.shape, outputs))
+    own = Pointer(sums, np.searchsorted(rows[0], row) * sums.strides[0] + column)
+    runs = (
+        Pointer(Buffer.holding(np.stack([starts, starts + width], -1)), 2 * row),
+        count,
+        corners.strides[-2],
+    )
+    image = x, site.plan.table(offsets, taps.shape, taps.strides), *runs
+    grads = Pointer(dy, column), Pointer(row_offsets(site, dy), row * width)
+    if groups == channels == outputs:
+        calls.append(_sum_taps(window.taps, channels, *image, *grads, own))
+    else:
+        calls += _sum_products(site, image, grads, count * width, length, groups, own)
+    launch(site, *calls)
+    total = reduce_axes(site, "Sum", sums, [0]) if len(rows[0]) > 1 else sums[0]
+    return total.transpose((total.ndim - 1, *range(total.ndim - 1)))
+
+
+def _split(
+    site: Site, rows: int, width: int, taps: int, channels: int, outputs: int, groups: int
+) -> list[tuple[Array, Array]]:
+    """Cuts of the rows of pixels and of a group's outputs.
+
+    A task's pixels should fit the cache, unless the sums of so many tasks would be larger than the pixels.
+    """
+    values = rows * width * (channels + outputs)
+    tasks = task_count(site, rows * width * taps * outputs / LANES / 2)
+    parts = min(max(tasks, math.ceil(8 * values / CACHE_BYTES)), max(1, values // (2 * taps * outputs)))
+    parts = round_up(parts, site.plan.threads) if parts >= min(tasks, 2) and tasks > 1 else parts
+    return [cut(rows, parts), cut(outputs // groups, -(-tasks // parts), PANEL)]
+
+
+def _sum_products(
+    site: Site, image: Sequence[object], grads: Sequence[Pointer], depth: Array, length: Array, groups: int,
+    own: Pointer,
+) -> list[Call]:  # fmt: skip
+    """Each task packs its part of dy as if it were weights, and multiplies."""
+    sums, outputs = own.buffer[0], own.buffer.shape[-1]
+    taps, group_size = sums.size // outputs, depth * (-(-length // LANES) * LANES)
+    panels, sum_rows = scratch(site, groups * group_size.max()), row_offsets(site, sums)
+    zeros = filled(site, 0, PANEL)
+    write = zeros, False, own, sum_rows, own, sum_rows, False, -np.inf
+    steps = groups, sums.shape[-2], group_size, outputs // groups
+    return [
+        _pack_rows(depth, length, groups, outputs // groups, *grads, panels),
+        multiplying(True)(taps, length, *image, panels, zeros, *write, *steps),
+    ]
+
+
+@Routine
+def _pack_rows(
+    count: int, columns: int, groups: int, step: int, x: Floats, rows: Ints, panels: Floats
+) -> None:
+    at = 0
+    for group in range(groups):
+        for first in range(0, columns, PANEL):
+            for row in range(count):
+                for c in range(first, min(first + PANEL, columns), LANES):
+                    store(panels, at, load(x, rows[row] + group * step + c, columns - c))
+                    at += LANES
+
+
+@Routine
+def _sum_taps(
+    count: int, channels: int, x: Floats, taps: Ints, runs: Ints, run_count: int, pitch: int,
+    dy: Floats, dy_rows: Ints, sums: Floats,
+) -> None:  # fmt: skip
+    """For a depthwise layer, whose channels stay apart."""
+    width = runs[1] - runs[0]
+    for c in range(0, channels, WIDE):
+        for tap in range(count):
+            total = splat_wide(0.0)
+            for run in range(run_count):
+                at, line = runs[2 * run] + taps[tap] + c, splat_wide(0.0)
+                for i in range(width):
+                    grad = load_wide(dy, dy_rows[run * width + i] + c, channels - c)
+                    line += load_wide(x, at + i * pitch, channels - c) * grad
+                total += line
+            store(sums, tap * channels + c, total, channels - c)

@@ -1,0 +1,221 @@
+"""Normalizing images that have their channels last: InstanceNorm, and SpatialBN as it trains."""
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
+from recaffe.operators.buffer import Buffer
+from recaffe.operators.cpu.compiler import Routine
+from recaffe.operators.cpu.elementwise import dense, in_rows
+from recaffe.operators.cpu.gemm import Epilogue
+from recaffe.operators.cpu.image import from_pixels, output_pixels, pixels
+from recaffe.operators.cpu.launch import (
+    NUMBA,
+    Pointer,
+    crossed,
+    cut,
+    launch,
+    row_offsets,
+    task_count,
+)
+from recaffe.operators.cpu.reductions import reduce_axes
+from recaffe.operators.cpu.target import LANES
+from recaffe.operators.cpu.vector import (
+    WIDE,
+    Floats,
+    Ints,
+    at_least,
+    load,
+    load_wide,
+    narrow,
+    splat,
+    splat_wide,
+    sqrt,
+    store,
+    widen,
+)
+from recaffe.operators.gradient import Gradient
+from recaffe.operators.kernel import ADDED_THEN_RELU, Site
+from recaffe.operators.normalization import InstanceNorm, SpatialBN
+from recaffe.operators.spec import Array
+
+
+@Routine
+def _pixel_moments(count: int, channels: int, x: Floats, rows: Ints, out: Floats) -> None:
+    """For each channel of some pixels: a centre, and the sums of the distances from it and of their
+    squares.
+    """
+    for c in range(0, channels, WIDE):
+        left, sums = channels - c, splat_wide(0.0)
+        for pixel in range(count):
+            sums += load_wide(x, rows[pixel] + c, left)
+        centre = sums / count
+        sums = spread = splat_wide(0.0)
+        for pixel in range(count):
+            offset = load_wide(x, rows[pixel] + c, left) - centre
+            sums, spread = sums + offset, spread + offset * offset
+        store(out, c, centre, left)
+        store(out, channels + c, sums, left)
+        store(out, 2 * channels + c, spread, left)
+
+
+@Routine
+def _merge_moments(
+    parts: int, counts: Ints, channels: int, moments: Floats, scale: Floats, bias: Floats, epsilon: float,
+    means: Floats, rstds: Floats, gains: Floats, shifts: Floats,
+) -> None:  # fmt: skip
+    for c in range(0, channels, LANES):
+        left, size = channels - c, 0
+        origin = widen(load(moments, c, left))
+        sums = squares = widen(splat(0.0))
+        for part in range(parts):
+            at, count = 3 * channels * part + c, counts[part]
+            gap, offsets = widen(load(moments, at, left)) - origin, widen(load(moments, at + channels, left))
+            squares += widen(load(moments, at + 2 * channels, left)) + gap * (2 * offsets + gap * count)
+            sums, size = sums + offsets + gap * count, size + count
+        mean = origin + sums / size
+        rstd = 1 / sqrt(at_least((squares - sums * sums / size) / size, 0.0) + epsilon)
+        gain = rstd * widen(load(scale, c, left))
+        store(means, c, narrow(mean), left)
+        store(rstds, c, narrow(rstd), left)
+        store(gains, c, narrow(gain), left)
+        store(shifts, c, load(bias, c, left) - narrow((mean - widen(narrow(mean))) * gain), left)
+
+
+@Routine
+def _normalize_pixels(
+    count: int, channels: int, x: Floats, rows: Ints, means: Floats, gains: Floats, shifts: Floats,
+    y: Floats, y_rows: Ints, extra: Floats, extra_rows: Ints, has_extra: bool, floor: float,
+) -> None:  # fmt: skip
+    for pixel in range(count):
+        for c in range(0, channels, LANES):
+            left = channels - c
+            value = (load(x, rows[pixel] + c, left) - load(means, c, left)) * load(gains, c, left) + load(
+                shifts, c, left
+            )
+            if has_extra:
+                value += load(extra, extra_rows[pixel] + c, left)
+            store(y, y_rows[pixel] + c, at_least(value, floor), left)
+
+
+def _parts(site: Site, pixels: int) -> tuple[Array, Array]:
+    """Runs of pixels that are short enough to be summed in float32."""
+    return cut(pixels, max(-(-pixels // 256), min(pixels // 32, site.plan.threads)))
+
+
+def normalize_pixels(
+    op: InstanceNorm | SpatialBN, site: Site, x: Buffer, scale: Buffer, bias: Buffer, batch: int
+) -> list[Buffer]:
+    """The output, the means and 1 / the deviations, for `batch` equal runs of pixels."""
+    channels = x.shape[-1]
+    size, rows = x.size // (batch * channels), row_offsets(site, x)
+    starts, counts = _parts(site, size)
+    sample, _, start, count = crossed(cut(batch, batch), (starts, counts))
+    moments = Buffer.new((batch, len(starts), 3, channels))
+    own = Pointer(moments, np.arange(len(sample)) * 3 * channels)
+    launch(site, _pixel_moments(count, channels, x, Pointer(rows, sample * size + start), own))
+
+    means, rstds, gains, shifts = statistics = [Buffer.new((batch, channels)) for _ in range(4)]
+    each = np.arange(batch)
+    read = len(starts), Buffer.holding(counts), channels, Pointer(moments, each * moments.strides[0])
+    launch(
+        site,
+        _merge_moments(*read, scale, bias, op.epsilon, *(Pointer(b, each * channels) for b in statistics)),
+    )
+
+    out = Epilogue.of(site, output_pixels(op, site), (), functools.partial(pixels, op))
+    sample, _, start, count = crossed(cut(batch, batch), cut(size, -(-task_count(site, x.size / 4) // batch)))
+    row, factors = sample * size + start, [Pointer(b, sample * channels) for b in (means, gains, shifts)]
+    launch(
+        site,
+        _normalize_pixels(count, channels, x, Pointer(rows, row), *factors, *out.arguments(site, row, 0)[2:]),
+    )
+    site.label = "pixels"
+    return [from_pixels(op, out.y), means, rstds]
+
+
+@Routine
+def _follow(
+    channels: int, share: float, epsilon: float, unbias: float, batch_mean: Floats, batch_rstd: Floats,
+    mean: Floats, var: Floats, new_mean: Floats, new_var: Floats,
+) -> None:  # fmt: skip
+    """Move the running statistics towards those of the batch."""
+    for c in range(channels):
+        variance = max(1 / np.float64(batch_rstd[c]) ** 2 - epsilon, 0.0) * unbias
+        new_mean[c] = mean[c] + share * (batch_mean[c] - mean[c])
+        new_var[c] = var[c] + share * (variance - var[c])
+
+
+@NUMBA.kernel("SpatialBN", after=ADDED_THEN_RELU)
+def batch_norm(op: SpatialBN, site: Site) -> Sequence[Buffer] | None:
+    """At test time it has become an AffineChannel, if its parameters are steady."""
+    if op.is_test or len(site.inputs) != 5:
+        return None
+    x, (scale, bias, *running) = (
+        in_rows(site, pixels(op, site.inputs[0])),
+        (dense(site, b) for b in site.inputs[1:]),
+    )
+    y, *measured = normalize_pixels(op, site, x, scale, bias, 1)
+    updated, count = [Buffer.new(b.shape) for b in running], x.size // scale.size
+    settings = 1 - op.momentum, op.epsilon, count / max(count - 1, 1)
+    launch(site, _follow(scale.size, *settings, *measured, *running, *updated))
+    return [y, *updated, *(b.reshaped(*running[0].shape) for b in measured)]
+
+
+@Routine
+def _gradient_sums(
+    count: int, channels: int, x: Floats, rows: Ints, dy: Floats, dy_rows: Ints, mean: Floats, rstd: Floats,
+    sums: Floats,
+) -> None:  # fmt: skip
+    """Some pixels' shares of the gradients of the scale and the bias."""
+    for c in range(0, channels, WIDE):
+        left = channels - c
+        centre, weighted, plain = load_wide(mean, c, left), splat_wide(0.0), splat_wide(0.0)
+        for pixel in range(count):
+            grad = load_wide(dy, dy_rows[pixel] + c, left)
+            weighted, plain = weighted + grad * (load_wide(x, rows[pixel] + c, left) - centre), plain + grad
+        store(sums, c, weighted * load_wide(rstd, c, left), left)
+        store(sums, channels + c, plain, left)
+
+
+@Routine
+def _input_gradient(
+    count: int, channels: int, x: Floats, rows: Ints, dy: Floats, dy_rows: Ints, mean: Floats, rstd: Floats,
+    scale: Floats, sums: Floats, share: float, dx: Floats,
+) -> None:  # fmt: skip
+    for pixel in range(count):
+        for c in range(0, channels, LANES):
+            left = channels - c
+            inverse = load(rstd, c, left)
+            unit = (load(x, rows[pixel] + c, left) - load(mean, c, left)) * inverse
+            common = (unit * load(sums, c, left) + load(sums, channels + c, left)) * share
+            grad = load(dy, dy_rows[pixel] + c, left) - common
+            store(dx, pixel * channels + c, grad * inverse * load(scale, c, left), left)
+
+
+@NUMBA.kernel("SpatialBNGradient")
+def batch_norm_gradient(op: Gradient, site: Site) -> Sequence[Buffer] | None:
+    norm = op.forward
+    assert isinstance(norm, SpatialBN)
+    if norm.is_test or len(site.inputs) != 5:
+        return None
+    x, dy = (in_rows(site, pixels(norm, site.inputs[k])) for k in (0, 2))
+    scale, mean, rstd = (dense(site, site.inputs[k]) for k in (1, 3, 4))
+    channels, size, dx = scale.size, x.size // scale.size, Buffer.new(x.shape)
+
+    def read(row: Array) -> list[object]:
+        tensors = [part for b in (x, dy) for part in (b, Pointer(row_offsets(site, b), row))]
+        return [channels, *tensors, mean, rstd]
+
+    row, count = _parts(site, size)
+    parts = Buffer.new((len(row), 2 * channels))
+    launch(site, _gradient_sums(count, *read(row), Pointer(parts, np.arange(len(row)) * 2 * channels)))
+    sums = reduce_axes(site, "Sum", parts, [0])
+    row, count = cut(size, task_count(site, x.size / 2))
+    launch(site, _input_gradient(count, *read(row), scale, sums, 1 / size, Pointer(dx, row * channels)))
+    site.label = "pixels"
+    return [
+        from_pixels(norm, dx),
+        *(part.reshaped(*scale.shape) for part in (sums[:channels], sums[channels:])),
+    ]
