@@ -1,9 +1,9 @@
 """Layers that have no parameters."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from caffe2.python import scope
+from caffe2.python import control_ops_util, scope
 from caffe2.python.model_helper import ModelHelper
 from recaffe.proto import DeviceOption, TensorProto, caffe2_pb2
 
@@ -88,3 +88,29 @@ def add_weight_decay(model: ModelHelper, weight_decay: float) -> None:
         if str(weight).startswith(scope.CurrentNameScope()):
             grad = model.param_to_grad[weight]
             model.net.WeightedSum([grad, one, weight, decay], grad)
+
+
+def cond(
+    model: ModelHelper,
+    cond_blob: Any,
+    external_blobs: Sequence[Any],
+    then_model: ModelHelper,
+    else_model: ModelHelper | None = None,
+) -> None:
+    """Run one model or the other. Of the blobs that they write, only `external_blobs` are seen outside."""
+    control_ops_util.add_if_op(
+        model.net, cond_blob, external_blobs, then_model.net, else_model and else_model.net
+    )
+
+
+def loop(
+    model: ModelHelper,
+    cond_blob: Any,
+    external_blobs: Sequence[Any],
+    loop_model: ModelHelper,
+    cond_model: ModelHelper | None = None,
+) -> None:
+    """Run `loop_model` while `cond_blob` is true. `cond_model` runs before each test."""
+    control_ops_util.add_while_op(
+        model.net, cond_blob, external_blobs, loop_model.net, cond_model and cond_model.net
+    )
