@@ -13,7 +13,7 @@ from recaffe.operators.spec import Array, DType, Spec, as_matrix, require, wide
 from recaffe.operators.unary import Negative, Pointwise, each, sigmoid
 
 
-@operator("x -> y", gradient="y dy -> dx", aliases=["EnsureClipped"])
+@operator("x -> y", gradient="y dy -> dx")
 class Clip(Pointwise):
     """Keep x between `min` and `max`, which by default are the furthest finite numbers."""
 

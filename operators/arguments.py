@@ -18,6 +18,7 @@ from recaffe.proto.errors import suggestion
 _HARMLESS = frozenset(
     [
         "algo",
+        "allow_broadcast_fastpath",
         "convolution_transform_strategy",
         "cudnn_exhaustive_search",
         "cudnn_state",

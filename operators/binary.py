@@ -3,11 +3,12 @@
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
 from recaffe.operators.base import Backward, Handle, Operator
+from recaffe.operators.gradient import Gradient, SecondGradient
 from recaffe.operators.registry import operator, table_row
 from recaffe.operators.shapes import Parted, grads_or_zeros
 from recaffe.operators.spec import Array, Shape, Spec, require, wide
@@ -56,10 +57,9 @@ class Broadcasting(Operator):
         if math.prod(b) == 1:
             return ()
         axis = self.first_axis(len(a), len(b))
-        shape = (*[1] * axis, *b, *[1] * (len(a) - len(b) - axis))
-        fits = axis >= 0 and len(shape) == len(a) and all(n in (1, m) for n, m in zip(shape, a))
+        fits = 0 <= axis <= len(a) - len(b) and all(n in (1, m) for n, m in zip(b, a[axis:]))
         require(fits, f"b of shape {b} does not match a of shape {a} from axis {axis}")
-        return shape
+        return (*[1] * axis, *b, *[1] * (len(a) - len(b) - axis))
 
     def infer(self, a: Spec, b: Spec) -> Spec:
         try:
@@ -122,8 +122,8 @@ class Sub(Binary):
     def apply(self, a: Array, b: Array) -> Array:
         return np.asarray(a - b)
 
-    def slopes(self, a: Array, b: Array) -> tuple[int, int]:
-        return 1, -1
+    def slopes(self, a: Array, b: Array) -> tuple[int, Array]:
+        return 1, np.array(-1, np.int8)  # NumPy will not multiply unsigned values by a plain -1
 
 
 @operator("a b -> y", gradient="dy a b -> da db")
@@ -140,7 +140,7 @@ class Mul(Binary):
         return 0, 1, 0
 
 
-@operator("a b -> y", gradient="dy a b y? -> da db")
+@operator("a b -> y")
 class Div(Binary):
     """a / b. Integers round towards zero."""
 
@@ -155,6 +155,38 @@ class Div(Binary):
 
     def curves(self, a: Array, b: Array) -> tuple[int, Array, Array]:
         return 0, -1 / b / b, 2 * a / b / b / b
+
+    def recover_inputs(self, given: Mapping[str, Spec]) -> dict[str, Spec]:
+        return {} if "a" in given else {"a": given["y"].like()}
+
+    def backward(self, a: Array, b: Array, dy: Array, y: Array | None = None) -> tuple[Array, Array]:
+        """From y and not a, which an in-place Div has overwritten."""
+        b = b.reshape(self.aligned(a.shape, b.shape))
+        return sum_to(dy / b, a.shape), sum_to(-dy * np.asarray(y) / b, b.shape)
+
+
+@operator("dy a b y? -> da db")
+class DivGradient(Gradient):
+    """The gradient of Div. With three inputs it is the older form, which takes b, y and dy."""
+
+    forward_type = Div
+
+    def named(self, inputs: Sequence[Any]) -> dict[str, Any]:
+        return dict(zip(("b", "y", "dy"), inputs)) if len(inputs) == 3 else super().named(inputs)
+
+    def gradient(self, g: Backward) -> Sequence[Handle | None]:
+        require(len(g.inputs) == 4, "its older form, with three inputs, has no gradient")
+        return super().gradient(g)
+
+
+@operator(DivGradient.ports)
+class DivGradientGradient(SecondGradient):
+    """The gradient of DivGradient."""
+
+    first_type = DivGradient
+
+
+Div.gradient_type, DivGradient.gradient_type = DivGradient, DivGradientGradient
 
 
 class Combination(Operator):

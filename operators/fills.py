@@ -159,7 +159,9 @@ for _name, _type in {
 class GivenTensorByteStringToUInt8Fill(GivenTensorFill):
     """Fill with the bytes of the one string in `values`."""
 
-    default_type = np.dtype(np.uint8)
+    @property
+    def element(self) -> DType:
+        return np.dtype(np.uint8)
 
     def reference(self, like: Array | None = None) -> Array:
         strings = super().reference().tolist()
@@ -252,7 +254,9 @@ class UniformIntFill(UniformFill):
 class Float16UniformFill(UniformFill):
     """Draw from [min, max), and round to float16."""
 
-    default_type = FLOAT16
+    @property
+    def element(self) -> DType:
+        return FLOAT16
 
 
 @operator("like:any? avoid:int? -> y")

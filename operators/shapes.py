@@ -102,7 +102,7 @@ def _resolve(shape: Shape, wanted: Shape) -> Shape:
         require(fits, f"cannot reshape {shape}, which has {size} values, to {wanted}")
         return tuple(size // known if n == -1 else n for n in kept)
     # An empty batch keeps the other dimensions that a batch of one would have.
-    empty_batch = shape[0] == 0 and 0 not in shape[1:] and wanted[:1] in ((0,), (-1,))
+    empty_batch = len(shape) > 1 and shape[0] == 0 and 0 not in shape[1:] and wanted[:1] in ((0,), (-1,))
     if empty_batch and 0 not in wanted[len(shape) :]:
         rest = tuple(n or old for n, old in zip(wanted[1:], shape[1:])) + wanted[len(shape) :]
         each, known = math.prod(shape[1:]), abs(math.prod(rest))

@@ -2,11 +2,12 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from recaffe.operators.base import Linear, Operator
+from recaffe.operators.base import Backward, Handle, Linear, Operator
 from recaffe.operators.binary import sum_to
 from recaffe.operators.gathering import data_of
 from recaffe.operators.lengths import checked_total
@@ -191,6 +192,10 @@ class TopK(Operator):
         padding = [(0, 0)] * (x.ndim - 1) + [(0, max(count - size, 0))]
         padded = (np.pad(t, padding, constant_values=fill) for t, fill in zip(found, (0, -1, -1)))
         return tuple(np.moveaxis(t, -1, self.axis) for t in padded)
+
+    def gradient(self, g: Backward) -> Sequence[Handle | None]:
+        """A gradient that is offered for the positions is ignored."""
+        return super().gradient(replace(g, output_grads=g.output_grads[:1]))
 
     def recover_inputs(self, given: Mapping[str, Spec]) -> dict[str, Spec]:
         dy = given["dy"]
