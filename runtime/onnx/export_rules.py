@@ -37,8 +37,10 @@ def _aligned(g: Writer, op: Any, a: Value, b: Value) -> Value:
     return g("Unsqueeze", b, ints(range(rank, rank + missing)))
 
 
-_SAME = """Abs Acos Asin Atan Ceil Cos Cosh Erf Exp Floor Log Max Mean Min Mish Not Reciprocal Relu Sigmoid Sign
-    Sin Sinh Size Softplus Softsign Sqrt Tan Tanh"""
+_SAME = """
+    Abs Acos Asin Atan Ceil Cos Cosh Erf Exp Floor Log Max Mean Min Mish Not Reciprocal Relu Sigmoid Sign
+    Sin Sinh Size Softplus Softsign Sqrt Tan Tanh
+"""
 _COMPARISONS = dict(EQ="Equal", LT="Less", LE="LessOrEqual", GT="Greater", GE="GreaterOrEqual")
 
 RULES |= {name: _renamed(name) for name in _SAME.split()}

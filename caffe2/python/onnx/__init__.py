@@ -1,0 +1,1 @@
+"""Caffe2 models to ONNX (`frontend`) and back (`backend`). They need `recaffe[onnx]`."""

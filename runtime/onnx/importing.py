@@ -1,0 +1,270 @@
+"""From an ONNX model to a Caffe2 one."""
+
+import inspect
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import (
+    AttributeProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    TypeProto,
+    ValueInfoProto,
+    defs,
+    helper,
+    inliner,
+    version_converter,
+)
+
+from recaffe.operators import Array, Spec, require
+from recaffe.operators.shapes import Copy
+from recaffe.operators.spec import FLOAT32, FLOAT64, INT32
+from recaffe.proto import FormatError, NetDef, OperatorDef, OperatorError
+from recaffe.proto.tensors import data_type
+from recaffe.runtime.onnx import import_layers, import_rules  # noqa: F401  (they fill RULES)
+from recaffe.runtime.onnx.files import ModelSource, load_model, numpy_type, read_tensor
+from recaffe.runtime.onnx.obstacles import Obstacles
+from recaffe.runtime.onnx.reader import RULES, Known, Reader, Rule, constant
+from recaffe.runtime.passes import remove_dead_operators
+from recaffe.runtime.writing import can_be_filled, fill_for, operator_def, write_operators
+
+_OLDEST_OPSET = 7  # before it, broadcasting was Caffe2's
+_STANDARD = ("", "ai.onnx")
+_SETTING_SIZE = 256  # no larger constant affects a shape
+_FAULTS = (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, defs.SchemaError)
+
+
+def from_onnx(model: ModelSource) -> tuple[NetDef, NetDef]:
+    """The init net and the predict net, whose `external_input` starts with the inputs to feed.
+
+    An UntranslatableError lists all that is in the way.
+    """
+    model, folder = load_model(model)
+    source, opset = _plain_graph(model)
+    translation = _Translation(source, opset, folder)
+    for node in source.node:
+        translation.add(node)
+    translation.obstacles.check("cannot import the ONNX model")
+    return translation.nets([output.name for output in source.output])
+
+
+def _plain_graph(model: ModelProto) -> tuple[GraphProto, int]:
+    """The graph with its functions written out, and its opset, which is one that the rules know."""
+    opset = next((entry.version for entry in model.opset_import if entry.domain in _STANDARD), _OLDEST_OPSET)
+    if opset > defs.onnx_opset_version():
+        raise FormatError(
+            f"the model has opset {opset}, which onnx {onnx.__version__} does not know; upgrade that"
+        )
+    try:
+        model = inliner.inline_local_functions(model) if model.functions else model
+        model = version_converter.convert_version(model, _OLDEST_OPSET) if opset < _OLDEST_OPSET else model
+    except (*_FAULTS, version_converter.ConvertError, RuntimeError) as error:
+        raise FormatError(
+            f"onnx cannot rewrite the model's functions or its opset {opset}: {error}"
+        ) from None
+    return model.graph, max(opset, _OLDEST_OPSET)
+
+
+def declared_inputs(model: ModelSource) -> dict[str, Spec]:
+    """The inputs to feed, with 1 for each free dimension."""
+    specs = {}
+    for entry in _fed(load_model(model)[0].graph):
+        value = Known(entry.name)
+        _describe(value, entry.type)
+        if value.sizes is None or value.dtype is None:
+            raise FormatError(f"the model does not declare the shape and type of its input {entry.name!r}")
+        specs[entry.name] = Spec(tuple(n if isinstance(n, int) else 1 for n in value.sizes), value.dtype)
+    return specs
+
+
+def _fed(graph: GraphProto) -> list[ValueInfoProto]:
+    """Older models list their weights among their inputs."""
+    weights = {tensor.name for tensor in graph.initializer}
+    return [entry for entry in graph.input if entry.name not in weights]
+
+
+def _describe(value: Known, declared: TypeProto) -> None:
+    kind = declared.WhichOneof("value")
+    require(kind in (None, "tensor_type"), f"a value of {kind} is not a tensor")
+    tensor = declared.tensor_type
+    if tensor.elem_type:
+        value.dtype = numpy_type(tensor.elem_type)
+    if tensor.HasField("shape"):
+        value.sizes = tuple(
+            size.dim_value if size.HasField("dim_value") and size.dim_value >= 0 else size.dim_param or None
+            for size in tensor.shape.dim
+        )
+
+
+class _Translation:
+    def __init__(self, source: GraphProto, opset: int, folder: Path | None) -> None:
+        self.obstacles = Obstacles()
+        self._reader, self._folder = Reader(source.name or "onnx", opset), folder
+        self._values: dict[str, Known] = {}
+        self._faults: dict[str, str] = {}  # of inputs and weights, to report for the nodes that read them
+        self._context = onnx.checker.C.CheckerContext()
+        self._context.ir_version, self._context.opset_imports = onnx.IR_VERSION, {"": opset}
+        if source.sparse_initializer:
+            raise FormatError("the model has sparse initializers, which are not read")
+        for entry in (*source.initializer, *_fed(source)):
+            self._values[entry.name] = value = Known(entry.name)
+            try:
+                if isinstance(entry, ValueInfoProto):
+                    self._reader.graph.inputs.append(value)
+                    _describe(value, entry.type)
+                else:
+                    self._values[entry.name] = constant(read_tensor(entry, folder), name=entry.name)
+            except OperatorError as fault:
+                self._faults[entry.name] = str(fault)
+
+    def add(self, node: NodeProto) -> None:
+        place = node.name or "".join(node.output[:1])
+        results: Sequence[Known] = ()
+        if _has_rule(node):
+            with self.obstacles.noted(node.op_type, place):
+                results = self._translate(node)
+        for kind in _lacking(node):
+            self.obstacles.add(kind, place)
+        for k, name in enumerate(node.output):
+            value = self._values[name] = results[k] if k < len(results) else Known(name)
+            value.name = value.name or name
+
+    def _translate(self, node: NodeProto) -> Sequence[Known]:
+        inputs = [self._read(name) if name else None for name in node.input]
+        self._reader.outputs, function = node.output, RULES[node.op_type]
+        try:
+            schema = defs.get_schema(node.op_type, self._reader.opset)
+            attributes = {entry.name: self._attribute(entry) for entry in node.attribute}
+            types = self._infer(schema, node, inputs)
+            positional, keywords = _arguments(function, schema, inputs, attributes)
+            made = function(self._reader, *positional, **keywords)
+        except (*_FAULTS, ValueError, TypeError, IndexError, ArithmeticError) as error:
+            raise OperatorError(f"it is not valid: {str(error).splitlines()[0]}") from None
+        results = [made] if isinstance(made, Known) else made
+        require(not any(node.output[len(results) :]), f"only its first {len(results)} outputs are translated")
+        for name, value in zip(node.output, results):
+            if name in types and value.array is None and not value.name:
+                _describe(value, types[name])
+        return results
+
+    def _read(self, name: str) -> Known:
+        require(name in self._values, f"it reads {name!r}, which nothing before it gives")
+        require(name not in self._faults, self._faults.get(name, ""))
+        return self._values[name]
+
+    def _attribute(self, entry: AttributeProto) -> Any:
+        return read_tensor(entry.t, self._folder) if entry.type == entry.TENSOR else _plain(entry)
+
+    def _infer(self, schema: Any, node: NodeProto, inputs: Sequence[Known | None]) -> dict[str, TypeProto]:
+        """Have onnx check the node and work out its outputs, knowing the constants found so far."""
+        if node.op_type == "Constant":
+            return {}  # onnx would look for external data in the working directory
+        if node.domain:
+            node = NodeProto(
+                op_type=node.op_type, input=node.input, output=node.output, attribute=node.attribute
+            )
+        onnx.checker.check_node(node, self._context)
+        given = {name: x for name, x in zip(node.input, inputs) if x}
+        if any(x.dtype is None for x in given.values()):
+            return {}
+        types = {
+            name: helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(x.element), x.sizes)
+            for name, x in given.items()
+        }
+        small = {
+            name: x.array
+            for name, x in given.items()
+            if x.array is not None and x.array.size <= _SETTING_SIZE
+        }
+        data = {name: onnx.numpy_helper.from_array(array) for name, array in small.items()}
+        return onnx.shape_inference.infer_node_outputs(schema, node, types, data)
+
+    def nets(self, outputs: list[str]) -> tuple[NetDef, NetDef]:
+        graph = self._reader.graph
+        graph.set_results(map(self._result, dict.fromkeys(outputs)))
+        remove_dead_operators(graph)
+        reads = dict.fromkeys(x for node in graph.nodes for x in node.inputs)
+        weights = {x: x.array for x in reads if isinstance(x, Known) and x.array is not None}
+        operators = write_operators(graph, ())
+        inputs = [value.name for value in (*graph.inputs, *weights)]
+        predict = NetDef(name=graph.name, op=operators, external_input=inputs, external_output=outputs)
+        init = NetDef(name=f"{graph.name}_init")
+        for value, array in weights.items():
+            init.op.extend(_fills(value.name, array))
+        return init, predict
+
+    def _result(self, name: str) -> Known:
+        if name not in self._values or name in self._faults:
+            raise FormatError(
+                f"cannot give the model's output {name!r}: {self._faults.get(name, 'nothing does')}"
+            )
+        value = self._values[name]
+        if value.name != name or value.array is not None:
+            (value,) = self._reader.add(Copy(), [value if value.array is None else constant(value.array)], 1)
+            value.name = name
+        return value
+
+
+def _has_rule(node: NodeProto) -> bool:
+    return node.domain in _STANDARD and node.op_type in RULES
+
+
+def _lacking(node: NodeProto) -> Iterator[str]:
+    """Its type if that has no rule, and the same for the nodes of its subgraphs."""
+    if not _has_rule(node):
+        yield node.op_type if node.domain in _STANDARD else f"{node.domain}.{node.op_type}"
+    for entry in node.attribute:
+        for inner in entry.g.node:
+            yield from _lacking(inner)
+
+
+def _plain(entry: AttributeProto) -> Any:
+    value = helper.get_attribute_value(entry)
+    return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
+def _arguments(
+    function: Rule, schema: Any, inputs: Sequence[Known | None], attributes: dict[str, Any]
+) -> tuple[list[Known | None], dict[str, Any]]:
+    """What to call a rule with. It need not take an attribute so long as that has its default value."""
+    parameters = list(inspect.signature(function).parameters.values())[1:]
+    ports = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+    defaults = {
+        name: _plain(a.default_value) for name, a in schema.attributes.items() if a.default_value.name
+    }
+    positional, keywords = list(inputs), {}
+    for name, value in (defaults | attributes).items():
+        if name in ports:
+            positional += [None] * (ports.index(name) + 1 - len(positional))
+            is_float = np.asarray(value).dtype.kind == "f" and np.size(value)
+            positional[ports.index(name)] = constant(value, np.float32 if is_float else np.int64)
+        elif any(p.name == name or p.kind is p.VAR_KEYWORD for p in parameters):
+            keywords[name] = value
+        else:
+            require(name in defaults and value == defaults[name], f"{name}={value!r:.40} is not translated")
+    fits = len(positional) <= len(ports) or any(p.kind is p.VAR_POSITIONAL for p in parameters)
+    require(fits, f"only its first {len(ports)} inputs are translated")
+    return positional, keywords
+
+
+def _fills(name: str, array: Array) -> list[OperatorDef]:
+    """Operators that write an array exactly, though fills hold few types and arguments no doubles."""
+    if can_be_filled(array):
+        return [fill_for(name, array)]
+    if array.dtype != FLOAT64:
+        held = array.astype(FLOAT32 if array.dtype.kind == "f" else INT32)
+        return [fill_for(name, held), operator_def("Cast", [name], [name], to=data_type(array.dtype))]
+    # Three floats have the digits of a double.
+    parts, rest = [], array
+    with np.errstate(all="ignore"):
+        for _ in range(3):
+            parts.append(rest.astype(FLOAT32).astype(FLOAT64))
+            rest = np.where(np.isfinite(rest), rest - parts[-1], 0)
+    if not np.isfinite(rest).all():
+        raise FormatError(f"tensor {name!r} has values too large for the float32 that a NetDef holds")
+    names = [f"{name}/part {k}" for k in range(3)]
+    return [*map(fill_for, names, parts), operator_def("Sum", names, [name])]
