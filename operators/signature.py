@@ -2,6 +2,7 @@
 
 A name ending in `?` is optional, and one ending in `*` repeats; it may be both. Inputs share one
 element type unless they name a kind of their own: `lengths:int?`, `rois:float`, `mask:bool`, `like:any`.
+Only the kinds `quantized` (8 bits) and `quantized32` admit quantized tensors.
 """
 
 import functools
@@ -10,13 +11,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from recaffe.operators.spec import FLOAT32, Spec, require
+from recaffe.operators.quantized import describe_dtype, quantization_of
+from recaffe.operators.spec import FLOAT32, DType, Spec, require
 from recaffe.proto import OperatorError
 
 T = TypeVar("T")
 
 # NumPy's dtype.kind letters for each kind of input.
 _KINDS = {"float": "f", "int": "iu", "number": "fiu", "bool": "b", "any": "fiubO"}
+# The integers in each kind of quantized input.
+_STORAGE = {"quantized": "uint8", "quantized32": "int32"}
 _PORT = re.compile(r"(\w+)(?::(\w+))?([?*]*)")
 
 
@@ -67,15 +71,27 @@ class Signature:
             port = self.inputs[min(position, len(self.inputs) - 1)]
             kind = port.kind or shared_kind
             if first and not port.kind and spec.dtype != first[1].dtype:
-                fault = f"{port.name} is {spec.dtype} but {first[0].name} is {first[1].dtype}"
+                fault = f"{port.name} is {describe_dtype(spec.dtype)} but {first[0].name} is {first[1].dtype}"
                 odd_one = 0 if spec.dtype == FLOAT32 else position
                 raise InputTypeError(f"{fault}; convert one so that they match", odd_one)
-            if spec.dtype.kind not in _KINDS[kind]:
-                expected = "float32 (or float16, float64)" if kind == "float" else f"a type of {kind}"
-                got = "strings" if spec.dtype.kind == "O" else spec.dtype
-                raise InputTypeError(f"expected {expected} for {port.name}, got {got}", position)
+            if not _is_of_kind(spec.dtype, kind):
+                fault = f"expected {_describe_kind(kind)} for {port.name}, got {describe_dtype(spec.dtype)}"
+                raise InputTypeError(fault, position)
             if not port.kind:
                 first = first or (port, spec)
+
+
+def _is_of_kind(dtype: DType, kind: str) -> bool:
+    if kind in _KINDS:
+        return dtype.kind in _KINDS[kind]
+    quantization = quantization_of(dtype)
+    return quantization is not None and quantization.storage == _STORAGE[kind]
+
+
+def _describe_kind(kind: str) -> str:
+    if kind in _STORAGE:
+        return f"quantized {_STORAGE[kind]}"
+    return "float32 (or float16, float64)" if kind == "float" else f"a type of {kind}"
 
 
 def by_name(ports: Sequence[Port], values: Sequence[T]) -> dict[str, T]:

@@ -1,5 +1,6 @@
 """Choosing the kernel of each node. A node without one runs its reference."""
 
+from recaffe.operators.int8 import Int8, Int8Dequantize
 from recaffe.operators.kernel import Engine, Kernel
 from recaffe.operators.spec import FLOAT32
 from recaffe.runtime.graph import Graph, Node, specs
@@ -45,10 +46,11 @@ class Selector:
 
 def _suits(kernel: Kernel, node: Node) -> bool:
     inputs, outputs = specs(node.inputs), specs(node.outputs)
-    if not all(
-        0 < spec.size <= kernel.engine.most_elements and spec.dtype.kind in "fiub"
-        for spec in inputs + outputs
-    ):
+    if not all(0 < spec.size <= kernel.engine.most_elements for spec in inputs + outputs):
+        return False
+    if kernel.engine.name == NUMBA and isinstance(node.op, Int8 | Int8Dequantize):
+        return all(spec.dtype == FLOAT32 for spec in inputs if spec.dtype.kind == "f")
+    if not all(spec.dtype.kind in "fiub" for spec in inputs + outputs):
         return False
     floats = [spec for spec in inputs + outputs if spec.dtype.kind == "f"] + inputs[:1] + outputs[:1]
     return kernel.any_type or all(spec.dtype == FLOAT32 for spec in floats)

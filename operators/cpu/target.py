@@ -17,6 +17,12 @@ FREE_MASKS = "+avx512f" in _HAS
 # The float32 values in a vector register.
 LANES = 16 if FREE_MASKS else 8 if "+avx" in _HAS else 4
 _REGISTERS = 32 if FREE_MASKS or IS_ARM else 16
+# The instruction, if there is one, that multiplies two registers of int16 and adds neighbouring products.
+# LLVM joins it with the addition that follows where the processor can.
+_FEATURE, _NAME = {16: ("+avx512bw", "avx512.pmaddw.d.512"), 8: ("+avx2", "avx2.pmadd.wd")}.get(
+    LANES, ("", "sse2.pmadd.wd")
+)
+PAIR_PRODUCTS = f"llvm.x86.{_NAME}" if IS_X86 and _FEATURE in _HAS | {""} else None
 
 # A matrix product's register tile is 1 to TILE_VECTORS vectors wide. Each row keeps its sums in
 # registers, beside one row of weights and one input value. Eight rows use up the address registers.

@@ -43,7 +43,7 @@ class Int32s(Floats, Protocol):
     """A pointer to int32 values."""
 
 
-Vector = Any  # supports + - * / with vectors and numbers
+Vector = Any  # supports + - * with vectors and numbers, and / unless it holds integers
 
 
 class Simd:
@@ -85,18 +85,18 @@ class Simd:
         return self._whole_or_part(
             count,
             lanes,
-            lambda: self.builder.load(source, align=4),
-            lambda mask: self.call(name, kind, source, I32(4), mask, kind(None)),
+            lambda: self.builder.load(source, align=_bits(kind) // 8),
+            lambda mask: self.call(name, kind, source, I32(_bits(kind) // 8), mask, kind(None)),
         )
 
     def store(self, pointer: Any, vector: Any, count: Any = None) -> None:
         target = self.builder.bitcast(pointer, vector.type.as_pointer())
-        name = f"llvm.masked.store.{_suffix(vector.type)}.p0"
+        name, align = f"llvm.masked.store.{_suffix(vector.type)}.p0", _bits(vector.type) // 8
         self._whole_or_part(
             count,
             vector.type.count,
-            lambda: self.builder.store(vector, target, align=4),
-            lambda mask: self.call(name, ir.VoidType(), vector, target, I32(4), mask),
+            lambda: self.builder.store(vector, target, align=align),
+            lambda mask: self.call(name, ir.VoidType(), vector, target, I32(align), mask),
         )
 
     def _whole_or_part(
@@ -149,19 +149,28 @@ class Simd:
         return rows
 
 
+def _holds_integers(kind: Any) -> bool:
+    return isinstance(kind.element, ir.IntType)
+
+
+def _bits(kind: Any) -> int:
+    """Of each lane."""
+    return int(kind.element.width) if _holds_integers(kind) else 64 if kind.element == DOUBLE else 32
+
+
 def _suffix(kind: Any) -> str:
-    return f"v{kind.count}f{64 if kind.element == DOUBLE else 32}"
+    return f"v{kind.count}{'i' if _holds_integers(kind) else 'f'}{_bits(kind)}"
 
 
-class _VectorType(types.Type):  # type: ignore[misc]
+class VectorType(types.Type):  # type: ignore[misc]
     def __init__(self, element: Any, lanes: int) -> None:
         self.element, self.lanes = element, lanes
         super().__init__(f"vector({element}, {lanes})")
 
 
-@extending.register_model(_VectorType)
+@extending.register_model(VectorType)
 class _VectorModel(extending.models.PrimitiveModel):  # type: ignore[misc]
-    def __init__(self, manager: Any, kind: _VectorType) -> None:
+    def __init__(self, manager: Any, kind: VectorType) -> None:
         super().__init__(
             manager, kind, ir.VectorType(manager.lookup(kind.element).get_value_type(), kind.lanes)
         )
@@ -219,7 +228,9 @@ def _like(simd: Simd, value: Any, vector: Any) -> Any:
     b, element = simd.builder, vector.type.element
     if isinstance(value.type, ir.VectorType):
         return value
-    if value.type != element:
+    if _holds_integers(vector.type):
+        value = b.trunc(value, element)
+    elif value.type != element:
         convert = (
             b.sitofp if isinstance(value.type, ir.IntType) else b.fptrunc if element == FLOAT else b.fpext
         )
@@ -230,25 +241,28 @@ def _like(simd: Simd, value: Any, vector: Any) -> Any:
 def _arithmetic(function: Any, name: str) -> None:
     def lower(context: Any, builder: Any, signature: Any, values: Sequence[Any]) -> Any:
         vector = next(value for value in values if isinstance(value.type, ir.VectorType))
-        return getattr(builder, name)(*(_like(Simd(builder), v, vector) for v in values), flags=["contract"])
+        operands = (_like(Simd(builder), value, vector) for value in values)
+        if _holds_integers(vector.type):
+            return getattr(builder, name)(*operands)
+        return getattr(builder, f"f{name}")(*operands, flags=["contract"])
 
-    _register(function, lambda *kinds: next((kind for kind in kinds if isinstance(kind, _VectorType)), None))
-    for kinds in ((_VectorType, _VectorType), (_VectorType, types.Number), (types.Number, _VectorType)):
+    _register(function, lambda *kinds: next((kind for kind in kinds if isinstance(kind, VectorType)), None))
+    for kinds in ((VectorType, VectorType), (VectorType, types.Number), (types.Number, VectorType)):
         extending.lower_builtin(function, *kinds)(lower)
 
 
-for _name, _opcode in {"add": "fadd", "sub": "fsub", "mul": "fmul", "truediv": "fdiv"}.items():
+for _name, _opcode in {"add": "add", "sub": "sub", "mul": "mul", "truediv": "div"}.items():
     _arithmetic(getattr(operator, _name), _opcode)
     _arithmetic(getattr(operator, f"i{_name}"), _opcode)
 
 
 def _sized(lanes: int) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    @instruction(lambda pointer, *_: _VectorType(pointer.dtype, lanes))
+    @instruction(lambda pointer, *_: VectorType(pointer.dtype, lanes))
     def load(simd: Simd, pointer: Any, index: Any, count: Any = None) -> Any:
         """The vector at `pointer[index]`. With `count`, lanes from that one on are not read, and are 0."""
         return simd.load(simd.at(pointer, index), count, lanes)
 
-    @instruction(_VectorType(types.float32, lanes))
+    @instruction(VectorType(types.float32, lanes))
     def splat(simd: Simd, value: Any) -> Any:
         """A float32 vector with `value` in every lane."""
         return _like(simd, value, simd.splat(0.0, lanes))
@@ -325,12 +339,12 @@ def keep(simd: Simd, vector: Any, count: Any, fill: Any) -> Any:
     return simd.builder.select(simd.mask(count, vector.type.count), vector, _like(simd, fill, vector))
 
 
-@instruction(lambda vector: _VectorType(types.float64, vector.lanes))
+@instruction(lambda vector: VectorType(types.float64, vector.lanes))
 def widen(simd: Simd, vector: Any) -> Any:
     return simd.builder.fpext(vector, ir.VectorType(DOUBLE, vector.type.count))
 
 
-@instruction(lambda vector: _VectorType(types.float32, vector.lanes))
+@instruction(lambda vector: VectorType(types.float32, vector.lanes))
 def narrow(simd: Simd, vector: Any) -> Any:
     return simd.builder.fptrunc(vector, ir.VectorType(FLOAT, vector.type.count))
 

@@ -1,0 +1,112 @@
+"""Int8 conversions and sums, and RoIAlign, which is the float kernel between two conversions.
+
+Every quantized buffer in a plan is dense, as no kernel makes any other kind.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from recaffe.operators.buffer import Buffer
+from recaffe.operators.cpu.compiler import Routine
+from recaffe.operators.cpu.elementwise import dense
+from recaffe.operators.cpu.integers import (
+    Bytes,
+    as_floats,
+    load_bytes,
+    read_rescale,
+    rescale_table,
+    store_bytes,
+    store_rescaled,
+)
+from recaffe.operators.cpu.launch import NUMBA, Pointer, cut, launch, task_count
+from recaffe.operators.cpu.vector import WIDE, Doubles, Floats, load_wide, store
+from recaffe.operators.int8 import Int8RoIAlign, Weighted
+from recaffe.operators.kernel import Site
+from recaffe.operators.quantized import Rescale, quantization
+from recaffe.operators.registry import types_derived_from
+from recaffe.operators.roi import RoIAlign
+from recaffe.operators.spec import Array, Spec
+
+_ROUNDER = 1.5 * 2**23  # adding it to a float32 leaves no room for a fraction
+
+
+@Routine
+def _quantize(count: int, x: Floats, scale: float, zero: int, y: Bytes) -> None:
+    for i in range(0, count, WIDE):
+        rounded = load_wide(x, i, count - i) / scale + _ROUNDER
+        store_bytes(y, i, rounded + (zero - _ROUNDER), np.float32(0), count - i)
+
+
+@Routine
+def _dequantize(count: int, x: Bytes, scale: float, zero: int, y: Floats) -> None:
+    for i in range(0, count, WIDE):
+        store(y, i, as_floats(load_bytes(x, i, count - i) - zero) * scale, count - i)
+
+
+@Routine
+def _add(
+    count: int, a: Bytes, a_zero: int, a_weight: int, b: Bytes, b_zero: int, b_weight: int,
+    rule: Doubles, y: Bytes,
+) -> None:  # fmt: skip
+    rescale = read_rescale(rule)
+    for i in range(0, count, WIDE):
+        left = count - i
+        sums = (load_bytes(a, i, left) - a_zero) * a_weight + (load_bytes(b, i, left) - b_zero) * b_weight
+        store_rescaled(y, i, sums, rescale, left)
+
+
+def _tasks(site: Site, size: int) -> tuple[Array, Array]:
+    return cut(size, task_count(site, size / 2), WIDE)
+
+
+def _quantized(site: Site, x: Buffer) -> Buffer:
+    """x as the operator's output."""
+    x, y, (first, count) = dense(site, x), Buffer.new(x.shape, site.outputs[0].dtype), _tasks(site, x.size)
+    launch(site, _quantize(count, Pointer(x, first), *quantization(y.dtype)[1:], Pointer(y, first)))
+    return y
+
+
+def _dequantized(site: Site, x: Buffer) -> Buffer:
+    y, (first, count) = Buffer.new(x.shape), _tasks(site, x.size)
+    launch(site, _dequantize(count, Pointer(x, first), *quantization(x.dtype)[1:], Pointer(y, first)))
+    return y
+
+
+def _added(site: Site, terms: Sequence[Buffer], weights: Sequence[int], rescale: Rescale) -> Buffer:
+    y, (first, count) = Buffer.new(terms[0].shape, site.outputs[0].dtype), _tasks(site, terms[0].size)
+    a, b = ((Pointer(x, first), quantization(x.dtype).zero_point, w) for x, w in zip(terms, weights))
+    launch(site, _add(count, *a, *b, rescale_table(rescale), Pointer(y, first)))
+    return y
+
+
+@NUMBA.kernel("Int8Quantize")
+def quantize(op: Any, site: Site) -> Sequence[Buffer]:
+    return [_quantized(site, site.inputs[0])]
+
+
+@NUMBA.kernel("Int8Dequantize")
+def dequantize(op: Any, site: Site) -> Sequence[Buffer]:
+    return [_dequantized(site, site.inputs[0])]
+
+
+@NUMBA.kernel(*types_derived_from(Weighted))
+def add(op: Weighted, site: Site) -> Sequence[Buffer]:
+    return [_added(site, site.inputs, *op.weights(*(x.dtype for x in site.inputs)))]
+
+
+@NUMBA.kernel("Int8Relu")
+def relu(op: Any, site: Site) -> Sequence[Buffer]:
+    (x,) = site.inputs
+    return [_added(site, (x, x), (1, 0), Rescale.to(x.dtype, 1.0, rectified=True))]
+
+
+@NUMBA.kernel("Int8RoIAlign")
+def roi_align(op: Int8RoIAlign, site: Site) -> Sequence[Buffer] | None:
+    (x, rois), y = site.inputs, Spec(site.outputs[0].shape)
+    inner = replace(site, inputs=[_dequantized(site, x), rois], outputs=[y])  # it shares the list of launches
+    pooled = NUMBA.kernels[RoIAlign].lower(op, inner)
+    site.scratch_bytes = inner.scratch_bytes
+    return pooled and [_quantized(site, pooled[0])]

@@ -1,0 +1,307 @@
+"""Int8 convolutions, fully connected layers, pools and resizing.
+
+All read through one table, which says where each tap of each output pixel is. Where channels mix, a task
+copies its pixels' taps into rows of int16 and multiplies those by packed weights, two values to a lane.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba import types
+from numba.core import cgutils
+
+from recaffe.operators.buffer import Buffer
+from recaffe.operators.convolution import Conv, ConvTranspose
+from recaffe.operators.cpu.compiler import Routine, inline
+from recaffe.operators.cpu.gemm import Weights, pack, split_product
+from recaffe.operators.cpu.integers import (
+    Bytes,
+    flush,
+    larger,
+    load_bytes,
+    pair_products,
+    read_rescale,
+    rescale_table,
+    store_rescaled,
+    store_shorts,
+    zeros,
+)
+from recaffe.operators.cpu.launch import NUMBA, Pointer, cut, launch, row_offsets, scratch, task_count
+from recaffe.operators.cpu.target import LANES, PANEL, TILE_ROWS
+from recaffe.operators.cpu.vector import (
+    I32,
+    I64,
+    OUTSIDE,
+    WIDE,
+    Doubles,
+    Int32s,
+    Ints,
+    Simd,
+    advance,
+    instruction,
+    load,
+    load_wide,
+)
+from recaffe.operators.int8 import Int8AveragePool, Int8MaxPool, Int8ResizeNearest, Product
+from recaffe.operators.kernel import Site
+from recaffe.operators.layout import Window, channels_last
+from recaffe.operators.quantized import Rescale, centred, integers, quantization
+from recaffe.operators.registry import types_derived_from
+from recaffe.operators.spec import INT32, Array, Shape, as_matrix
+
+_TALLEST = max(TILE_ROWS)
+
+
+def _emit_tile(simd: Simd, vectors: int, x: Any, depth: Any, w: Any, out: Any) -> None:
+    b, zero = simd.builder, simd.splat(I32(0))
+    sums = [
+        [cgutils.alloca_once_value(b, zero) for _ in range(vectors)] for _ in range(TILE_ROWS[vectors - 1])
+    ]
+    with cgutils.for_range(b, depth) as k:
+        line = simd.at(w, b.mul(k.index, I64(vectors * LANES)))
+        weights = [simd.load(simd.at(line, v * LANES)) for v in range(vectors)]
+        for r, row in enumerate(sums):
+            value = simd.splat(simd.read(simd.at(x, b.mul(depth, I64(r))), k.index))
+            for weight, total in zip(weights, row):
+                b.store(b.add(b.load(total), pair_products(simd, value, weight)), total)
+    for r, row in enumerate(sums):
+        for v, total in enumerate(row):
+            simd.store(simd.at(out, r * PANEL + v * LANES), b.load(total))
+
+
+@instruction(types.void)
+def _tile(simd: Simd, vectors: Any, *arguments: Any) -> None:
+    """The sums of a full tile of rows, for a panel that is `vectors` wide."""
+    for width in range(1, len(TILE_ROWS) + 1):
+        with simd.builder.if_then(simd.builder.icmp_signed("==", vectors, I64(width))):
+            _emit_tile(simd, width, *arguments)
+
+
+@inline
+def _stage(
+    count: int, x: Bytes, first: int, channels: int, zero: int, sources: Ints, taps: int,
+    rows: Int32s, depth: int,
+) -> None:  # fmt: skip
+    """A row of x - zero for each pixel. What a vector writes past its tap is overwritten, or has weight 0."""
+    for pixel in range(count):
+        for tap in range(taps):
+            source, target = sources[pixel * taps + tap], 2 * pixel * depth + tap * channels
+            for start in range(0, channels, WIDE):
+                c = flush(start, channels, WIDE)
+                values = zeros() if source < 0 else load_bytes(x, source + first + c, channels) - zero
+                store_shorts(rows, target + c, values)
+
+
+@Routine
+def _multiply(
+    count: int, x: Bytes, channels: int, zero: int, sources: Ints, taps: int, bias: Int32s, rule: Doubles,
+    y: Bytes, y_rows: Ints, columns: int, w: Int32s, depth: int, groups: int, w_step: int, y_step: int,
+    rows: Int32s, sums: Int32s,
+) -> None:  # fmt: skip
+    rescale = read_rescale(rule)
+    for group in range(groups):
+        _stage(count, x, group * channels, channels, zero, sources, taps, rows, depth)
+        for column in range(0, columns, PANEL):
+            width, at = min(PANEL, columns - column), group * y_step + column
+            vectors = -(-width // LANES)
+            height = TILE_ROWS[vectors - 1]
+            for top in range(0, count, height):
+                _tile(
+                    vectors,
+                    advance(rows, top * depth),
+                    depth,
+                    advance(w, group * w_step + column * depth),
+                    sums,
+                )
+                for start in range(0, width, LANES):
+                    c = flush(start, width, LANES)
+                    biases = load(bias, at + c, width)
+                    for r in range(min(height, count - top)):
+                        store_rescaled(
+                            y, y_rows[top + r] + at + c, load(sums, r * PANEL + c) + biases, rescale, width
+                        )
+
+
+@Routine
+def _slide(
+    count: int, x: Bytes, channels: int, zero: int, sources: Ints, taps: int, bias: Int32s, rule: Doubles,
+    y: Bytes, w: Int32s, w_step: int, largest: bool,
+) -> None:  # fmt: skip
+    """For each channel on its own, bias plus the weighted taps, or else the largest of them all."""
+    rescale = read_rescale(rule)
+    for pixel in range(count):
+        for start in range(0, channels, WIDE):
+            c = flush(start, channels, WIDE)
+            sums = load_wide(bias, c, channels)
+            for tap in range(taps):
+                source = sources[pixel * taps + tap]
+                if source >= 0:
+                    values = load_bytes(x, source + c, channels) - zero
+                    sums = (
+                        larger(sums, values)
+                        if largest
+                        else sums + values * load_wide(w, tap * w_step + c, channels)
+                    )
+            store_rescaled(y, pixel * channels + c, sums, rescale, channels)
+
+
+class _Layer(NamedTuple):
+    """Both tensors are (batch, *space, channels)."""
+
+    x: Buffer
+    y: Buffer
+    positions: Sequence[Array]  # along each spatial axis, where each (output, tap) is in x, or -1
+    bias: Buffer
+    rescale: Rescale
+
+    @property
+    def taps(self) -> int:
+        return math.prod(along.shape[1] for along in self.positions)
+
+    @property
+    def pixels(self) -> int:
+        return self.y.size // self.y.shape[-1]
+
+    def _reading(self, row: Array, channels: int, column: Any = 0) -> list[Any]:
+        """x, channels, zero, sources, taps, bias and rule, for a routine."""
+        table = Buffer.holding(_tap_offsets(self.x, self.positions))
+        zero, sources = quantization(self.x.dtype).zero_point, Pointer(table, row * self.taps)
+        return [
+            self.x,
+            channels,
+            zero,
+            sources,
+            self.taps,
+            Pointer(self.bias, column),
+            rescale_table(self.rescale),
+        ]
+
+    def multiply(self, site: Site, filters: Buffer, taps: Shape | None = None) -> None:
+        """`filters` is (groups, *kernel, channels, outputs). Of its taps, all or only some are read."""
+        groups, *_, channels, outputs = filters.shape
+        depth = -(-self.taps * channels // 2)
+        w = Weights(site.plan.prepared(_packed, filters, taps), groups, depth, outputs)
+        row, count, column, width = split_product(site, self.pixels, 4 * depth, w)
+        write = Pointer(self.y, column), Pointer(row_offsets(site, self.y), row), width
+        weights = Pointer(w.panels, column * depth), depth, groups, w.panels.size // groups, outputs
+        spare = scratch(site, (count.max() + _TALLEST) * depth + WIDE), scratch(site, _TALLEST, PANEL)
+        launch(site, _multiply(count, *self._reading(row, channels, column), *write, *weights, *spare))
+        site.label = "int8 product"
+
+    def slide(self, site: Site, w: Buffer | None) -> None:
+        """w is (taps, channels). Without it, take the largest."""
+        channels = self.y.shape[-1]
+        row, count = cut(self.pixels, task_count(site, self.y.size * (self.taps + 4) / LANES))
+        weights = w or self.bias, w.strides[0] if w else 0, w is None
+        launch(site, _slide(count, *self._reading(row, channels), Pointer(self.y, row * channels), *weights))
+        site.label = "int8 windows"
+
+
+def _tap_offsets(x: Buffer, positions: Sequence[Array]) -> Array:
+    """For each output pixel, where in x each of its taps is. The padding is negative."""
+    table = (np.arange(x.shape[0]) * x.strides[0])[:, None]
+    for at, stride in zip(positions, x.strides[1:]):
+        along = np.where(at < 0, OUTSIDE, at * stride)
+        table = (table[:, None, :, None] + along[None, :, None, :]).reshape(len(table) * len(along), -1)
+    return table
+
+
+def _packed(filters: Array, taps: Shape | None) -> Array:
+    """Panels of w - zero, in which each 32 bits hold the weights of two neighbours in a row of x."""
+    groups, *_, channels, outputs = filters.shape
+    w = centred(filters).astype(np.int16).reshape(groups, -1, channels, outputs)
+    w = (w if taps is None else w[:, list(taps)]).reshape(groups, -1, outputs)
+    w = np.pad(w, [(0, 0), (0, w.shape[1] % 2), (0, 0)]).reshape(groups, -1, 2, outputs)
+    words = np.ascontiguousarray(w.transpose(0, 1, 3, 2)).view(np.float32)  # which `pack` only moves
+    return pack(words, words.shape[:3])
+
+
+def _tap_weights(w: Array) -> Array:
+    return np.ascontiguousarray(centred(w).reshape(len(w), -1).T, INT32)
+
+
+def _fits(terms: int, bias: Buffer) -> bool:
+    """Whether no sum of that many products can overflow."""
+    return terms * 255**2 + int(np.abs(np.asarray(bias.block.array, np.int64)).max()) < 2**31
+
+
+def _same(site: Site, value: int, count: int) -> Buffer:
+    return site.plan.table(np.full, count, value, INT32)
+
+
+def _positions(window: Window) -> list[Array]:
+    return [window.positions(axis) for axis in range(len(window.size))]
+
+
+def _phases(window: Window, axis: int) -> Iterator[tuple[slice, Array, Array]]:
+    """Along one axis of a ConvTranspose: outputs a stride apart, the taps that reach them, and from where."""
+    stride, outputs = window.stride[axis], window.positions(axis)
+    inputs = np.full((window.size[axis] + 1, outputs.shape[1]), -1)  # the padding lands in the last row
+    inputs[outputs, np.arange(outputs.shape[1])] = np.arange(len(outputs))[:, None]
+    for phase in range(min(stride, window.size[axis])):
+        own = inputs[phase:-1:stride]
+        taps = np.flatnonzero((own >= 0).any(0)) if (own >= 0).any() else np.array([0])
+        yield slice(phase, None, stride), taps, own[:, taps]
+
+
+def _spread(site: Site, layer: _Layer, window: Window, w: Buffer, groups: int) -> None:
+    """The transposed convolution. w is (channels, *kernel, outputs of a group)."""
+    rank = len(window.size)
+    filters = w.reshaped(groups, w.shape[0] // groups, *w.shape[1:])
+    filters = filters.transpose((0, *range(2, 2 + rank), 1, 2 + rank))
+    for phase in itertools.product(*(_phases(window, axis) for axis in range(rank))):
+        where, taps, positions = zip(*phase)
+        chosen = np.ravel_multi_index(np.ix_(*taps), window.kernel).ravel().tolist()
+        layer._replace(y=layer.y[(slice(None), *where)], positions=positions).multiply(
+            site, filters, tuple(chosen)
+        )
+
+
+@NUMBA.kernel(*types_derived_from(Product))
+def product(op: Any, site: Site) -> Sequence[Buffer] | None:
+    (x, w, *b), y = site.inputs, Buffer.new(site.outputs[0].shape, site.outputs[0].dtype)
+    if getattr(op, "order", "NHWC") != "NHWC" or not all(map(site.plan.is_steady, (w, *b))):
+        return None
+    outputs = y.shape[-1]
+    bias = site.plan.prepared(integers, b[0]) if b else _same(site, 0, outputs)
+    if not _fits(w.size // outputs, bias):
+        return None
+    layer = _Layer(x, y, (), bias, op.rescale(x.dtype, w.dtype))
+    if isinstance(op, ConvTranspose):
+        _spread(site, layer, op.geometry(x.shape[1:-1], w.shape[1:-1]), w, op.group)
+    elif isinstance(op, Conv):
+        layer = layer._replace(positions=_positions(op.geometry(x.shape[1:-1], w.shape[1:-1])))
+        if 1 < op.group == x.shape[-1] == outputs:
+            layer.slide(site, site.plan.prepared(_tap_weights, w))
+        else:
+            layer.multiply(site, channels_last(w.reshaped(op.group, outputs // op.group, *w.shape[1:])))
+    else:
+        rows, depth = as_matrix(x.shape, op.axis)
+        layer = layer._replace(x=x.reshaped(rows, depth), y=y.reshaped(rows, outputs))
+        layer.multiply(site, channels_last(w.reshaped(1, outputs, depth)))
+    return [y]
+
+
+@NUMBA.kernel(*types_derived_from(Int8AveragePool), *types_derived_from(Int8MaxPool), "Int8ResizeNearest")
+def pool(op: Int8AveragePool | Int8MaxPool | Int8ResizeNearest, site: Site) -> Sequence[Buffer] | None:
+    """Resizing takes the largest of one tap."""
+    if op.order != "NHWC":
+        return None
+    (x,), y = site.inputs, Buffer.new(site.outputs[0].shape, site.outputs[0].dtype)
+    size, channels = x.shape[1:-1], x.shape[-1]
+    if isinstance(op, Int8ResizeNearest):
+        positions = [along[:, None] for along in op.sources(size)]
+    else:
+        positions = _positions(op.geometry(size))
+    layer = _Layer(x, y, positions, _same(site, -256, channels), Rescale.to(y.dtype, 1.0, op.rectified))
+    if not isinstance(op, Int8AveragePool):
+        layer.slide(site, None)
+    elif layer.taps * 255 < 2**31:
+        layer = layer._replace(bias=_same(site, 0, channels), rescale=op.rescale(x.dtype, layer.taps))
+        layer.slide(site, _same(site, 1, channels).broadcast_to((layer.taps, channels)))
+    else:
+        return None
+    return [y]

@@ -1,0 +1,178 @@
+"""Quantized operators: outputs recorded from Caffe2, the kernels against the reference, and bad input."""
+
+import json
+
+import numpy as np
+import pytest
+from helpers import ENGINES, ROOT, kernels, net, normal, op, run, workspace_on
+from samples.int8 import bias, quantized
+
+from recaffe.operators.quantized import dequantize, integers, quantization_of, quantized_type
+
+RECORDED = json.loads((ROOT / "tests/recorded/int8.json").read_text())
+X, NHWC = quantized(2, 5, 4, 6), {"order": "NHWC"}
+
+
+def tensor(values, scale=1.0, zero_point=0, storage="u1"):
+    return np.array(values, storage).view(quantized_type(storage, scale, zero_point))
+
+
+def recorded(entry):
+    values = np.array(entry["values"], entry["type"]).reshape(entry["shape"])
+    return tensor(values, entry["scale"], entry["zero_point"], entry["type"]) if "scale" in entry else values
+
+
+def assert_same(got, want):
+    assert got.dtype == want.dtype
+    np.testing.assert_array_equal(integers(got), integers(want), strict=True)
+
+
+def tuned(kind, *inputs, **arguments):
+    """The output, having checked that a kernel made it."""
+    feeds = {f"x{k}": x for k, x in enumerate(inputs)}
+    workspace = workspace_on("NUMBA", **feeds)
+    workspace.create_net(net(op(kind, list(feeds), "y", **arguments)))
+    assert kernels(workspace)[0].startswith("NUMBA")
+    return workspace.fetch_blob("y")
+
+
+def test_a_type_holds_its_scale_and_zero_point():
+    assert quantization_of(quantized_type("u1", 0.1, 3)) == (np.uint8, float(np.float32(0.1)), 3)
+    assert quantized_type("u1", 0.1, 3) != quantized_type("u1", 0.1, 4)
+    assert quantization_of(np.dtype("u1")) is quantization_of(np.dtype([("a", "u1")])) is None
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("case", RECORDED, ids=[case["type"] for case in RECORDED])
+def test_every_bit_is_as_caffe2_computed_it(case, engine):
+    y = run(case["type"], *map(recorded, case["inputs"]), engine=engine, **case["arguments"])
+    assert_same(y, recorded(case["output"]))
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_quantizing_rounds_halves_to_even_and_saturates(engine):
+    x = np.float32([0.25, 0.75, -0.25, -0.75, 1e30, np.inf, -np.inf, np.nan])
+    y = run("Int8Quantize", x, Y_scale=0.5, Y_zero_point=11, engine=engine)
+    assert_same(y, tensor([11, 13, 11, 9, 255, 255, 0, 0], 0.5, 11))
+    assert run("Int8Dequantize", y, engine=engine).tolist() == [0, 1, 0, -1, 122, 122, -5.5, -5.5]
+
+
+def test_fills():
+    y = run("Int8GivenTensorFill", shape=[2, 2], values=b"\0\xff\x80a", Y_scale=0.5, Y_zero_point=3)
+    assert_same(y, tensor([[0, 255], [128, 97]], 0.5, 3))
+    y = run("Int8GivenIntTensorFill", shape=[2], values=[-(2**31), 7], Y_scale=0.25)
+    assert_same(y, tensor([-(2**31), 7], 0.25, 0, "i4"))
+
+
+def test_concat_converts_parts_to_its_own_scale():
+    y = run("Int8Concat", tensor([1, 2], 0.5, 1), tensor([3, 200], 1.0, 2))
+    assert_same(y, tensor([1, 2, 3, 255], 0.5, 1))
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("depth", [2_000, 40_000])
+def test_sums_are_exact_past_float32_and_past_int32(depth, engine):
+    """The bias cancels all that it can of the products."""
+    x, w, total = tensor(np.full((1, depth), 255)), tensor(np.full((1, depth), 255)), depth * 255**2
+    b = max(77 - total, -(2**31))
+    scale = 1.0 if total + b == 77 else 2.0**22
+    y = run("Int8FC", x, w, tensor([b], storage="i4"), Y_scale=scale, engine=engine)
+    assert integers(y).item() == round((total + b) / scale)
+
+
+@pytest.mark.parametrize(
+    ("kind", "x", "w", "arguments"),
+    [
+        ("Conv", (2, 33, 31, 3), (32, 3, 3, 3), {"stride": 2, "pad": 1}),
+        ("ConvRelu", (1, 40, 37, 45), (150, 1, 1, 45), {}),
+        ("Conv", (1, 3, 2, 300), (330, 3, 3, 300), {"pad": 1}),
+        ("Conv", (1, 9, 8, 111), (63, 2, 3, 37), {"group": 3, "dilation": 2, "pads": [3, 0, 1, 2]}),
+        ("Conv", (1, 6, 6, 5), (10, 3, 3, 1), {"group": 5}),
+        ("ConvRelu", (2, 30, 21, 75), (75, 3, 3, 1), {"group": 75, "pad": 1, "stride": 2}),
+        ("Conv", (1, 7, 7, 5), (5, 5, 5, 1), {"group": 5, "pad": 5}),
+        ("Conv", (2, 19, 7), (40, 3, 7), {}),
+        ("Conv", (1, 4, 5, 6, 7), (9, 2, 3, 2, 7), {"pad": 1}),
+        ("ConvTranspose", (2, 12, 12, 81), (81, 4, 4, 81), {"stride": 2, "pad": 1}),
+        ("ConvTranspose", (1, 5, 1, 6), (6, 2, 2, 5), {"stride": 3, "adj": 1, "group": 2}),
+        ("ConvTranspose", (1, 4, 5, 3), (3, 3, 3, 4), {"stride": 2, "dilation": 2}),
+        ("FC", (1, 1001), (1000, 1001), {}),
+        ("FCRelu", (121, 1, 1, 160), (81, 160), {}),
+    ],
+)
+def test_product_kernels_equal_the_reference(kind, x, w, arguments):
+    outputs = w[-1] * arguments.get("group", 1) if kind == "ConvTranspose" else w[0]
+    inputs = quantized(*x), quantized(*w, zero_point=131, seed=1), bias(outputs)
+    arguments = {**arguments, **NHWC, "Y_scale": 0.04 * (np.prod(w) / outputs) ** 0.5, "Y_zero_point": 117}
+    want = run(f"Int8{kind}", *inputs, **arguments)
+    assert len(np.unique(integers(want))) > 30
+    assert_same(tuned(f"Int8{kind}", *inputs, **arguments), want)
+
+
+@pytest.mark.parametrize("channels", [3, 75])
+@pytest.mark.parametrize(
+    ("kind", "arguments"),
+    [
+        ("MaxPool", {"kernel": 3, "stride": 2, "legacy_pad": 3}),
+        ("MaxPoolRelu", {"kernel": 2, "pad": 1}),
+        ("AveragePool", {"kernel": 3, "pad": 1, "Y_scale": 0.011, "Y_zero_point": 99}),
+        ("AveragePoolRelu", {"global_pooling": 1, "Y_scale": 0.001, "Y_zero_point": 9}),
+        ("ResizeNearest", {"height_scale": 2.0, "width_scale": 0.7}),
+        ("Relu", {}),
+        ("SumRelu", {"Y_scale": 0.031, "Y_zero_point": 50}),
+        ("Add", {"Y_scale": 1e-5, "Y_zero_point": 50}),
+    ],
+)
+def test_other_kernels_equal_the_reference(kind, arguments, channels):
+    shape = 2, 26, 23, channels
+    inputs = [quantized(*shape), quantized(*shape, scale=0.013, seed=1)][: 1 + (kind in ("SumRelu", "Add"))]
+    assert_same(*(way(f"Int8{kind}", *inputs, **arguments, **NHWC) for way in (tuned, run)))
+
+
+@pytest.mark.parametrize("way", [run, tuned])
+@pytest.mark.parametrize("order", ["NHWC", "NCHW"])
+def test_roi_align_is_the_float_one_rounded(order, way):
+    x, rois = quantized(2, 20, 19, 21), np.float32([[0, 1, 2, 13, 15], [1, -3, 0, 27.5, 9]])
+    arguments = {"pooled_h": 3, "pooled_w": 2, "spatial_scale": 0.5, "order": order}
+    y = way("Int8RoIAlign", x, rois, Y_scale=0.021, Y_zero_point=125, **arguments)
+    assert np.abs(dequantize(y) - run("RoIAlign", dequantize(x), rois, **arguments)).max() < 0.501 * 0.021
+
+
+def test_a_net_follows_a_new_scale_and_keeps_its_inner_blobs():
+    ops = [
+        op("Int8Conv", ["x", "w"], "a", Y_scale=0.1, Y_zero_point=128, **NHWC),
+        op("Int8Flatten", "a", "b"),
+        op("Int8Dequantize", "b", "y"),
+    ]
+    w = quantized(3, 1, 1, 6)
+    workspace = workspace_on("NUMBA", x=X, w=w)
+    workspace.create_net(net(*ops))
+    for x in (X, tensor(integers(X), 0.01, 100)):
+        workspace.feed_blob("x", x)
+        workspace.run_net("net")
+        want = run("Int8Conv", x, w, Y_scale=0.1, Y_zero_point=128, **NHWC)
+        np.testing.assert_array_equal(workspace.fetch_blob("y"), dequantize(want).reshape(2, -1))
+        assert_same(workspace.fetch_blob("a"), want)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize(
+    ("kind", "inputs", "arguments", "cause"),
+    [
+        ("Int8Relu", [normal(3)], {}, "expected quantized uint8 for x, got float32"),
+        ("Relu", [X], {}, r"got quantized uint8 \(scale=0.02 zero_point=120\)"),
+        ("Int8FC", [X, quantized(3, 120), quantized(3)], {}, "expected quantized int32 for b"),
+        ("Int8FC", [X, quantized(3, 7)], {}, "x has 120 features in each row, but w expects 7"),
+        ("Int8Sum", [X, X[:1]], {}, "must have one shape"),
+        ("Int8Sum", [X, X], {"Y_scale": 1e-44}, "too far apart"),
+        ("Int8Relu", [X], {"Y_scale": 0.5}, "must be those of its input, 0.02 and 120"),
+        ("Int8Quantize", [normal(3)], {"Y_scale": 0.0}, "scale of the output must be positive, got 0"),
+        ("Int8Quantize", [normal(3)], {"Y_zero_point": 256}, "zero point of the output is 256"),
+        ("Int8Dequantize", [tensor([1], np.nan)], {}, "scale of x must be positive, got nan"),
+        ("Int8GivenTensorFill", [], {"shape": [3], "values": b"ab"}, r"has 2 values for shape \(3,\)"),
+        ("Int8GivenIntTensorFill", [], {"shape": [2], "values": [0, 2**31]}, r"values\[1\] is 2147483648"),
+        ("Int8RoIAlign", [X, np.float32([[2, 0, 0, 1, 1]])], {}, "batch index 2 is outside a batch of 2"),
+    ],
+)
+def test_faults(kind, inputs, arguments, cause, engine):
+    with pytest.raises(RuntimeError, match=cause):
+        run(kind, *inputs, engine=engine, **arguments)
