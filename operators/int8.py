@@ -72,14 +72,14 @@ class Int8(Operator):
         scale = scale if self.Y_scale is None else self.Y_scale
         return quantized_type(storage, scale, zero_point if self.Y_zero_point is None else self.Y_zero_point)
 
-    def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
+    def infer(self, *inputs: Any, **_: Any) -> Any:
         y, *others = as_tuple(super().infer(*inputs))
         y = Spec(y.shape, self.output_type(*(x.dtype for x in inputs)))
         for name, spec in [("the output", y), *((f"input {k}", x) for k, x in enumerate(inputs))]:
             _require_usable(name, spec.dtype)
         return y, *others
 
-    def reference(self, x: Array, *others: Array) -> Array | tuple[Array, ...]:
+    def reference(self, x: Array, *others: Any, **_: Any) -> Any:
         """By default, the float twin on real values."""
         y = as_tuple(super().reference(dequantize(x), *others))[0]
         return quantize(y, self.output_type(x.dtype))
@@ -99,7 +99,7 @@ class Int8(Operator):
 class Int8Quantize(Int8, Unary):
     """round(x / Y_scale) + Y_zero_point, kept between 0 and 255. NaN gives 0."""
 
-    def reference(self, x: Array, *others: Array) -> Array:
+    def reference(self, x: Array) -> Array:
         return quantize(x, self.output_type())
 
 
@@ -160,8 +160,7 @@ class Product(Int8):
         with np.errstate(all="ignore"):
             return Rescale.to(y, float(_scale(x) * _scale(w) / _scale(y)), self.rectified, twice=True)
 
-    def reference(self, x: Array, *parameters: Array) -> Array:
-        w, *b = parameters
+    def reference(self, x: Array, w: Array, *b: Array) -> Array:
         sums: Any = super(Int8, self).reference(centred(x), centred(w), *map(integers, b))
         return self.rescale(x.dtype, w.dtype).apply(sums).view(self.output_type())
 
@@ -191,7 +190,7 @@ class Int8AveragePool(Int8, Pool):
         with np.errstate(all="ignore"):
             return Rescale.to(y, float(_scale(x) / (_scale(y) * np.float32(taps))), self.rectified)
 
-    def reference(self, x: Array, *others: Array) -> Array:
+    def reference(self, x: Array) -> Array:
         taps = self.geometry(self.split(Spec.of(x))[2]).taps
         arguments = {name: value for name, value in self.arguments().items() if not name.startswith("Y_")}
         means = AveragePool(**arguments, count_include_pad=True).reference(centred(x))
@@ -204,13 +203,13 @@ class Selecting(Int8):
     def default_quantization(self, *inputs: DType) -> tuple[float, int]:
         return quantization(inputs[0])[1:]
 
-    def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
+    def infer(self, *inputs: Any, **_: Any) -> Any:
         outputs, (_, scale, zero_point) = super().infer(*inputs), quantization(inputs[0].dtype)
         fault = f"Y_scale and Y_zero_point must be those of its input, {scale:g} and {zero_point}"
         require(outputs[0].dtype == inputs[0].dtype, fault)
         return outputs
 
-    def reference(self, x: Array, *others: Array) -> tuple[Array, ...]:
+    def reference(self, x: Array, *others: Any, **_: Any) -> Any:
         y, *rest = as_tuple(super(Int8, self).reference(integers(x), *others))
         return np.asarray(y).view(x.dtype), *rest
 
@@ -219,18 +218,18 @@ class Selecting(Int8):
 class Int8Relu(Selecting, Unary):
     """max(x, 0)."""
 
-    def reference(self, x: Array, *others: Array) -> tuple[Array, ...]:
-        return (np.asarray(np.maximum(integers(x), quantization(x.dtype).zero_point)).view(x.dtype),)
+    def reference(self, x: Array) -> Array:
+        return np.asarray(np.maximum(integers(x), quantization(x.dtype).zero_point)).view(x.dtype)
 
 
 @operator(_UNARY)
 class Int8MaxPool(Selecting, MaxPool):
     """The largest value in each window."""
 
-    def reference(self, x: Array, *others: Array) -> tuple[Array, ...]:
+    def reference(self, x: Array) -> Array:
         least = quantization(x.dtype).zero_point if self.rectified else 0
         largest = MaxPool.reference(self, integers(x).astype(FLOAT32))  # which pads with -inf
-        return (np.maximum(largest, least).astype(UINT8).view(x.dtype),)
+        return np.asarray(np.maximum(largest, least), UINT8).view(x.dtype)
 
 
 @operator(_UNARY)
@@ -256,7 +255,7 @@ class Int8Concat(Int8, Concat):
         plain = self.axis is None and self.order is None
         return self.replace(axis=0).joint_axis(ndim) if plain else super().joint_axis(ndim)
 
-    def reference(self, *parts: Array) -> tuple[Array, ...]:
+    def reference(self, *parts: Array) -> tuple[Array, Array]:
         dtype = self.output_type(parts[0].dtype)
         alike = (part if part.dtype == dtype else quantize(dequantize(part), dtype) for part in parts)
         y, sizes = Concat.reference(self, *map(integers, alike))
@@ -274,7 +273,7 @@ class Int8RoIAlign(Int8, RoIAlign):
 class Int8Sigmoid(Int8, Unary):
     """1 / (1 + exp(-x))."""
 
-    def reference(self, x: Array, *others: Array) -> Array:
+    def reference(self, x: Array) -> Array:
         return quantize(1 / (1 + np.exp(-dequantize(x))), self.output_type())
 
 

@@ -66,7 +66,7 @@ def centred(x: Array) -> Array:
 
 
 def dequantize(x: Array) -> Array:
-    return centred(x).astype(FLOAT32) * np.float32(quantization(x.dtype).scale)
+    return np.asarray(centred(x).astype(FLOAT32) * np.float32(quantization(x.dtype).scale))
 
 
 def quantize(values: Array, dtype: DType) -> Array:

@@ -212,7 +212,7 @@ def _tap_offsets(x: Buffer, positions: Sequence[Array]) -> Array:
 def _packed(filters: Array, taps: Shape | None) -> Array:
     """Panels of w - zero, in which each 32 bits hold the weights of two neighbours in a row of x."""
     groups, *_, channels, outputs = filters.shape
-    w = centred(filters).astype(np.int16).reshape(groups, -1, channels, outputs)
+    w: Array = centred(filters).astype(np.int16).reshape(groups, -1, channels, outputs)
     w = (w if taps is None else w[:, list(taps)]).reshape(groups, -1, outputs)
     w = np.pad(w, [(0, 0), (0, w.shape[1] % 2), (0, 0)]).reshape(groups, -1, 2, outputs)
     words = np.ascontiguousarray(w.transpose(0, 1, 3, 2)).view(np.float32)  # which `pack` only moves
