@@ -60,6 +60,7 @@ SetGlobalEnginePref = C.set_global_engine_pref
 SetOpEnginePref = C.set_op_engine_pref
 SetPerOpEnginePref = C.set_per_op_engine_pref
 
+_REGISTERED_OPERATORS = OPERATORS.keys()  # scripts look here, private though it is
 _init_arguments: list[str] = []
 
 
