@@ -17,7 +17,7 @@ from recaffe.proto.caffe2_pb2 import NetDef
 from recaffe.proto.drafts import Draft, file_errors
 from recaffe.proto.drafts import FilePath as FilePath
 from recaffe.proto.errors import FormatError
-from recaffe.proto.impostors import CAFFE_1, impostor, is_caffe_1
+from recaffe.proto.impostors import CAFFE_1, ONNX, impostor, is_caffe_1, is_onnx
 from recaffe.proto.old_names import modernize
 
 M = TypeVar("M", bound=Message)
@@ -67,6 +67,8 @@ def parse(kind: type[M], data: bytes, label: str) -> M:
 
 def parse_binary(kind: type[M], data: bytes, label: str) -> M:
     fault = f"{label} is truncated, damaged or not a Caffe2 {kind.__name__} ({len(data)} bytes)"
+    if kind is NetDef and is_onnx(data):
+        raise FormatError(f"{label} {ONNX}")
     try:
         message = kind.FromString(data)
     except (DecodeError, UnicodeDecodeError):

@@ -8,6 +8,7 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 
 from recaffe.proto.caffe2_pb2 import NetDef
 
+ONNX = "looks like an ONNX model, not a Caffe2 net; convert it first"
 CAFFE_1 = "is a Caffe 1 model, which has layers; convert it to a Caffe2 init net and predict net first"
 
 _OPENINGS = {
@@ -25,6 +26,11 @@ def impostor(opening: bytes) -> str | None:
     """What is wrong with a file that starts so, if it is plainly of another kind."""
     start = opening.removeprefix(b"\xef\xbb\xbf").lstrip()
     return next((fault for pattern, fault in _OPENINGS.items() if re.match(pattern, start, re.I)), None)
+
+
+def is_onnx(data: bytes) -> bool:
+    """Such a file starts with its version, where a NetDef has a name."""
+    return bool(re.match(rb"\x08[\x01-\x20][\x12\x1a\x22\x28\x32\x3a]", data))
 
 
 def is_caffe_1(net: NetDef) -> bool:

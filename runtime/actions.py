@@ -29,7 +29,7 @@ class Call:
 
 
 class Action(Operator):
-    """It runs exactly once in each run, between two plans."""
+    """It runs exactly once in each run, between two plans, and checks its own inputs."""
 
     types, has_effects = "any", True
 

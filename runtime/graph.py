@@ -19,6 +19,11 @@ from recaffe.runtime.placement import REFERENCE
 
 # A longer chain of operators on weights is left to run, which also bounds the recursion here.
 _FOLDING_DEPTH = 8
+# For the wrong types that people feed most, by how the fault ends.
+_CURES = {
+    "got strings": "; if that is a file's name, read the file and feed its array",
+    "got uint8": "; convert it with astype(np.float32), and scale it as the model expects",
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,9 +52,9 @@ class Origin:
         if not isinstance(cause, RecaffeError):
             raise OperatorError(f"{self}: {type(cause).__name__}: {cause}") from cause
         if isinstance(cause, InputTypeError) and cause.position < len(self.inputs):
-            raise OperatorError(
-                f"{self}: blob {self.inputs[cause.position]!r} has the wrong type: {cause}"
-            ) from None
+            cure = next((cure for ending, cure in _CURES.items() if str(cause).endswith(ending)), "")
+            fault = f"blob {self.inputs[cause.position]!r} has the wrong type: {cause}{cure}"
+            raise OperatorError(f"{self}: {fault}") from None
         raise type(cause)(f"{self}: {cause}") from None
 
     @contextmanager

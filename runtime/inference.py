@@ -14,6 +14,7 @@ from recaffe.operators.shapes import Joint, Permutation, View
 from recaffe.operators.spec import FLOAT32, DType
 from recaffe.operators.unary import Conversion, Unary
 from recaffe.proto import NetDef, RecaffeError
+from recaffe.runtime.actions import Action
 from recaffe.runtime.graph import Graph, Node
 from recaffe.runtime.parsing import Parser
 
@@ -24,7 +25,7 @@ _SETTING_SIZE = 256
 def infer_node(graph: Graph, node: Node) -> bool:
     """Set the specs of a node's outputs. False if they depend on something unknown."""
     specs = [spec for spec in map(graph.spec_of, node.inputs) if spec is not None]
-    if len(specs) < len(node.inputs) or node.bodies:
+    if len(specs) < len(node.inputs) or node.bodies or isinstance(node.op, Action):
         return False
     with node.origin.blamed():
         try:

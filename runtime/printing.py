@@ -58,6 +58,7 @@ class Summarize(Logger):
 
     def perform(self, call: Call) -> Mapping[str, Tensor]:
         x = call.inputs[0].array
+        require(x.dtype.kind == "f", f"x should hold floats, got {x.dtype}")
         summary = np.zeros(4, x.dtype)
         if x.size:
             with np.errstate(all="ignore"):

@@ -201,7 +201,6 @@ class Program:
         named = inputs[: len(origin.inputs)]
         for name, tensor in zip(origin.inputs, named):
             require(tensor is not UNWRITTEN, f"blob {name!r} has no value")
-        op.signature.check_types([tensor.spec for tensor in named], op.types)
         if op.sees_workspace:
             workspace = workspace.child(self.unnamed | {x.name: t for x, t in zip(node.inputs, inputs)})
         written = op.perform(Call(origin, named, next(origin.runs), workspace))

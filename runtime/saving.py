@@ -83,7 +83,8 @@ class Checkpoint(Save):
 
     def perform(self, call: Call) -> Mapping[str, Tensor]:
         counter = call.inputs[0].spec
-        require(counter.size == 1, f"the first input should be one iteration count, got {counter}")
+        is_count = counter.size == 1 and counter.dtype.kind in "iu"
+        require(is_count, f"the first input should be one iteration count, got {counter}")
         iteration = call.inputs[0].array.item()
         if iteration % self.every == 0:
             self.save(call, re.sub(r"(%\d{0,2})l{0,2}[diu]", lambda m: f"{m[1]}d" % iteration, self.db))

@@ -3,6 +3,7 @@
 import runpy
 import sys
 import threading
+import types
 
 import numpy as np
 import pytest
@@ -184,3 +185,55 @@ def test_shapes_are_inferred_without_running():
         2,
     )
     assert "lost" not in shapes and model.params == ["norm_s", "norm_b"]
+
+
+def test_quantized_blobs_are_fed_and_fetched_with_their_scale():
+    workspace.FeedBlob("q", workspace.Int8Tensor(np.uint8([1, 255]), 0.5, 3))
+    workspace.FeedBlob("x", np.uint8([1]))
+    data, scale, zero_point = workspace.FetchInt8Blob("q")
+    assert (data.dtype, data.tolist(), scale, zero_point) == (np.uint8, [1, 255], 0.5, 3)
+    assert workspace.FetchInt8BlobRealVal("q").tolist() == [-1, 126]
+    for fetch, name in ((workspace.FetchBlob, "q"), (workspace.FetchInt8Blob, "x")):
+        with pytest.raises(TypeError, match="fetch it with"):
+            fetch(name)
+
+
+@pytest.mark.parametrize(
+    "protocol", [["__array__"], ["__array_interface__"], ["__dlpack__", "__dlpack_device__"]]
+)
+def test_anything_with_an_array_protocol_can_be_fed(protocol):
+    array = np.float32([[1, 2], [3, 4]]).T
+    workspace.FeedBlob("x", types.SimpleNamespace(**{name: getattr(array, name) for name in protocol}))
+    assert workspace.FetchBlob("x").tolist() == [[1, 3], [2, 4]]
+
+
+def test_immediate_mode_runs_operators_as_they_are_built():
+    workspace.StartImmediate()
+    try:
+        workspace.FeedImmediate("x", np.float32([-1, 2]))
+        core.Net("eager").Relu("x", "y")
+        assert workspace.FetchImmediate("y").tolist() == [0, 2]
+    finally:
+        workspace.StopImmediate()
+    core.Net("lazy").Relu("unfed", "z")
+    assert workspace.Blobs() == workspace.ImmediateBlobs() == []
+
+
+def test_an_operators_cost():
+    workspace.FeedBlob("x", np.zeros((1, 2, 8, 8), "f4"))
+    workspace.FeedBlob("w", np.zeros((1, 2, 3, 3), "f4"))
+    conv = core.CreateOperator("Conv", ["x", "w"], "y", kernel=3, pad=1)
+    assert workspace.GetOperatorCost(conv, ["x", "w"]) == (2 * 64 * 18, 4 * 64, 4 * (128 + 18))
+
+
+def test_a_transform_gives_a_changed_copy():
+    model = core.Net("model")
+    model.Relu(model.Conv(["x", "w"], "h", kernel=1), "y")
+    assert [op.engine for op in workspace.ApplyTransform("ConvToNNPack", model).op] == ["NNPACK", ""]
+    assert not model.Proto().op[0].engine
+
+
+@pytest.mark.parametrize("name", ["schema", "layers", "rnn_cell", "recurrent", "queue_util"])
+def test_a_module_that_is_out_of_scope_says_so(name):
+    with pytest.raises(ImportError, match=f"{name} is out of scope"):
+        __import__("caffe2.python", fromlist=[name])

@@ -1,4 +1,6 @@
 import codecs
+import gzip
+import os
 import pickle
 
 import numpy as np
@@ -65,11 +67,35 @@ def test_a_saved_net_loads_again(tmp_path, name):
         (TEXT.encode()[:60], "not a valid text NetDef"),
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:12\nsize 9\n", "git lfs pull"),
         (b"\n<!DOCTYPE html><html>", "web page"),
+        (gzip.compress(MODEL.SerializeToString()), "unpack"),
+        (pickle.dumps({"blobs": {}}, 2), "pickle"),
+        (bytes.fromhex("0a016e a206 03 0a0163"), "Caffe 1"),
+        (bytes.fromhex("0a016e 1205 220163 2804"), "Caffe 1"),
+        (b'name: "n"\ninput: "data"\nlayer { type: "ReLU" }', "Caffe 1"),
+        (bytes.fromhex("0807 3a03 120167"), "ONNX"),
+        (bytes.fromhex("1203 0a01ff"), "damaged"),
+        (b"title: 'notes'", "not a valid text NetDef"),
+        (b"op { arg { n { " * 500, "not a valid text NetDef"),
     ],
 )
 def test_a_bad_file_is_named_with_its_cause(tmp_path, data, cause):
     (tmp_path / "net.pb").write_bytes(data)
     with pytest.raises(FormatError, match=f"net.pb .*{cause}"):
+        load_net(tmp_path / "net.pb")
+
+
+def test_unknown_fields_are_kept_in_binary_and_left_out_of_text(tmp_path):
+    newer = MODEL.SerializeToString() + bytes.fromhex("9806 07")
+    save_net(load_net(newer), tmp_path / "net.pb")
+    assert (tmp_path / "net.pb").read_bytes() == newer
+    with pytest.warns(UserWarning, match="the first is 'novelty'"):
+        assert load_net(f"novelty {{ size: 1 }} {TEXT}".encode()) == MODEL
+
+
+def test_a_file_over_the_limit_is_refused_unread(tmp_path):
+    (tmp_path / "net.pb").touch()
+    os.truncate(tmp_path / "net.pb", 2**31)
+    with pytest.raises(FormatError, match=r"net\.pb is over the limit of 2 GiB"):
         load_net(tmp_path / "net.pb")
 
 
