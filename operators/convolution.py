@@ -130,10 +130,14 @@ class ConvTranspose(Convolution):
         kernel, stride, dilation = self.steps(len(size), kernel)
         before, after = ((0,) * len(size),) * 2 if self.legacy_pad else self.padding(len(size))
         extra = per_axis("adj", len(size), self.adjs, self.adj, (self.adj_h, self.adj_w), 0)
-        require(min(before + after + extra) >= 0, "pads and adjs cannot be negative")
+        require(min(before + after) >= 0, f"pads cannot be negative, got {before + after}")
+        fits = all(0 <= e <= max(s, d) for e, s, d in zip(extra, stride, dilation))
+        require(fits, f"adjs must be from 0 to the strides {stride}, got {extra}")
         axes = zip(size, kernel, stride, dilation, before, after, extra)
         full = tuple((n - 1) * s + (k - 1) * d + 1 - b - a + e if n else 0 for n, k, s, d, b, a, e in axes)
-        return Window(full, size, kernel, stride, dilation, before)
+        fits = all(out >= 1 or not n for out, n in zip(full, size))
+        require(fits, f"pads {before + after} leave nothing of the output, which would be {full}")
+        return Window(full, size, kernel, stride, dilation, before).bounded()
 
     def infer(self, x: Spec, w: Spec, b: Spec | None = None) -> Spec:
         window = self.check_weights(x, w, b)

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, Protocol, Self, TypeVar
 
 import numpy as np
@@ -13,6 +13,9 @@ from recaffe.operators.base import Operator
 from recaffe.operators.spec import Array, Shape, Spec, require
 
 VALID, SAME, CAFFE_POOLING = 1, 2, 3  # values of legacy_pad
+LARGEST_STEP = 2**31 - 1  # Caffe2 holds kernels, strides and dilations in 32 bits
+# Padding takes memory and time that no tensor's shape shows. It may grow a plane to either of these.
+PADDED_PIXELS, PADDED_GROWTH = 2**22, 64
 
 
 class Transposable(Protocol):
@@ -101,6 +104,18 @@ class Window:
         steps = zip(self.output, self.stride, self.kernel, self.dilation)
         return tuple(max(out - 1, 0) * stride + (k - 1) * d + 1 for out, stride, k, d in steps)
 
+    @property
+    def extent(self) -> Shape:
+        """The extent of the input with all the padding that is read."""
+        return tuple(max(r, b + n) for r, b, n in zip(self.reach, self.before, self.size))
+
+    def bounded(self) -> Self:
+        """This window with no stride longer than it need be. Kernels size their tables by these fields."""
+        most = max(PADDED_PIXELS, PADDED_GROWTH * math.prod(self.size))
+        fault = f"an image of {self.size} would be padded to {self.extent}; check pads, kernel and dilation"
+        require(math.prod(self.extent) <= most, fault)
+        return replace(self, stride=tuple(min(s, n + 1) for s, n in zip(self.stride, self.extent)))
+
     def positions(self, axis: int) -> Array:
         """The input position of each (output, tap) pair along one axis, or -1 in the padding."""
         starts = np.arange(self.output[axis]) * self.stride[axis] - self.before[axis]
@@ -119,8 +134,7 @@ class Window:
 
     def scatter(self, patches: Array) -> Array:
         """The adjoint of `patches`: add each value to the position that it came from."""
-        extent = [max(r, b + n) for r, b, n in zip(self.reach, self.before, self.size)]
-        padded: Any = np.zeros((*patches.shape[:2], *extent), patches.dtype)
+        padded: Any = np.zeros((*patches.shape[:2], *self.extent), patches.dtype)
         for target, source in self._pieces():
             padded[(..., *target)] += patches[(slice(None), slice(None), *source)]
         return np.asarray(padded[(..., *(slice(b, b + n) for b, n in zip(self.before, self.size)))])
@@ -185,6 +199,7 @@ class Windowed(Padded):
         dilation = per_axis("dilation", rank, self.dilations, self.dilation, both, 1)
         for name, values in (("kernel", kernel), ("stride", stride), ("dilation", dilation)):
             require(min(values) >= 1, f"{name} must be at least 1, got {values}")
+            require(max(values) <= LARGEST_STEP, f"{name} must be below 2**31, got {values}")
         return kernel, stride, dilation
 
     def window(self, size: Shape, weights: Shape | None = None) -> Window:
@@ -195,7 +210,7 @@ class Windowed(Padded):
         output, before = zip(*map(self._fit, size, spans, stride, before, after))
         fits = all(out >= 1 or (out, n) == (0, 0) for out, n in zip(output, size))
         require(fits, f"a window of {tuple(spans)} does not fit in an image of {size} ({self.order})")
-        return Window(size, output, kernel, stride, dilation, before)
+        return Window(size, output, kernel, stride, dilation, before).bounded()
 
     def _fit(self, size: int, span: int, stride: int, before: int, after: int) -> tuple[int, int]:
         """The output size and the padding in front, along one axis."""

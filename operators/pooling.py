@@ -21,6 +21,8 @@ from recaffe.operators.spec import (
     wide,
 )
 
+FREE_TAPS = 4096  # a window of up to this many taps is allowed on any image, however small
+
 
 class Pool(Windowed):
     """With `global_pooling` the window is the whole image."""
@@ -37,6 +39,8 @@ class Pool(Windowed):
             max(b, a) <= (k - 1) * d for b, a, k, d in zip(before, after, window.kernel, window.dilation)
         )
         require(fits, f"pads {before + after} must be smaller than the kernel {window.kernel}")
+        fits = window.taps <= max(FREE_TAPS, 8 * math.prod(size)) or not all(size)
+        require(fits, f"a kernel of {window.kernel} is far larger than an image of {size}")
         return window
 
     def is_whole_image(self, window: Window) -> bool:
@@ -225,8 +229,10 @@ class MaxUnpool(Windowed, Linear):
         batch, channels, size = self.split(x)
         if like is not None:
             return x.like(self.join(batch, channels, self.split(like, "like", len(size))[2]))
-        axes = zip(size, *self.steps(len(size)), *self.padding(len(size)))
-        full = tuple((n - 1) * s + (k - 1) * d + 1 - before - after for n, k, s, d, before, after in axes)
+        steps, (before, after) = self.steps(len(size)), self.padding(len(size))
+        require(min(before + after) >= 0, f"pads cannot be negative, got {before + after}")
+        axes = zip(size, *steps, before, after)
+        full = tuple((n - 1) * s + (k - 1) * d + 1 - b - a if n else 0 for n, k, s, d, b, a in axes)
         return x.like(self.join(batch, channels, full))
 
     def reference(self, x: Array, index: Array, *like: Array) -> Array:
