@@ -101,7 +101,7 @@ def _parse_text(kind: type[M], text: str, label: str) -> M:
 def _has_text_names(net: NetDef) -> bool:
     """protobuf gives a name that is not UTF-8 as bytes."""
     names = [net.name, net.type, *net.external_input, *net.external_output]
-    inner = []
+    inner: list[NetDef] = []
     for op in net.op:
         names += [op.type, op.name, op.engine, *op.input, *op.output]
         for argument in op.arg:

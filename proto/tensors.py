@@ -86,7 +86,8 @@ def stored_values(tensor: TensorProto) -> Array:
     """The values in a flat array. One piece of a saved tensor has fewer than its shape says."""
     dtype = numpy_type(tensor.data_type)
     if dtype == np.float32 and tensor.data_format == TensorProto.FMT_BFLOAT16:
-        return (_from_bytes(tensor, tensor.raw_data, np.dtype("u2")).astype("u4") << 16).view(np.float32)
+        bits: Array = _from_bytes(tensor, tensor.raw_data, np.dtype("u2")).astype("u4") << 16
+        return bits.view(np.float32)
     if tensor.byte_data and dtype.itemsize < 4 and dtype != np.bool_:
         return _from_bytes(tensor, tensor.byte_data, dtype)
     if dtype == np.float32:

@@ -50,6 +50,16 @@ def test_a_tensor_keeps_its_type(dtype):
     np.testing.assert_array_equal(workspace.FetchBlob("t"), array, strict=True)
 
 
+@pytest.mark.parametrize("dtype", ["u1", "i4"])
+def test_a_quantized_parameter_keeps_its_scale(dtype):
+    workspace.FeedBlob("w", workspace.Int8Tensor(np.array([[1, 200]], dtype), 0.5, 3))
+    init_net, _ = mobile_exporter.Export(workspace, net(op("Int8Dequantize", "w", "y")), ["w"])
+    workspace.ResetWorkspace()
+    workspace.RunNetOnce(init_net)
+    data, scale, zero_point = workspace.FetchInt8Blob("w")
+    assert (data.dtype, data.tolist(), scale, zero_point) == (dtype, [[1, 200]], 0.5, 3)
+
+
 def test_a_parameter_without_a_value_is_refused():
     workspace.CreateBlob("w")
     with pytest.raises(WorkspaceError, match="cannot export blob 'w'"):

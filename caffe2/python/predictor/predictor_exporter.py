@@ -170,7 +170,7 @@ def prepare_prediction_net(
     keys = (names.GLOBAL_INIT_NET_TYPE, names.PREDICT_INIT_NET_TYPE, names.PREDICT_NET_TYPE)
     global_init, predict_init, predict = nets = [utils.GetNet(model, key) for key in keys]
     for net in () if allow_files else nets:
-        others = [op for op in net.Proto().op if (op.type, op.input) != ("Load", [names.PREDICTOR_DBREADER])]
+        others = [op for op in net.Proto().op if (op.type, *op.input) != ("Load", names.PREDICTOR_DBREADER)]
         require_no_files(NetDef(name=net.Name(), op=others))
     workspace.RunNetOnce(global_init)
     workspace.RunNetOnce(predict_init)
