@@ -17,7 +17,6 @@ _OPENINGS = {
     rb"\x1f\x8b\x08|BZh\d|\xfd7zXZ": "is compressed; unpack it first",
     rb"PK\x03\x04": "is a zip archive or a PyTorch checkpoint; unpack or convert it first",
     rb"\x80[\x02-\x05][}\]c(\x95\x8a]": "is a Python pickle, which recaffe never loads",
-    rb"\x93NUMPY": "is a NumPy array; read it with numpy.load and feed it",
 }
 _CAFFE_1_LAYER, _CAFFE_1_OLD_TYPE, _VARINT = 100, 5, 0
 
