@@ -204,7 +204,7 @@ class Selecting(Int8):
         return quantization(inputs[0])[1:]
 
     def infer(self, *inputs: Any, **_: Any) -> Any:
-        outputs, (_, scale, zero_point) = super().infer(*inputs), quantization(inputs[0].dtype)
+        outputs, (scale, zero_point) = super().infer(*inputs), self.default_quantization(inputs[0].dtype)
         fault = f"Y_scale and Y_zero_point must be those of its input, {scale:g} and {zero_point}"
         require(outputs[0].dtype == inputs[0].dtype, fault)
         return outputs
