@@ -160,6 +160,24 @@ class OnnxReduce(Operator):
         return np.asarray(_REDUCERS[self.reducer](wide(x), self.reduced(x.ndim, *_specs(axes))))
 
 
+@operator("x -> y")
+class OnnxLogSoftmax(Operator):
+    """The logarithm of the softmax along one axis."""
+
+    axis: int = -1
+
+    def infer(self, x: Spec) -> Spec:
+        canonical_axis(self.axis, x.ndim)
+        return x.like()
+
+    def reference(self, x: Array) -> Array:
+        shifted = wide(x) - x.max(self.axis, keepdims=True)
+        powers = np.exp(shifted)
+        # The largest term is 1. Leaving it to log1p keeps the digits of the others.
+        np.put_along_axis(powers, x.argmax(self.axis, keepdims=True), 0, self.axis)
+        return np.asarray(shifted - np.log1p(powers.sum(self.axis, keepdims=True)))
+
+
 @operator("a b -> y")
 class OnnxMod(Broadcasting):
     """The remainder of a / b. It has b's sign, or with `fmod` a's."""

@@ -71,7 +71,7 @@ def execute(options: argparse.Namespace) -> int:
     else:
         rows = [(side, name, common.shape_text(shape)) for side in ends for name, shape in ends[side].items()]
         title = f"Wrote {options.output}: {len(model.graph.node)} nodes, opset {OPSET}"
-        common.print_table(title, ["", "name", "shape"], rows)
+        common.print_table(title, ["role", "name", "shape"], rows)
         if errors:
             print(f"ONNX Runtime differs from recaffe by {max(errors.values()):.1g} of the largest value.")
         elif not options.no_check:

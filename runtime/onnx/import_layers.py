@@ -36,16 +36,25 @@ def _gemm(
     transA: int,
     transB: int,
 ) -> Known:
-    c = g.scaled(c, beta) if c and beta else None
-    if alpha == 1 and not transA and (transB or b.array is not None):
+    c, rank = g.scaled(c, beta) if c and beta else None, 2 if a.sizes is None and g.opset < 29 else a.rank
+    if transA and rank > 1:
+        a = g("Transpose", a, axes=[*range(rank - 2), rank - 1, rank - 2])
+    if rank == 2 and not transB and b.array is None:
+        y = g("MatMul", a, b)
+    else:
         width = b.size(0 if transB else 1)
-        is_bias = c and width is not None and c.sizes in ((width,), (1, width))
-        flattened = a.producer and isinstance(a.producer.op, Flatten) and a.producer.op.axis == 1
-        rows: Any = a.producer.inputs[0] if a.producer and flattened else a  # FC flattens as it reads
-        y = g("FC", rows, b if transB else g("Transpose", b), c if is_bias else None)
-        return g("Add", y, c) if c and not is_bias else y
-    y = g.scaled(g("MatMul", a, b, trans_a=transA, trans_b=transB), alpha)
-    return g("Add", y, c) if c else y
+        is_bias = c and alpha == 1 and width is not None and c.sizes in ((width,), (1, width))
+        y = g(
+            "FC", _unflattened(a), b if transB else g("Transpose", b), c if is_bias else None, axis=rank - 1
+        )
+        c = None if is_bias else c
+    return g("Add", g.scaled(y, alpha), c) if c else g.scaled(y, alpha)
+
+
+def _unflattened(rows: Known) -> Any:
+    """FC flattens its input as it reads, in whatever layout that has."""
+    source = rows.producer
+    return source.inputs[0] if source and isinstance(source.op, Flatten) and source.op.axis == 1 else rows
 
 
 @rule("MatMul")
@@ -73,9 +82,9 @@ def _softmax(g: Reader, x: Known, *, axis: int) -> Known:
 
 @rule("LogSoftmax")
 def _log_softmax(g: Reader, x: Known, *, axis: int) -> Known:
-    axes = [axis] if g.opset >= 13 or _ends_at(x, axis) else list(range(axis % x.rank, x.rank))
-    shifted = g("Sub", x, g("ReduceMax", x, axes=axes))
-    return g("Sub", shifted, g("Log", g("ReduceSum", g("Exp", shifted), axes=axes)))
+    if g.opset >= 13 or _ends_at(x, axis):
+        return g("OnnxLogSoftmax", x, axis=axis)
+    return g("ResizeLike", g("OnnxLogSoftmax", g("Flatten", x, axis=axis)), x)
 
 
 class _Window(NamedTuple):

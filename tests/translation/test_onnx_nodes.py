@@ -1,0 +1,79 @@
+"""ONNX's own node tests, for every operator that is imported."""
+
+import re
+import warnings
+from collections import Counter
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from helpers import ROOT
+from onnx.backend.test.loader import load_model_tests
+
+from caffe2.python.onnx import backend
+from recaffe.runtime.onnx import UntranslatableError
+from recaffe.runtime.onnx.reader import RULES
+
+# Its outputs count the overhang of ceil_mode as padding. PyTorch and ONNX Runtime do not.
+DISPUTED = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
+HELD = "FLOAT DOUBLE FLOAT16 INT64 INT32 INT16 INT8 UINT16 UINT8 BOOL"
+
+
+@pytest.fixture(scope="module")
+def cases():
+    """By operator. The "expanded" ones test ONNX's definitions of its functions, not an operator."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        everything = load_model_tests(kind="node")
+    found = {name: [] for name in RULES}
+    for case in everything:
+        first, *others = case.model.graph.node
+        if not (others or first.domain or "_expanded" in case.name) and first.op_type in found:
+            found[first.op_type].append(case)
+    return found
+
+
+def group(case):
+    """Why a case is left out, from the case alone, or "passed"."""
+    graph = case.model.graph
+    types = {
+        onnx.TensorProto.DataType.Name(end.type.tensor_type.elem_type)
+        for end in (*graph.input, *graph.output)
+    }
+    if not types <= set(HELD.split()):
+        return "type"
+    return "training" if "training" in case.name else "disputed" if case.name == DISPUTED else "passed"
+
+
+def arrays(values):
+    return [
+        onnx.numpy_helper.to_array(v) if isinstance(v, onnx.TensorProto) else np.asarray(v) for v in values
+    ]
+
+
+@pytest.mark.parametrize("operator", sorted(RULES))
+def test_node_tests(cases, operator):
+    assert cases[operator] or operator == "MaxRoiPool"  # which test_onnx_export.py takes there and back
+    for case in cases[operator]:
+        if group(case) in ("type", "training"):
+            with pytest.raises(UntranslatableError, match=operator):
+                backend.prepare(case.model)
+            continue
+        for inputs, outputs in case.data_sets:
+            if case.name == DISPUTED:
+                outputs = onnxruntime.InferenceSession(case.model.SerializeToString()).run(
+                    None, {"x": inputs[0]}
+                )
+            for got, want in zip(backend.run_model(case.model, arrays(inputs)), arrays(outputs), strict=True):
+                np.testing.assert_allclose(got, want, case.rtol, case.atol, err_msg=case.name, strict=True)
+
+
+def test_the_manual_has_the_counts(cases):
+    page = (ROOT / "docs" / "onnx.md").read_text()
+    counts = Counter(group(case) for listed in cases.values() for case in listed)
+    stated = [int(count) for count in re.findall(r"^\| (\d+) \|", page, re.M)]
+    assert len(stated) == 4
+    # Other releases of onnx have other tests.
+    if f"onnx {onnx.__version__}" in page:
+        assert stated == [counts[name] for name in ("passed", "type", "training", "disputed")]
