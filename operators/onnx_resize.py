@@ -1,5 +1,6 @@
 """ONNX's Resize in full, for the imported models that Caffe2's own resizing operators cannot serve."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Literal, NamedTuple
@@ -95,7 +96,8 @@ class OnnxResize(Operator):
             else:
                 taps, weights = self._taps(at, each)
                 weights = weights.astype(np.result_type(x.dtype, np.float32))
-                y = sum(y.take(tap, each.axis) * weight.reshape(along) for tap, weight in zip(taps, weights))
+                terms = (y.take(tap, each.axis) * weight.reshape(along) for tap, weight in zip(taps, weights))
+                y = functools.reduce(np.add, terms)
             if self.crops:
                 outside = outside | ((at < 0) | (at > each.size - 1)).reshape(along)
         y = np.where(outside, self.extrapolation_value, y) if outside.any() else y

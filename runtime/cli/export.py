@@ -62,12 +62,14 @@ def execute(options: argparse.Namespace) -> int:
     write_file(options.output, model.SerializeToString())
 
     checking = not options.no_check and importlib.util.find_spec("onnxruntime")
-    errors = _compare(options.output, net, workspace, inputs) if checking else None
+    errors = _compare(options.output, net, workspace, inputs) if checking else {}
     ends = {side: _declared(getattr(model.graph, side)) for side in ("input", "output")}
     if options.json:
-        shown = errors and {name: error if np.isfinite(error) else None for name, error in errors.items()}
+        shown = {name: error if np.isfinite(error) else None for name, error in errors.items()}
         summary = {"file": str(options.output), "opset": OPSET, "nodes": len(model.graph.node)}
-        common.print_json(summary | {"inputs": ends["input"], "outputs": ends["output"], "errors": shown})
+        common.print_json(
+            summary | {"inputs": ends["input"], "outputs": ends["output"], "errors": shown or None}
+        )
     else:
         rows = [(side, name, common.shape_text(shape)) for side in ends for name, shape in ends[side].items()]
         title = f"Wrote {options.output}: {len(model.graph.node)} nodes, opset {OPSET}"
@@ -76,7 +78,7 @@ def execute(options: argparse.Namespace) -> int:
             print(f"ONNX Runtime differs from recaffe by {max(errors.values()):.1g} of the largest value.")
         elif not options.no_check:
             print("Not checked; for that, pip install onnxruntime.")
-    if wrong := [name for name, error in (errors or {}).items() if not error <= options.tolerance]:
+    if wrong := [name for name, error in errors.items() if not error <= options.tolerance]:
         raise RecaffeError(f"ONNX Runtime's {', '.join(wrong)} is off by more than {options.tolerance:g}")
     return 0
 

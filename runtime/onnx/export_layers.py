@@ -184,7 +184,9 @@ def _resize(g: Writer, op: Any, x: Value, scales: Value | None = None) -> Value:
     method = dict(mode="nearest", coordinate_transformation_mode="asymmetric", nearest_mode="floor")
     if op.type_name == "UpsampleBilinear":
         method = dict(mode="linear", coordinate_transformation_mode="align_corners")
-    return _back(g, op, g("Resize", _first(g, op, x), None, constant(np.float32([1, 1, *factors])), **method))
+    return _back(
+        g, op, g("Resize", _first(g, op, x), None, constant(np.array([1, 1, *factors], "f4")), **method)
+    )
 
 
 def _boxes(g: Writer, op: Any, rois: Value, images: Value | None) -> tuple[Value, Value]:

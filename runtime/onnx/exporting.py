@@ -103,10 +103,11 @@ def _find_sizes(graph: Graph, fed: Mapping[Value, Spec]) -> dict[Value, Sizes]:
             break
         except RecaffeError:
             continue
-    for value, other in given.items():
-        known = value.constant is None and other.data is not None
-        if known and np.array_equal(np.asarray(other.data), np.asarray(probed[value].data)):
-            value.constant = Tensor(np.asarray(other.data))
+    # A side output such as Concat's sizes has no counterpart, but may be the same for any batch.
+    for value in (side for node in graph.nodes for side in node.outputs[1:] if side in given):
+        first, second = given[value].data, probed[value].data
+        if first is not None and second is not None and np.array_equal(first, second):
+            value.constant = Tensor(first)
     pairs = ((value, zip(given[value].shape, probed[value].shape)) for value in given)
     return {value: tuple(n if n == other else None for n, other in pair) for value, pair in pairs}
 

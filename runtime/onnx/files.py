@@ -1,11 +1,12 @@
 """Reading ONNX models and their tensors."""
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 from google.protobuf.message import DecodeError
-from onnx import ModelProto, TensorProto, helper, numpy_helper
+from onnx import GraphProto, ModelProto, TensorProto, helper, numpy_helper
 
 from recaffe.operators import Array, require
 from recaffe.operators.spec import DType
@@ -30,7 +31,7 @@ def load_model(source: ModelSource) -> tuple[ModelProto, Path | None]:
         model = ModelProto.FromString(data)
     except (DecodeError, UnicodeDecodeError):
         model = ModelProto()
-    if not model.graph.output:
+    if not model.graph.output or not all(isinstance(name, str) for name in _names(model.graph)):
         pointer = data.startswith(b"version https://git-lfs")
         fault = (
             "a Git LFS pointer; run `git lfs pull`" if pointer else "truncated, damaged or not an ONNX model"
@@ -39,9 +40,20 @@ def load_model(source: ModelSource) -> tuple[ModelProto, Path | None]:
     return model, None if isinstance(source, bytes) else Path(source).absolute().parent
 
 
+def _names(graph: GraphProto) -> Iterator[str | bytes]:
+    """Protocol buffers give a name as bytes if it is not valid UTF-8."""
+    yield graph.name
+    for entries in (graph.input, graph.output, graph.initializer):
+        yield from (entry.name for entry in entries)
+    for node in graph.node:
+        yield from (node.op_type, node.domain, node.name, *node.input, *node.output)
+        for attribute in node.attribute:
+            yield from _names(attribute.g)
+
+
 def numpy_type(element: int) -> DType:
     """The NumPy type of an ONNX element type that a blob can hold."""
-    name = TensorProto.DataType.Name(element) if element in TensorProto.DataType.values() else str(element)  # type: ignore[arg-type]
+    name = TensorProto.DataType.Name(element) if element in TensorProto.DataType.values() else str(element)
     require(name in _ELEMENTS, f"tensors of type {name.lower()} are not supported")
     return np.dtype(helper.tensor_dtype_to_np_dtype(element))
 

@@ -66,7 +66,7 @@ RULES |= {
 @rule("Constant")
 def _constant(g: Reader, **given: Any) -> Known:
     ((name, value),) = given.items()
-    types = dict(value=None, value_float=np.float32, value_floats=np.float32, value_int=int, value_ints=int)
+    types = dict(value=None, value_float="f4", value_floats="f4", value_int="i8", value_ints="i8")
     require(name in types, f"{name} is not translated")
     return constant(value, types[name])
 

@@ -12,6 +12,7 @@ from onnx import (
     GraphProto,
     ModelProto,
     NodeProto,
+    TensorProto,
     TypeProto,
     ValueInfoProto,
     defs,
@@ -62,7 +63,7 @@ def _plain_graph(model: ModelProto) -> tuple[GraphProto, int]:
     try:
         model = inliner.inline_local_functions(model) if model.functions else model
         model = version_converter.convert_version(model, _OLDEST_OPSET) if opset < _OLDEST_OPSET else model
-    except (*_FAULTS, version_converter.ConvertError, RuntimeError) as error:
+    except (*_FAULTS, version_converter.ConvertError, RuntimeError, ValueError) as error:
         raise FormatError(
             f"onnx cannot rewrite the model's functions or its opset {opset}: {error}"
         ) from None
@@ -110,7 +111,8 @@ class _Translation:
         self._context.ir_version, self._context.opset_imports = onnx.IR_VERSION, {"": opset}
         if source.sparse_initializer:
             raise FormatError("the model has sparse initializers, which are not read")
-        for entry in (*source.initializer, *_fed(source)):
+        entries: list[TensorProto | ValueInfoProto] = [*source.initializer, *_fed(source)]
+        for entry in entries:
             self._values[entry.name] = value = Known(entry.name)
             try:
                 if isinstance(entry, ValueInfoProto):
@@ -252,13 +254,13 @@ def _arguments(
 
 
 def _fills(name: str, array: Array) -> list[OperatorDef]:
-    """Operators that write an array exactly, though fills hold few types and arguments no doubles."""
+    """Operators that write an array, though fills hold few types and arguments no doubles."""
     if can_be_filled(array):
         return [fill_for(name, array)]
     if array.dtype != FLOAT64:
         held = array.astype(FLOAT32 if array.dtype.kind == "f" else INT32)
         return [fill_for(name, held), operator_def("Cast", [name], [name], to=data_type(array.dtype))]
-    # Three floats have the digits of a double.
+    # Three floats have the digits of a double, if not its range.
     parts, rest = [], array
     with np.errstate(all="ignore"):
         for _ in range(3):

@@ -183,6 +183,10 @@ def test_arithmetic_on_shapes_follows_the_batch():
     check(NetDef(), predict, {"x": normal(1, 2, 3)}, {"x": normal(4, 2, 3)})
 
 
+def test_what_follows_from_the_batch_size_is_not_built_in():
+    check(NetDef(), net(op("IsEmpty", "x", "y"), outputs=["y"]), {"x": normal(1, 3)}, {"x": normal(0, 3)})
+
+
 def test_a_batch_of_one_is_not_taken_for_a_scalar():
     predict = net(op("ReduceBackMean", "x", "m"), op("Sub", "x m", "y", broadcast=1, axis=0), outputs=["y"])
     check(NetDef(), predict, {"x": normal(1, 3)}, {"x": normal(3, 3)})
@@ -267,7 +271,7 @@ def test_the_command_fails_when_onnx_runtime_disagrees(export, monkeypatch):
     monkeypatch.setitem(RULES, "Softmax", RULES["Sigmoid"])
     with pytest.raises(RecaffeError, match=r"ONNX Runtime's prob is off by more than 0\.0001"):
         export("--shape", "1,3,8,8")
-    assert "differs" not in export("--shape", "1,3,8,8", "--no-check")
+    assert '"errors": null' in export("--shape", "1,3,8,8", "--no-check", "--json")
 
 
 def test_the_command_explains_mistakes(export):

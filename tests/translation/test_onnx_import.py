@@ -36,7 +36,8 @@ def operators(source):
 
 
 TWICE, FIXED = np.float32([1, 1, 2, 2]), "float[2, 4, 7, 9]"
-VIEW = "s = Shape(x); n = Gather(s, zero); {} t = Concat<axis=0>(m, rest); r = Reshape(x, t); y = Softmax<axis=1>(r)"
+VIEW = "s = Shape(x); n = Gather(s, zero); {} t = Concat<axis=0>(m, rest); r = Reshape(x, t);"
+VIEW += "y = Softmax<axis=1>(r)"
 FORMS = [
     # A model, and the operators that it should become where that matters for speed.
     (model(VIEW.format("m = Unsqueeze<axes=[0]>(n);"), 9, zero=np.int64(0), rest=ints(2, -1)), None),
@@ -49,7 +50,8 @@ FORMS = [
     (model("c = Greater(x, t); y = Where(c, t, x)", t=np.float32(0.1)), None),
     (model('y = Pad<mode="reflect", pads=[0, 0, 1, 2, 0, 0, 3, 0]>(x)', 9), "PadImage"),
     (model("y = Pad<value=2.0, pads=[0, 1, 0, -2, 0, 0, 3, 0]>(x)", 9), "OnnxPad"),
-    (model("t = Transpose(p); f = Reshape(t, all); y = Pad(x, f)", p=ints([0, 0], [0, 0], [1, 2], [3, 4]), all=ints(-1)), "PadImage"),
+    (model("t = Transpose(p); f = Reshape(t, all); y = Pad(x, f)",
+           p=ints([0, 0], [0, 0], [1, 2], [3, 4]), all=ints(-1)), "PadImage"),
     (model("y = Slice<starts=[1, 2], ends=[3, 99], axes=[1, -1]>(x)", 9), "Slice"),
     (model("y = Slice(x, a, b, c)", a=ints(-3), b=ints(-1), c=ints(2)), "OnnxSlice"),
     (model("y = Slice(x, a, b, c, d)", a=ints(-99), b=ints(-100), c=ints(2), d=ints(-1)), "OnnxSlice"),
@@ -59,17 +61,20 @@ FORMS = [
     (model("y = Resize(x, s)", 10, s=TWICE), "ResizeNearest"),
     (model("y = Resize(x, e, e, s)", 11, x=FIXED, e=np.float32([]), s=ints(2, 4, 21, 18)), "ResizeNearest"),
     (model('y = Resize<nearest_mode="floor">(x, , s)', s=TWICE), "OnnxResize"),
-    (model('y = Resize<mode="linear", coordinate_transformation_mode="align_corners">(x, , s)', s=TWICE), "UpsampleBilinear"),
+    (model('y = Resize<mode="linear", coordinate_transformation_mode="align_corners">(x, , s)',
+           s=TWICE), "UpsampleBilinear"),
     (model("y = MaxPool<kernel_shape=[2, 3], strides=[2, 4], ceil_mode=1>(x)"), "MaxPool"),
     (model("y = MaxPool<kernel_shape=[2, 2], strides=[2, 2], pads=[1, 1, 1, 1], ceil_mode=1>(x)"), "MaxPool"),
-    (model("y = AveragePool<kernel_shape=[3, 3], strides=[4, 3], pads=[1, 1, 1, 1], ceil_mode=1, count_include_pad=1>(x)", 19), None),
+    (model("y = AveragePool<kernel_shape=[3, 3], strides=[4, 3], pads=[1, 1, 1, 1],"
+           "ceil_mode=1, count_include_pad=1>(x)", 19), None),
     (model('y = Conv<auto_pad="SAME_LOWER">(x, w)', w=normal(3, 4, 2, 2)), "Conv"),
     (model("y = PRelu(x, a)", a=normal(4, 1, 1)), "PRelu"),
     (model("y = ReduceMean<axes=[2, 3], keepdims=0>(x)"), "ReduceMean"),
     (model("y = ReduceSum(x, a)", a=ints(-1)), "ReduceSum"),
     (model("y = LogSoftmax<axis=2>(x)", 11), None),
     (model("a, b, y = Split<axis=2, num_outputs=3>(x)", 18), None),
-    (model("y = RoiAlign<output_height=2>(x, r, i)", 10, r=np.float32([[1, 0, 6, 5]]), i=ints(1)), "RoIAlign"),
+    (model("y = RoiAlign<output_height=2>(x, r, i)", 10,
+           r=np.float32([[1, 0, 6, 5]]), i=ints(1)), "RoIAlign"),
 ]  # fmt: skip
 
 
@@ -89,7 +94,8 @@ def test_an_opset_with_caffe2s_broadcasting_is_converted():
 
 def test_local_functions_are_written_out():
     source = onnx.parser.parse_model("""
-        <ir_version: 8, opset_import: ["": 17, "mine": 1]> g (float[N] x) => (float[N] y) { y = mine.Twice(x) }
+        <ir_version: 8, opset_import: ["": 17, "mine": 1]>
+        g (float[N] x) => (float[N] y) { y = mine.Twice(x) }
         <domain: "mine", opset_import: ["": 17]> Twice (a) => (b) { b = Add(a, a) }
     """)
     assert backend.run_model(source, np.float32([1, 2])).y.tolist() == [2, 4]
@@ -120,7 +126,8 @@ def test_a_large_constant_is_not_written_out():
 def test_all_obstacles_are_listed_at_once():
     source = model(
         "a = Det(x); b = Softmax<axis=1>(a); c = other.Thing(b); d = Dropout(c, , on);"
-        "y = If<then_branch = t () => (float e) { e = Trilu(d) }, else_branch = f () => (float g) { g = Relu(d) }>(on)",
+        "y = If<then_branch = t () => (float e) { e = Trilu(d) },"
+        "else_branch = f () => (float g) { g = Relu(d) }>(on)",
         on=np.bool_(True),
     )
     with pytest.raises(UntranslatableError) as caught:
@@ -144,6 +151,7 @@ def test_all_obstacles_are_listed_at_once():
             "a fixed size",
         ),
         (model("y = Relu(x)").SerializeToString()[:-9], "truncated, damaged or not an ONNX model"),
+        (model("y = Relu(x)").SerializeToString().replace(b"Relu", b"Rel\xff"), "damaged"),
         (b"", "not an ONNX model"),
         ("no such file.onnx", "cannot read no such file.onnx"),
         (7, "expected an ONNX ModelProto"),
