@@ -1,6 +1,7 @@
 """The Operator base class: what every operator defines, and what is derived from that."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Protocol, Self, dataclass_transform
@@ -8,9 +9,12 @@ from typing import Any, ClassVar, NamedTuple, Protocol, Self, dataclass_transfor
 import numpy as np
 
 from recaffe.operators.arguments import convert_arguments
+from recaffe.operators.room import require_room
 from recaffe.operators.signature import Signature, by_name
 from recaffe.operators.spec import FLOAT16, FLOAT32, Array, Spec, require
 from recaffe.proto import OperatorError
+
+MOST_AXES = 32  # as in NumPy 1
 
 # Stands for a tensor while operators are being emitted. Only the emitter knows what it is.
 Handle = Any
@@ -89,7 +93,11 @@ class Operator:
         """The arguments that differ from their defaults."""
         fields: Any = dataclasses.fields(self)  # type: ignore[arg-type]
         values = ((field, getattr(self, field.name)) for field in fields)
-        return {f.name: value for f, value in values if isinstance(value, np.ndarray) or value != f.default}
+        return {
+            f.name: float(value) if f.type is float else value  # Caffe2 refuses an int for a float
+            for f, value in values
+            if isinstance(value, np.ndarray) or value != f.default
+        }
 
     def replace(self, **arguments: Any) -> Self:
         return dataclasses.replace(self, **arguments)  # type: ignore[type-var]
@@ -164,11 +172,18 @@ class Operator:
         specs = as_tuple(self.infer(*inputs))
         for spec in specs:
             require(min(spec.shape, default=0) >= 0, f"the output would have shape {spec.shape}")
+            require(
+                spec.ndim <= MOST_AXES, f"the output would have {spec.ndim} axes; the most is {MOST_AXES}"
+            )
+            extent = math.prod(filter(None, spec.shape))  # NumPy limits it even for an empty tensor
+            require(extent < 2**59, f"an output of shape {spec.shape} is more than any memory holds")
         return specs
 
     def __call__(self, *inputs: Array, rng: np.random.RandomState | None = None) -> tuple[Array, ...]:
         """Check the inputs and run the reference."""
-        return self.compute(inputs, self.output_specs([Spec.of(x) for x in inputs]), rng)
+        specs = self.output_specs([Spec.of(x) for x in inputs])
+        require_room(specs)
+        return self.compute(inputs, specs, rng)
 
     def compute(
         self, inputs: Sequence[Array], specs: Sequence[Spec], rng: np.random.RandomState | None = None

@@ -33,7 +33,7 @@ class Tensor:
 
     @property
     def address(self) -> int:
-        self._address = self._address or address_of(self.storage)
+        self._address = self._address or address_of(self.array)
         return self._address
 
     @property

@@ -8,8 +8,10 @@ from recaffe.operators import Array, Operator
 from recaffe.operators.buffer import Block, Buffer
 from recaffe.operators.device import Device
 from recaffe.operators.kernel import Kernel, Part, Site
+from recaffe.operators.room import require_room
+from recaffe.operators.row_updates import RowUpdate
 from recaffe.operators.shapes import Concat, Copy
-from recaffe.operators.spec import FLOAT32, DType
+from recaffe.operators.spec import FLOAT16, FLOAT32, DType
 from recaffe.operators.unary import Cast
 from recaffe.proto.tensors import data_type
 from recaffe.runtime.fusion import Group, concat_pieces, fuse
@@ -27,6 +29,9 @@ class Planner:
 
     def __init__(self, graph: Graph, cache: WeightCache, least_work: float) -> None:
         remove_dead_operators(graph)
+        for node in (node for node in graph.nodes if not node.origin.gpu):
+            with node.origin.blamed():
+                require_room(specs(node.outputs))
         self._graph, self._selector = graph, Selector(graph, least_work)
         self._weights = Weights(cache, graph.assumed)
         self.threads = self._selector.threads
@@ -124,7 +129,9 @@ class Planner:
         outputs, gpu = [Buffer.new(spec.shape, spec.dtype) for spec in specs(group.outputs)], self._origin.gpu
         if gpu and group.anchor.is_pure and not any(y.size or y.dtype.hasobject for y in outputs):
             return _placed(Step(group, [], outputs, Mode.GPU, "CUDA nothing to do", gpu=gpu))
-        return Step(group, [self._buffer(value, None) for value in group.inputs], outputs)
+        inputs = [self._buffer(value, None) for value in group.inputs]
+        in_place = isinstance(group.anchor.op, RowUpdate) and all(x.dtype != FLOAT16 for x in inputs)
+        return Step(group, inputs, outputs, Mode.ROWS if in_place and outputs[0].size else Mode.NUMPY)
 
     def _lower(self, group: Group, kernel: Kernel) -> Step | None:
         anchor, self._gpu = group.anchor, None if kernel.engine.name == NUMBA else self._origin.gpu

@@ -19,6 +19,7 @@ class Mode(enum.Enum):
     NUMPY = enum.auto()  # the operators' references
     COMPILED = enum.auto()  # launches on the CPU's threads
     GPU = enum.auto()  # launches on `Step.gpu`
+    ROWS = enum.auto()  # a RowUpdate, which changes its tables in place where it can
     TRANSFER = enum.auto()  # a copy from one device to another
 
 

@@ -12,6 +12,7 @@ from recaffe.operators.buffer import ALIGNMENT, Block, Buffer, address_of, align
 from recaffe.operators.device import Device
 from recaffe.runtime.blob import Tensor
 from recaffe.runtime.constants import Constant, array_of, sources
+from recaffe.runtime.tables import Table
 
 # Packed, folded and uploaded weights by description. An entry lasts for as long as some plan uses it.
 WeightCache = weakref.WeakValueDictionary[Hashable, Any]
@@ -57,10 +58,10 @@ class Weights:
         if (found := self._cache.get(key)) is not None:
             return found
         array = make()
-        if (
-            not gpu
-            and not array.dtype.hasobject
-            and (not array.flags.c_contiguous or address_of(array) % ALIGNMENT)
+        # A Table's memory will change, so a view of it would not do.
+        lent = any(isinstance(source, Table) for source in sources(constant))
+        if not (gpu or array.dtype.hasobject) and (
+            lent or not array.flags.c_contiguous or address_of(array) % ALIGNMENT
         ):
             array, loose = aligned_empty(array.shape, array.dtype), array
             array[...] = loose
