@@ -22,6 +22,7 @@ _HARMLESS = frozenset(
         "convolution_transform_strategy",
         "cudnn_exhaustive_search",
         "cudnn_state",
+        "dense_gradient",
         "deterministic",
         "enable_tensor_core",
         "exhaustive_search",

@@ -10,6 +10,8 @@ from recaffe.operators.layout import Window, Windowed, along_channels, other_tha
 from recaffe.operators.registry import operator
 from recaffe.operators.spec import FLOAT64, Array, Shape, Spec, require
 
+_OTHER = {"NCHW": "NHWC", "NHWC": "NCHW"}
+
 
 class Convolution(Windowed):
     """What Conv and ConvTranspose share. Each is the other's gradient with respect to its input."""
@@ -97,7 +99,10 @@ class Conv(Convolution):
     def infer(self, x: Spec, w: Spec, b: Spec | None = None) -> Spec:
         window = self.check_weights(x, w, b)
         (batch, channels, _), expected = self.split(x), self.split(w)[1] * self.group
-        require(channels == expected, f"x has {channels} channels as {self.order}, but w expects {expected}")
+        hint = f"; transpose it from {_OTHER[self.order]}" if expected in (x.shape[1], x.shape[-1]) else ""
+        require(
+            channels == expected, f"x has {channels} channels as {self.order}, but w expects {expected}{hint}"
+        )
         return x.like(self.join(batch, w.shape[0], window.output))
 
     def flops(self, inputs: Sequence[Spec], outputs: Sequence[Spec]) -> int:

@@ -38,6 +38,7 @@ class Group:
 def fuse(graph: Graph, kernels: Mapping[Node, Kernel]) -> list[Group]:
     """Groups that cover the graph, in an order in which they can run."""
     groups = {node: Group(node) for node in graph.nodes}
+    position = {node: index for index, node in enumerate(graph.nodes)}
 
     def take(node: Node | None, anchor: Node, names: str) -> bool:
         if node not in kernels or node not in groups or node.op.type_name not in names.split("|"):
@@ -50,11 +51,12 @@ def fuse(graph: Graph, kernels: Mapping[Node, Kernel]) -> list[Group]:
         return free and bool(groups.pop(node))
 
     def extend_after(group: Group) -> None:
-        if any(value.uses for value in group.anchor.outputs[1:]):
-            return  # running later would hold those up
+        # The group runs in the place of its last node, which must not hold up a reader of a side output.
+        waiting = [position[node] for value in group.anchor.outputs[1:] for node in value.uses]
         for names in kernels[group.anchor].after:
             reader = group.outputs[0].sole_reader
-            if reader and _adds_a_like_tensor(reader) and take(reader, group.anchor, names):
+            in_time = reader and all(position[reader] < each for each in waiting)
+            if reader and in_time and _adds_a_like_tensor(reader) and take(reader, group.anchor, names):
                 group.after.append(reader)
 
     def extend_before(group: Group) -> None:

@@ -3,6 +3,8 @@
 import contextlib
 from collections.abc import Iterable, Mapping
 
+import numpy as np
+
 from recaffe.operators import NeedsData, Spec, require
 from recaffe.operators.binary import Binary, Sum
 from recaffe.operators.fills import Dropout
@@ -29,7 +31,7 @@ def infer_node(graph: Graph, node: Node) -> bool:
         return False
     with node.origin.blamed():
         try:
-            outputs = _output_specs(graph, node, specs)
+            outputs = _with_values(graph, node, specs, _output_specs(graph, node, specs))
         except NeedsData:
             return False
         require(
@@ -49,6 +51,19 @@ def _output_specs(graph: Graph, node: Node, specs: list[Spec]) -> tuple[Spec, ..
             if specs[k].size <= _SETTING_SIZE and (constant := graph.constant(value)) is not None:
                 specs[k] = Spec.of(graph.read(constant))
         return node.op.output_specs(specs)
+
+
+def _with_values(graph: Graph, node: Node, specs: list[Spec], outputs: tuple[Spec, ...]) -> tuple[Spec, ...]:
+    """Do arithmetic on shapes now, so that a Reshape which reads its result does not split the plan."""
+    from_shapes = any(value.producer and spec.data is not None for value, spec in zip(node.inputs, specs))
+    if not (from_shapes and node.is_pure and all(spec.size <= _SETTING_SIZE for spec in (*specs, *outputs))):
+        return outputs
+    sources = [graph.constant(x) if spec.data is None else spec.data for x, spec in zip(node.inputs, specs)]
+    known = [source for source in sources if source is not None]
+    if len(known) < len(sources):
+        return outputs
+    arrays = [source if isinstance(source, np.ndarray) else graph.read(source) for source in known]
+    return tuple(map(Spec.of, node.op.compute(arrays, outputs)))
 
 
 def infer_shapes(nets: Iterable[NetDef], known: Mapping[str, Spec]) -> dict[str, Spec]:

@@ -5,8 +5,8 @@ from typing import Any
 
 from caffe2.python import scope
 from recaffe.operators import OPERATORS
+from recaffe.operators.registry import why_missing
 from recaffe.proto import Argument, DeviceOption, OperatorDef, make_argument
-from recaffe.proto.errors import suggestion
 
 # Each is told of every operator that is built. Immediate mode runs them so.
 OBSERVERS: list[Callable[[OperatorDef], object]] = []
@@ -64,7 +64,7 @@ class BlobReference:
 def require_operator(op_type: str, owner: object) -> None:
     if op_type not in OPERATORS:
         raise AttributeError(
-            f"{type(owner).__name__} has no method or operator {op_type!r}{suggestion(op_type, OPERATORS)}"
+            f"{type(owner).__name__} has no method or operator {op_type!r}{why_missing(op_type)}"
         )
 
 

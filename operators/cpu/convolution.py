@@ -19,7 +19,7 @@ from recaffe.operators.cpu.launch import NUMBA, Pointer, launch, row_offsets, sc
 from recaffe.operators.cpu.target import CACHE_BYTES, LANES, PANEL
 from recaffe.operators.cpu.threads import thread_count
 from recaffe.operators.cpu.vector import Floats, Ints, at_least, load, splat, store
-from recaffe.operators.cpu.windows import Producer, depthwise
+from recaffe.operators.cpu.windows import WIDEST, Producer, depthwise
 from recaffe.operators.kernel import ADDED_THEN_RELU, Site
 from recaffe.operators.layout import Ordered, Window, channels_last
 from recaffe.operators.spec import Array, Shape, Spec
@@ -41,7 +41,7 @@ def can_feed(reader: Any, reader_inputs: Sequence[Spec], op: Any, inputs: Sequen
     window = op.geometry(op.split(inputs[0])[2], op.split(inputs[1])[2])
     direct = not winograd.suits(window, op.split(inputs[0])[1]) and not _has_few_outputs(window, channels)
     fits = max(band_bytes, inputs[1].nbytes) <= CACHE_BYTES
-    return direct and fits and between.nbytes > CACHE_BYTES * thread_count()
+    return direct and fits and kernel[1] <= WIDEST and between.nbytes > CACHE_BYTES * thread_count()
 
 
 def fed_source(reader: Ordered, site: Site) -> tuple[Source, Producer | None]:
@@ -95,7 +95,7 @@ def convolve(
     groups, outputs = filters.shape[0], filters.shape[-1]
     if not filters.size:
         _direct(site, source, window, filters, out)
-    elif 1 < groups == source.channels and outputs == 1:
+    elif 1 < groups == source.channels and outputs == 1 and window.kernel[-1] <= WIDEST:
         depthwise(site, source.plain(site), window, filters[..., 0, 0], out, producer)
     elif groups == 1 and _has_few_outputs(window, outputs):
         _few_outputs(site, source, window, filters, out)

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from recaffe.operators.activations import Gelu
 from recaffe.operators.binary import Binary
 from recaffe.operators.buffer import Buffer, merged
 from recaffe.operators.cpu.compiler import Routine, inline
-from recaffe.operators.cpu.functions import exp, log
+from recaffe.operators.cpu.functions import erfc, exp, expm1, log, tanh
 from recaffe.operators.cpu.launch import (
     NUMBA,
     Pointer,
@@ -30,6 +31,8 @@ from recaffe.operators.cpu.vector import (
     at_least,
     load,
     magnitude,
+    maximum,
+    minimum,
     splat,
     sqrt,
     store,
@@ -38,14 +41,7 @@ from recaffe.operators.cpu.vector import (
 )
 from recaffe.operators.kernel import Site
 from recaffe.operators.layout import Ordered
-from recaffe.operators.unary import LeakyRelu, Scale
-
-
-def _tanh(x: Vector, b: Vector, c: Vector) -> Vector:
-    square = x * x  # near 0 the formula with exp would cancel, so a series takes over
-    series = x + x * square * (square * (square * (square * (62 / 2835) - 17 / 315) + 2 / 15) - 1 / 3)
-    return where_positive(square - 0.0625, 1 - 2 / (exp(x + x) + 1), series)
-
+from recaffe.operators.spec import FLOAT32
 
 # Each is a function of three vectors. The compiler drops the loads of those that it ignores.
 FUNCTIONS: dict[str, Callable[[Vector, Vector, Vector], Vector]] = {
@@ -57,7 +53,7 @@ FUNCTIONS: dict[str, Callable[[Vector, Vector, Vector], Vector]] = {
     "Affine": lambda a, b, c: a * b + c,
     "PRelu": lambda a, b, c: where_positive(a, a, a * b),
     "Sigmoid": lambda a, b, c: 1 / (1 + exp(0 - a)),
-    "Tanh": _tanh,
+    "Tanh": lambda a, b, c: tanh(a),
     "Exp": lambda a, b, c: exp(a),
     "Log": lambda a, b, c: log(a),
     "Negative": lambda a, b, c: a * -1,
@@ -66,6 +62,13 @@ FUNCTIONS: dict[str, Callable[[Vector, Vector, Vector], Vector]] = {
     "Sqrt": lambda a, b, c: sqrt(a),
     "Rsqrt": lambda a, b, c: 1 / sqrt(a),
     "Abs": lambda a, b, c: magnitude(a),
+    "Max": lambda a, b, c: maximum(a, b),
+    "Min": lambda a, b, c: minimum(a, b),
+    "Clip": lambda a, b, c: minimum(maximum(a, b), c),
+    "HardSigmoid": lambda a, b, c: minimum(at_least(a * b + c, 0), splat(1)),
+    "Elu": lambda a, b, c: where_positive(a, a * b, expm1(a) * c),
+    "Swish": lambda a, b, c: a / (1 + exp(0 - a)),
+    "Gelu": lambda a, b, c: a * 0.5 * erfc(a * -math.sqrt(0.5)),
     "ReluGradient": lambda y, dy, c: where_positive(y, dy, 0),
     "SigmoidGradient": lambda y, dy, c: dy * y * (1 - y),
     "TanhGradient": lambda y, dy, c: dy * (1 - y * y),
@@ -221,16 +224,15 @@ def _finish(site: Site, name: str, *operands: Buffer, floor: float | None = None
     return [y]
 
 
-def _number(site: Site, value: float) -> Buffer:
-    return filled(site, value, 1).reshaped()
-
-
 @NUMBA.kernel("Relu")
 def relu(op: Any, site: Site) -> Sequence[Buffer]:
     return _finish(site, "Copy", *site.inputs, floor=0)
 
 
-@NUMBA.kernel(*(FUNCTIONS.keys() - {"Copy", "Add", "Sub", "Mul", "Div", "Affine", "PRelu"}))
+@NUMBA.kernel(
+    "Sigmoid", "Tanh", "Exp", "Log", "Negative", "Reciprocal", "Sqr", "Sqrt", "Rsqrt", "Abs", "Swish"
+)
+@NUMBA.kernel("ReluGradient", "SigmoidGradient", "TanhGradient")
 def function(op: Any, site: Site) -> Sequence[Buffer]:
     return _finish(site, op.type_name, *site.inputs)
 
@@ -241,29 +243,42 @@ def arithmetic(op: Binary, site: Site) -> Sequence[Buffer]:
     return _finish(site, op.type_name, a, b.reshaped(*op.aligned(a.shape, b.shape)))
 
 
-@NUMBA.kernel("Sum", after=["Relu"])
-def add_all(op: Any, site: Site) -> Sequence[Buffer]:
-    total, *terms = site.inputs
+@NUMBA.kernel("Sum", "Max", "Min", after=["Relu"])
+def combine(op: Any, site: Site) -> Sequence[Buffer]:
+    (total, *terms), name = site.inputs, "Add" if op.type_name == "Sum" else op.type_name
     for term in terms[:-1]:
         earlier, total = total, Buffer.new(total.shape, order=total.order)
-        apply(site, "Add", total, earlier, term)
-    return _finish(site, "Add" if terms else "Copy", total, *terms[-1:])
+        apply(site, name, total, earlier, term)
+    return _finish(site, name if terms else "Copy", total, *terms[-1:])
 
 
-@NUMBA.kernel("Scale", after=["Relu"])
-def scale(op: Scale, site: Site) -> Sequence[Buffer]:
-    return _finish(site, "Affine", site.inputs[0], _number(site, op.scale), _number(site, op.shift))
+# The operators that are one of FUNCTIONS, given the numbers that follow from their arguments.
+_WITH_NUMBERS: dict[str, Callable[[Any], tuple[Any, ...]]] = {
+    "Scale": lambda op: ("Affine", op.scale, op.shift),
+    "LeakyRelu": lambda op: ("PRelu", op.alpha),
+    "Clip": lambda op: ("Clip", *op.bounds(FLOAT32)),
+    "ReluN": lambda op: ("Clip", 0, op.n),
+    "HardSigmoid": lambda op: ("HardSigmoid", op.alpha, op.beta),
+    "Elu": lambda op: ("Elu", 1, op.alpha),
+    "Selu": lambda op: ("Elu", op.scale, op.scale * op.alpha),
+}
+
+
+@NUMBA.kernel(*_WITH_NUMBERS, after=["Relu"])
+def with_numbers(op: Any, site: Site) -> Sequence[Buffer]:
+    name, *numbers = _WITH_NUMBERS[op.type_name](op)
+    return _finish(site, name, site.inputs[0], *(filled(site, number, 1).reshaped() for number in numbers))
+
+
+@NUMBA.kernel("Gelu")
+def gelu(op: Gelu, site: Site) -> Sequence[Buffer] | None:
+    return None if op.fast_gelu else _finish(site, "Gelu", *site.inputs)
 
 
 @NUMBA.kernel("AffineChannel", after=["Relu"])
 def affine_channel(op: Ordered, site: Site) -> Sequence[Buffer]:
     x, *parameters = site.inputs
     return _finish(site, "Affine", x, *(per_channel(site, op, values, x.ndim) for values in parameters))
-
-
-@NUMBA.kernel("LeakyRelu")
-def leaky_relu(op: LeakyRelu, site: Site) -> Sequence[Buffer]:
-    return _finish(site, "PRelu", site.inputs[0], _number(site, op.alpha))
 
 
 @NUMBA.kernel("PRelu")

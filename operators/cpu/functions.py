@@ -1,11 +1,12 @@
-"""exp and log of vectors, to about float32's precision."""
+"""exp, log and their kin for vectors, to about float32's precision."""
 
 import math
 from typing import Any
 
 from llvmlite import ir
 
-from recaffe.operators.cpu.vector import I32, Simd, instruction, like_first
+from recaffe.operators.cpu.compiler import inline
+from recaffe.operators.cpu.vector import I32, Simd, Vector, instruction, like_first, magnitude, where_positive
 
 
 @instruction(like_first)
@@ -51,3 +52,26 @@ def log(simd: Simd, x: Any) -> Any:
     for comparison, bound, value in (("==", 0.0, -math.inf), ("<", 0.0, math.nan)):
         y = b.select(b.fcmp_ordered(comparison, x, number(bound)), number(value), y)
     return b.select(b.fcmp_ordered("<", x, number(math.inf)), y, x)
+
+
+@inline
+def tanh(x: Vector) -> Vector:
+    square = x * x  # near 0 the formula with exp would cancel, so a series takes over
+    series = x + x * square * (square * (square * (square * (62 / 2835) - 17 / 315) + 2 / 15) - 1 / 3)
+    return where_positive(square - 0.0625, 1 - 2 / (exp(x + x) + 1), series)
+
+
+@inline
+def expm1(x: Vector) -> Vector:
+    """exp(x) - 1 for x <= 0, without the cancellation."""
+    half = tanh(x * 0.5)
+    return 2 * half / (1 - half)
+
+
+@inline
+def erfc(x: Vector) -> Vector:
+    """1 - erf(x) to within 2e-7, by Abramowitz and Stegun's formula 7.1.26."""
+    t = 1 / (1 + 0.3275911 * magnitude(x))
+    series = t * (0.254829592 + t * (-0.284496736 + t * (1.421413741 + t * (-1.453152027 + t * 1.061405429))))
+    tail = series * exp(0 - x * x)
+    return where_positive(x, tail, 2 - tail)

@@ -1,7 +1,7 @@
 """Images as the kernels keep them: channels last, so that a vector runs across one pixel's channels."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -155,6 +155,23 @@ def _pixel_offsets(batch: int, maps: tuple[Shape, ...], strides: Shape) -> Array
         for m, stride in zip((range(batch), *maps), strides)
     ]
     return np.asarray(functools.reduce(np.add.outer, axes)).ravel()
+
+
+def tap_table(starts: Array, axes: Iterable[Array]) -> Array:
+    """A row for each window, with the offset of each of its taps.
+
+    `starts` has each sample's offset, and each of `axes` that of every (output, tap) pair along one axis.
+    """
+    table = starts[:, None]
+    for along in axes:
+        table = (table[:, None, :, None] + along[None, :, None, :]).reshape(len(table) * len(along), -1)
+    return table
+
+
+def pixel_taps(x: Buffer, positions: Iterable[Array]) -> Array:
+    """The `tap_table` of an image, from positions that are -1 in the padding. Those get negative offsets."""
+    axes = (np.where(at < 0, OUTSIDE, at * stride) for at, stride in zip(positions, x.strides[1:]))
+    return tap_table(np.arange(x.shape[0]) * x.strides[0], axes)
 
 
 def accepts(op: Ordered, part: Any, others: int) -> bool:

@@ -17,6 +17,7 @@ from recaffe.operators.buffer import Buffer
 from recaffe.operators.convolution import Conv, ConvTranspose
 from recaffe.operators.cpu.compiler import Routine, inline
 from recaffe.operators.cpu.gemm import Weights, pack, split_product
+from recaffe.operators.cpu.image import pixel_taps
 from recaffe.operators.cpu.integers import (
     Bytes,
     flush,
@@ -34,7 +35,6 @@ from recaffe.operators.cpu.target import LANES, PANEL, TILE_ROWS
 from recaffe.operators.cpu.vector import (
     I32,
     I64,
-    OUTSIDE,
     WIDE,
     Doubles,
     Int32s,
@@ -167,7 +167,7 @@ class _Layer(NamedTuple):
 
     def _reading(self, row: Array, channels: int, column: Any = 0) -> list[Any]:
         """x, channels, zero, sources, taps, bias and rule, for a routine."""
-        table = Buffer.holding(_tap_offsets(self.x, self.positions))
+        table = Buffer.holding(pixel_taps(self.x, self.positions))
         zero, sources = quantization(self.x.dtype).zero_point, Pointer(table, row * self.taps)
         return [
             self.x,
@@ -198,15 +198,6 @@ class _Layer(NamedTuple):
         weights = w or self.bias, w.strides[0] if w else 0, w is None
         launch(site, _slide(count, *self._reading(row, channels), Pointer(self.y, row * channels), *weights))
         site.label = "int8 windows"
-
-
-def _tap_offsets(x: Buffer, positions: Sequence[Array]) -> Array:
-    """For each output pixel, where in x each of its taps is. The padding is negative."""
-    table = (np.arange(x.shape[0]) * x.strides[0])[:, None]
-    for at, stride in zip(positions, x.strides[1:]):
-        along = np.where(at < 0, OUTSIDE, at * stride)
-        table = (table[:, None, :, None] + along[None, :, None, :]).reshape(len(table) * len(along), -1)
-    return table
 
 
 def _packed(filters: Array, taps: Shape | None) -> Array:

@@ -9,6 +9,7 @@ from recaffe.operators.cpu.launch import NUMBA
 from recaffe.operators.kernel import Site
 from recaffe.operators.registry import types_derived_from
 from recaffe.operators.shapes import ChannelShuffle, Concat, Permutation, Split, View
+from recaffe.operators.slicing import Slice
 
 
 @NUMBA.kernel(*types_derived_from(View), "Dropout")
@@ -24,6 +25,12 @@ def permute(op: Permutation, site: Site) -> Sequence[Buffer]:
 @NUMBA.kernel("Split")
 def split(op: Split, site: Site) -> Sequence[Buffer]:
     return op.pieces(site.inputs[0], site.outputs)
+
+
+@NUMBA.kernel("Slice")
+def crop(op: Slice, site: Site) -> Sequence[Buffer] | None:
+    x, *bounds = site.inputs
+    return None if bounds else [x[op.window(x.shape)]]
 
 
 @NUMBA.kernel("Concat")

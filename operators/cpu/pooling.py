@@ -9,12 +9,11 @@ from recaffe.operators.cpu.compiler import Routine
 from recaffe.operators.cpu.convolution import can_feed, fed_source
 from recaffe.operators.cpu.elementwise import apply, dense, in_rows
 from recaffe.operators.cpu.gemm import Epilogue
-from recaffe.operators.cpu.image import from_pixels, output_pixels, pixels
+from recaffe.operators.cpu.image import from_pixels, output_pixels, pixel_taps, pixels
 from recaffe.operators.cpu.launch import NUMBA, Pointer, crossed, cut, filled, launch, row_offsets, task_count
 from recaffe.operators.cpu.reductions import reduce_axes
 from recaffe.operators.cpu.target import LANES
 from recaffe.operators.cpu.vector import (
-    OUTSIDE,
     Floats,
     Ints,
     advance,
@@ -25,12 +24,10 @@ from recaffe.operators.cpu.vector import (
     store,
     where_positive,
 )
-from recaffe.operators.cpu.windows import Slide
+from recaffe.operators.cpu.windows import WIDEST, Slide
 from recaffe.operators.gradient import Gradient
 from recaffe.operators.kernel import Site
-from recaffe.operators.layout import Window
 from recaffe.operators.pooling import AveragePool, Pool
-from recaffe.operators.spec import Array
 
 
 @NUMBA.kernel("MaxPool", "AveragePool", fed_by=can_feed)
@@ -42,6 +39,8 @@ def pool(op: Pool, site: Site) -> Sequence[Buffer] | None:
         return [
             reduce_axes(site, kind, source.x, range(1, source.x.ndim - 1)).reshaped(*site.outputs[0].shape)
         ]
+    if window.kernel[-1] > WIDEST:
+        return None
     y = output_pixels(op, site)
     if isinstance(op, AveragePool):
         factors = Buffer.holding(np.broadcast_to(1 / op.counts(window), y.shape[:-1]).astype(np.float32))
@@ -80,15 +79,6 @@ def _hand_back(
                         store(grads, at, load(grads, at, left) + share, left)
 
 
-def _tap_table(window: Window, channels: int) -> Array:
-    """Where each tap of each window lies in a dense image. Those in the padding are negative."""
-    table = np.zeros((1, 1), np.int64)
-    for axis, stride in enumerate(Buffer.new((*window.size, channels)).strides[:-1]):
-        along = np.where(window.positions(axis) < 0, OUTSIDE, window.positions(axis) * stride)
-        table = (table[:, None, :, None] + along[None, :, None, :]).reshape(len(table) * len(along), -1)
-    return table
-
-
 @NUMBA.kernel("MaxPoolGradient", "AveragePoolGradient")
 def pool_gradient(op: Gradient, site: Site) -> Sequence[Buffer]:
     layer = op.forward
@@ -103,7 +93,10 @@ def pool_gradient(op: Gradient, site: Site) -> Sequence[Buffer]:
     batch, channels, size = x.shape[0], x.shape[-1], dx.strides[0]
     tasks = task_count(site, dy.size * window.taps / 2)
     sample, count, column, width = crossed(cut(batch, tasks), cut(channels, -(-tasks // batch), LANES))
-    table, factors = site.plan.table(_tap_table, window, channels), Buffer.holding(shares.astype(np.float32))
+    table, factors = (
+        Buffer.holding(pixel_taps(dx[:1], map(window.positions, range(dx.ndim - 2)))),
+        Buffer.holding(shares.astype(np.float32)),
+    )
     image, grads = (Pointer(b, sample * size + column) for b in (dense(site, x) if is_max else dx, dx))
     read = image, Pointer(dy, column), Pointer(row_offsets(site, dy), sample * shares.size)
     launch(site, _hand_back(count, width, *table.shape, table, is_max, factors, *read, grads, size, channels))

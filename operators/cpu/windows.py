@@ -13,7 +13,7 @@ from recaffe.operators.buffer import Buffer
 from recaffe.operators.cpu.compiler import Call, Routine
 from recaffe.operators.cpu.elementwise import apply, dense
 from recaffe.operators.cpu.gemm import Epilogue
-from recaffe.operators.cpu.image import Source
+from recaffe.operators.cpu.image import Source, tap_table
 from recaffe.operators.cpu.launch import Pointer, cut, filled, launch, row_offsets, scratch, task_count
 from recaffe.operators.cpu.target import CACHE_BYTES, WINDOW_LANES
 from recaffe.operators.cpu.vector import I64, Floats, Ints, Simd, advance, instruction
@@ -23,6 +23,7 @@ from recaffe.operators.spec import Array
 
 # Neighbouring output pixels share their loads, and their independent sums keep the processor busy.
 _BLOCK = 7
+WIDEST = 64  # a row of the window is unrolled, so a wider one would take too long to compile
 
 # Gives the calls that compute runs of an image's pixels, from their firsts and counts, into a buffer.
 Producer = Callable[[Array, Array, Buffer], Sequence[Call]]
@@ -146,11 +147,8 @@ class Slide(NamedTuple):
 
     def _row_table(self, source: Source) -> Array:
         """For each row of the output, where each row of its windows is."""
-        ys = (np.arange(source.x.shape[0]) * source.x.strides[0])[:, None]
-        for axis in range(len(self.window.size) - 1):
-            along = source.axis_offsets(axis, self.window.positions(axis))
-            ys = (ys[:, None, :, None] + along[None, :, None, :]).reshape(len(ys) * len(along), -1)
-        return ys
+        axes = (source.axis_offsets(k, self.window.positions(k)) for k in range(len(self.window.size) - 1))
+        return tap_table(np.arange(source.x.shape[0]) * source.x.strides[0], axes)
 
     def _call(self, site: Site, source: Source, x: Pointer, ys: Array, row: Array, count: Array) -> Call:
         window, y, columns = self.window, self.out.y, self.window.output[-1]

@@ -33,7 +33,7 @@ FUNCTIONS: dict[str, Callable[[Real, Real, Real], Real]] = {
     "ReluGradient": lambda y, dy, c: dy if y > ZERO else ZERO,
     "SigmoidGradient": lambda y, dy, c: dy * y * (ONE - y),
     "TanhGradient": lambda y, dy, c: dy * (ONE - y * y),
-    "DivisorGradient": lambda dy, a, b: -dy * a / b / b,
+    "DivisorGradient": lambda dy, y, b: -dy * y / b,
     "SlopeGradient": lambda x, dy, c: ZERO if x > ZERO else x * dy,
 }
 
@@ -145,12 +145,14 @@ def arithmetic(op: Any, site: Site) -> Sequence[Buffer]:
 
 
 @CUDA.kernel("AddGradient", "SubGradient", "MulGradient", "DivGradient")
-def arithmetic_gradient(op: Any, site: Site) -> Sequence[Buffer]:
+def arithmetic_gradient(op: Any, site: Site) -> Sequence[Buffer] | None:
     (dy, a, given), kind = site.inputs[:3], op.forward.type_name
+    if kind == "Div" and len(site.inputs) == 3:  # the older form, which has other inputs
+        return None
     b = given.reshaped(*op.forward.aligned(a.shape, given.shape))
     da = apply(site, kind, dy.shape, dy, b) if kind in ("Mul", "Div") else dy
     if kind == "Div":
-        db = apply(site, "DivisorGradient", dy.shape, dy, a, b)
+        db = apply(site, "DivisorGradient", dy.shape, dy, site.inputs[3], b)
     else:
         db = dy if kind == "Add" else apply(site, "Mul", dy.shape, dy, a if kind == "Mul" else -1.0)
     return [sum_to(site, da, a.shape), sum_to(site, db, b.shape).reshaped(*given.shape)]

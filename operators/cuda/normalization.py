@@ -122,7 +122,9 @@ def _given(op: SpatialBN, site: Site, mean: Buffer, var: Buffer) -> tuple[Buffer
 
 
 @CUDA.kernel("InstanceNorm", "SpatialBN", after=ADDED_THEN_RELU)
-def norm(op: InstanceNorm | SpatialBN, site: Site) -> Sequence[Buffer]:
+def norm(op: InstanceNorm | SpatialBN, site: Site) -> Sequence[Buffer] | None:
+    if isinstance(op, SpatialBN) and op.is_multi_batch:
+        return None
     x, (scale, bias, *running) = planes(site, op, site.inputs[0]), site.inputs[1:]
     shape, y = _groups(op, x), Buffer.new(x.shape)
     if isinstance(op, SpatialBN) and op.is_test:
@@ -160,8 +162,10 @@ def norm(op: InstanceNorm | SpatialBN, site: Site) -> Sequence[Buffer]:
 
 
 @CUDA.kernel("InstanceNormGradient", "SpatialBNGradient")
-def norm_gradient(op: Any, site: Site) -> Sequence[Buffer]:
+def norm_gradient(op: Any, site: Site) -> Sequence[Buffer] | None:
     given, forward = op.named(site.inputs), op.forward
+    if "scale_sums" in given:
+        return None
     x, dy = (planes(site, forward, given[name]) for name in ("x", "dy"))
     shape, dx, fixed = _groups(forward, x), Buffer.new(x.shape), "var" in given
     statistics = (

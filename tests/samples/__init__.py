@@ -58,4 +58,4 @@ def has_second_gradient(gradient_ops, sample):
     # An operator is differentiable through its own rule, or through one of these and an XGradient.
     inherited = (Operator.gradient, Gradient.gradient)
     derived = all(op.gradient_type or type(op).gradient not in inherited for op in parsed)
-    return derived and not training and sample.definition.type != "MatMul"
+    return derived and not training

@@ -64,6 +64,8 @@ def _convolution(
     inputs = [blob_in, *_weights_and_bias(model, blob_out, shape, dim_out, kwargs)]
     if transform_inputs:
         transform_inputs(model, blob_out, inputs)
+    if kwargs.get("engine") is not None and (kwargs["engine"] == "CUDNN") != bool(use_cudnn):
+        raise ValueError(f"engine={kwargs['engine']!r} contradicts use_cudnn={use_cudnn}")
     if use_cudnn:
         hints = {"exhaustive_search": cudnn_exhaustive_search, "ws_nbytes_limit": ws_nbytes_limit or None}
         kwargs = {"engine": "CUDNN", **hints, **kwargs}
