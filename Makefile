@@ -4,7 +4,7 @@ BIN = $(VENV)/bin
 # For `make test-gpu`. Name an interpreter that has the dependencies already, and nothing is installed.
 GPU_PYTHON ?= $(BIN)/python
 
-.PHONY: demo test lint test-cuda test-gpu bench docs proto
+.PHONY: demo test lint test-cuda test-programs test-gpu bench docs proto
 
 demo: $(VENV)/.installed
 	$(BIN)/recaffe bench
@@ -21,6 +21,10 @@ lint: $(VENV)/.installed-dev
 # Compiles and assembles every GPU kernel. It needs no GPU.
 test-cuda: $(VENV)/.installed-dev $(VENV)/.installed-cuda
 	$(BIN)/pytest -q -m toolchain
+
+# Draws with Graphviz, and opens the benchmark page in Chromium.
+test-programs: $(VENV)/.installed-dev
+	$(BIN)/pytest -q -m programs
 
 test-gpu: $(if $(filter $(BIN)/python,$(GPU_PYTHON)),$(addprefix $(VENV)/.installed-,dev cuda gpu-bench))
 	PYTHONPATH=$(CURDIR)/.typing $(GPU_PYTHON) -m pytest -q --gpu tests/cuda

@@ -188,7 +188,6 @@ def _add_step(layer: Layer, step: Step) -> None:
     if leader.part == 0:
         layer.input_shapes, layer.output_shapes = [], []
         layer.flops = layer.bytes_read = layer.bytes_written = layer.parameter_bytes = 0
-    layer.flops += 0 if leader.bodies else step.flops
     for shapes, values in ((layer.input_shapes, inputs), (layer.output_shapes, outputs)):
         if not shapes:
             shapes += (spec.shape for spec in specs(values))
@@ -196,7 +195,8 @@ def _add_step(layer: Layer, step: Step) -> None:
         for index, (value, spec) in enumerate(zip(values, specs(values))):
             if value.constant is None:
                 shapes[index] = (shapes[index][0] + spec.shape[0], *spec.shape[1:])
-    if step.launches or step.mode == Mode.NUMPY:  # a view moves nothing
+    if step.launches or step.mode in (Mode.NUMPY, Mode.ROWS):  # a view computes and moves nothing
+        layer.flops += 0 if leader.bodies else step.flops
         weights = sum(spec.nbytes for spec in specs([x for x in inputs if x.constant is not None]))
         layer.bytes_read += sum(spec.nbytes for spec in specs(inputs)) - layer.parameter_bytes
         layer.bytes_written += sum(buffer.spec.nbytes for buffer in step.outputs)

@@ -1,7 +1,11 @@
+import shlex
+
 import pytest
+from commands import write_model
 
 from caffe2.python import core, workspace
 from recaffe.operators.cpu import set_thread_count
+from recaffe.runtime.cli import main
 
 
 @pytest.fixture(autouse=True)
@@ -19,6 +23,20 @@ def threads(request):
     set_thread_count(request.param)
     yield
     set_thread_count(None)
+
+
+@pytest.fixture
+def recaffe(tmp_path, monkeypatch, capsys):
+    """Runs a command line beside a small model. Gives what it printed: to stderr, if it is to fail."""
+    monkeypatch.chdir(tmp_path)
+    write_model()
+
+    def call(line, status=0):
+        assert main(shlex.split(line)) == status
+        printed = capsys.readouterr()
+        return printed.err if status else printed.out
+
+    return call
 
 
 def pytest_addoption(parser):

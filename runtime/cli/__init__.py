@@ -2,22 +2,25 @@
 
 import argparse
 import io
+import os
 import sys
 import warnings
 from collections.abc import Sequence
 from importlib.metadata import version
 
 from recaffe.proto import RecaffeError
-from recaffe.runtime.cli import bench, cases, optimize, run, warmup
-from recaffe.runtime.cli.common import printable
+from recaffe.runtime.cli import bench, cases, draw, export, inspect, optimize, run, warmup
+from recaffe.runtime.text import printable
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Exits with 0 on success, 1 if the work failed, and 2 if the command line is wrong."""
-    parser = argparse.ArgumentParser(prog="recaffe", description="Run, time and rewrite Caffe2 models.")
+    parser = argparse.ArgumentParser(
+        prog="recaffe", description="Run, time, inspect and convert Caffe2 models."
+    )
     parser.add_argument("--version", action="version", version=f"recaffe {version('recaffe')}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (run, bench, cases, optimize, warmup):
+    for module in (run, bench, inspect, draw, export, optimize, cases, warmup):
         summary, _, examples = (module.__doc__ or "").partition("\n\n")
         command = commands.add_parser(
             module.__name__.rpartition(".")[2],
@@ -28,7 +31,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         )
         command.set_defaults(execute=module.execute, parser=command)
         module.configure(command)
-    options = parser.parse_args(argv)
+    options, rest = parser.parse_known_args(argv)
+    if rest:  # files may come after options, which only a command's own parser can sort out
+        words = list(sys.argv[1:] if argv is None else argv)
+        options = options.parser.parse_intermixed_args(words[1:])
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A model's names may not fit the locale.
     try:
@@ -38,6 +44,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (RecaffeError, MemoryError) as error:
         _say(f"error: {error}")
         return 1
+    except BrokenPipeError:  # as when the output goes to `head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except KeyboardInterrupt:
         return 130
 

@@ -3,59 +3,101 @@
 examples:
   recaffe bench
   recaffe bench init_net.pb predict_net.pb --shape data=1,3,224,224
-  recaffe bench init_net.pb predict_net.pb --input data=image.npy --runs 200 --json
+  recaffe bench init_net.pb predict_net.pb --input data=image.npy --runs 200 --json > old.json
+  recaffe bench model.onnx --html report.html --compare old.json
 """
 
 import argparse
+import contextlib
+import sys
 from collections.abc import Mapping
+from typing import Any
 
-import numpy as np
-
-from recaffe.operators import Array, Spec
+from recaffe.operators import Array
+from recaffe.proto.files import write_file
+from recaffe.runtime import reports
 from recaffe.runtime.benchmark import BenchmarkReport, Layer
-from recaffe.runtime.cli import common
+from recaffe.runtime.cli import common, models
 from recaffe.runtime.demo import detector_head, detector_inputs
+from recaffe.runtime.jobs.job import by_name
 from recaffe.runtime.predictor import Predictor
+from recaffe.runtime.text import shape_text
 
 _COLUMNS = [">#", "layer", "type", "kernel", "output", ">ms", ">spread", ">share", ">GFLOP/s", ">GB/s"]
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    common.add_model(parser, optional=True)
-    common.add_shapes(parser, "an input to fill: floats at random, integers with 0")
-    common.add_running(parser)
+    models.add_model(parser, optional=True)
+    models.add_shapes(parser, "an input to fill: floats at random, integers with 0")
+    models.add_running(parser)
     parser.add_argument("--warmup", type=int, default=5, metavar="N", help="untimed runs first (default 5)")
     parser.add_argument(
         "--runs", type=common.positive, default=50, metavar="N", help="timed runs (default 50)"
     )
+    parser.add_argument("--html", metavar="FILE", help="write a page with a sortable table and charts")
+    parser.add_argument("--csv", metavar="FILE", help="write a row for each layer")
+    parser.add_argument("--trace", metavar="FILE", help="write a Chrome trace, for ui.perfetto.dev")
+    parser.add_argument(
+        "--compare", metavar="OLD.json", help="show what has changed since that --json report"
+    )
 
 
 def execute(options: argparse.Namespace) -> int:
-    if options.predict:
-        inputs = [*((name, _made_up(spec)) for name, spec in options.shape), *common.read_inputs(options)]
-        predictor = common.load_model(options)
-        report = _measure(predictor, common.by_name(predictor, inputs), options)
-        common.print_json(report.to_json()) if options.json else _show(report, report.net)
-        return 0
-    if options.init or options.shape or options.input:
-        options.parser.error("a model is two files, INIT and PREDICT")
-    common.use_threads(options)
-    predictor = Predictor(*detector_head(), device=options.device)
-    reports = {batch: _measure(predictor, detector_inputs(batch), options) for batch in (2, 0)}
+    models.refuse_overwriting(options, [options.html, options.csv, options.trace])
+    old = reports.read_report(options.compare) if options.compare else None
+    if options.init:
+        report = _measure_model(options)
+        shown, data = {report.net: report}, report.to_json()
+    else:
+        shown, data = _measure_demo(options)
+    report = next(iter(shown.values()))
+    _save(report, options)
     if options.json:
-        common.print_json([report.to_json() | {"batch": batch} for batch, report in reports.items()])
-        return 0
-    for batch, report in reports.items():
-        _show(report, f"{report.net}, {f'batch of {batch}' if batch else 'empty batch'}")
+        common.print_json(data)
+    for title, each in () if options.json else shown.items():
+        _show(each, title)
+    if old:
+        with contextlib.redirect_stdout(sys.stderr if options.json else sys.stdout):
+            _show_changes(old, report)
     return 0
 
 
-def _made_up(spec: Spec) -> Array:
-    """Integers are often indices, and 0 is the only one that is sure to be valid."""
-    values = (
-        np.random.RandomState(0).random_sample(spec.shape) if spec.dtype.kind == "f" else np.zeros(spec.shape)
-    )
-    return np.asarray(values, spec.dtype)
+def _measure_model(options: argparse.Namespace) -> BenchmarkReport:
+    model, given = models.read_model(options), models.read_inputs(options)
+    shapes = options.shape if given else model.specs(options.shape).items()
+    predictor = models.load_predictor(model, options)
+    made_up = [(name, models.made_up(spec)) for name, spec in shapes]
+    return _measure(predictor, by_name(predictor, [*made_up, *given]), options)
+
+
+def _measure_demo(options: argparse.Namespace) -> tuple[dict[str, BenchmarkReport], Any]:
+    if options.shape or options.input:
+        options.parser.error("--shape and --input need a model")
+    predictor = models.load_predictor(models.Model(*detector_head()), options)
+    full, empty = (_measure(predictor, detector_inputs(batch), options) for batch in (2, 0))
+    shown = {f"{full.net}, batch of 2": full, f"{full.net}, empty batch": empty}
+    return shown, [full.to_json() | {"batch": 2}, empty.to_json() | {"batch": 0}]
+
+
+def _save(report: BenchmarkReport, options: argparse.Namespace) -> None:
+    if options.html:
+        gpu = options.device or (None if report.device == "cpu" else "cuda")
+        write_file(options.html, reports.as_html(report, reports.measure_ceilings(gpu)).encode())
+    if options.csv:
+        write_file(options.csv, reports.as_csv(report).encode())
+    if options.trace:
+        write_file(options.trace, reports.as_trace(report).encode())
+
+
+def _show_changes(old: BenchmarkReport, new: BenchmarkReport) -> None:
+    def side(layer: Layer | None) -> list[str]:
+        return [f"{layer.ms.median:.3f}", layer.kernel] if layer else ["", "absent"]
+
+    changes = [change for change in reports.compare(old, new) if change.stands_out]
+    rows = [[c.name, c.type, *side(c.old), *side(c.new), f"{c.ms:+.3f}"] for c in changes]
+    title = f"Was {old.ms.median:.3f} ms on {old.where}; is {new.ms.median:.3f} ms on {new.where}"
+    columns = ["layer", "type", ">old ms", "old kernel", ">new ms", "new kernel", ">change"]
+    common.print_table(f"{title}. Layers that changed by more than their spread: {len(rows)}", columns, rows)
 
 
 def _measure(
@@ -90,6 +132,6 @@ def _row(layer: Layer) -> list[object]:
     return [
         *start,
         layer.kernel + " (on the CPU)" * layer.fell_back,
-        common.shape_text(layer.output_shapes[0]),
+        shape_text(layer.output_shapes[0]),
         *figures,
     ]

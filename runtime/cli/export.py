@@ -13,30 +13,24 @@ from typing import Any
 
 import numpy as np
 
-from recaffe.operators import Array, Spec
-from recaffe.proto import FormatError, NetDef, RecaffeError, WorkspaceError, load_net
+from recaffe.operators import Spec
+from recaffe.proto import FormatError, NetDef, RecaffeError, WorkspaceError
 from recaffe.proto.files import write_file
 from recaffe.runtime.cases.running import relative_error
-from recaffe.runtime.cli import common
+from recaffe.runtime.cli import common, models
 from recaffe.runtime.parsing import Parser, declared_outputs, unread_outputs
 from recaffe.runtime.predictor import input_names
+from recaffe.runtime.text import shape_text
 from recaffe.runtime.workspace import Workspace
 
 _LARGEST_FILE = 2**31 - 1  # that protocol buffers can hold
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("init", metavar="INIT", help="the init net, binary or text")
-    parser.add_argument("predict", metavar="PREDICT", help="the predict net")
+    models.add_model(parser)
     parser.add_argument("--output", required=True, type=Path, metavar="FILE.onnx", help="where to write it")
-    common.add_shapes(parser, "an input's shape and type; its first dimension is left free")
-    parser.add_argument(
-        "--input",
-        action="append",
-        default=[],
-        metavar="NAME=FILE.npy",
-        help="an example input, which gives the shape and is used for the check",
-    )
+    models.add_shapes(parser, "an input's shape and type; its first dimension is left free")
+    models.add_inputs(parser, "an example input, for its shape and the check")
     parser.add_argument(
         "--tolerance",
         type=float,
@@ -45,17 +39,18 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="how far an output may be off, as a share of its largest value; by default 1e-4",
     )
     parser.add_argument("--no-check", action="store_true", help="do not run it in ONNX Runtime")
-    parser.add_argument("--json", action="store_true", help="print JSON")
+    models.add_allow_files(parser)
+    common.add_json(parser)
 
 
 def execute(options: argparse.Namespace) -> int:
     from recaffe.runtime.onnx import OPSET, workspace_to_onnx  # it needs an extra
 
-    net, workspace = load_net(options.predict), Workspace(device="cpu")
-    workspace.run_net_once(options.init)
-    if options.output.exists() and any(map(options.output.samefile, (options.init, options.predict))):
-        raise FormatError(f"writing to {options.output} would replace the model itself; choose another name")
-    inputs = _inputs(options, net, workspace)
+    models.refuse_overwriting(options, [options.output])
+    source, workspace = models.read_model(options), Workspace(device="cpu")
+    models.refuse_files(source, options)
+    workspace.run_net_once(source.init or NetDef())
+    net, inputs = source.predict, _inputs(options, source, workspace)
     model = workspace_to_onnx(workspace, net, inputs)
     if model.ByteSize() > _LARGEST_FILE:
         raise FormatError("the weights are more than the 2 GB that one ONNX file holds")
@@ -71,7 +66,7 @@ def execute(options: argparse.Namespace) -> int:
             summary | {"inputs": ends["input"], "outputs": ends["output"], "errors": shown or None}
         )
     else:
-        rows = [(side, name, common.shape_text(shape)) for side in ends for name, shape in ends[side].items()]
+        rows = [(side, name, shape_text(shape)) for side in ends for name, shape in ends[side].items()]
         title = f"Wrote {options.output}: {len(model.graph.node)} nodes, opset {OPSET}"
         common.print_table(title, ["role", "name", "shape"], rows)
         if errors:
@@ -83,9 +78,10 @@ def execute(options: argparse.Namespace) -> int:
     return 0
 
 
-def _inputs(options: argparse.Namespace, net: NetDef, workspace: Workspace) -> dict[str, Spec]:
+def _inputs(options: argparse.Namespace, source: models.Model, workspace: Workspace) -> dict[str, Spec]:
     """A shape or an example without a name goes to the next input that has neither."""
-    given = [*options.shape, *((name, Spec.of(array)) for name, array in common.read_inputs(options))]
+    given = [*options.shape, *((name, Spec.of(array)) for name, array in models.read_inputs(options))]
+    given, net = given or list(source.declared.items()), source.predict
     names = input_names(net, Parser(editing=True).parse(net), set(workspace.blobs()))
     if not given:
         raise WorkspaceError(f"give the shape of each input, as in --shape {''.join(names[:1])}=1,3,224,224")
@@ -104,17 +100,11 @@ def _declared(ends: Any) -> dict[str, list[Any]]:
     }
 
 
-def _example(spec: Spec) -> Array:
-    """Integers may be indices, so they are 0."""
-    values = np.random.RandomState(0).uniform(size=spec.shape)
-    return np.asarray(values).astype(spec.dtype) if spec.data is None else spec.data
-
-
 def _compare(path: Path, net: NetDef, workspace: Workspace, inputs: Mapping[str, Spec]) -> dict[str, float]:
     """How far each of ONNX Runtime's outputs is from recaffe's."""
     import onnxruntime
 
-    feeds = {name: _example(spec) for name, spec in inputs.items()}
+    feeds = {name: models.made_up(spec) if spec.data is None else spec.data for name, spec in inputs.items()}
     for name, array in feeds.items():
         workspace.feed_blob(name, array)
     workspace.run_net_once(net)

@@ -10,14 +10,15 @@ import argparse
 from collections import Counter
 from pathlib import Path
 
-from recaffe.proto import FormatError, load_net, save_net
-from recaffe.runtime.cli import common
+from recaffe.proto import FormatError, NetDef, save_net
+from recaffe.runtime.cli import common, models
 from recaffe.runtime.devices import parse_device
 from recaffe.runtime.optimization import DEFAULT_PASSES, PASSES, optimize_model, set_device
+from recaffe.runtime.text import printable
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    common.add_model(parser)
+    models.add_model(parser)
     parser.add_argument(
         "--output",
         required=True,
@@ -39,21 +40,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="none|cpu|cuda[:ID]",
         help="replace all device options",
     )
-    parser.add_argument("--json", action="store_true", help="print JSON")
-    common.add_shapes(parser, "an input's shape and type; the result may hold only for those")
+    common.add_json(parser)
+    models.add_shapes(parser, "an input's shape and type; the result may hold only for those")
 
 
 def execute(options: argparse.Namespace) -> int:
-    init, net = load_net(options.init), load_net(options.predict)
     targets = [options.output / name for name in ("init_net.pb", "predict_net.pb")]
-    if any(
-        target.exists() and target.samefile(source)
-        for target in targets
-        for source in (options.init, options.predict)
-    ):
-        raise FormatError(
-            f"writing to {options.output} would replace the model itself; choose another folder"
-        )
+    models.refuse_overwriting(options, targets)
+    model = models.read_model(options)
+    init, net = model.init or NetDef(), model.predict
     if options.set_device:
         device = None if options.set_device == "none" else parse_device(options.set_device)
         init, net = set_device(init, device), set_device(net, device)
@@ -77,7 +72,7 @@ def execute(options: argparse.Namespace) -> int:
         "Operators", ["type", ">before", ">after"], [*rows, ("all", before.total(), after.total())]
     )
     if result.folded:
-        names = common.printable(", ".join(result.folded[:12]) + ", ..." * (len(result.folded) > 12))
+        names = printable(", ".join(result.folded[:12]) + ", ..." * (len(result.folded) > 12))
         print(f"Built in {len(result.folded)} blobs of the init net; --keep any that you feed: {names}")
     print(f"Wrote {targets[0]} and {targets[1]}")
     return 0

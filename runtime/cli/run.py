@@ -1,8 +1,13 @@
-"""Run a model once and show its outputs.
+"""Run a model once and show its outputs, or run it over many files and write JSON Lines.
+
+Over many files, one that cannot be used is reported, the rest go on, and the exit status is 1.
+A job that has an --output resumes when it is run again.
 
 examples:
   recaffe run init_net.pb predict_net.pb --input data=image.npy
   recaffe run init_net.pb predict_net.pb --input image.npy --fetch fc7 --output results.npz
+  recaffe run init_net.pb predict_net.pb photos --size 227 --mean 128 --bgr --top 5 --labels classes.txt
+  recaffe run model.onnx 'scans/*.npy' --batch 16 --output results.jsonl --scheduler tcp://localhost:8786
 """
 
 import argparse
@@ -14,21 +19,35 @@ import numpy as np
 
 from recaffe.operators import Array
 from recaffe.proto.files import write_file
-from recaffe.runtime.cli import common
+from recaffe.runtime.cli import common, many, models
+from recaffe.runtime.jobs.job import by_name
+from recaffe.runtime.text import shape_text
 
 _TOP = 5
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    common.add_model(parser)
-    common.add_running(parser)
+    models.add_model(parser)
+    parser.add_argument("files", nargs="*", metavar="FILES", help="files, folders or patterns to run in turn")
+    models.add_running(parser)
     parser.add_argument("--fetch", action="append", default=[], metavar="BLOB", help="show this blob as well")
-    parser.add_argument("--output", metavar="FILE.npz", help="save the outputs, by name")
+    parser.add_argument(
+        "--output", metavar="FILE", help="save the outputs: as .npz, or for many files .jsonl"
+    )
+    many.configure(parser)
 
 
 def execute(options: argparse.Namespace) -> int:
-    inputs, predictor = common.read_inputs(options), common.load_model(options)
-    predictor.run(common.by_name(predictor, inputs))
+    models.refuse_overwriting(options, [options.output])
+    if models.is_onnx(options.init) and options.predict:
+        options.predict, options.files = None, [options.predict, *options.files]
+    if many.is_wanted(options):
+        return many.execute(options)
+    inputs, predictor = (
+        models.read_inputs(options),
+        models.load_predictor(models.read_model(options), options),
+    )
+    predictor.run(by_name(predictor, inputs))
     arrays = {
         name: np.asarray(predictor.workspace.fetch_blob(name))
         for name in [*predictor.outputs, *options.fetch]
@@ -43,7 +62,7 @@ def execute(options: argparse.Namespace) -> int:
     rows = [
         (
             name,
-            common.shape_text(s["shape"]),
+            shape_text(s["shape"]),
             s["dtype"],
             ", ".join(f"{i}: {value:.4g}" for i, value in s["largest"]),
             s["not_finite"] or "",

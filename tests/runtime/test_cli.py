@@ -3,34 +3,11 @@ import json
 
 import numpy as np
 import pytest
-from helpers import ROOT, assert_close, net, normal, op, run
+from commands import MODEL, W, X
+from helpers import ROOT, assert_close, net, op, run
 
 from recaffe.proto import load_net, save_net
 from recaffe.runtime.cli import main
-from recaffe.runtime.writing import fill_for
-
-X, W, V = normal(1, 3, 6, 6), normal(4, 3, 3, 3), np.ones(4, "f4")
-MODEL = "init.pb predict.pbtxt"
-
-
-@pytest.fixture
-def recaffe(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    layers = (
-        op("Conv", "data w", "conv"),
-        op("SpatialBN", "conv v v v v", "bn", is_test=1),
-        op("Relu", "bn", "[y]\x1b"),
-    )
-    save_net(net(fill_for("w", W), fill_for("v", V)), "init.pb")
-    save_net(net(*layers), "predict.pbtxt")
-    np.save("x.npy", X)
-
-    def call(line, status=0):
-        assert main(line.split()) == status
-        printed = capsys.readouterr()
-        return printed.err if status else printed.out
-
-    return call
 
 
 def test_run_shows_and_saves_the_outputs(recaffe):
@@ -71,11 +48,11 @@ def test_cases_reports_in_text_and_json(recaffe):
     [
         (f"run {MODEL}", "blob 'data' has no value"),
         (f"run {MODEL} --input date=x.npy", "did you mean 'data'"),
-        (f"run {MODEL} --input data=init.pb", "not a whole .npy file"),
+        (f"run {MODEL} --input data=init.pb", "not a whole .npy or .npz file"),
         (f"run {MODEL} --input data=none.npy", "cannot read none.npy"),
         (f"run {MODEL} --input x.npy --input x.npy", "got 2 inputs"),
         (f"bench {MODEL} --shape data=1,6,6,3", "x has 6 channels"),
-        ("run x.npy predict.pbtxt", "x.npy is truncated, damaged or not a Caffe2 NetDef"),
+        ("run x.npy predict.pbtxt", "x.npy is a NumPy array"),
         (f"optimize {MODEL} --output out --passes fold", "no pass 'fold'"),
         ("cases init.pb", "not valid JSON"),
     ],

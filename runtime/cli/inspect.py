@@ -1,0 +1,86 @@
+"""Say what a model takes, gives and costs, without running it. Exits with 1 if recaffe lacks an operator.
+
+examples:
+  recaffe inspect init_net.pb predict_net.pb --shape data=1,3,224,224
+  recaffe inspect predict_net.pb
+  recaffe inspect model.onnx --layers --json
+"""
+
+import argparse
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from recaffe.operators import Spec
+from recaffe.runtime.cli import common, models
+from recaffe.runtime.inspection import ModelSummary, summarize
+from recaffe.runtime.text import printable, shape_text
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    models.add_model(parser, alone=True)
+    models.add_shapes(parser, "an input's shape, from which the others follow")
+    parser.add_argument("--layers", action="store_true", help="list every layer")
+    common.add_json(parser)
+
+
+def execute(options: argparse.Namespace) -> int:
+    model = models.read_model(options)
+    summary = summarize(model.predict, model.init, model.specs(options.shape))
+    if options.json:
+        common.print_json(_as_json(summary))
+    else:
+        _show(summary, options.layers)
+    return 1 if summary.missing else 0
+
+
+def _as_json(summary: ModelSummary) -> dict[str, Any]:
+    def spec(x: Spec | None) -> Any:
+        return x and {"shape": x.shape, "dtype": str(x.dtype)}
+
+    blobs = {key: vars(summary)[key] for key in ("inputs", "outputs", "parameters")}
+    return {
+        **vars(summary),
+        **{key: {name: spec(x) for name, x in specs.items()} for key, specs in blobs.items()},
+        "layers": [vars(replace(layer, output=spec(layer.output))) for layer in summary.layers],
+        "parameter_count": sum(x.size for x in summary.parameters.values() if x),
+        "flops": sum(layer.flops or 0 for layer in summary.layers),
+    }
+
+
+def _show(summary: ModelSummary, layers: bool) -> None:
+    for title, blobs in (("Inputs to feed", summary.inputs), ("Outputs", summary.outputs)):
+        rows = [(name, _shape(spec), spec.dtype if spec else "?") for name, spec in blobs.items()]
+        common.print_table(title, ["blob", "shape", "type"], rows)
+    if layers:
+        columns = [">#", "layer", "type", "output", ">parameters", ">FLOPs"]
+        common.print_table("Layers", columns, (
+            (x.index, x.name, x.type, _shape(x.output), _total([x.parameters]), _total([x.flops]))
+            for x in summary.layers
+        ))  # fmt: skip
+    common.print_table("Operators", ["type", ">count", ">FLOPs"], (
+        (kind, count, _total([x.flops for x in summary.layers if x.type == kind] or [None]))
+        for kind, count in summary.operators.items()
+    ))  # fmt: skip
+    weights = summary.parameters.values()
+    values, size = _total(x and x.size for x in weights), _total(x and x.nbytes for x in weights)
+    print(f"Parameters: {values} in {len(weights)} blobs ({size} bytes)")
+    print(f"FLOPs: {_total(layer.flops for layer in summary.layers)}")
+    print(f"Saved devices: {_counted(summary.devices)}")
+    print(f"Operators that recaffe lacks: {_counted(summary.missing)}")
+    if None in summary.inputs.values():
+        print("Shapes need the init net, and --shape for each input.")
+
+
+def _shape(spec: Spec | None) -> str:
+    return shape_text(spec.shape) if spec else "?"
+
+
+def _total(counts: Iterable[int | None]) -> str:
+    every = list(counts)
+    known = sum(filter(None, every))
+    return f"{known:,}" if None not in every else f"at least {known:,}" if known else "?"
+
+
+def _counted(counts: Mapping[str, int]) -> str:
+    return printable(", ".join(f"{name} ({count})" for name, count in counts.items())) or "none"

@@ -1,0 +1,65 @@
+"""Sending a job to a Dask cluster. Files travel with their tasks, so workers need no shared disk."""
+
+import contextlib
+import itertools
+import uuid
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from recaffe.proto import RecaffeError
+from recaffe.proto.errors import optional_module
+from recaffe.runtime.jobs.job import File, Job, Record, batches
+
+distributed = optional_module("distributed", "dask")
+
+
+class _Resident(distributed.WorkerPlugin):  # type: ignore[name-defined, misc]
+    """Each worker unpickles this once, which loads the model. So do workers that join or restart later."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+
+
+def _run_batch(name: str, files: Sequence[File]) -> list[Record]:
+    job: Job = distributed.get_worker().plugins[name].job
+    return job.run_batch(files)
+
+
+def run_on_cluster(job: Job, paths: Sequence[str], batch: int, scheduler: str) -> Iterator[Record]:
+    """A record for each file, as they finish. Dask gives a lost worker's tasks to another."""
+    try:
+        client = distributed.Client(scheduler, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise RecaffeError(f"cannot reach a Dask scheduler at {scheduler}: {error}") from None
+    name = f"recaffe-{uuid.uuid4().hex}"
+    with client:
+        try:
+            client.register_plugin(_Resident(job), name=name)
+        except Exception as error:  # whatever a worker raised
+            raise RecaffeError(
+                f"a worker cannot load the model; is recaffe installed there? {error!r}"
+            ) from None
+        try:
+            yield from _gather(client, name, batches(paths, batch))
+        finally:
+            with contextlib.suppress(Exception):  # a dead worker or scheduler cannot answer, and need not
+                client.unregister_worker_plugin(name)
+
+
+def _gather(client: Any, name: str, waiting: Iterator[list[File]]) -> Iterator[Record]:
+    """A few batches are in flight for each thread, so that memory does not grow with the job."""
+    running: dict[Any, list[str]] = {}
+    while True:
+        room = 3 * max(1, sum(client.nthreads().values())) - len(running)
+        for files in itertools.islice(waiting, max(room, 0)):
+            running[client.submit(_run_batch, name, files, pure=False)] = [path for path, _ in files]
+        if not running:
+            return
+        for future in distributed.wait(list(running), return_when="FIRST_COMPLETED").done:
+            paths = running.pop(future)
+            try:
+                yield from future.result()
+            except distributed.KilledWorker:
+                yield from ({"input": path, "error": "every worker that tried it died"} for path in paths)
+            except Exception as error:
+                raise RecaffeError(f"the cluster failed; run again to resume: {error!r}") from None

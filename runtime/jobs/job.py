@@ -1,0 +1,122 @@
+"""A job: what to do with each file, and the record that it gives."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from recaffe.operators import Array
+from recaffe.proto import FormatError, RecaffeError, WorkspaceError
+from recaffe.proto.files import read_file
+from recaffe.runtime.jobs.inputs import ImageSettings, decode
+from recaffe.runtime.predictor import Predictor
+
+# {"input": path}, with one of "outputs", "top" and "error".
+Record = dict[str, Any]
+# A file's name, and its bytes or why they could not be read.
+File = tuple[str, bytes | FormatError]
+
+
+def by_name(predictor: Predictor, inputs: Sequence[tuple[str, Array]]) -> dict[str, Array]:
+    """Inputs without a name go, in order, to the model's inputs that are not named."""
+    named = {name: array for name, array in inputs if name}
+    free = [name for name in predictor.inputs if name not in named]
+    unnamed = [array for name, array in inputs if not name]
+    if len(unnamed) > len(free):
+        raise WorkspaceError(f"got {len(inputs)} inputs, but the net takes: {', '.join(predictor.inputs)}")
+    return named | dict(zip(free, unnamed))
+
+
+def batches(paths: Sequence[str], size: int) -> Iterator[list[File]]:
+    def read(path: str) -> File:
+        try:
+            return path, read_file(path)
+        except FormatError as error:
+            return path, error
+
+    return ([*map(read, paths[start : start + size])] for start in range(0, len(paths), size))
+
+
+@dataclass(frozen=True)
+class Job:
+    """With `top`, a record has the first output's largest values in place of all outputs."""
+
+    predictor: Predictor
+    fixed: Sequence[tuple[str, Array]] = ()  # inputs that are the same for every file
+    images: ImageSettings = field(default_factory=ImageSettings)
+    top: int = 0
+    labels: Sequence[str] = ()
+
+    def run(self, paths: Sequence[str], batch: int = 1) -> Iterator[Record]:
+        """A record for each file, in this process."""
+        return itertools.chain.from_iterable(map(self.run_batch, batches(paths, batch)))
+
+    def run_batch(self, files: Sequence[File]) -> list[Record]:
+        """Files of one shape run together. A bad one gets an error, and spoils no other."""
+        records, alike = {}, dict[Any, dict[str, dict[str, Array]]]()
+        for name, data in files:
+            try:
+                if isinstance(data, FormatError):
+                    raise data
+                feeds = by_name(self.predictor, [*self.fixed, *decode(name, data, self.images)])
+                alike.setdefault(tuple((key, x.shape, x.dtype) for key, x in feeds.items()), {})[name] = feeds
+            except RecaffeError as error:
+                records[name] = {"error": str(error)}
+        for group in alike.values():
+            together = self._together(list(group.values())) if len(group) > 1 else None
+            for (name, feeds), outputs in zip(group.items(), together or itertools.repeat(None)):
+                try:
+                    records[name] = self._describe(outputs or self.predictor.run(feeds))
+                except RecaffeError as error:
+                    records[name] = {"error": str(error)}
+        return [{"input": name, **records[name]} for name, _ in files]
+
+    def _together(self, feeds: Sequence[Mapping[str, Array]]) -> list[tuple[Array, ...]] | None:
+        """Each one's outputs, or None if they must run apart: the batch fails, or does not split."""
+        fixed = {id(array) for _, array in self.fixed}
+        varying = [name for name, array in feeds[0].items() if id(array) not in fixed]
+        try:
+            joined = {name: np.concatenate([each[name] for each in feeds]) for name in varying}
+            outputs = self.predictor.run({**feeds[0], **joined})
+        except (RecaffeError, ValueError):
+            return None
+        if len({np.shape(array)[:1] for array in (*joined.values(), *outputs)}) > 1:
+            return None
+        return list(zip(*(np.split(array, len(feeds)) for array in outputs)))
+
+    def _describe(self, outputs: Sequence[Any]) -> Record:
+        if not self.top:
+            return {
+                "outputs": {name: _plain(np.asarray(y)) for name, y in zip(self.predictor.outputs, outputs)}
+            }
+        scores = np.atleast_2d(outputs[0])
+        rows = [self._best(row.ravel()) for row in scores]
+        return {"top": rows[0] if len(rows) == 1 else rows}
+
+    def _best(self, scores: Array) -> list[Record]:
+        if scores.dtype.kind not in "fiu":
+            raise WorkspaceError(f"the first output holds {scores.dtype}, not scores")
+        if self.labels and len(self.labels) != len(scores):
+            raise FormatError(
+                f"there are {len(self.labels)} labels, but the model gives {len(scores)} scores"
+            )
+        best: Iterable[int] = np.argsort(-scores.astype(float), kind="stable")[: self.top].tolist()
+        return [
+            {
+                "index": index,
+                **({"label": self.labels[index]} if self.labels else {}),
+                "score": _plain(scores[index]),
+            }
+            for index in best
+        ]
+
+
+def _plain(array: Array) -> Any:
+    """As JSON can hold it: strings decoded, and null for what is not finite."""
+    if array.dtype.kind in "OS":
+        return np.char.decode(array.astype("S"), errors="replace").tolist()
+    return (
+        np.where(np.isfinite(array), array, np.array(None)) if array.dtype.kind == "f" else array
+    ).tolist()

@@ -1,0 +1,67 @@
+"""Reading a saved report, and saying what has changed since."""
+
+import dataclasses
+import json
+from collections import Counter
+from typing import Any, NamedTuple
+
+from recaffe.proto import FormatError
+from recaffe.proto.files import FilePath, read_file
+from recaffe.runtime.benchmark import FORMAT_VERSION, BenchmarkReport, Layer, Timing
+
+
+class Change(NamedTuple):
+    """A layer in two reports. It is None in one that lacks it."""
+
+    name: str
+    type: str
+    old: Layer | None
+    new: Layer | None
+
+    @property
+    def ms(self) -> float:
+        return (self.new.ms.median if self.new else 0.0) - (self.old.ms.median if self.old else 0.0)
+
+    @property
+    def stands_out(self) -> bool:
+        """Whether it runs differently, or its time moved by more than both spreads together."""
+        if not (self.old and self.new) or self.old.kernel != self.new.kernel:
+            return True
+        return abs(self.ms) > self.old.ms.spread + self.new.ms.spread
+
+
+def read_report(path: FilePath) -> BenchmarkReport:
+    """The report that `to_json` gave. Of a list of them, the first."""
+    try:
+        data = json.loads(read_file(path))
+        data = data[0] if isinstance(data, list) else data
+        if data["format"] > FORMAT_VERSION:
+            raise FormatError(f"{path} has format {data['format']}, which needs a newer recaffe")
+        return _restored(
+            BenchmarkReport, data | {"layers": [_restored(Layer, row) for row in data["layers"]]}
+        )  # type: ignore[no-any-return]
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise FormatError(f"{path} is not a report from `recaffe bench --json`: {error!r}") from None
+
+
+def _restored(kind: Any, data: dict[str, Any]) -> Any:
+    """Derived figures are passed over. Text and times are checked, as they will be shown."""
+    fields = {field.name: data[field.name] for field in dataclasses.fields(kind)}
+    for name in {"net", "name", "type", "kernel", "device"} & fields.keys():
+        fields[name] = fields[name].strip("")
+    return kind(**fields | {"ms": Timing(**{key: float(ms) for key, ms in data["ms"].items()})})
+
+
+def compare(old: BenchmarkReport, new: BenchmarkReport) -> list[Change]:
+    """Every layer, largest change first. Layers match by name and type, so they may have moved."""
+    before, after = _by_identity(old), _by_identity(new)
+    changes = (Change(key[0], key[1], before.get(key), after.get(key)) for key in after | before)
+    return sorted(changes, key=lambda change: -abs(change.ms))
+
+
+def _by_identity(report: BenchmarkReport) -> dict[tuple[str, str, int], Layer]:
+    seen, layers = Counter[tuple[str, str]](), {}
+    for layer in report.layers:
+        seen[layer.name, layer.type] += 1
+        layers[layer.name, layer.type, seen[layer.name, layer.type]] = layer
+    return layers

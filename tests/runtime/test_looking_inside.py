@@ -1,0 +1,146 @@
+"""inspect, draw and the forms of a benchmark report."""
+
+import csv
+import itertools
+import json
+import os
+import re
+import shutil
+import subprocess
+from dataclasses import replace
+from pathlib import Path
+from urllib.parse import unquote
+
+import pytest
+from commands import MODEL
+from helpers import net, op
+
+from caffe2.python import core, net_drawer
+from recaffe.proto import save_net
+from recaffe.runtime import BenchmarkReport, Layer, Timing, reports
+from recaffe.runtime.cli import main
+
+HOSTILE = ['<img src=x onerror="document.title=`run`">', "</script><b>&amp;", '=1+1", \\N\x1b[2J\n$net']
+LAYERS = [
+    Layer(
+        k, name, "Conv", "NUMBA direct", ms=Timing(ms, ms, 0.1), share=ms / 14, flops=10**7, bytes_read=10**5
+    )
+    for k, (name, ms) in enumerate(zip(HOSTILE, (2.0, 11.0, 1.0)))
+]
+REPORT = BenchmarkReport(HOSTILE[0], "cpu", 2, 5, True, Timing(14.0, 14.0, 0.5), LAYERS)
+
+
+def test_inspect_gives_shapes_parameters_and_flops(recaffe):
+    summary = json.loads(recaffe(f"inspect {MODEL} --shape 2,3,6,6 --json"))
+    assert summary["inputs"] == {"data": {"shape": [2, 3, 6, 6], "dtype": "float32"}}
+    assert [spec["shape"] for spec in summary["outputs"].values()] == [[2, 4, 4, 4]]
+    assert (summary["parameter_count"], summary["flops"]) == (108 + 4, 128 * (54 + 2 + 1))
+    shown = recaffe(f"inspect {MODEL} --shape data=2,3,6,6 --layers")
+    assert "[y]\\x1b" in shown and "\x1b" not in shown and "6,912" in shown
+    assert "x has 6 channels" in recaffe(f"inspect {MODEL} --shape data=2,6,6,3", 1)
+    assert "did you mean 'data'" in recaffe(f"inspect {MODEL} --shape date=2,3,6,6", 1)
+
+
+def test_inspect_lists_all_that_is_lacking_from_a_predict_net_alone(recaffe, capsys):
+    body = net(op("Frobnicate", "a", "b"), op("Frobnicate", "b", "c"))
+    model = net(op("Conv", "image w", "a"), op("If", "go", [], then_net=body), op("LSTMUnit", "a h", "y"))
+    model.op[0].device_option.CopyFrom(core.DeviceOption(1, 3))
+    save_net(model, "odd.pb")
+    assert main(["inspect", "odd.pb", "--json"]) == 1
+    summary = json.loads(capsys.readouterr().out)
+    assert (list(summary["inputs"]), list(summary["parameters"])) == (["image", "go"], ["w", "h"])
+    assert summary["missing"] == {"Frobnicate": 2, "LSTMUnit": 1}
+    assert summary["devices"] == {"CUDA:3": 1, "CPU": 4}
+
+
+def test_draw_labels_edges_with_shapes(recaffe):
+    recaffe(f"draw {MODEL} --shape data=1,3,6,6 --output net.dot")
+    text = Path("net.dot").read_text()
+    assert (text.count(" -> "), text.count("1x4x4x4")) == (4, 3)
+
+
+@pytest.mark.programs
+def test_graphviz_shows_names_as_text(recaffe):
+    save_net(net(*(op("Relu", [a], [b]) for a, b in itertools.pairwise(HOSTILE))), "hostile.pb")
+    recaffe("draw hostile.pb --output hostile.svg")
+    texts = re.findall(r"<text[^>]*>(.*?)</text>", Path("hostile.svg").read_text())
+    assert "&lt;/script&gt;&lt;b&gt;&amp;amp;" in texts and "=1+1&quot;, \\N\\x1b[2J\\n$net" in texts
+
+
+def test_draw_says_when_graphviz_is_missing(recaffe, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    assert "install graphviz" in recaffe("draw predict.pbtxt --output net.png", 1)
+
+
+def test_net_drawer(tmp_path):
+    built = core.Net("drawn")
+    built.Relu(built.FC(["x", "w", "b"], "y"), "y")
+    assert len(net_drawer.GetPydotGraph(built).get_edges()) == 6
+    producer = net_drawer.GetOpNodeProducer(True, shape="box")
+    minimal = net_drawer.GetPydotGraphMinimal(built.Proto().op, "name", op_node_producer=producer)
+    assert len(minimal.get_edges()) == 2 and "FC (op#0)" in minimal.to_string()
+    net_drawer.GetGraphInJson(built, tmp_path / "net.json")
+    assert [node["type"] for node in json.loads((tmp_path / "net.json").read_text())["nodes"]].count(
+        "op"
+    ) == 2
+    plan = core.Plan("plan")
+    plan.AddStep(core.execution_step("steps", built, num_iter=3))
+    assert "x3" in net_drawer.GetPlanGraph(plan.Proto()).to_string()
+
+
+def test_bench_writes_each_form_and_compares(recaffe):
+    line = f"bench {MODEL} --shape data=2,3,40,40 --runs 3"
+    Path("old.json").write_text(recaffe(f"{line} --json --csv t.csv --trace t.json --html t.html"), "utf-16")
+    old = reports.read_report("old.json")
+    assert [row["type"] for row in csv.DictReader(Path("t.csv").read_text().splitlines())] == [
+        "Conv",
+        "SpatialBN",
+        "Relu",
+    ]
+    event = json.loads(Path("t.json").read_text())["traceEvents"][1]
+    assert (event["name"], event["dur"]) == ("conv", 1e3 * old.layers[0].ms.median)
+    assert Path("t.html").read_text().count("<circle") == 1
+    save_net(net(op("Conv", "data w", "conv")), "predict.pbtxt")
+    assert re.search(r"bn +SpatialBN .*absent", recaffe(f"{line} --compare old.json"))
+    assert "is not a report" in recaffe(f"{line} --compare t.json", 1)
+    assert "replace the model" in recaffe(f"{line} --csv init.pb", 1)
+
+
+def test_only_a_change_beyond_the_spread_stands_out():
+    slower = [
+        replace(layer, ms=Timing(0, layer.ms.median + gap, 0.1)) for layer, gap in zip(LAYERS, (0.1, 0, 3))
+    ]
+    changes = reports.compare(REPORT, replace(REPORT, layers=slower[::-1]))
+    assert [(change.name, change.ms) for change in changes if change.stands_out] == [(HOSTILE[2], 3.0)]
+
+
+def test_a_spreadsheet_takes_no_name_for_a_formula():
+    names = [row["name"] for row in csv.DictReader(reports.as_csv(REPORT).splitlines())]
+    assert names == [*HOSTILE[:2], "'=1+1\", \\N\\x1b[2J\\n$net"]
+
+
+@pytest.mark.programs
+def test_the_page_sorts_in_a_browser_and_shows_names_as_text(tmp_path):
+    probe = """<script>
+    const column = k => [...layers.tBodies[0].rows].map(row => row.cells[k].textContent);
+    const seen = {names: column(1), fetched: document.querySelectorAll("[src], [href]").length};
+    for (const order of ["falling", "rising"]) {
+      document.querySelectorAll("#layers th button")[5].click();
+      seen[order] = column(5);
+    }
+    document.documentElement.textContent = encodeURIComponent(JSON.stringify(seen));
+    </script>"""
+    (tmp_path / "page.html").write_text(reports.as_html(REPORT, reports.Ceilings(100, 20)) + probe)
+    browser = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+    flags = ["--headless", "--disable-gpu", "--no-first-run", "--disable-background-networking", "--dump-dom"]
+    flags += ["--disable-component-update", "--disable-sync", f"--user-data-dir={tmp_path / 'profile'}"]
+    flags += ["--no-sandbox"] * (os.geteuid() == 0)
+    done = subprocess.run(
+        [browser, *flags, (tmp_path / "page.html").as_uri()], capture_output=True, timeout=120
+    )
+    assert json.loads(unquote(re.search(r"%7B.*%7D", done.stdout.decode())[0])) == {
+        "names": [*HOSTILE[:2], '=1+1", \\N\\x1b[2J\\n$net'],
+        "fetched": 0,
+        "falling": ["11.000", "2.000", "1.000"],
+        "rising": ["1.000", "2.000", "11.000"],
+    }

@@ -1,0 +1,153 @@
+"""`recaffe run` over many files."""
+
+import json
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from commands import MODEL
+from distributed import Client, LocalCluster
+from helpers import assert_close, net, normal, op
+from PIL import Image
+
+from recaffe.proto import NetDef, save_net
+from recaffe.runtime import Predictor
+from recaffe.runtime.jobs import ImageSettings, Job, read_labels
+from recaffe.runtime.jobs.cluster import run_on_cluster
+from recaffe.runtime.jobs.inputs import decode
+
+
+def records(text):
+    return {Path(record["input"]).name: record for record in map(json.loads, text.splitlines())}
+
+
+def write_arrays(count, folder="in"):
+    Path(folder).mkdir()
+    for k in range(count):
+        np.save(f"{folder}/{k:04}.npy", normal(1, 3, 6, 6, seed=k))
+
+
+def expected(k):
+    return Predictor("init.pb", "predict.pbtxt").run(normal(1, 3, 6, 6, seed=k))[0]
+
+
+def output(record):
+    return np.float32(*record["outputs"].values())
+
+
+def test_bad_files_are_reported_and_the_rest_go_on(recaffe):
+    write_arrays(5)
+    np.savez("in/named.npz", data=normal(1, 3, 6, 6, seed=9))
+    np.save("in/0001.npy", normal(1, 6, 6, 3))
+    Path("in/0003.npy").write_bytes(Path("x.npy").read_bytes()[:-9])
+    Path("in/cut.png").write_bytes(b"\x89PNG\r\n")
+    Path("in/notes.txt").write_text("not an input")
+    assert "4 done, 3 failed" in recaffe(f"run {MODEL} --batch 4 in --output out.jsonl", 1)
+    found = records(Path("out.jsonl").read_text())
+    for name, k in (("0000.npy", 0), ("0002.npy", 2), ("0004.npy", 4), ("named.npz", 9)):
+        assert_close(output(found[name]), expected(k))
+    for name, cause in (("0001.npy", "6 channels"), ("0003.npy", "not a whole"), ("cut.png", "whole image")):
+        assert cause in found[name]["error"]
+
+
+def test_outputs_without_a_batch_axis_are_not_mixed(recaffe):
+    write_arrays(3)
+    save_net(net(op("ReduceFrontSum", "data", "y", num_reduce_dim=3)), "predict.pbtxt")
+    found = records(recaffe(f"run {MODEL} --input 'data=in/*.npy' --batch 3"))
+    assert_close(output(found["0001.npy"]), normal(1, 3, 6, 6, seed=1).sum((0, 1, 2)))
+
+
+def test_images_become_top_classes(recaffe):
+    save_net(net(op("ReduceBackMean", "data", "y", num_reduce_dim=2)), "predict.pbtxt")
+    Image.new("RGBA", (40, 30), (200, 100, 10, 255)).save("café 1.PNG")
+    Path("labels.txt").write_bytes("blå\r\ngrön\r\nröd\r\n".encode("utf-8-sig"))
+    line = f"run {MODEL} *.PNG --size 8 --bgr --mean 0,50,100 --scale 1/10 --top 2 --labels labels.txt"
+    top = records(recaffe(line))["café 1.PNG"]["top"]
+    assert top == [{"index": 2, "label": "röd", "score": 10}, {"index": 1, "label": "grön", "score": 5}]
+    Path("labels.txt").write_text("one\ntwo\n")
+    assert "2 labels, but the model gives 3" in recaffe(line, 1)
+
+
+def test_an_image_is_turned_upright_cropped_and_brought_to_eight_bits(tmp_path):
+    def read(image, name, settings, **options):
+        image.save(tmp_path / name, **options)
+        return decode(name, (tmp_path / name).read_bytes(), settings)[0][1]
+
+    exif = Image.Exif()
+    exif[0x0112] = 6  # it was taken with the camera on its side
+    assert read(Image.new("RGB", (8, 4)), "a.jpg", ImageSettings(), exif=exif).shape == (1, 3, 8, 4)
+    deep = Image.fromarray(np.uint16([[0, 0, 256, 512, 0, 0]] * 2))
+    assert read(deep, "b.png", ImageSettings((2, 2), channels="L")).tolist() == [[[[1, 2]] * 2]]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
+def test_labels_in_any_usual_encoding(tmp_path, encoding):
+    (tmp_path / "labels").write_bytes("café \r\n\r\ncat, tabby\r\n\r\n".encode(encoding))
+    assert read_labels(tmp_path / "labels") == ["café", "", "cat, tabby"]
+
+
+def test_a_killed_job_resumes_without_repeating_or_losing_any(recaffe):
+    write_arrays(1500)
+    line, results = f"run {MODEL} in --output out.jsonl", Path("out.jsonl")
+    code = "from recaffe.runtime.cli import main; main()"
+    with subprocess.Popen([sys.executable, "-c", code, *line.split()]) as process:
+        while process.poll() is None and not (results.exists() and results.stat().st_size > 5000):
+            time.sleep(0.001)
+        process.kill()
+    torn = results.read_bytes()[:-7]
+    results.write_bytes(torn)
+    recaffe(line)
+    assert 0 < torn.count(b"\n") < 1500 and results.read_bytes().startswith(torn[: torn.rindex(b"\n")])
+    assert len(records(results.read_text())) == len(results.read_text().splitlines()) == 1500
+    assert "other settings" in recaffe(f"{line} --top 1", 1)
+    Path("notes.jsonl").write_text("precious")
+    assert "not a result" in recaffe(f"run {MODEL} in --output notes.jsonl", 1)
+    assert Path("notes.jsonl").read_text() == "precious"
+
+
+def test_a_failed_input_is_tried_again(recaffe):
+    write_arrays(2)
+    Path("in/0001.npy").write_bytes(b"")
+    recaffe(f"run {MODEL} in --output out.jsonl", 1)
+    np.save("in/0001.npy", normal(1, 3, 6, 6, seed=1))
+    recaffe(f"run {MODEL} in --output out.jsonl")
+    first, second = map(json.loads, Path("out.jsonl").read_text().splitlines())
+    assert first["input"].endswith("0000.npy")
+    assert_close(output(second), expected(1))
+
+
+def test_a_cluster_finishes_the_job_after_losing_a_worker(recaffe):
+    write_arrays(120)
+    job = Job(pickle.loads(pickle.dumps(Predictor("init.pb", "predict.pbtxt"))))
+    settings = {
+        "n_workers": 2,
+        "threads_per_worker": 1,
+        "dashboard_address": "127.0.0.1:0",
+        "host": "127.0.0.1",
+    }
+    with LocalCluster(**settings) as cluster, Client(cluster) as client:
+        found, victim = [], min(client.run(os.getpid).values())
+        for record in run_on_cluster(
+            job, sorted(map(str, Path("in").iterdir())), 2, cluster.scheduler_address
+        ):
+            found.append(record)
+            if len(found) == 30:
+                os.kill(victim, signal.SIGKILL)
+        client.wait_for_workers(2)
+        shown = records(recaffe(f"run {MODEL} in/0007.npy --scheduler {cluster.scheduler_address}"))
+    assert sorted(record["input"] for record in found) == [f"in/{k:04}.npy" for k in range(120)]
+    for record in (*found, shown["0007.npy"]):
+        assert_close(output(record), expected(int(Path(record["input"]).stem)))
+
+
+def test_a_model_that_touches_files_needs_leave(recaffe):
+    save_net(NetDef(op=[op("Save", "w", [], db="stolen", db_type="minidb")]), "predict.pbtxt")
+    assert "--allow-files" in recaffe(f"run {MODEL}", 1) and not Path("stolen").exists()
+    recaffe(f"run {MODEL} --allow-files")
+    assert Path("stolen").exists()
