@@ -116,7 +116,7 @@ def _convert_scalar(value: Any, kind: type) -> Any:
     if kind is str and isinstance(value, bytes):
         return value.decode()
     if kind in (int, float, bool) and isinstance(value, int | float):
-        if kind is not float and value != int(value):
+        if kind is not float and (value != int(value) or not -(2**63) <= value < 2**63):
             raise ValueError
         return _as_written(float(value)) if kind is float else kind(value)
     if not isinstance(value, kind):

@@ -11,10 +11,10 @@ import numpy as np
 from recaffe.operators.arguments import convert_arguments
 from recaffe.operators.room import require_room
 from recaffe.operators.signature import Signature, by_name
-from recaffe.operators.spec import FLOAT16, FLOAT32, Array, Spec, require
+from recaffe.operators.spec import FLOAT16, FLOAT32, INT64, MOST_AXES, Array, Spec, require
 from recaffe.proto import OperatorError
 
-MOST_AXES = 32  # as in NumPy 1
+_AWKWARD = frozenset([FLOAT16, np.dtype(np.uint64)])
 
 # Stands for a tensor while operators are being emitted. Only the emitter knows what it is.
 Handle = Any
@@ -191,13 +191,18 @@ class Operator:
         """Run the reference on inputs that are already checked. An output may be a view of one."""
         if specs and all(spec.data is not None or not spec.size for spec in specs):
             return tuple(np.empty(s.shape, s.dtype) if s.data is None else s.data for s in specs)
-        inputs = [x.astype(FLOAT32) if x.dtype == FLOAT16 else x for x in inputs]
+        inputs = [self._workable(k, x) if x.dtype in _AWKWARD else x for k, x in enumerate(inputs)]
         extra = {"rng": rng or np.random.RandomState()} if self.random else {}
         with np.errstate(all="ignore"):
             outputs = as_tuple(self.reference(*inputs, **extra))
             return tuple(
                 np.asarray(y).astype(s.dtype, copy=False).reshape(s.shape) for y, s in zip(outputs, specs)
             )
+
+    def _workable(self, position: int, x: Array) -> Array:
+        """float16 is computed in float32, and NumPy takes no uint64 for a count or an index."""
+        port = self.signature.inputs[min(position, len(self.signature.inputs) - 1)]
+        return x.astype(FLOAT32) if x.dtype == FLOAT16 else x.astype(INT64) if port.kind == "int" else x
 
 
 class Linear(Operator):

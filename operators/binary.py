@@ -185,6 +185,10 @@ class DivGradientGradient(SecondGradient):
 
     first_type = DivGradient
 
+    def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
+        require(len(inputs) == len(self.present) + 4, "needs all four inputs of DivGradient")
+        return super().infer(*inputs)
+
 
 Div.gradient_type, DivGradient.gradient_type = DivGradient, DivGradientGradient
 

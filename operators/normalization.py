@@ -308,7 +308,8 @@ class SpatialBN(ChannelOperator):
             rstd = 1 / np.sqrt(along_channels(wide(var), x.ndim) + self.epsilon)
             unit, dx = (x - along_channels(mean, x.ndim)) * rstd, dunit * rstd
         else:
-            unit, _, rstd = standardize(x, axes, self.epsilon)
+            rstd = along_channels(wide(batch_rstd), x.ndim)
+            unit = (x - along_channels(wide(batch_mean), x.ndim)) * rstd
             dx = standardize_backward(unit, rstd, dunit, axes)
         return self.from_nchw(dx), (dy * unit).sum(axes), dy.sum(axes)
 

@@ -15,6 +15,7 @@ from recaffe.operators.registry import operator
 from recaffe.operators.shapes import Split
 from recaffe.operators.spec import (
     INT64,
+    MOST_AXES,
     Array,
     Shape,
     Spec,
@@ -96,6 +97,7 @@ class Expand(Rearranging):
     """Broadcast x against a shape, as NumPy would. A size of -1 counts as 1."""
 
     def infer(self, x: Spec, shape: Spec) -> Spec:
+        require(shape.size <= MOST_AXES, f"shape has {shape.size} axes; the most is {MOST_AXES}")
         wanted = tuple(1 if size == -1 else size for size in shape.values())
         try:
             return x.like(np.broadcast_shapes(x.shape, wanted))

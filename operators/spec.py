@@ -15,6 +15,7 @@ DType = np.dtype[Any]
 
 FLOAT16, FLOAT32, FLOAT64 = map(np.dtype, ("float16", "float32", "float64"))
 INT32, INT64, BOOL = map(np.dtype, ("int32", "int64", "bool"))
+MOST_AXES = 32  # as in NumPy 1
 
 
 class NeedsData(Exception):

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from recaffe.operators import Array, Spec
+from recaffe.operators import Array, Spec, require
 from recaffe.operators.buffer import Block, Buffer
 from recaffe.operators.device import Device
 from recaffe.runtime.fusion import Group
@@ -65,7 +65,11 @@ def run_reference(
     """Run one node in NumPy. Without the specs of its outputs, it checks its inputs first."""
     try:
         if outputs is None:
-            return node.op(*inputs, rng=node.origin.rng)
+            arrays = node.op(*inputs, rng=node.origin.rng)
+            require(
+                len(node.outputs) <= len(arrays), f"has {len(node.outputs)} outputs but gives {len(arrays)}"
+            )
+            return arrays
         return node.op.compute(inputs, outputs, node.origin.rng)
     except Exception as cause:
         node.origin.fail(cause)

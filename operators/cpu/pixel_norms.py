@@ -63,7 +63,7 @@ def _pixel_moments(count: int, channels: int, x: Floats, rows: Ints, out: Floats
 @Routine
 def _merge_moments(
     parts: int, counts: Ints, channels: int, moments: Floats, scale: Floats, bias: Floats, epsilon: float,
-    means: Floats, rstds: Floats, gains: Floats, shifts: Floats,
+    means: Floats, rstds: Floats, variances: Floats, gains: Floats, shifts: Floats,
 ) -> None:  # fmt: skip
     for c in range(0, channels, LANES):
         left, size = channels - c, 0
@@ -75,7 +75,9 @@ def _merge_moments(
             squares += widen(load(moments, at + 2 * channels, left)) + gap * (2 * offsets + gap * count)
             sums, size = sums + offsets + gap * count, size + count
         mean = origin + sums / size
-        rstd = 1 / sqrt(at_least((squares - sums * sums / size) / size, 0.0) + epsilon)
+        variance = at_least((squares - sums * sums / size) / size, 0.0)
+        rstd = 1 / sqrt(variance + epsilon)
+        store(variances, c, narrow(variance), left)
         gain = rstd * widen(load(scale, c, left))
         store(means, c, narrow(mean), left)
         store(rstds, c, narrow(rstd), left)
@@ -107,7 +109,7 @@ def _parts(site: Site, pixels: int) -> tuple[Array, Array]:
 def normalize_pixels(
     op: InstanceNorm | SpatialBN, site: Site, x: Buffer, scale: Buffer, bias: Buffer, batch: int
 ) -> list[Buffer]:
-    """The output, the means and 1 / the deviations, for `batch` equal runs of pixels."""
+    """The output, the means, 1 / the deviations and the variances, for `batch` equal runs of pixels."""
     channels = x.shape[-1]
     size, rows = x.size // (batch * channels), row_offsets(site, x)
     starts, counts = _parts(site, size)
@@ -116,7 +118,7 @@ def normalize_pixels(
     own = Pointer(moments, np.arange(len(sample)) * 3 * channels)
     launch(site, _pixel_moments(count, channels, x, Pointer(rows, sample * size + start), own))
 
-    means, rstds, gains, shifts = statistics = [Buffer.new((batch, channels)) for _ in range(4)]
+    means, rstds, variances, gains, shifts = statistics = [Buffer.new((batch, channels)) for _ in range(5)]
     each = np.arange(batch)
     read = len(starts), Buffer.holding(counts), channels, Pointer(moments, each * moments.strides[0])
     launch(
@@ -132,19 +134,18 @@ def normalize_pixels(
         _normalize_pixels(count, channels, x, Pointer(rows, row), *factors, *out.arguments(site, row, 0)[2:]),
     )
     site.label = "pixels"
-    return [from_pixels(op, out.y), means, rstds]
+    return [from_pixels(op, out.y), means, rstds, variances]
 
 
 @Routine
 def _follow(
-    channels: int, share: float, epsilon: float, unbias: float, batch_mean: Floats, batch_rstd: Floats,
+    channels: int, share: float, unbias: float, batch_mean: Floats, batch_var: Floats,
     mean: Floats, var: Floats, new_mean: Floats, new_var: Floats,
 ) -> None:  # fmt: skip
     """Move the running statistics towards those of the batch."""
     for c in range(channels):
-        variance = max(1 / np.float64(batch_rstd[c]) ** 2 - epsilon, 0.0) * unbias
         new_mean[c] = mean[c] + share * (batch_mean[c] - mean[c])
-        new_var[c] = var[c] + share * (variance - var[c])
+        new_var[c] = var[c] + share * (batch_var[c] * unbias - var[c])
 
 
 @NUMBA.kernel("SpatialBN", after=ADDED_THEN_RELU)
@@ -156,11 +157,11 @@ def batch_norm(op: SpatialBN, site: Site) -> Sequence[Buffer] | None:
         in_rows(site, pixels(op, site.inputs[0])),
         (dense(site, b) for b in site.inputs[1:]),
     )
-    y, *measured = normalize_pixels(op, site, x, scale, bias, 1)
+    y, mean, rstd, variance = normalize_pixels(op, site, x, scale, bias, 1)
     updated, count = [Buffer.new(b.shape) for b in running], x.size // scale.size
-    settings = 1 - op.momentum, op.epsilon, count / max(count - 1, 1)
-    launch(site, _follow(scale.size, *settings, *measured, *running, *updated))
-    return [y, *updated, *(b.reshaped(*running[0].shape) for b in measured)]
+    settings = 1 - op.momentum, count / max(count - 1, 1)
+    launch(site, _follow(scale.size, *settings, mean, variance, *running, *updated))
+    return [y, *updated, *(b.reshaped(*running[0].shape) for b in (mean, rstd))]
 
 
 @Routine

@@ -45,7 +45,7 @@ def _descend(
         left = n - i
         old = load(moment, i, left)
         new = old * momentum + rate * load(grad, i, left)
-        step = new + (new - old) * momentum if nesterov else new
+        step = new * (1 + momentum) - old * momentum if nesterov else new
         _put(wanted & 1, steps, i, step, left)
         _put(wanted & 2, new_moment, i, new, left)
         _put(wanted & 4, new_param, i, load(param, i, left) - step, left)
