@@ -2,7 +2,7 @@
 
     python benchmarks/training.py --torch /path/to/python-with-torch --caffe2 /path/to/python-with-torch-1.10
 
-A step feeds a batch of 64, runs forward and backward, updates with momentum, and fetches the loss.
+A step feeds a batch of 64, runs forward and backward, updates with Nesterov momentum, and fetches the loss.
 Each runtime has a process of its own, and the same weights and data. A figure is the lowest median of
 interleaved rounds.
 """
@@ -117,7 +117,7 @@ class Torch:
         loss = self.f.cross_entropy(scores, self.torch.from_numpy(labels).long())
         if not self.optimizer:
             trained = [tensor for tensor in self.tensors.values() if tensor.requires_grad]
-            self.optimizer = self.torch.optim.SGD(trained, RATE, MOMENTUM)
+            self.optimizer = self.torch.optim.SGD(trained, RATE, MOMENTUM, nesterov=True)
         self.optimizer.zero_grad()
         loss.backward()
         self.optimizer.step()
