@@ -31,7 +31,7 @@ test-gpu: $(if $(filter $(BIN)/python,$(GPU_PYTHON)),$(addprefix $(VENV)/.instal
 	PYTHONPATH=$(CURDIR)/.typing $(GPU_PYTHON) benchmarks/gpu.py
 
 bench: $(VENV)/.installed-bench
-	$(BIN)/python benchmarks/race.py nets operators
+	$(BIN)/python benchmarks/race.py nets operators --chart race.svg
 
 docs: $(VENV)/.installed
 	$(BIN)/python docs/list_operators.py > docs/operators.md

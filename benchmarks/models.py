@@ -16,6 +16,16 @@ class Job:
     weights: dict = field(default_factory=dict)
     is_net: bool = True
 
+    def two_inputs(self):
+        return np.random.RandomState(1).standard_normal((2, *self.shape)).astype("f4")
+
+
+class Lookup(Job):
+    """Here `x` picks rows of the table, at random."""
+
+    def two_inputs(self):
+        return np.random.RandomState(1).randint(len(self.weights["table"]), size=(2, *self.shape))
+
 
 class Builder(Job):
     """Adds layers. Each method takes and gives blob names."""
@@ -201,3 +211,19 @@ def operators():
             "ReduceFrontSumGradient", shape[count:], "x data", "y", arguments, data=np.zeros(shape)
         )
     return jobs, {f"{name}_gradient": job for name, job in gradients.items()}
+
+
+def embeddings():
+    """Sums of 40 rows each, from a table with a million."""
+    jobs, operators = {}, [core.CreateOperator("SparseLengthsSum", ["table", "x", "lengths"], "y")]
+    for width, bags in ((32, 128), (64, 2048)):
+        table = np.random.default_rng(0).random((10**6, width), "f4")
+        weights = {"table": table, "lengths": np.full(bags, 40, "i4")}
+        jobs[f"{bags}_sums_of_width_{width}"] = Lookup((40 * bags,), operators, weights, False)
+    return jobs
+
+
+def jobs(group, batch):
+    if group == "nets":
+        return {name: build(batch) for name, build in NETS.items()}
+    return embeddings() if group == "embeddings" else operators()[group == "gradients"]

@@ -1,7 +1,7 @@
 """Time recaffe beside ONNX Runtime, OpenVINO and, if you have it, the original Caffe2.
 
-    python benchmarks/race.py nets operators
-    python benchmarks/race.py gradients --caffe2 /path/to/python-with-torch-1.10
+    python benchmarks/race.py nets operators --chart race.svg
+    python benchmarks/race.py gradients embeddings --caffe2 /path/to/python-with-torch-1.10
 
 Each runs in a process of its own, in float32, on two alternating inputs. A figure is the lowest median
 of interleaved rounds, and counts only if the outputs agree with recaffe's.
@@ -17,11 +17,25 @@ from pathlib import Path
 
 import models
 import numpy as np
-from as_onnx import as_onnx
 
+from recaffe.operators import Spec
 from recaffe.proto import NetDef, save_net
+from recaffe.runtime import Workspace
+from recaffe.runtime.onnx import workspace_to_onnx
 
 CONTESTANT = Path(__file__).with_name("contestant.py")
+WITH_ONNX = ("nets", "operators")
+
+
+def as_onnx(job):
+    workspace = Workspace()
+    for name, weight in job.weights.items():
+        workspace.feed_blob(name, weight)
+    net = NetDef(name="job", op=job.operators, external_output=job.operators[-1].output[:1])
+    model = workspace_to_onnx(workspace, net, {"x": Spec(job.shape)})
+    # The peers plan better for a known batch size.
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_value = job.shape[0]
+    return model.SerializeToString()
 
 
 def race(job, pythons, options):
@@ -30,8 +44,7 @@ def race(job, pythons, options):
     env, times = {**os.environ, **dict.fromkeys(variables, str(options.threads))}, {}
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        inputs = np.random.RandomState(1).standard_normal((2, *job.shape)).astype("f4")
-        np.savez(folder / "arrays.npz", inputs=inputs, is_net=job.is_net, **job.weights)
+        np.savez(folder / "arrays.npz", inputs=job.two_inputs(), is_net=job.is_net, **job.weights)
         save_net(NetDef(name="job", op=job.operators), folder / "net.pb")
         if "onnxruntime" in pythons:
             (folder / "net.onnx").write_bytes(as_onnx(job))
@@ -49,31 +62,60 @@ def race(job, pythons, options):
     return {runtime: min(samples) for runtime, samples in times.items()}
 
 
+def run_group(group, options):
+    """Print a table, and give the milliseconds by job and runtime."""
+    peers = ["onnxruntime", "openvino"] if group in WITH_ONNX else []
+    pythons = dict.fromkeys(["recaffe", *peers], sys.executable)
+    pythons |= {"caffe2": options.caffe2} if options.caffe2 else {}
+    print(f"\n| {group}, ms | {' | '.join(pythons)} | best peer / recaffe |")
+    print("|---|" + "--:|" * (len(pythons) + 1))
+    results, ratios = {}, []
+    for name, job in models.jobs(group, options.batch).items():
+        results[name] = race(job, pythons, options)
+        ours, *others = times = results[name].values()
+        ratios.append(min(others) / ours)
+        print(f"| {name} | {' | '.join(f'{ms:.3g}' for ms in times)} | {ratios[-1]:.2f} |", flush=True)
+    print(f"| geometric mean |{' |' * len(pythons)} {statistics.geometric_mean(ratios):.2f} |")
+    return results
+
+
+def draw(groups, path):
+    """A bar for each peer: its time over recaffe's."""
+    from matplotlib import figure, rc_context
+
+    picture = figure.Figure(figsize=(5 * len(groups), 3.6), layout="constrained")
+    for axes, (group, results) in zip(picture.subplots(1, len(groups), squeeze=False)[0], groups.items()):
+        peers = list(next(iter(results.values())))[1:]
+        for k, peer in enumerate(peers):
+            ratios = np.array([times[peer] / times["recaffe"] for times in results.values()])
+            places = np.arange(len(results)) + 0.8 * ((k + 0.5) / len(peers) - 0.5)
+            bars = axes.barh(places, ratios - 1, 0.8 / len(peers), left=1, label=peer)
+            axes.bar_label(bars, [f"{ratio:.1f}" for ratio in ratios], padding=2, fontsize=7)
+        axes.set(title=group, xscale="log", xlabel="times as long as recaffe takes", xmargin=0.1)
+        axes.set_yticks(range(len(results)), list(results))
+        axes.xaxis.set(major_formatter="{x:g}", minor_formatter="")
+        axes.axvline(1, color="black", linewidth=1)
+        axes.invert_yaxis()
+    picture.legend(*picture.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
+    with rc_context({"svg.fonttype": "none"}):
+        picture.savefig(path)
+
+
 def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("groups", nargs="+", choices=["nets", "operators", "gradients"])
+    parser.add_argument("groups", nargs="+", choices=[*WITH_ONNX, "gradients", "embeddings"])
     parser.add_argument("--caffe2", metavar="PYTHON", help="an interpreter that has the original")
+    parser.add_argument("--chart", metavar="FILE", help="draw the ratios, as .svg or .png")
     for name, default in (("threads", 2), ("batch", 1), ("rounds", 3)):
         parser.add_argument(f"--{name}", type=int, default=default)
     options = parser.parse_args()
-    if "gradients" in options.groups and not options.caffe2:
-        parser.error("only the original Caffe2 has these gradients, so they need --caffe2")
-    for group in options.groups:
-        peers = [] if group == "gradients" else ["onnxruntime", "openvino"]
-        pythons = dict.fromkeys(["recaffe", *peers], sys.executable) | (
-            {"caffe2": options.caffe2} if options.caffe2 else {}
-        )
-        nets = {name: build(options.batch) for name, build in models.NETS.items() if group == "nets"}
-        print(f"\n| {group}, ms | {' | '.join(pythons)} | best peer / recaffe |")
-        print("|---|" + "--:|" * (len(pythons) + 1))
-        ratios = []
-        for name, job in (nets or models.operators()[group == "gradients"]).items():
-            ours, *others = times = race(job, pythons, options).values()
-            ratios.append(min(others) / ours)
-            print(f"| {name} | {' | '.join(f'{ms:.3g}' for ms in times)} | {ratios[-1]:.2f} |", flush=True)
-        print(f"| geometric mean |{' |' * len(pythons)} {statistics.geometric_mean(ratios):.2f} |")
+    if not options.caffe2 and not set(options.groups) <= set(WITH_ONNX):
+        parser.error("gradients and embeddings are timed beside the original only, so they need --caffe2")
+    groups = {group: run_group(group, options) for group in options.groups}
+    if options.chart:
+        draw(groups, options.chart)
 
 
 if __name__ == "__main__":
