@@ -7,8 +7,8 @@ from recaffe.runtime.graph import Origin
 from recaffe.runtime.parsing import parse_operator
 
 
-def require_no_files(net: NetSource, cure: str = "pass allow_files=True") -> None:
-    """Raise if an operator of the net, or of any sub-net, touches files. `cure` says how to allow that."""
+def require_no_files(net: NetSource, cure: str = "if you trust this model, pass allow_files=True") -> None:
+    """Raise if an operator of the net, or of any sub-net, touches files. `cure` ends the message."""
     waiting: list[NetDef] = [load_net(net)]
     while waiting:
         current = waiting.pop()
@@ -22,4 +22,4 @@ def require_no_files(net: NetSource, cure: str = "pass allow_files=True") -> Non
                 with origin.blamed():
                     action = parse_operator(op)
                     if isinstance(action, Action) and action.touches_files:
-                        raise OperatorError(f"it reads or writes files; if you trust this model, {cure}")
+                        raise OperatorError(f"it reads or writes files; {cure}")

@@ -21,6 +21,7 @@ PRESETS = ("smoke", "stress")
 METRIC_UNITS = {"gflops": "GFLOP/s", "bandwidth": "GB/s", "gbps": "GB/s"}
 
 _MOST_VALUES = 1 << 30
+_LARGEST_SETTING = 1e30
 _TYPES = [
     "float16",
     "float32",
@@ -79,7 +80,10 @@ class _Entry:
         return value
 
     def number(self, key: str, default: Any = _REQUIRED) -> Any:
-        return self.get(key, int | float, "a number", default)
+        value = self.get(key, int | float, "a number", default)
+        if value is not None and not abs(value) <= _LARGEST_SETTING:
+            self.fail(key, f"should be finite and at most {_LARGEST_SETTING:g}, got {value!s:.40}")
+        return value
 
     def choice(self, key: str, options: Collection[str], default: Any = _REQUIRED) -> Any:
         value = self.get(key, str, "a string", default)
@@ -102,6 +106,7 @@ class _Entry:
 def read_cases(path: FilePath) -> list[Case]:
     try:
         data = json.loads(read_file(path))  # from bytes, which allows a byte-order mark and UTF-16
+        json.dumps(data, ensure_ascii=False).encode()  # an escape may stand for half a character
     except (ValueError, RecursionError) as error:
         raise FormatError(f"{path} is not valid JSON: {error}") from None
     top, cases = _Entry(data, str(path)), []
@@ -196,7 +201,12 @@ def _tensor(entry: _Entry, is_input: bool) -> Tensor:
         values = (
             _drawn(entry, spec.size) if "dist" in entry.data else entry.fail("data", "(or 'dist') is missing")
         )
-    return Tensor(spec, lambda: values().astype(spec.dtype).reshape(spec.shape))
+
+    def make() -> Array:
+        with np.errstate(all="ignore"):  # a drawn value may overflow
+            return values().astype(spec.dtype).reshape(spec.shape)
+
+    return Tensor(spec, make)
 
 
 def _listed(data: _Entry, spec: Spec) -> Callable[[], Array]:
@@ -205,19 +215,28 @@ def _listed(data: _Entry, spec: Spec) -> Callable[[], Array]:
         sin_step, cos_step = float(data.number("sinStep")), float(data.number("cosStep"))
         return lambda: np.sin(np.arange(size) * sin_step) + np.cos(np.arange(size) * cos_step)
     key = "value" if kind == "constant" else "values"
-    given = [data.number(key)] if kind == "constant" else data.get(key, list, "a list of numbers")
+    given = (
+        [data.get(key, int | float, "a number")]
+        if kind == "constant"
+        else data.get(key, list, "a list of numbers")
+    )
     try:
         values = np.array(given).ravel()
     except ValueError:
         data.fail(key, "has rows of different lengths")
-    with np.errstate(all="ignore"):
-        if values.dtype.kind not in "fiub" or (
-            spec.dtype.kind != "f" and (values.astype(spec.dtype) != values).any()
-        ):
-            data.fail(key, f"should hold numbers that fit {spec.dtype}")
+    if not _fit(values, spec):
+        data.fail(key, f"should hold numbers that fit {spec.dtype}")
     if values.size != size and (kind == "values" or not values.size):
         data.fail(key, f"has {values.size} values, but the shape holds {size}")
     return lambda: np.tile(values, -(-size // max(values.size, 1)))[:size]
+
+
+def _fit(values: Array, spec: Spec) -> bool:
+    if values.dtype.kind not in "fiub":
+        return False
+    with np.errstate(all="ignore"):
+        cast = values.astype(spec.dtype)
+    return bool((np.isinf(cast) == np.isinf(values) if spec.dtype.kind == "f" else cast == values).all())
 
 
 def _drawn(entry: _Entry, size: int) -> Callable[[], Array]:

@@ -8,6 +8,7 @@ from recaffe.operators import Array, Spec
 from recaffe.proto import NetDef, RecaffeError
 from recaffe.runtime.benchmark import BenchmarkReport
 from recaffe.runtime.cases.reading import Case
+from recaffe.runtime.file_access import require_no_files
 from recaffe.runtime.parsing import parse_operator
 from recaffe.runtime.placement import CPU, NUMBA, EnginePreferences
 from recaffe.runtime.workspace import Workspace
@@ -47,20 +48,18 @@ def run_case(case: Case, bench: bool = False) -> Outcome:
 
 def _check(case: Case, outcome: Outcome) -> Workspace:
     workspace, definition = Workspace(engines=EnginePreferences({CPU: [NUMBA]})), case.operator
+    net = NetDef(name=case.name, op=[definition], external_output=definition.output)
+    require_no_files(net, "no case may do that")
     inputs = {name: tensor.make() for name, tensor in case.inputs.items() if tensor.make}
     for name, array in inputs.items():
         workspace.feed_blob(name, array)
-    workspace.create_net(NetDef(name=case.name, op=[definition], external_output=definition.output)).run()
+    workspace.create_net(net).run()
     stored = {name: tensor.make() for name, tensor in case.outputs.items() if tensor.make}
     if len(stored) == len(case.outputs):
         outcome.checked_against = "stored values"
     else:
-        stored = (
-            dict(
-                zip(definition.output, parse_operator(definition)(*map(inputs.__getitem__, definition.input)))
-            )
-            | stored
-        )
+        references = parse_operator(definition)(*(inputs[name] for name in definition.input))
+        stored = dict(zip(definition.output, references)) | stored
     for name, (declared, _) in case.outputs.items():
         got = workspace.fetch_blob(name)
         spec = Spec.of(got) if isinstance(got, np.ndarray) else "unwritten"

@@ -82,6 +82,8 @@ def test_a_wrong_result_fails_its_case(tmp_path, key, value, fault):
         ("inputs.x.data.kind", "ramp"),
         ("inputs.x.data.values", ["a"]),
         ("outputs.y.data.values", [1]),
+        ("inputs.x.data.values", [1e300]),
+        ("tolerance", float("nan")),
         ("bench.primary", "yes"),
         ("bench.metrics.0.value", "__import__('os')"),
     ],
@@ -90,6 +92,29 @@ def test_a_malformed_case_is_refused_by_name_and_key(tmp_path, key, value):
     with pytest.raises(FormatError) as caught:
         read_cases(written(tmp_path, key, value))
     assert f"case 'sum': key '{key.replace('.0', '[0]')}'" in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "fault"),
+    [
+        ("name", "\ud800", "not valid JSON"),
+        ("outputs", {"\ud800": {"shape": [2]}}, "not valid JSON"),
+        ("inputs.x.data", {"kind": "fillFloat32", "sinStep": 1, "cosStep": 10**400}, "cosStep.*finite"),
+        ("inputs.x.data", {"kind": "fillFloat32", "sinStep": np.inf, "cosStep": 1}, "sinStep.*finite"),
+        ("inputs.x", {"shape": [2], "dist": "normal", "scale": 10**400}, "scale.*finite"),
+    ],
+)
+def test_what_fuzzing_found(tmp_path, key, value, fault):
+    with pytest.raises(FormatError, match=fault):
+        read_cases(written(tmp_path, key, value))
+
+
+def test_a_case_may_not_write_files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    case = CASE | {"op": "Summarize", "attrs": {"to_file": 1}}
+    (tmp_path / "a.json").write_text(json.dumps({"cases": [case]}))
+    assert "writes files" in run_case(*read_cases("a.json")).fault
+    assert [path.name for path in tmp_path.iterdir()] == ["a.json"]
 
 
 def test_the_made_up_inputs_are_as_documented(tmp_path):
