@@ -17,7 +17,7 @@ from recaffe.proto.caffe2_pb2 import NetDef
 from recaffe.proto.drafts import Draft, file_errors
 from recaffe.proto.drafts import FilePath as FilePath
 from recaffe.proto.errors import FormatError
-from recaffe.proto.impostors import CAFFE_1, ONNX, impostor, is_caffe_1, is_onnx
+from recaffe.proto.impostors import CAFFE_1, GET_IT_AGAIN, ONNX, impostor, is_caffe_1, is_onnx
 from recaffe.proto.old_names import modernize
 
 M = TypeVar("M", bound=Message)
@@ -38,7 +38,7 @@ def load_net(source: NetSource) -> NetDef:
         raise FormatError(f"expected a NetDef, its bytes or a path, got {type(source).__name__}")
     data = read_file(source)
     if not data:
-        raise FormatError(f"{source} is empty (0 bytes); copy or download it again")
+        raise FormatError(f"{source} is empty (0 bytes); {GET_IT_AGAIN}")
     return parse(NetDef, data, str(source))
 
 
@@ -51,7 +51,7 @@ def save_net(net: NetDef, path: FilePath) -> None:
 def parse(kind: type[M], data: bytes, label: str) -> M:
     """Parse binary or text, whichever `data` is. `label` names it in errors."""
     text = _as_text(data)
-    if known := impostor(data[:1024] if text is None else text[:1024].encode()):
+    if known := impostor(data if text is None else text[:1024].encode()):
         raise FormatError(f"{label} {known}")
     if text is None:
         return parse_binary(kind, data, label)
@@ -67,6 +67,7 @@ def parse(kind: type[M], data: bytes, label: str) -> M:
 
 def parse_binary(kind: type[M], data: bytes, label: str) -> M:
     fault = f"{label} is truncated, damaged or not a Caffe2 {kind.__name__} ({len(data)} bytes)"
+    fault += f"; {GET_IT_AGAIN}"
     if kind is NetDef and is_onnx(data):
         raise FormatError(f"{label} {ONNX}")
     try:

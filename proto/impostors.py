@@ -8,23 +8,40 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 
 from recaffe.proto.caffe2_pb2 import NetDef
 
-ONNX = "looks like an ONNX model, not a Caffe2 net; convert it first"
+ONNX = (
+    "is an ONNX model, not a Caffe2 net; give a command that file alone, under a name that ends in .onnx, "
+    "or convert it with recaffe.runtime.onnx.from_onnx"
+)
 CAFFE_1 = "is a Caffe 1 model, which has layers; convert it to a Caffe2 init net and predict net first"
+GET_IT_AGAIN = "copy or download it again"
 
-_OPENINGS = {
-    rb"version https://git-lfs": "is a Git LFS pointer, not the model; run `git lfs pull` to fetch it",
-    rb"<(!doctype html|html|head|\?xml)": "is a web page, not a model; download the raw file",
+_BAD_DOWNLOADS = {
+    rb"version https://git-lfs": "is a Git LFS pointer, not the file itself; run `git lfs pull` to fetch it",
+    rb"<(!doctype html|html|head|\?xml)": "is a web page, not the file itself; download the raw file",
     rb"\x1f\x8b\x08|BZh\d|\xfd7zXZ": "is compressed; unpack it first",
+}
+_OTHER_KINDS = {
     rb"PK\x03\x04": "is a zip archive or a PyTorch checkpoint; unpack or convert it first",
     rb"\x80[\x02-\x05][}\]c(\x95\x8a]": "is a Python pickle, which recaffe never loads",
+    rb"\x93NUMPY": "is a NumPy array, not a net; a model is an init net and a predict net",
+    rb"\xff\xd8\xff|\x89PNG": "is an image, not a net; a model is an init net and a predict net",
 }
 _CAFFE_1_LAYER, _CAFFE_1_OLD_TYPE, _VARINT = 100, 5, 0
 
 
-def impostor(opening: bytes) -> str | None:
-    """What is wrong with a file that starts so, if it is plainly of another kind."""
-    start = opening.removeprefix(b"\xef\xbb\xbf").lstrip()
-    return next((fault for pattern, fault in _OPENINGS.items() if re.match(pattern, start, re.I)), None)
+def bad_download(data: bytes) -> str | None:
+    """What is wrong with a file that only stands for the one that was wanted."""
+    return _recognized(data, _BAD_DOWNLOADS)
+
+
+def impostor(data: bytes) -> str | None:
+    """What is wrong with a file that is plainly not a model."""
+    return _recognized(data, _BAD_DOWNLOADS | _OTHER_KINDS)
+
+
+def _recognized(data: bytes, openings: dict[bytes, str]) -> str | None:
+    start = data[:1024].removeprefix(b"\xef\xbb\xbf").lstrip()
+    return next((fault for pattern, fault in openings.items() if re.match(pattern, start, re.I)), None)
 
 
 def is_onnx(data: bytes) -> bool:

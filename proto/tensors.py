@@ -55,6 +55,7 @@ def plain_array(array: Array) -> Array:
 
 
 def to_tensor_proto(array: Array, name: str | None = None) -> TensorProto:
+    """A message with the array's shape, type and values."""
     array = plain_array(array)
     tensor = TensorProto(dims=array.shape, data_type=data_type(array.dtype), name=name)
     values = array.ravel()
@@ -70,6 +71,7 @@ def to_tensor_proto(array: Array, name: str | None = None) -> TensorProto:
 
 
 def from_tensor_proto(tensor: TensorProto) -> Array:
+    """A new array with the message's shape, type and values."""
     return in_shape(stored_values(tensor), tensor.dims, tensor.name)
 
 

@@ -26,6 +26,7 @@ class Timing:
 
     @classmethod
     def of(cls, seconds: Sequence[float]) -> "Timing":
+        """The figures for runs that took these times."""
         times = [1e3 * value for value in seconds]
         low, _, high = statistics.quantiles(times, method="inclusive") if len(times) > 1 else (0, 0, 0)
         return cls(statistics.fmean(times), statistics.median(times), high - low)
@@ -76,6 +77,7 @@ class BenchmarkReport:
 
     @property
     def where(self) -> str:
+        """The device, with the thread count if that is the CPU."""
         if self.device != "cpu":
             return self.device
         return f"{self.device}, {self.threads} thread{'s' * (self.threads > 1)}"
@@ -88,10 +90,12 @@ class BenchmarkReport:
         return dict(sorted(totals.items(), key=lambda item: -item[1]))
 
     def to_json(self) -> dict[str, Any]:
+        """Its fields and derived figures, as `recaffe bench --json` prints them."""
         layers = [asdict(layer) | {"gflops": layer.gflops, "gbps": layer.gbps} for layer in self.layers]
         return {"format": FORMAT_VERSION, **asdict(self), "layers": layers, "ms_by_type": self.by_type()}
 
     def caffe2_times(self) -> list[float]:
+        """The mean milliseconds of the net, and then of each operator."""
         return [self.ms.mean, *(layer.ms.mean for layer in self.layers)]
 
     def caffe2_text(self) -> str:

@@ -15,7 +15,7 @@ from recaffe.operators.reductions import Reduction
 from recaffe.operators.shapes import Joint, Permutation, View
 from recaffe.operators.spec import FLOAT32, DType
 from recaffe.operators.unary import Conversion, Unary
-from recaffe.proto import NetDef, RecaffeError
+from recaffe.proto import NetDef, OperatorError, RecaffeError
 from recaffe.runtime.actions import Action
 from recaffe.runtime.graph import Graph, Node
 from recaffe.runtime.parsing import Parser
@@ -34,6 +34,10 @@ def infer_node(graph: Graph, node: Node) -> bool:
             outputs = _with_values(graph, node, specs, _output_specs(graph, node, specs))
         except NeedsData:
             return False
+        except OperatorError as fault:
+            if cure := _image_cure(node, specs):
+                fault.args = (f"{fault} ({cure})",)
+            raise
         require(
             len(node.outputs) <= len(outputs), f"has {len(node.outputs)} outputs but gives {len(outputs)}"
         )
@@ -41,6 +45,21 @@ def infer_node(graph: Graph, node: Node) -> bool:
     for value, spec in zip(node.outputs, outputs):
         value.spec = spec
     return True
+
+
+def _image_cure(node: Node, specs: list[Spec]) -> str | None:
+    """What to feed in place of one image, as a library reads it, if that would suit the operator."""
+    if not (isinstance(node.op, Ordered) and specs and specs[0].ndim == 3):
+        return None
+    shape = specs[0].shape
+    cures = {(1, *shape): "for a batch of one, feed x[None]"}
+    if node.op.order == "NCHW":
+        cures[1, shape[2], *shape[:2]] = "for an HWC image, feed x.transpose(2, 0, 1)[None]"
+    for better, cure in cures.items():
+        with contextlib.suppress(OperatorError, NeedsData):
+            node.op.output_specs([specs[0].like(better), *specs[1:]])
+            return cure
+    return None
 
 
 def _output_specs(graph: Graph, node: Node, specs: list[Spec]) -> tuple[Spec, ...]:

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from recaffe.operators import Spec
 from recaffe.operators.shapes import Joint, Permutation, View
 from recaffe.operators.slicing import Slice
-from recaffe.proto import DeviceOption, NetDef, WorkspaceError, caffe2_pb2
+from recaffe.proto import DeviceOption, NetDef, WorkspaceError
 from recaffe.proto.errors import suggestion
 from recaffe.runtime.graph import Graph, Node, Value
 from recaffe.runtime.inference import infer_shapes, infer_what_is_known
 from recaffe.runtime.parsing import Foreign, Parser, unread_outputs
+from recaffe.runtime.placement import device_name
 from recaffe.runtime.predictor import input_names
 
 # With no init net, a blob that is read only through these ports is taken for a parameter.
@@ -112,6 +113,5 @@ def _layer(node: Node, weights: set[Value]) -> LayerSummary:
 
 
 def _device_name(option: DeviceOption) -> str:
-    names = {number: name for name, number in caffe2_pb2.DeviceTypeProto.items()}
-    kind = names.get(option.device_type, f"type {option.device_type}").removeprefix("PROTO_")
+    kind = device_name(option.device_type)
     return f"{kind}:{option.device_id}" if kind in ("CUDA", "HIP") else kind

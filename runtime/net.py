@@ -70,10 +70,8 @@ class Net:
         self._deferred = [name for name, value in graph.written.items() if value not in computed]
         self._programs: OrderedDict[Hashable, Program] = OrderedDict()
         self._program = self._make_program(self._results)
-        self._reads: tuple[set[str], set[str]] = (
-            set(),
-            set(),
-        )  # the deferred blobs read after the last two runs
+        # The deferred blobs that were read after each of the last two runs.
+        self._reads: tuple[set[str], set[str]] = set(), set()
         self._lock = threading.RLock()
 
     def run(self, observe: Observer | None = None, keep: bool = True) -> None:

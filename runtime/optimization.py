@@ -18,7 +18,7 @@ from recaffe.runtime.inference import infer_what_is_known
 from recaffe.runtime.parsing import Parser, declared_outputs, overwritten_inputs, unread_outputs
 from recaffe.runtime.passes import cleanup, folding, recognition
 from recaffe.runtime.passes.decomposition import decompose
-from recaffe.runtime.predictor import input_names
+from recaffe.runtime.predictor import input_names, load_pair
 from recaffe.runtime.writing import fill_for, write_operators
 
 # A pass is a function that edits a graph and says how many changes it made.
@@ -68,6 +68,8 @@ DEFAULT_PASSES = tuple(name for name in PASSES if name != "decompose")
 
 @dataclass(frozen=True)
 class Optimized:
+    """The nets that `optimize_model` gives, and what it did to them."""
+
     init_net: NetDef
     predict_net: NetDef
     changes: dict[str, int]  # how often each pass fired
@@ -106,7 +108,7 @@ def optimize_model(
     `inputs`. With no init net, any constants that are made are filled by the predict net itself.
     """
     chosen = _choose(passes, lossy)
-    init, net = None if init_net is None else load_net(init_net), load_net(predict_net)
+    init, net = (None, load_net(predict_net)) if init_net is None else load_pair(init_net, predict_net)
     keep = [keep] if isinstance(keep, str) else list(map(str, keep or ()))
     graph = _editable(net, keep)
     _describe_inputs(graph, net, inputs or {})

@@ -74,7 +74,7 @@ class Parser:
             reads, writes = list(origin.inputs), list(origin.outputs[: op.written(len(origin.outputs))])
             if isinstance(op, Action) and op.sees_workspace:
                 # It is like a sub-net that may read and write every blob that matters to this net.
-                writes = list(dict.fromkeys([*writes, *latest, *_read_first(net.op[index + 1 :])]))
+                writes = list(dict.fromkeys([*writes, *latest, *read_first(net.op[index + 1 :])]))
                 reads += writes
             elif bodies:
                 inner_reads, inner_writes = _shared_blobs(bodies.values())
@@ -142,7 +142,7 @@ def _mentions(definition: OperatorDef) -> Iterable[str]:
             yield from _mentions(inner)
 
 
-def _read_first(definitions: Iterable[OperatorDef]) -> Iterable[str]:
+def read_first(definitions: Iterable[OperatorDef]) -> Iterable[str]:
     """The blobs that operators read before they write them."""
     written: set[str] = set()
     for definition in definitions:

@@ -1,7 +1,7 @@
 """Predictor: an init net and a predict net, as a function from arrays to arrays."""
 
-from collections.abc import Container, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Container, Mapping, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -10,8 +10,10 @@ from recaffe.proto.errors import suggestion
 from recaffe.runtime.blob import UNWRITTEN, Tensor
 from recaffe.runtime.file_access import require_no_files
 from recaffe.runtime.graph import Graph
-from recaffe.runtime.parsing import unread_outputs
+from recaffe.runtime.parsing import read_first, unread_outputs
 from recaffe.runtime.workspace import Workspace
+
+T = TypeVar("T")
 
 
 def input_names(net: NetDef, graph: Graph, filled: Container[str]) -> list[str]:
@@ -24,11 +26,23 @@ def input_names(net: NetDef, graph: Graph, filled: Container[str]) -> list[str]:
     return [name for name in names if name not in filled] or names[:1]
 
 
-def _require_in_order(init: NetDef, predict: NetDef) -> None:
+def by_name(names: Collection[str], given: Sequence[tuple[str, T]]) -> dict[str, T]:
+    """What is given without a name goes, in order, to those of `names` that are not named."""
+    named = {name: value for name, value in given if name}
+    free = [name for name in names if name not in named]
+    unnamed = [value for name, value in given if not name]
+    if len(unnamed) > len(free):
+        raise WorkspaceError(f"got {len(given)} inputs, but the net takes: {', '.join(names)}")
+    return named | dict(zip(free, unnamed))
+
+
+def load_pair(init_net: NetSource, predict_net: NetSource) -> tuple[NetDef, NetDef]:
+    """Both nets. They are swapped if the second needs nothing, and the first needs what the second gives."""
+    init, predict = load_net(init_net), load_net(predict_net)
     filled = {name for op in predict.op for name in op.output}
-    only_fills = not any(op.input for op in predict.op)
-    if only_fills and any(name in filled for op in init.op for name in op.input):
+    if not any(read_first(predict.op)) and not filled.isdisjoint(read_first(init.op)):
         raise WorkspaceError("the nets are swapped: the init net, which fills the weights, comes first")
+    return init, predict
 
 
 class Predictor:
@@ -37,6 +51,7 @@ class Predictor:
     A `device` of "cpu", "cuda" or "cuda:1" runs it there, whatever its options say.
     Several threads may call `run` at once. A model that reads or writes files needs `allow_files`.
     A pickled Predictor carries its weights, so its init net does not run again.
+    `inputs` and `outputs` name the blobs that `run` takes and gives.
     """
 
     def __init__(
@@ -48,9 +63,9 @@ class Predictor:
         device: str | None = None,
         allow_files: bool = False,
     ) -> None:
-        init, self._definition = load_net(init_net), NetDef()
-        self._definition.CopyFrom(load_net(predict_net))
-        _require_in_order(init, self._definition)
+        init, predict = load_pair(init_net, predict_net)
+        self._definition = NetDef()
+        self._definition.CopyFrom(predict)
         for net in () if allow_files else (init, self._definition):
             require_no_files(net)
         self._weights = Workspace(parent, isolated=True, device=device)

@@ -70,15 +70,19 @@ class Workspace:
         return list(dict.fromkeys([*reversed(self._blobs), *(self.parent.blobs() if self.parent else ())]))
 
     def local_blobs(self) -> list[str]:
+        """The names of its own blobs, without its parent's."""
         return list(reversed(self._blobs))
 
     def find_blob(self, name: str) -> Blob | None:
+        """The blob of this name, here or in a parent, or None."""
         return self._blobs.get(name) or (self.parent.find_blob(name) if self.parent else None)
 
     def has_blob(self, name: str) -> bool:
+        """Whether it or a parent has this blob, written or not."""
         return self.find_blob(name) is not None
 
     def blob(self, name: str) -> Blob:
+        """`find_blob` for one that must exist."""
         blob = self.find_blob(name)
         if blob is None:
             raise WorkspaceError(f"there is no blob {name!r}{suggestion(name, self.blobs())}")
@@ -93,6 +97,7 @@ class Workspace:
         return blob
 
     def remove_blob(self, name: str) -> bool:
+        """Drop a blob of its own, and say whether it had one."""
         self._changes += 1
         return self._blobs.pop(name, None) is not None
 
@@ -135,9 +140,11 @@ class Workspace:
         return gpu.name if gpu else "cpu"
 
     def nets(self) -> list[str]:
+        """The names of the created nets."""
         return list(self._nets)
 
     def net(self, name: str) -> Net:
+        """A created net."""
         if name not in self._nets:
             raise WorkspaceError(
                 f"there is no net {name!r}{suggestion(name, self._nets) or '; create it first'}"
@@ -156,14 +163,17 @@ class Workspace:
         return created
 
     def delete_net(self, name: str) -> None:
+        """Drop a created net, if there is one of this name. Its blobs stay."""
         self._nets.pop(name, None)
 
     def run_net(self, name: str, num_iter: int = 1) -> None:
+        """Run a created net. A run that fails changes no blob."""
         net = self.net(name)
         for _ in range(num_iter):
             net.run()
 
     def run_net_once(self, net: NetSource) -> None:
+        """Run a net without keeping it under its name."""
         definition = load_net(net)
         # Scripts often do this for each image, so recent plans are kept. A net with fills is not: it may be
         # huge, and a seeded fill starts again each time.
@@ -179,6 +189,7 @@ class Workspace:
         once.run()
 
     def run_operator_once(self, operator: OperatorDef | bytes) -> None:
+        """Run one operator, as a net of its own."""
         definition = parse(OperatorDef, operator, "the operator") if isinstance(operator, bytes) else operator
         self.run_net_once(NetDef(name=definition.name, op=[definition], external_output=definition.output))
 

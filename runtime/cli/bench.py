@@ -17,10 +17,9 @@ from recaffe.operators import Array
 from recaffe.proto.files import write_file
 from recaffe.runtime import reports
 from recaffe.runtime.benchmark import BenchmarkReport, Layer
-from recaffe.runtime.cli import common, models
+from recaffe.runtime.cli import common, feeds, models, outputs
 from recaffe.runtime.demo import detector_head, detector_inputs
-from recaffe.runtime.jobs.job import by_name
-from recaffe.runtime.predictor import Predictor
+from recaffe.runtime.predictor import Predictor, by_name
 from recaffe.runtime.text import shape_text
 
 _COLUMNS = [">#", "layer", "type", "kernel", "output", ">ms", ">spread", ">share", ">GFLOP/s", ">GB/s"]
@@ -28,7 +27,7 @@ _COLUMNS = [">#", "layer", "type", "kernel", "output", ">ms", ">spread", ">share
 
 def configure(parser: argparse.ArgumentParser) -> None:
     models.add_model(parser, optional=True)
-    models.add_shapes(parser, "an input to fill: floats at random, integers with 0")
+    feeds.add_shapes(parser, "an input to fill: floats at random, integers with 0")
     models.add_running(parser)
     parser.add_argument("--warmup", type=int, default=5, metavar="N", help="untimed runs first (default 5)")
     parser.add_argument(
@@ -40,10 +39,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--compare", metavar="OLD.json", help="show what has changed since that --json report"
     )
+    outputs.add_force(parser)
 
 
 def execute(options: argparse.Namespace) -> int:
-    models.refuse_overwriting(options, [options.html, options.csv, options.trace])
+    reads = [options.compare, *feeds.input_files(options)]
+    outputs.check_targets(options, [options.html, options.csv, options.trace], reads)
     old = reports.read_report(options.compare) if options.compare else None
     if options.init:
         report = _measure_model(options)
@@ -63,11 +64,11 @@ def execute(options: argparse.Namespace) -> int:
 
 
 def _measure_model(options: argparse.Namespace) -> BenchmarkReport:
-    model, given = models.read_model(options), models.read_inputs(options)
+    model, given = models.read_model(options), feeds.read_inputs(options)
     shapes = options.shape if given else model.specs(options.shape).items()
     predictor = models.load_predictor(model, options)
-    made_up = [(name, models.made_up(spec)) for name, spec in shapes]
-    return _measure(predictor, by_name(predictor, [*made_up, *given]), options)
+    made_up = [(name, feeds.made_up(spec)) for name, spec in shapes]
+    return _measure(predictor, by_name(predictor.inputs, [*made_up, *given]), options)
 
 
 def _measure_demo(options: argparse.Namespace) -> tuple[dict[str, BenchmarkReport], Any]:
@@ -103,7 +104,7 @@ def _show_changes(old: BenchmarkReport, new: BenchmarkReport) -> None:
 def _measure(
     predictor: Predictor, inputs: Mapping[str, Array], options: argparse.Namespace
 ) -> BenchmarkReport:
-    predictor.run(inputs)
+    models.run_once(predictor, inputs, "--shape {}=1,3,224,224")
     return predictor.workspace.benchmark(predictor.net.name, options.warmup, options.runs)
 
 

@@ -10,6 +10,7 @@ import math
 import statistics
 from typing import Any
 
+from recaffe.proto import FormatError
 from recaffe.runtime.cases import Outcome, read_cases, run_case
 from recaffe.runtime.cases.reading import PRESETS
 from recaffe.runtime.cli import common
@@ -26,6 +27,8 @@ def execute(options: argparse.Namespace) -> int:
     cases = [
         case for path in options.files for case in read_cases(path) if options.preset in (None, case.preset)
     ]
+    if not cases:
+        raise FormatError(f"found no {options.preset + ' ' if options.preset else ''}cases in those files")
     common.use_threads(options)
     outcomes = [run_case(case, options.bench) for case in cases]
     failed = sum(outcome.fault is not None for outcome in outcomes)

@@ -9,7 +9,7 @@ import argparse
 from pathlib import Path
 
 from recaffe.proto.files import write_file
-from recaffe.runtime.cli import models
+from recaffe.runtime.cli import feeds, models, outputs
 from recaffe.runtime.drawing import draw, render
 from recaffe.runtime.inspection import summarize
 
@@ -18,17 +18,18 @@ _KINDS = ("dot", "svg", "png", "pdf")
 
 def configure(parser: argparse.ArgumentParser) -> None:
     models.add_model(parser, alone=True)
-    models.add_shapes(parser, "an input's shape, to label the edges")
+    feeds.add_shapes(parser, "an input's shape, to label the edges")
     parser.add_argument("--output", required=True, type=Path, metavar=f"FILE.{'|'.join(_KINDS)}")
     parser.add_argument("--weights", action="store_true", help="draw the parameters too")
     parser.add_argument("--direction", default="TB", choices=["TB", "LR"], help="top down, or left to right")
+    outputs.add_force(parser)
 
 
 def execute(options: argparse.Namespace) -> int:
     kind = options.output.suffix[1:].lower()
     if kind not in _KINDS:
         options.parser.error(f"--output should end in one of .{', .'.join(_KINDS)}")
-    models.refuse_overwriting(options, [options.output])
+    outputs.check_targets(options, [options.output])
     model = models.read_model(options)
     summary = summarize(model.predict, model.init, model.specs(options.shape))
     specs = {name: spec for name, spec in (summary.inputs | summary.parameters).items() if spec}

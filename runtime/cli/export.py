@@ -17,9 +17,9 @@ from recaffe.operators import Spec
 from recaffe.proto import FormatError, NetDef, RecaffeError, WorkspaceError
 from recaffe.proto.files import write_file
 from recaffe.runtime.cases.running import relative_error
-from recaffe.runtime.cli import common, models
+from recaffe.runtime.cli import common, feeds, models, outputs
 from recaffe.runtime.parsing import Parser, declared_outputs, unread_outputs
-from recaffe.runtime.predictor import input_names
+from recaffe.runtime.predictor import by_name, input_names
 from recaffe.runtime.text import shape_text
 from recaffe.runtime.workspace import Workspace
 
@@ -29,8 +29,8 @@ _LARGEST_FILE = 2**31 - 1  # that protocol buffers can hold
 def configure(parser: argparse.ArgumentParser) -> None:
     models.add_model(parser)
     parser.add_argument("--output", required=True, type=Path, metavar="FILE.onnx", help="where to write it")
-    models.add_shapes(parser, "an input's shape and type; its first dimension is left free")
-    models.add_inputs(parser, "an example input, for its shape and the check")
+    feeds.add_shapes(parser, "an input's shape and type; its first dimension is left free")
+    feeds.add_inputs(parser, "an example input, for its shape and the check")
     parser.add_argument(
         "--tolerance",
         type=float,
@@ -40,13 +40,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--no-check", action="store_true", help="do not run it in ONNX Runtime")
     models.add_allow_files(parser)
+    outputs.add_force(parser)
     common.add_json(parser)
 
 
 def execute(options: argparse.Namespace) -> int:
     from recaffe.runtime.onnx import OPSET, workspace_to_onnx  # it needs an extra
 
-    models.refuse_overwriting(options, [options.output])
+    outputs.check_targets(options, [options.output], feeds.input_files(options))
     source, workspace = models.read_model(options), Workspace(device="cpu")
     models.refuse_files(source, options)
     workspace.run_net_once(source.init or NetDef())
@@ -79,17 +80,12 @@ def execute(options: argparse.Namespace) -> int:
 
 
 def _inputs(options: argparse.Namespace, source: models.Model, workspace: Workspace) -> dict[str, Spec]:
-    """A shape or an example without a name goes to the next input that has neither."""
-    given = [*options.shape, *((name, Spec.of(array)) for name, array in models.read_inputs(options))]
-    given, net = given or list(source.declared.items()), source.predict
+    given = [*options.shape, *((name, Spec.of(array)) for name, array in feeds.read_inputs(options))]
+    net = source.predict
     names = input_names(net, Parser(editing=True).parse(net), set(workspace.blobs()))
-    if not given:
+    if not (given or source.declared):
         raise WorkspaceError(f"give the shape of each input, as in --shape {''.join(names[:1])}=1,3,224,224")
-    free = (name for name in names if name not in dict(given))
-    inputs = {name or next(free, ""): spec for name, spec in given}
-    if "" in inputs:
-        raise WorkspaceError(f"got {len(given)} inputs, but the net takes: {', '.join(names)}")
-    return inputs
+    return source.declared | by_name(names, given)
 
 
 def _declared(ends: Any) -> dict[str, list[Any]]:
@@ -104,12 +100,12 @@ def _compare(path: Path, net: NetDef, workspace: Workspace, inputs: Mapping[str,
     """How far each of ONNX Runtime's outputs is from recaffe's."""
     import onnxruntime
 
-    feeds = {name: models.made_up(spec) if spec.data is None else spec.data for name, spec in inputs.items()}
-    for name, array in feeds.items():
+    fed = {name: feeds.made_up(spec) if spec.data is None else spec.data for name, spec in inputs.items()}
+    for name, array in fed.items():
         workspace.feed_blob(name, array)
     workspace.run_net_once(net)
     try:
-        outputs = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"]).run(None, feeds)
+        theirs = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"]).run(None, fed)
     except Exception as error:  # its errors share no base class
         raise RecaffeError(f"wrote {path}, but ONNX Runtime cannot run it: {error}") from None
     graph = Parser(editing=True).parse(net)
@@ -117,5 +113,5 @@ def _compare(path: Path, net: NetDef, workspace: Workspace, inputs: Mapping[str,
     expected = {value.name: workspace.fetch_blob(value.name) for value in results}
     return {
         name: relative_error(got, want) if got.shape == want.shape else np.inf
-        for (name, want), got in zip(expected.items(), outputs)
+        for (name, want), got in zip(expected.items(), theirs)
     }

@@ -12,14 +12,14 @@ from dataclasses import replace
 from typing import Any
 
 from recaffe.operators import Spec
-from recaffe.runtime.cli import common, models
+from recaffe.runtime.cli import common, feeds, models
 from recaffe.runtime.inspection import ModelSummary, summarize
 from recaffe.runtime.text import printable, shape_text
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     models.add_model(parser, alone=True)
-    models.add_shapes(parser, "an input's shape, from which the others follow")
+    feeds.add_shapes(parser, "an input's shape, from which the others follow")
     parser.add_argument("--layers", action="store_true", help="list every layer")
     common.add_json(parser)
 
@@ -63,7 +63,8 @@ def _show(summary: ModelSummary, layers: bool) -> None:
         for kind, count in summary.operators.items()
     ))  # fmt: skip
     weights = summary.parameters.values()
-    values, size = _total(x and x.size for x in weights), _total(x and x.nbytes for x in weights)
+    values = _total(x.size if x else None for x in weights)
+    size = _total(x.nbytes if x else None for x in weights)
     print(f"Parameters: {values} in {len(weights)} blobs ({size} bytes)")
     print(f"FLOPs: {_total(layer.flops for layer in summary.layers)}")
     print(f"Saved devices: {_counted(summary.devices)}")

@@ -8,7 +8,7 @@ import os
 import sys
 from collections.abc import Generator, Iterable, Iterator, Sequence
 
-from recaffe.runtime.cli import common, models
+from recaffe.runtime.cli import common, feeds, models
 from recaffe.runtime.jobs import Job, Journal, find_files, read_labels
 from recaffe.runtime.jobs.job import Record
 from recaffe.runtime.text import printable
@@ -28,24 +28,30 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def is_wanted(options: argparse.Namespace) -> bool:
     settings = options.files, options.top, options.labels, options.scheduler, options.batch > 1
-    return any(settings) or str(options.output).endswith(".jsonl") or any(map(_is_many, options.input))
+    return (
+        any(settings) or str(options.output).lower().endswith(".jsonl") or any(map(_is_many, options.input))
+    )
 
 
 def _is_many(text: str) -> bool:
-    path = models.split_input(text)[1]
+    path = feeds.split_input(text)[1]
     return os.path.isdir(path) or (not os.path.exists(path) and any(mark in path for mark in "*?["))
 
 
 def execute(options: argparse.Namespace) -> int:
-    if str(options.output).endswith(".npz"):
+    if str(options.output).lower().endswith(".npz"):
         options.parser.error(
             "the results of many files are JSON Lines; name an --output such as results.jsonl"
         )
-    paths, model = find_files(_sources(options)), models.read_model(options)
+    name, sources = _sources(options)
+    paths, model = find_files(sources), models.read_model(options)
     labels = read_labels(options.labels) if options.labels else []
     predictor, top = models.load_predictor(model, options), options.top or 5 * bool(labels)
+    for blob in options.fetch:
+        if blob not in predictor.inputs:
+            predictor.workspace.blob(blob)  # so that a wrong name is reported once, and not for each file
     predictor.outputs += options.fetch
-    job = Job(predictor, models.read_inputs(options), models.image_settings(options), top, labels)
+    job = Job(predictor, feeds.read_inputs(options), feeds.image_settings(options), top, labels, name)
     journal = Journal(options.output, _key(model, job)) if options.output else None
     waiting, failed = [path for path in paths if not (journal and journal.has(path))], 0
     with contextlib.closing(_records(job, waiting, options)) as records:
@@ -59,20 +65,26 @@ def execute(options: argparse.Namespace) -> int:
     return 1 if failed else 0
 
 
-def _sources(options: argparse.Namespace) -> list[str]:
-    """With no FILES, they are the --input that is a folder or a pattern, or else the first."""
+def _sources(options: argparse.Namespace) -> tuple[str, list[str]]:
+    """The input that the files feed, if it is named, and where they are.
+
+    With no FILES, that is the --input that is a folder or a pattern, or else the first.
+    """
     if options.files:
-        return list(options.files)
+        return "", options.files
     if not options.input:
         options.parser.error("name the files to run")
     chosen = next(filter(_is_many, options.input), options.input[0])
     options.input.remove(chosen)
-    return [models.split_input(chosen)[1]]
+    name, path = feeds.split_input(chosen)
+    return name, [path]
 
 
 def _key(model: models.Model, job: Job) -> str:
     """Tells apart jobs that would give a file different results."""
-    digest = hashlib.sha256(repr((job.images, job.top, job.labels, job.predictor.outputs)).encode())
+    digest = hashlib.sha256(
+        repr((job.images, job.top, job.labels, job.input_name, job.predictor.outputs)).encode()
+    )
     for net in filter(None, (model.init, model.predict)):
         digest.update(net.SerializeToString(deterministic=True))
     for name, array in job.fixed:

@@ -10,8 +10,9 @@ import argparse
 from collections import Counter
 from pathlib import Path
 
-from recaffe.proto import FormatError, NetDef, save_net
-from recaffe.runtime.cli import common, models
+from recaffe.proto import NetDef, save_net
+from recaffe.proto.drafts import file_errors
+from recaffe.runtime.cli import common, feeds, models, outputs
 from recaffe.runtime.devices import parse_device
 from recaffe.runtime.optimization import DEFAULT_PASSES, PASSES, optimize_model, set_device
 from recaffe.runtime.text import printable
@@ -40,24 +41,25 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="none|cpu|cuda[:ID]",
         help="replace all device options",
     )
+    outputs.add_force(parser)
     common.add_json(parser)
-    models.add_shapes(parser, "an input's shape and type; the result may hold only for those")
+    feeds.add_shapes(parser, "an input's shape and type; the result may hold only for those")
 
 
 def execute(options: argparse.Namespace) -> int:
     targets = [options.output / name for name in ("init_net.pb", "predict_net.pb")]
-    models.refuse_overwriting(options, targets)
+    if options.output.is_dir():
+        outputs.check_targets(options, targets)
     model = models.read_model(options)
     init, net = model.init or NetDef(), model.predict
     if options.set_device:
         device = None if options.set_device == "none" else parse_device(options.set_device)
         init, net = set_device(init, device), set_device(net, device)
     passes = DEFAULT_PASSES if options.passes is None else options.passes.replace(",", " ").split()
-    result = optimize_model(init, net, passes, options.keep, inputs=dict(options.shape), lossy=options.lossy)
-    try:
+    specs = model.specs(options.shape) if options.shape else {}
+    result = optimize_model(init, net, passes, options.keep, inputs=specs, lossy=options.lossy)
+    with file_errors("make the folder", options.output):
         options.output.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise FormatError(f"cannot make the folder {options.output}: {error.strerror}") from None
     for target, written in zip(targets, (result.init_net, result.predict_net)):
         save_net(written, target)
     before, after = (Counter(op.type for op in version.op) for version in (net, result.predict_net))

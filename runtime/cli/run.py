@@ -19,8 +19,8 @@ import numpy as np
 
 from recaffe.operators import Array
 from recaffe.proto.files import write_file
-from recaffe.runtime.cli import common, many, models
-from recaffe.runtime.jobs.job import by_name
+from recaffe.runtime.cli import common, feeds, many, models, outputs
+from recaffe.runtime.predictor import by_name
 from recaffe.runtime.text import shape_text
 
 _TOP = 5
@@ -34,20 +34,21 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--output", metavar="FILE", help="save the outputs: as .npz, or for many files .jsonl"
     )
+    outputs.add_force(parser)
     many.configure(parser)
 
 
 def execute(options: argparse.Namespace) -> int:
-    models.refuse_overwriting(options, [options.output])
     if models.is_onnx(options.init) and options.predict:
         options.predict, options.files = None, [options.predict, *options.files]
     if many.is_wanted(options):
         return many.execute(options)
-    inputs, predictor = (
-        models.read_inputs(options),
-        models.load_predictor(models.read_model(options), options),
-    )
-    predictor.run(by_name(predictor, inputs))
+    if options.output and not options.output.lower().endswith(".npz"):
+        options.parser.error("--output should end in .npz, or for JSON Lines in .jsonl")
+    outputs.check_targets(options, [options.output], feeds.input_files(options))
+    inputs, model = feeds.read_inputs(options), models.read_model(options)
+    predictor = models.load_predictor(model, options)
+    models.run_once(predictor, by_name(predictor.inputs, inputs), "--input {}=FILE")
     arrays = {
         name: np.asarray(predictor.workspace.fetch_blob(name))
         for name in [*predictor.outputs, *options.fetch]

@@ -3,6 +3,7 @@
 import glob
 import io
 import os
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,7 @@ from recaffe.operators import Array
 from recaffe.proto import FormatError
 from recaffe.proto.errors import optional_module
 from recaffe.proto.files import FilePath, read_file
+from recaffe.proto.impostors import bad_download
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
@@ -53,36 +55,45 @@ def _in_folder(folder: str) -> Iterator[str]:
             yield str(path)
 
 
-def decode(name: str, data: bytes, images: ImageSettings) -> list[tuple[str, Array]]:
-    """The arrays in a file, with their names if it has any."""
+def decode(path: str, data: bytes, images: ImageSettings, name: str = "") -> list[tuple[str, Array]]:
+    """The arrays in a file, with their names if it has any. A lone array takes `name`, if that is given."""
     if not data:
-        raise FormatError(f"{name} is empty (0 bytes)")
+        raise FormatError(f"{path} is empty (0 bytes)")
     is_numpy = data.startswith((b"\x93NUMPY", b"PK"))
-    if not is_numpy and name.lower().endswith(IMAGE_SUFFIXES):
-        return [("", _image(name, data, images))]
+    if not is_numpy and (known := bad_download(data)):
+        raise FormatError(f"{path} {known}")
+    if not is_numpy and path.lower().endswith(IMAGE_SUFFIXES):
+        return [(name, _image(path, data, images))]
     try:
-        if data.startswith(b"PK"):
-            members = np.load(io.BytesIO(data), allow_pickle=False).items()
-            return [("" if key.startswith("arr_") else key, array.view()) for key, array in members]
-        return [("", np.lib.format.read_array(io.BytesIO(data), allow_pickle=False))]
+        arrays = _arrays(data)
     except Exception as error:  # NumPy's header parser raises many kinds
-        raise FormatError(
-            f"{name} is not a whole .npy or .npz file of numbers, nor an image: {error}"
-        ) from None
+        fault = f"{path} is not a whole .npy or .npz file of numbers, nor an image"
+        raise FormatError(f"{fault}: {error!s:.200}" if is_numpy else fault) from None
+    if not arrays:
+        raise FormatError(f"{path} holds no arrays")
+    return [(name, arrays[0][1])] if name and len(arrays) == 1 else arrays
 
 
-def _image(name: str, data: bytes, settings: ImageSettings) -> Array:
+def _arrays(data: bytes) -> list[tuple[str, Array]]:
+    if not data.startswith(b"PK"):
+        return [("", np.lib.format.read_array(io.BytesIO(data), allow_pickle=False))]
+    members = np.load(io.BytesIO(data), allow_pickle=False).items()
+    return [("" if re.fullmatch(r"arr_\d+", key) else key, array.view()) for key, array in members]
+
+
+def _image(path: str, data: bytes, settings: ImageSettings) -> Array:
     pillow, operations = (optional_module(f"PIL.{part}", "images") for part in ("Image", "ImageOps"))
     try:
         image = operations.exif_transpose(pillow.open(io.BytesIO(data), formats=_FORMATS))
         image = _eight_bit(image, pillow).convert("L" if settings.channels == "L" else "RGB")
     except Exception as error:  # so do Pillow's decoders
         cause = "its format is unknown" if isinstance(error, pillow.UnidentifiedImageError) else error
-        raise FormatError(f"{name} is not a whole image: {cause}") from None
+        raise FormatError(f"{path} is not a whole image: {cause}") from None
     if settings.size:
         image = operations.fit(image, settings.size[::-1], pillow.Resampling.BILINEAR)
     pixels = np.atleast_3d(np.asarray(image, np.float32))[..., :: -1 if settings.channels == "BGR" else 1]
-    return np.moveaxis((pixels - np.array(settings.mean, "f4")) * np.array(settings.scale, "f4"), -1, 0)[None]
+    values: Array = (pixels - np.array(settings.mean, "f4")) * np.array(settings.scale, "f4")
+    return values.transpose(2, 0, 1)[None]
 
 
 def _eight_bit(image: Any, pillow: Any) -> Any:
@@ -97,6 +108,8 @@ def read_labels(path: FilePath) -> list[str]:
         text = data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
     except UnicodeDecodeError:
         text = data.decode("cp1252", errors="replace")  # as Windows programs save it
-    if not text.strip():
-        raise FormatError(f"{path} has no labels")
+    if fault := bad_download(data):
+        raise FormatError(f"{path} {fault}")
+    if not text.strip() or "\0" in text:
+        raise FormatError(f"{path} has no labels; it should be text, with a label on each line")
     return [line.strip() for line in io.StringIO(text.rstrip(), newline=None)]

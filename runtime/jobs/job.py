@@ -11,22 +11,12 @@ from recaffe.operators import Array
 from recaffe.proto import FormatError, RecaffeError, WorkspaceError
 from recaffe.proto.files import read_file
 from recaffe.runtime.jobs.inputs import ImageSettings, decode
-from recaffe.runtime.predictor import Predictor
+from recaffe.runtime.predictor import Predictor, by_name
 
 # {"input": path}, with one of "outputs", "top" and "error".
 Record = dict[str, Any]
 # A file's name, and its bytes or why they could not be read.
 File = tuple[str, bytes | FormatError]
-
-
-def by_name(predictor: Predictor, inputs: Sequence[tuple[str, Array]]) -> dict[str, Array]:
-    """Inputs without a name go, in order, to the model's inputs that are not named."""
-    named = {name: array for name, array in inputs if name}
-    free = [name for name in predictor.inputs if name not in named]
-    unnamed = [array for name, array in inputs if not name]
-    if len(unnamed) > len(free):
-        raise WorkspaceError(f"got {len(inputs)} inputs, but the net takes: {', '.join(predictor.inputs)}")
-    return named | dict(zip(free, unnamed))
 
 
 def batches(paths: Sequence[str], size: int) -> Iterator[list[File]]:
@@ -48,6 +38,7 @@ class Job:
     images: ImageSettings = field(default_factory=ImageSettings)
     top: int = 0
     labels: Sequence[str] = ()
+    input_name: str = ""  # the input that a file of one array feeds; by default the first that is not fixed
 
     def run(self, paths: Sequence[str], batch: int = 1) -> Iterator[Record]:
         """A record for each file, in this process."""
@@ -60,7 +51,8 @@ class Job:
             try:
                 if isinstance(data, FormatError):
                     raise data
-                feeds = by_name(self.predictor, [*self.fixed, *decode(name, data, self.images)])
+                arrays = decode(name, data, self.images, self.input_name)
+                feeds = by_name(self.predictor.inputs, [*self.fixed, *arrays])
                 alike.setdefault(tuple((key, x.shape, x.dtype) for key, x in feeds.items()), {})[name] = feeds
             except RecaffeError as error:
                 records[name] = {"error": str(error)}

@@ -20,6 +20,7 @@ from recaffe.runtime.onnx.writer import RULES, Sizes, Writer, constant, spec
 from recaffe.runtime.parsing import Parser, declared_outputs, unread_outputs
 from recaffe.runtime.passes import remove_dead_operators
 from recaffe.runtime.passes.decomposition import decompose
+from recaffe.runtime.predictor import load_pair
 from recaffe.runtime.workspace import Workspace
 
 OPSET, _IR_VERSION = 21, 10
@@ -31,6 +32,7 @@ def to_onnx(init: NetSource, predict: NetSource, inputs: Mapping[str, Spec]) -> 
 
     What the init net gives becomes its weights. An UntranslatableError lists all that is in the way.
     """
+    init, predict = load_pair(init, predict)
     weights = Workspace(device="cpu")
     weights.run_net_once(init)
     return workspace_to_onnx(weights, predict, inputs)

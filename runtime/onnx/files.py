@@ -12,6 +12,7 @@ from recaffe.operators import Array, require
 from recaffe.operators.spec import DType
 from recaffe.proto import FormatError
 from recaffe.proto.files import FilePath, read_file
+from recaffe.proto.impostors import GET_IT_AGAIN, impostor
 
 ModelSource = ModelProto | bytes | FilePath
 
@@ -32,11 +33,9 @@ def load_model(source: ModelSource) -> tuple[ModelProto, Path | None]:
     except (DecodeError, UnicodeDecodeError):
         model = ModelProto()
     if not model.graph.output or not all(isinstance(name, str) for name in _names(model.graph)):
-        pointer = data.startswith(b"version https://git-lfs")
-        fault = (
-            "a Git LFS pointer; run `git lfs pull`" if pointer else "truncated, damaged or not an ONNX model"
-        )
-        raise FormatError(f"{label} is {fault} ({len(data)} bytes)")
+        damage = "truncated, damaged or not an ONNX model" if data else "empty"
+        fault = impostor(data) or f"is {damage} ({len(data)} bytes); {GET_IT_AGAIN}"
+        raise FormatError(f"{label} {fault}")
     return model, None if isinstance(source, bytes) else Path(source).absolute().parent
 
 

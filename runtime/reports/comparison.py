@@ -37,9 +37,9 @@ def read_report(path: FilePath) -> BenchmarkReport:
         data = data[0] if isinstance(data, list) else data
         if data["format"] > FORMAT_VERSION:
             raise FormatError(f"{path} has format {data['format']}, which needs a newer recaffe")
-        return _restored(
-            BenchmarkReport, data | {"layers": [_restored(Layer, row) for row in data["layers"]]}
-        )  # type: ignore[no-any-return]
+        layers = [_restored(Layer, row) for row in data["layers"]]
+        report: BenchmarkReport = _restored(BenchmarkReport, data | {"layers": layers})
+        return report
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise FormatError(f"{path} is not a report from `recaffe bench --json`: {error!r}") from None
 

@@ -103,7 +103,7 @@ def test_bench_writes_each_form_and_compares(recaffe):
     save_net(net(op("Conv", "data w", "conv")), "predict.pbtxt")
     assert re.search(r"bn +SpatialBN .*absent", recaffe(f"{line} --compare old.json"))
     assert "is not a report" in recaffe(f"{line} --compare t.json", 1)
-    assert "replace the model" in recaffe(f"{line} --csv init.pb", 1)
+    assert "replace the model" in recaffe(f"{line} --csv init.pb --force", 1)
 
 
 def test_only_a_change_beyond_the_spread_stands_out():

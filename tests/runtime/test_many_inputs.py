@@ -122,6 +122,29 @@ def test_a_failed_input_is_tried_again(recaffe):
     assert_close(output(second), expected(1))
 
 
+@pytest.mark.parametrize(
+    "saved",
+    [lambda data: data.rstrip(), lambda data: b"\xef\xbb\xbf" + data.replace(b"\n", b"\r\n\r\n")],
+    ids=["no last line end", "Windows"],
+)
+def test_a_job_resumes_from_results_that_an_editor_saved(recaffe, monkeypatch, saved):
+    write_arrays(3)
+    results = Path("out.jsonl")
+    recaffe(f"run {MODEL} in/0000.npy in/0001.npy --output {results}")
+    results.write_bytes(saved(results.read_bytes()))
+    monkeypatch.setattr("recaffe.proto.files.MAX_FILE_BYTES", results.stat().st_size - 1)  # it is for nets
+    recaffe(f"run {MODEL} in --output {results}")
+    lines = results.read_text("utf-8-sig").splitlines()
+    assert [json.loads(line)["input"] for line in lines] == [f"in/{k:04}.npy" for k in range(3)]
+
+
+def test_files_feed_the_input_that_is_named(recaffe):
+    write_arrays(2)
+    save_net(net(op("Sub", "a b", "y")), "predict.pbtxt")
+    found = records(recaffe(f"run {MODEL} --input x.npy --input a=in"))
+    assert_close(output(found["0001.npy"]), normal(1, 3, 6, 6, seed=1) - np.load("x.npy"))
+
+
 def test_a_cluster_finishes_the_job_after_losing_a_worker(recaffe):
     write_arrays(120)
     job = Job(pickle.loads(pickle.dumps(Predictor("init.pb", "predict.pbtxt"))))

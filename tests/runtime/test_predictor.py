@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from helpers import ENGINES, assert_close, net, normal, op, run, workspace_on
 
-from recaffe.proto import OperatorError, WorkspaceError
+from recaffe.proto import OperatorError
 from recaffe.runtime import Predictor
 from recaffe.runtime.file_access import require_no_files
 
@@ -77,14 +77,3 @@ def test_files_can_be_allowed_and_printing_needs_no_leave(tmp_path):
         normal(1, 3, 4, 4),
     )
     assert_close(loader.run([x])[0], saver.run([x])[0])
-
-
-def test_common_mistakes_come_with_their_cure():
-    with pytest.raises(WorkspaceError, match="swapped"):
-        Predictor(PREDICT, INIT)
-    for wrong, cure in [
-        ("cat.jpg", "read the file"),
-        (np.zeros((1, 3, 4, 4), "u1"), r"astype\(np.float32\)"),
-    ]:
-        with pytest.raises(OperatorError, match=f"blob 'data' .*{cure}"):
-            Predictor(INIT, PREDICT).run([wrong])

@@ -1,6 +1,5 @@
 """Exported models give recaffe's results in ONNX Runtime, and again once they are imported."""
 
-import argparse
 import json
 
 import numpy as np
@@ -14,7 +13,7 @@ from samples import sample, samples
 from recaffe.operators import OPERATORS, Spec
 from recaffe.operators.reductions import Reduction
 from recaffe.proto import NetDef, RecaffeError, save_net
-from recaffe.runtime.cli import export as command
+from recaffe.runtime.cli import main
 from recaffe.runtime.onnx import UntranslatableError, declared_inputs, from_onnx, to_onnx, workspace_to_onnx
 from recaffe.runtime.onnx.writer import RULES
 from recaffe.runtime.parsing import parse_operator
@@ -249,11 +248,10 @@ def export(tmp_path, capsys):
     for definition, path in zip(classifier(), paths):
         save_net(definition, path)
 
-    def run(*options, output="model.onnx"):
-        parser = argparse.ArgumentParser()
-        command.configure(parser)
-        assert command.execute(parser.parse_args([*paths, "--output", str(tmp_path / output), *options])) == 0
-        return capsys.readouterr().out
+    def run(*options, output="model.onnx", status=0):
+        assert main(["export", *paths, "--output", str(tmp_path / output), "--force", *options]) == status
+        printed = capsys.readouterr()
+        return printed.err if status else printed.out
 
     return run
 
@@ -269,13 +267,10 @@ def test_the_command_writes_and_checks(export, tmp_path):
 
 def test_the_command_fails_when_onnx_runtime_disagrees(export, monkeypatch):
     monkeypatch.setitem(RULES, "Softmax", RULES["Sigmoid"])
-    with pytest.raises(RecaffeError, match=r"ONNX Runtime's prob is off by more than 0\.0001"):
-        export("--shape", "1,3,8,8")
+    assert "ONNX Runtime's prob is off by more than 0.0001" in export("--shape", "1,3,8,8", status=1)
     assert '"errors": null' in export("--shape", "1,3,8,8", "--no-check", "--json")
 
 
 def test_the_command_explains_mistakes(export):
-    with pytest.raises(RecaffeError, match="as in --shape data="):
-        export()
-    with pytest.raises(RecaffeError, match="would replace the model"):
-        export("--shape", "1,3,8,8", output="init.pb")
+    assert "as in --shape data=" in export(status=1)
+    assert "would replace the model" in export("--shape", "1,3,8,8", output="init.pb", status=1)

@@ -152,7 +152,7 @@ def test_all_obstacles_are_listed_at_once():
         ),
         (model("y = Relu(x)").SerializeToString()[:-9], "truncated, damaged or not an ONNX model"),
         (model("y = Relu(x)").SerializeToString().replace(b"Relu", b"Rel\xff"), "damaged"),
-        (b"", "not an ONNX model"),
+        (b"", "is empty"),
         ("no such file.onnx", "cannot read no such file.onnx"),
         (7, "expected an ONNX ModelProto"),
     ],
