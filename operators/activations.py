@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from recaffe.operators.arrays import flattened
 from recaffe.operators.base import Backward, Handle, Operator
 from recaffe.operators.registry import operator
 from recaffe.operators.shapes import StopGradient
@@ -217,13 +218,13 @@ class ElementwiseLinear(Operator):
         return x.like()
 
     def reference(self, x: Array, w: Array, b: Array) -> Array:
-        return np.asarray(x.reshape(as_matrix(x.shape, self.axis)) * w + b)
+        return np.asarray(flattened(x, self.axis) * w + b)
 
     def recover_inputs(self, given: Mapping[str, Spec]) -> dict[str, Spec]:
         return {"b": given["w"].like()}
 
     def backward(self, x: Array, w: Array, dy: Array) -> tuple[Array, Array, Array]:
-        x, dy = (t.reshape(as_matrix(x.shape, self.axis)) for t in (x, dy))
+        x, dy = flattened(x, self.axis), flattened(dy, self.axis)
         return dy * w, wide(dy * x).sum(0), wide(dy).sum(0)
 
     def second(self, v: Mapping[str, Array], given: Mapping[str, Array]) -> dict[str, Array]:

@@ -199,6 +199,14 @@ class Operator:
                 np.asarray(y).astype(s.dtype, copy=False).reshape(s.shape) for y, s in zip(outputs, specs)
             )
 
+    def infer_by_running(self, *inputs: Spec | None) -> tuple[Spec, ...]:
+        """`infer` for outputs whose shapes only computing them can tell. They carry their values."""
+        arrays = [spec.array() for spec in inputs if spec]
+        with np.errstate(all="ignore"):
+            outputs = self.reference(*(x.astype(FLOAT32) if x.dtype == FLOAT16 else x for x in arrays))
+        dtype = arrays[0].dtype
+        return tuple(Spec.of(y.astype(dtype, copy=False) if y.dtype.kind == "f" else y) for y in outputs)
+
     def _workable(self, position: int, x: Array) -> Array:
         """float16 is computed in float32, and NumPy takes no uint64 for a count or an index."""
         port = self.signature.inputs[min(position, len(self.signature.inputs) - 1)]
@@ -211,6 +219,13 @@ class Linear(Operator):
     def second(self, v: Mapping[str, Array], given: Mapping[str, Array]) -> dict[str, Array]:
         others = [given[port.name] for port in self.signature.inputs[1:] if port.name in given]
         return {"dy": self(v["x"], *others)[0]}
+
+
+class NoGradient(Operator):
+    """An operator that a backward pass may reach, but through which no gradient flows."""
+
+    def gradient(self, g: Backward) -> Sequence[Handle | None]:
+        return [None] * len(g.inputs)
 
 
 def as_tuple(result: Any) -> tuple[Any, ...]:

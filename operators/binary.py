@@ -7,7 +7,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from recaffe.operators.arrays import sum_to
 from recaffe.operators.base import Backward, Handle, Operator
+from recaffe.operators.checks import require_divisor, require_one_shape
 from recaffe.operators.gradient import Gradient, SecondGradient
 from recaffe.operators.registry import operator, table_row
 from recaffe.operators.shapes import Parted, grads_or_zeros
@@ -145,10 +147,8 @@ class Div(Binary):
     """a / b. Integers round towards zero."""
 
     def apply(self, a: Array, b: Array) -> Array:
-        if a.dtype.kind == "f":
-            return np.asarray(a / b)
-        require(b.all(), f"integer division by zero: b[{np.argmin(b != 0)}] is 0")
-        return np.asarray((a - np.fmod(a, b)) // b)
+        require_divisor(b)
+        return np.asarray(a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b)
 
     def slopes(self, a: Array, b: Array) -> tuple[Array, Array]:
         return 1 / b, -a / b / b
@@ -277,15 +277,3 @@ for _name, _word, _choose in (("Max", "largest", np.maximum), ("Min", "smallest"
     operator("y dy terms* -> dterms*")(_gradient)
     _doc = f"The {_word} of tensors of one shape, element by element."
     operator("terms* -> y")(table_row(_name, Extreme, _doc, choose=_choose, chosen_by=_gradient))
-
-
-def require_one_shape(*specs: Spec) -> None:
-    shapes = [spec.shape for spec in specs]
-    require(len(set(shapes)) == 1, f"the inputs must have one shape, got {', '.join(map(str, shapes))}")
-
-
-def sum_to(x: Array, shape: Shape) -> Array:
-    """Sum over the axes along which a tensor of `shape` was broadcast to give x."""
-    padded = (1,) * (x.ndim - len(shape)) + shape
-    axes = tuple(axis for axis, size in enumerate(padded) if size != x.shape[axis])
-    return np.asarray(wide(x).sum(axes) if axes else x).reshape(shape)

@@ -19,7 +19,7 @@ _BLOCK = 128
 
 def image_indices(rois: Array, batch: int) -> Array:
     """The first column of a table of RoIs, which says what image each is in."""
-    require_in_range("the batch index of rois", np.where(np.isnan(rois[:, 0]), np.inf, rois[:, 0]), batch)
+    require_in_range("the batch index of rois", rois[:, 0], batch)
     return rois[:, 0].astype(np.intp)
 
 

@@ -4,10 +4,10 @@ import numpy as np
 
 from recaffe.operators.base import Operator
 from recaffe.operators.gathering import Gather
+from recaffe.operators.quantized import UINT8
 from recaffe.operators.registry import operator
 from recaffe.operators.spec import FLOAT32, Array, Spec, require
 
-_BYTE = np.dtype("uint8")
 _TAIL = 2 * FLOAT32.itemsize
 
 
@@ -17,13 +17,13 @@ class FloatToFused8BitRowwiseQuantized(Operator):
 
     def infer(self, x: Spec) -> Spec:
         require(x.ndim and x.shape[-1], f"x needs rows of at least one value, got shape {x.shape}")
-        return Spec((*x.shape[:-1], x.shape[-1] + _TAIL), _BYTE)
+        return Spec((*x.shape[:-1], x.shape[-1] + _TAIL), UINT8)
 
     def reference(self, x: Array) -> Array:
         least, span = x.min(-1, keepdims=True), np.ptp(x, -1, keepdims=True)
         levels = np.rint((x - least) * (255 / (span + 1e-8)))
         tail = np.concatenate([span / 255, least], -1).astype(FLOAT32, order="C")
-        return np.concatenate([levels.astype(_BYTE), tail.view(_BYTE)], -1)
+        return np.concatenate([levels.astype(UINT8), tail.view(UINT8)], -1)
 
 
 @operator("x:int -> y")
@@ -31,7 +31,7 @@ class Fused8BitRowwiseQuantizedToFloat(Operator):
     """The float32 values that the rows stand for."""
 
     def infer(self, x: Spec) -> Spec:
-        fits = x.dtype == _BYTE and x.ndim and x.shape[-1] >= _TAIL
+        fits = x.dtype == UINT8 and x.ndim and x.shape[-1] >= _TAIL
         require(fits, f"x should be uint8 rows that end with {_TAIL} bytes of scale and offset, got {x}")
         return Spec((*x.shape[:-1], x.shape[-1] - _TAIL))
 

@@ -81,9 +81,7 @@ class Convolution(Windowed):
         return a.reshape(self.group, len(a) // self.group, math.prod(a.shape[1:]))
 
     def _columns(self, window: Window, image: Array) -> Array:
-        """im2col: a matrix for each group, with a row for each (channel, tap) and a column for each
-        output.
-        """
+        """im2col: for each group, a row for each (channel, tap) and a column for each output."""
         rank = len(window.size)
         patches: Array = np.moveaxis(window.patches(image)[0], range(-rank, 0), range(1, 1 + rank))
         return patches.reshape(self.group, len(patches) // self.group * window.taps, math.prod(window.output))

@@ -10,7 +10,7 @@ import numpy as np
 from recaffe.operators import boxes as geometry
 from recaffe.operators.base import Operator
 from recaffe.operators.boxes import ROTATED, UPRIGHT, best_first
-from recaffe.operators.gathering import data_of
+from recaffe.operators.checks import require_positive
 from recaffe.operators.registry import operator
 from recaffe.operators.shapes import Alias
 from recaffe.operators.spec import INT32, Array, Spec, require, require_in_range, require_shape
@@ -23,14 +23,6 @@ class BoxOperator(Operator):
     """With `legacy_plus_one`, a box's far corner is its last pixel, so its width is x2 - x1 + 1."""
 
     legacy_plus_one: bool = True
-
-    def found(self, *inputs: Spec | None) -> tuple[Spec, ...]:
-        """The specs of outputs whose shapes only computing them can tell. They carry their values."""
-        arrays = [data_of(spec) for spec in inputs if spec]
-        dtype = arrays[0].dtype
-        with np.errstate(all="ignore"):
-            outputs = self.reference(*(x.astype("f4") if x.dtype == "f2" else x for x in arrays))
-        return tuple(Spec.of(y.astype(dtype, copy=False) if y.dtype.kind == "f" else y) for y in outputs)
 
 
 class Decoding(BoxOperator):
@@ -92,9 +84,7 @@ class GenerateProposals(Decoding):
     min_size: float = 16.0
 
     def __post_init__(self) -> None:
-        require(
-            0 < self.spatial_scale < math.inf, f"spatial_scale must be positive, got {self.spatial_scale}"
-        )
+        require_positive("spatial_scale", self.spatial_scale)
 
     def infer(self, scores: Spec, deltas: Spec, im_info: Spec, anchors: Spec) -> tuple[Spec, ...]:
         require(scores.ndim == 4, f"scores should be (batch, anchors, height, width), got {scores.shape}")
@@ -106,7 +96,7 @@ class GenerateProposals(Decoding):
         require_shape("deltas", deltas, (batch, anchors.size, *size))
         require_shape("im_info", im_info, (batch, 3))
         self.check_angles(anchors.shape[1])
-        return self.found(scores, deltas, im_info, anchors)
+        return self.infer_by_running(scores, deltas, im_info, anchors)
 
     def reference(self, scores: Array, deltas: Array, im_info: Array, anchors: Array) -> tuple[Array, Array]:
         columns = [np.empty((anchors.shape[1] + 2, 0), scores.dtype)]
@@ -220,7 +210,7 @@ class BoxWithNMSLimit(BoxOperator):
         require(
             not batch_splits or batch_splits.ndim == 1, f"batch_splits should be a vector, got {batch_splits}"
         )
-        return self.found(scores, boxes, batch_splits)
+        return self.infer_by_running(scores, boxes, batch_splits)
 
     def reference(self, scores: Array, boxes: Array, batch_splits: Array | None = None) -> tuple[Array, ...]:
         (count, classes), first = scores.shape[:2], int(self.input_boxes_include_bg_cls)

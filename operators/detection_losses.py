@@ -1,14 +1,12 @@
 """The losses that train Detectron's models. Each gives one number, times `scale`."""
 
-import math
-
 import numpy as np
 
 from recaffe.operators.base import Operator
+from recaffe.operators.checks import require_one_value, require_positive, require_size
+from recaffe.operators.losses import IGNORED
 from recaffe.operators.registry import operator
 from recaffe.operators.spec import Array, Spec, require, require_in_range, require_shape, wide
-
-IGNORED = -1  # the label of an anchor or pixel that takes no part
 
 
 def _log_sigmoid(x: Array) -> Array:
@@ -40,7 +38,7 @@ class SigmoidFocalLoss(DetectionLoss):
             f"x should be NCHW with {self.num_classes} channels for each anchor, got shape {x.shape}",
         )
         require_shape("labels", labels, (x.shape[0], x.shape[1] // self.num_classes, *x.shape[2:]))
-        require(normalizer.size == 1, f"normalizer should hold one value, got shape {normalizer.shape}")
+        require_one_value(normalizer=normalizer)
         return x.like(())
 
     def reference(self, x: Array, labels: Array, normalizer: Array) -> Array:
@@ -73,7 +71,7 @@ class SigmoidCrossEntropyLoss(DetectionLoss):
     normalize: bool = True
 
     def infer(self, x: Spec, targets: Spec) -> Spec:
-        require(targets.size == x.size, f"targets needs {x.size} values, got shape {targets.shape}")
+        require_size(x.size, targets=targets)
         return x.like(())
 
     def reference(self, x: Array, targets: Array) -> Array:
@@ -102,10 +100,9 @@ class SmoothL1Loss(DetectionLoss):
     beta: float = 1.0
 
     def infer(self, x: Spec, targets: Spec, inside: Spec, outside: Spec) -> Spec:
-        require(0 < self.beta < math.inf, f"beta must be positive, got {self.beta}")
+        require_positive("beta", self.beta)
         require(x.ndim >= 1, "x needs a batch axis")
-        for name, spec in (("targets", targets), ("inside", inside), ("outside", outside)):
-            require(spec.size == x.size, f"{name} needs {x.size} values, got shape {spec.shape}")
+        require_size(x.size, targets=targets, inside=inside, outside=outside)
         return x.like(())
 
     def reference(self, x: Array, targets: Array, inside: Array, outside: Array) -> Array:

@@ -1,24 +1,16 @@
 """Turning values into categories: buckets and one-hot rows."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
-from recaffe.operators.base import Backward, Operator
-from recaffe.operators.lengths import checked_total, ids_of, starts_of, vector_size
+from recaffe.operators.base import NoGradient
+from recaffe.operators.checks import require_one_value, require_positive, vector_size
+from recaffe.operators.lengths import checked_total, ids_of, starts_of
 from recaffe.operators.registry import operator
 from recaffe.operators.spec import INT32, Array, Spec, require, require_in_range, require_shape
 
 
-class Encoding(Operator):
-    """No gradient flows back through a category."""
-
-    def gradient(self, g: Backward) -> Sequence[None]:
-        return [None] * len(g.inputs)
-
-
 @operator("x -> y")
-class Bucketize(Encoding):
+class Bucketize(NoGradient):
     """How many of the rising `boundaries` lie below each value."""
 
     boundaries: tuple[float, ...] = ()
@@ -34,7 +26,7 @@ class Bucketize(Encoding):
 
 
 @operator("indices:int size:int -> y")
-class OneHot(Encoding):
+class OneHot(NoGradient):
     """A row of `size` floats for each index, with 1 at that index."""
 
     def infer(self, indices: Spec, size: Spec) -> Spec:
@@ -45,7 +37,7 @@ class OneHot(Encoding):
 
 
 @operator("lengths:int indices:int size:int -> y")
-class SegmentOneHot(Encoding):
+class SegmentOneHot(NoGradient):
     """A row of `size` floats for each segment, with 1 at each of its indices."""
 
     def infer(self, lengths: Spec, indices: Spec, size: Spec) -> Spec:
@@ -58,7 +50,7 @@ class SegmentOneHot(Encoding):
 
 
 @operator("x lengths:int values -> y")
-class BatchOneHot(Encoding):
+class BatchOneHot(NoGradient):
     """Compare each column of x with its own run of `values`, whose sizes are `lengths`."""
 
     types = "number"
@@ -72,7 +64,7 @@ class BatchOneHot(Encoding):
 
 
 @operator("x lengths:int boundaries -> y")
-class BatchBucketOneHot(Encoding):
+class BatchBucketOneHot(NoGradient):
     """One-hot buckets for each column of x, between its own run of rising `boundaries`.
 
     A value equal to several boundaries goes in the middle one of the buckets that they make.
@@ -92,9 +84,9 @@ class BatchBucketOneHot(Encoding):
 
 
 def _width(size: Spec) -> int:
-    require(size.size == 1, f"size must hold one value, got shape {size.shape}")
+    require_one_value(size=size)
     width = int(size.values()[0])
-    require(width > 0, f"size must be positive, got {width}")
+    require_positive("size", width)
     return width
 
 

@@ -1,4 +1,4 @@
-"""Operators that make tensors from their arguments or from random numbers."""
+"""Operators that make tensors from their arguments or from random numbers, and Dropout."""
 
 import math
 import random
@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from recaffe.operators.base import Backward, Handle, Operator
+from recaffe.operators.base import Backward, Handle, NoGradient, Operator
 from recaffe.operators.registry import operator, table_row
 from recaffe.operators.spec import (
     BOOL,
@@ -22,13 +22,14 @@ from recaffe.operators.spec import (
     Shape,
     Spec,
     require,
+    specs_of,
 )
 from recaffe.operators.unary import element_type
 
 Generator = np.random.RandomState
 
 
-class Fill(Operator):
+class Fill(NoGradient):
     """The shape is `shape`; or the input's shape, or with `input_as_shape` its values, then `extra_shape`."""
 
     foldable = True
@@ -59,10 +60,7 @@ class Fill(Operator):
         )
 
     def output_shape(self, *inputs: Array | None) -> Shape:
-        return self.infer(*(Spec.of(x) for x in inputs if x is not None)).shape
-
-    def gradient(self, g: Backward) -> Sequence[None]:
-        return [None]
+        return self.infer(*specs_of(*inputs)).shape
 
 
 @operator("like:any? value:any? -> y")
@@ -170,7 +168,7 @@ class GivenTensorByteStringToUInt8Fill(GivenTensorFill):
 
 
 @operator("first second? step? -> y")
-class Range(Operator):
+class Range(NoGradient):
     """Like Python's range: the inputs are stop; or start and stop; or start, stop and step."""
 
     types = "number"
@@ -195,9 +193,6 @@ class Range(Operator):
 
     def _bounds(self, given: list[Any]) -> list[Any]:
         return [0, given[0], 1] if len(given) == 1 else [*given, 1][:3]
-
-    def gradient(self, g: Backward) -> Sequence[None]:
-        return [None] * len(g.inputs)
 
 
 @operator("like:any? -> y")

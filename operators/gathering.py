@@ -5,46 +5,31 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from recaffe.operators.arrays import combine_rows
 from recaffe.operators.base import Backward, GradientSlice, Handle, Linear, Operator
+from recaffe.operators.checks import vector_size
 from recaffe.operators.registry import operator
 from recaffe.operators.shapes import View
 from recaffe.operators.spec import (
     INT32,
     INT64,
     Array,
-    NeedsData,
     Shape,
     Spec,
     canonical_axis,
     require,
     require_in_range,
-    wide,
+    specs_of,
 )
 
 # Lengths, offsets and ids are int32, so nothing that they describe has more rows than this.
 MOST_ROWS = 2**31 - 1
 
 
-def data_of(spec: Spec) -> Array:
-    """The values, for a shape rule that depends on many of them."""
-    if spec.data is None:
-        raise NeedsData
-    return spec.data
-
-
 def rows_reached(name: str, indices: Spec) -> int:
     """How many rows it takes for every index to have one."""
-    require_in_range(name, data_of(indices), MOST_ROWS)
-    return int(data_of(indices).max()) + 1 if indices.size else 0
-
-
-def combine_rows(how: np.ufunc, rows: Array, targets: Array, count: int) -> Array:
-    """`count` rows, each made from the `rows` that have it as their target, or 0 if there are none."""
-    order = np.argsort(targets, kind="stable")
-    found, starts = np.unique(targets[order], return_index=True)
-    y = np.zeros((count, *rows.shape[1:]), rows.dtype)
-    y[found] = how.reduceat(wide(rows[order]), starts)
-    return y
+    require_in_range(name, indices.array(), MOST_ROWS)
+    return int(indices.array().max()) + 1 if indices.size else 0
 
 
 class Gathering(Linear):
@@ -131,7 +116,7 @@ class SparseToDense(Operator):
         return values.like((count, *values.shape[indices.ndim :]))
 
     def reference(self, indices: Array, values: Array, like: Array | None = None) -> Array:
-        count = self._count(Spec.of(indices), None if like is None else Spec.of(like))
+        count = self._count(*specs_of(indices, like))
         require_in_range("indices", indices, count)
         rows = values.reshape(indices.size, *values.shape[indices.ndim :])
         return combine_rows(np.add, rows, indices.ravel(), count)
@@ -139,7 +124,7 @@ class SparseToDense(Operator):
     def gradient(self, g: Backward) -> Sequence[Handle | None]:
         return [None, g(Gather(), g.dy, g.inputs[0])]
 
-    def _count(self, indices: Spec, like: Spec | None) -> int:
+    def _count(self, indices: Spec, like: Spec | None = None) -> int:
         if like is None:
             return self.output_first_dim or rows_reached("indices", indices)
         require(not self.output_first_dim, "takes either `output_first_dim` or a third input, not both")
@@ -162,10 +147,9 @@ class EnsureDense(View):
 class Unique(Operator):
     """The different values of a vector, in increasing order, and where each of x is among them."""
 
-    def infer(self, x: Spec) -> tuple[Spec, Spec]:
-        require(x.ndim == 1, f"x should be a vector, got shape {x.shape}")
-        y, remapping = self.reference(data_of(x))
-        return Spec.of(y), Spec.of(remapping)
+    def infer(self, x: Spec) -> tuple[Spec, ...]:
+        vector_size("x", x)
+        return self.infer_by_running(x)
 
     def reference(self, x: Array) -> tuple[Array, Array]:
         y, remapping = np.unique(x, return_inverse=True)

@@ -28,7 +28,7 @@ from recaffe.operators.resampling import ResizeNearest
 from recaffe.operators.roi import RoIAlign
 from recaffe.operators.shapes import ChannelShuffle, Concat, Flatten, Reshape
 from recaffe.operators.spec import FLOAT32, INT32, Array, DType, Spec, require, require_in_range
-from recaffe.operators.unary import LeakyRelu, Unary
+from recaffe.operators.unary import LeakyRelu, Sigmoid, Unary
 from recaffe.proto import OperatorError
 
 _UNARY = "x:quantized -> y"
@@ -269,14 +269,6 @@ class Int8RoIAlign(Int8, RoIAlign):
     order: Literal["NCHW", "NHWC"] = "NHWC"
 
 
-@operator(_UNARY)
-class Int8Sigmoid(Int8, Unary):
-    """1 / (1 + exp(-x))."""
-
-    def reference(self, x: Array) -> Array:
-        return quantize(1 / (1 + np.exp(-dequantize(x))), self.output_type())
-
-
 def _row(name: str, ports: str, bases: tuple[type[Int8], type[Operator]], doc: str) -> Any:
     return operator(ports)(type(name, bases, {"__doc__": doc, "__module__": __name__}))
 
@@ -287,6 +279,7 @@ Int8FC = _row("Int8FC", _LAYER, (Product, FC), "FC, with exact sums.")
 Int8Add = _row("Int8Add", "a:quantized b:quantized -> y", (Weighted, Sum), "Add two tensors of one shape.")
 Int8Sum = _row("Int8Sum", "a:quantized b:quantized -> y", (Weighted, Sum), "Add two tensors of one shape.")
 _row("Int8Softmax", _UNARY, (Int8, Softmax), "Softmax of the real values.")
+_row("Int8Sigmoid", _UNARY, (Int8, Sigmoid), "Sigmoid of the real values.")
 _row("Int8LeakyRelu", _UNARY, (Int8, LeakyRelu), "LeakyRelu of the real values.")
 _row("Int8ChannelShuffle", _UNARY, (Selecting, ChannelShuffle), "Interleave `group` groups of channels.")
 _row("Int8Flatten", _UNARY, (Selecting, Flatten), "x as a matrix.")

@@ -5,20 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from recaffe.operators.base import Backward, Handle, Operator
-from recaffe.operators.gathering import MOST_ROWS, data_of, rows_reached
+from recaffe.operators.checks import require_per_row, require_positive, row_count, vector_size
+from recaffe.operators.gathering import MOST_ROWS, rows_reached
 from recaffe.operators.registry import operator, operator_type
 from recaffe.operators.spec import FLOAT32, INT32, INT64, Array, Spec, require, require_in_range
 from recaffe.proto import OperatorError
-
-
-def vector_size(name: str, spec: Spec) -> int:
-    require(spec.ndim == 1, f"{name} should be a vector, got shape {spec.shape}")
-    return spec.size
-
-
-def row_count(name: str, spec: Spec) -> int:
-    require(spec.ndim, f"{name} needs at least one axis")
-    return spec.shape[0]
 
 
 def checked_total(lengths: Array, rows: int | None = None) -> int:
@@ -58,7 +49,7 @@ def positions_of(lengths: Array) -> Array:
 
 def _total(lengths: Spec) -> int:
     vector_size("lengths", lengths)
-    return checked_total(data_of(lengths))
+    return checked_total(lengths.array())
 
 
 @operator("lengths:int -> y")
@@ -168,8 +159,7 @@ class LengthsTile(Operator):
     types = "any"
 
     def infer(self, x: Spec, lengths: Spec) -> Spec:
-        rows = row_count("x", x)
-        require(lengths.size == rows, f"lengths needs a value for each of {rows} rows, got {lengths.size}")
+        require_per_row(row_count("x", x), lengths=lengths)
         return x.like((_total(lengths), *x.shape[1:]))
 
     def reference(self, x: Array, lengths: Array) -> Array:
@@ -186,9 +176,9 @@ class LengthsGather(Operator):
     types = "any"
 
     def infer(self, x: Spec, lengths: Spec, indices: Spec) -> Spec:
-        require_in_range("indices", data_of(indices), vector_size("lengths", lengths))
-        checked_total(data_of(lengths), row_count("x", x))
-        return x.like((checked_total(data_of(lengths)[data_of(indices).ravel()]), *x.shape[1:]))
+        require_in_range("indices", indices.array(), vector_size("lengths", lengths))
+        checked_total(lengths.array(), row_count("x", x))
+        return x.like((checked_total(lengths.array()[indices.array().ravel()]), *x.shape[1:]))
 
     def reference(self, x: Array, lengths: Array, indices: Array) -> Array:
         starts, chosen = starts_of(lengths)[indices.ravel()], lengths[indices.ravel()]
@@ -206,7 +196,7 @@ class LengthsPad(Operator):
     padding_value: float = 0.0
 
     def infer(self, x: Spec, lengths: Spec) -> Spec:
-        require(self.target_length > 0, f"target_length must be positive, got {self.target_length}")
+        require_positive("target_length", self.target_length)
         rows, count = row_count("x", x), vector_size("lengths", lengths)
         require(count or not rows, f"lengths is empty, but should add up to {rows}")
         return x.like((count * self.target_length, *x.shape[1:]))

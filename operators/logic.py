@@ -1,11 +1,13 @@
-"""Comparisons, logic, integer arithmetic, and looking for NaN."""
+"""Comparisons and logic, choosing by a condition, integer arithmetic, and looking for NaN."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
+from recaffe.operators.arrays import along_rows
 from recaffe.operators.base import Backward, Handle, Operator
-from recaffe.operators.binary import Broadcasting, require_one_shape
+from recaffe.operators.binary import Broadcasting
+from recaffe.operators.checks import require_one_shape, row_count
 from recaffe.operators.registry import operator, table_row
 from recaffe.operators.shapes import ZerosLike
 from recaffe.operators.spec import BOOL, Array, Spec, require, require_shape
@@ -60,11 +62,25 @@ class Where(Operator):
         return a.like()
 
     def reference(self, condition: Array, a: Array, b: Array) -> Array:
-        return np.where(condition.reshape(condition.shape + (1,) * (a.ndim - condition.ndim)), a, b)
+        return np.where(along_rows(condition, a), a, b)
 
     def gradient(self, g: Backward) -> Sequence[Handle | None]:
         condition, zeros = g.inputs[0], g(ZerosLike(), g.outputs[0])
         return [None, g(self, condition, g.dy, zeros), g(self, condition, zeros, g.dy)]
+
+
+@operator("condition:bool if_true if_false -> y")
+class Conditional(Where):
+    """Take each row from `if_true` or from `if_false`, as that row's condition says.
+
+    It has a gradient, which Caffe2 silently drops.
+    """
+
+    broadcast_on_rows: bool = True
+
+    def infer(self, condition: Spec, a: Spec, b: Spec) -> Spec:
+        row_count("if_true", a)
+        return super().infer(condition, a, b)
 
 
 @operator("x -> y")

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from recaffe.operators.base import Operator
+from recaffe.operators.base import Linear, Operator
+from recaffe.operators.checks import require_per_row, require_size
 from recaffe.operators.registry import operator
 from recaffe.operators.spec import (
     FLOAT64,
@@ -19,10 +20,7 @@ from recaffe.operators.spec import (
 )
 
 LEAST_PROBABILITY = 1e-20
-
-
-def require_one_each(name: str, values: Spec, rows: int) -> None:
-    require(values.size == rows, f"{name} needs a value for each of {rows} rows, got shape {values.shape}")
+IGNORED = -1  # the label of a pixel or anchor that takes no part
 
 
 def _matrix(shape: Shape) -> tuple[int, int]:
@@ -36,7 +34,7 @@ class LabelCrossEntropy(Operator):
 
     def infer(self, x: Spec, labels: Spec) -> Spec:
         rows = _matrix(x.shape)[0]
-        require_one_each("labels", labels, rows)
+        require_per_row(rows, labels=labels)
         return x.like([rows])
 
     def reference(self, x: Array, labels: Array) -> Array:
@@ -159,8 +157,7 @@ class MarginRankingCriterion(Operator):
     margin: float = 1.0
 
     def infer(self, a: Spec, b: Spec, signs: Spec) -> Spec:
-        for name, other in (("b", b), ("signs", signs)):
-            require(other.size == a.size, f"{name} should have shape {a.shape}, got {other.shape}")
+        require_size(a.size, b=b, signs=signs)
         return a.like()
 
     def reference(self, a: Array, b: Array, signs: Array) -> Array:
@@ -175,7 +172,7 @@ class MarginRankingCriterion(Operator):
 
 
 @operator("x -> y", gradient="x dy -> dx")
-class AveragedLoss(Operator):
+class AveragedLoss(Linear):
     """The mean of all values."""
 
     def infer(self, x: Spec) -> Spec:
@@ -186,9 +183,6 @@ class AveragedLoss(Operator):
 
     def backward(self, x: Array, dy: Array) -> Array:
         return np.full(x.shape, dy / x.size)
-
-    def second(self, v: Mapping[str, Array], given: Mapping[str, Array]) -> dict[str, Array]:
-        return {"dy": self.reference(v["x"])}
 
 
 @operator("x labels:int -> y")
@@ -205,7 +199,7 @@ class Accuracy(Operator):
 
     def infer(self, x: Spec, labels: Spec) -> Spec:
         require(x.ndim >= 2, f"x needs a row of scores for each label, got shape {x.shape}")
-        require_one_each("labels", labels, x.shape[0])
+        require_per_row(x.shape[0], labels=labels)
         return x.like(())
 
     def reference(self, x: Array, labels: Array) -> Array:

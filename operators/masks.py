@@ -8,8 +8,8 @@ from typing import Literal
 import numpy as np
 
 from recaffe.operators.base import Backward, Handle, Linear, Operator
-from recaffe.operators.gathering import data_of
-from recaffe.operators.lengths import checked_total, ids_of, row_count, vector_size
+from recaffe.operators.checks import row_count, vector_size
+from recaffe.operators.lengths import checked_total, ids_of
 from recaffe.operators.registry import operator
 from recaffe.operators.spec import BOOL, INT64, Array, Shape, Spec, canonical_axis, require, require_shape
 
@@ -22,7 +22,7 @@ class BooleanMask(Linear):
 
     def infer(self, x: Spec, mask: Spec) -> tuple[Spec, Spec]:
         require_shape("mask", mask, (row_count("x", x),))
-        count = int(np.count_nonzero(data_of(mask)))
+        count = int(np.count_nonzero(mask.array()))
         return x.like((count, *x.shape[1:])), Spec((count,), INT64)
 
     def reference(self, x: Array, mask: Array) -> tuple[Array, Array]:

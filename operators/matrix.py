@@ -1,11 +1,11 @@
-"""Matrix products."""
+"""Fully connected layers and other matrix products."""
 
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from recaffe.operators.arrays import flattened, sum_to
 from recaffe.operators.base import Backward, Handle, Operator
-from recaffe.operators.binary import sum_to
 from recaffe.operators.registry import operator
 from recaffe.operators.shapes import ResizeLike
 from recaffe.operators.spec import FLOAT64, Array, Shape, Spec, as_matrix, require
@@ -29,15 +29,15 @@ class FC(Operator):
         return 2 * outputs[0].size * as_matrix(inputs[0].shape, self.axis)[1]
 
     def reference(self, x: Array, w: Array, b: Array | None = None) -> Array:
-        y: Array = _matrix(x, self.axis) @ _matrix(w, self.axis_w).T
+        y: Array = flattened(x, self.axis) @ flattened(w, self.axis_w).T
         return y if b is None else y + b.ravel()
 
     def recover_inputs(self, given: Mapping[str, Spec]) -> dict[str, Spec]:
         return {"b": given["w"].like(as_matrix(given["w"].shape, self.axis_w)[:1])}
 
     def backward(self, x: Array, w: Array, dy: Array) -> tuple[Array, ...]:
-        dy = _matrix(dy, -1)
-        return dy @ _matrix(w, self.axis_w), dy.T @ _matrix(x, self.axis), dy.sum(0, FLOAT64)
+        dy = flattened(dy, -1)
+        return dy @ flattened(w, self.axis_w), dy.T @ flattened(x, self.axis), dy.sum(0, FLOAT64)
 
 
 @operator("x w b? -> y", gradient="x w dy -> dw db dx?")
@@ -54,13 +54,13 @@ class FCTransposed(Operator):
         return FC(axis=self.axis).flops(inputs, outputs)
 
     def reference(self, x: Array, w: Array, b: Array | None = None) -> Array:
-        return FC(axis=self.axis).reference(x, _matrix(w, self.axis_w).T, b)
+        return FC(axis=self.axis).reference(x, flattened(w, self.axis_w).T, b)
 
     def recover_inputs(self, given: Mapping[str, Spec]) -> dict[str, Spec]:
         return {"b": given["w"].like(as_matrix(given["w"].shape, self.axis_w, "axis_w")[1:])}
 
     def backward(self, x: Array, w: Array, dy: Array) -> tuple[Array, ...]:
-        dx, dw, db = FC(axis=self.axis).backward(x, _matrix(w, self.axis_w).T, dy)
+        dx, dw, db = FC(axis=self.axis).backward(x, flattened(w, self.axis_w).T, dy)
         return dx, dw.T, db
 
 
@@ -89,7 +89,7 @@ class MatMul(Operator):
         return 2 * outputs[0].size * self.dimensions(*inputs[:2])[1]
 
     def reference(self, a: Array, b: Array, like: Array | None = None) -> Array:
-        a, b = _matrix(a, self.axis_a), _matrix(b, self.axis_b)
+        a, b = flattened(a, self.axis_a), flattened(b, self.axis_b)
         return (a.T if self.trans_a else a) @ (b.T if self.trans_b else b)
 
     def gradient(self, g: Backward) -> Sequence[Handle | None]:
@@ -166,7 +166,3 @@ class BatchMatMul(Operator):
 
 def _turned(x: Array, turn: bool = True) -> Array:
     return x.swapaxes(-1, -2) if turn else x
-
-
-def _matrix(x: Array, axis: int) -> Array:
-    return x.reshape(as_matrix(x.shape, axis))

@@ -6,21 +6,15 @@ from typing import Any
 
 import numpy as np
 
+from recaffe.operators import sizes
+from recaffe.operators.arrays import flattened
 from recaffe.operators.base import Backward, Emitter, Handle, Operator
 from recaffe.operators.batch_statistics import backward_by_sums, per_channel_count, standardize_by_sums
 from recaffe.operators.binary import Add, Div, Mul, Sub
+from recaffe.operators.checks import require_groups
 from recaffe.operators.layout import Ordered, along_channels, other_than_channels
 from recaffe.operators.registry import operator
-from recaffe.operators.shapes import (
-    NCHW2NHWC,
-    NHWC2NCHW,
-    Concat,
-    ExpandDims,
-    Flatten,
-    ShapeOf,
-    Squeeze,
-    StopGradient,
-)
+from recaffe.operators.shapes import NCHW2NHWC, NHWC2NCHW, Concat, ExpandDims, Flatten, Squeeze, StopGradient
 from recaffe.operators.spec import FLOAT64, Array, Spec, as_matrix, canonical_axis, require, wide
 from recaffe.operators.standardizing import (
     moments_rule,
@@ -143,10 +137,7 @@ class GroupNorm(GroupedNorm):
     group: int = 32
 
     def groups(self, channels: int) -> int:
-        require(
-            self.group >= 1 and channels % self.group == 0,
-            f"{channels} channels do not make {self.group} groups",
-        )
+        require_groups(channels, self.group)
         return self.group
 
     def decompose(self, g: Emitter, x: Handle, scale: Handle, bias: Handle) -> Sequence[Handle]:
@@ -178,7 +169,7 @@ class LayerNorm(Operator):
         return 5 * outputs[0].size
 
     def reference(self, x: Array, *affine: Array) -> tuple[Array, ...]:
-        unit, mean, rstd = standardize(x.reshape(as_matrix(x.shape, self.axis)), (1,), self.epsilon)
+        unit, mean, rstd = standardize(flattened(x, self.axis), (1,), self.epsilon)
         return unit * affine[0].ravel() + affine[1].ravel() if affine else unit, mean, 1 / rstd
 
     def gradient_ports(self) -> str:
@@ -200,7 +191,7 @@ class LayerNorm(Operator):
         std = g(Sqrt(), variance)
         y = g(Div(broadcast=True, axis=0), centred, std)
         if affine:
-            y, full = g(Flatten(axis=self.axis), y), g(ShapeOf(), x)
+            y, full = g(Flatten(axis=self.axis), y), g(sizes.Shape(), x)
             scale, bias = (reshaped(g, part, (-1,))[0] for part in affine)
             y, shape = g(Add(), g(Mul(), y, scale), bias), full
         columns = [g.emit(Concat(axis=-1, add_axis=True), part, outputs=2)[0] for part in (mean, std)]
@@ -300,9 +291,8 @@ class SpatialBN(ChannelOperator):
         x, dy, axes = self.to_nchw(x), self.to_nchw(wide(dy)), other_than_channels(x)
         if self.is_multi_batch:
             averages = [np.where(x.size, total / self.num_batches, 0) for total in (scale_sums, bias_sums)]
-            return self.from_nchw(
-                backward_by_sums(x, dy, scale, batch_mean, batch_rstd, *averages)
-            ), *averages
+            dx = backward_by_sums(x, dy, scale, batch_mean, batch_rstd, *averages)
+            return self.from_nchw(dx), *averages
         dunit = dy * along_channels(scale, x.ndim)
         if self.is_test:
             rstd = 1 / np.sqrt(along_channels(wide(var), x.ndim) + self.epsilon)
@@ -356,9 +346,8 @@ class LRN(Ordered):
         x = self.to_nchw(x)
         total, channels = np.zeros_like(x), x.shape[1]
         for shift in range(max(-before, 1 - channels), min(self.size - before, channels)):
-            total[:, max(0, -shift) : channels - max(0, shift)] += x[
-                :, max(0, shift) : channels + min(0, shift)
-            ]
+            up, down = max(0, shift), max(0, -shift)
+            total[:, down : channels - up] += x[:, up : channels - down]
         return self.from_nchw(total)
 
 
@@ -376,16 +365,16 @@ class Softmax(Operator):
         return 4 * outputs[0].size
 
     def reference(self, x: Array) -> Array:
-        rows = self._rows(x)
+        rows = flattened(x, self.axis)
         powers = np.exp(rows - rows.max(1, keepdims=True))
         return np.asarray(powers / powers.sum(1, FLOAT64, keepdims=True))
 
     def backward(self, y: Array, dy: Array) -> Array:
-        y, dy = self._rows(y), self._rows(dy)
+        y, dy = flattened(y, self.axis), flattened(dy, self.axis)
         return np.asarray(y * (dy - (y * dy).sum(1, FLOAT64, keepdims=True)))
 
     def second(self, v: Mapping[str, Array], given: Mapping[str, Array]) -> dict[str, Array]:
-        y, dy, along = (wide(self._rows(part)) for part in (given["y"], given["dy"], v["x"]))
+        y, dy, along = (wide(flattened(part, self.axis)) for part in (given["y"], given["dy"], v["x"]))
         by_y = along * (dy - (y * dy).sum(1, keepdims=True)) - dy * (y * along).sum(1, keepdims=True)
         return {"dy": self.backward(given["y"], v["x"]), "y": by_y}
 
@@ -394,7 +383,4 @@ class Softmax(Operator):
         largest = g(StopGradient(), reduce_back(g, "Max", rows))
         powers = g(Exp(), g(Sub(broadcast=True, axis=0), rows, largest))
         shares = g(Div(broadcast=True, axis=0), powers, reduce_back(g, "Sum", powers))
-        return reshaped(g, shares, g(ShapeOf(), x))[:1]
-
-    def _rows(self, x: Array) -> Array:
-        return x.reshape(as_matrix(x.shape, self.axis))
+        return reshaped(g, shares, g(sizes.Shape(), x))[:1]

@@ -9,21 +9,29 @@ from typing import Any, Literal
 
 import numpy as np
 
+from recaffe.operators.arrays import mean_over
 from recaffe.operators.base import Operator
 from recaffe.operators.binary import Broadcasting
+from recaffe.operators.checks import require_divisor, require_one_value
 from recaffe.operators.registry import operator
 from recaffe.operators.shapes import View
-from recaffe.operators.spec import INT64, Array, Shape, Spec, canonical_axis, require, require_in_range, wide
+from recaffe.operators.spec import (
+    INT64,
+    Array,
+    Shape,
+    Spec,
+    canonical_axis,
+    require,
+    require_in_range,
+    specs_of,
+    wide,
+)
 
 
 def distinct_axes(axes: list[int] | Shape, ndim: int) -> Shape:
     found = tuple(canonical_axis(axis, ndim) for axis in axes)
     require(len(set(found)) == len(found), f"axes {list(axes)} name an axis twice")
     return found
-
-
-def _specs(*arrays: Array | None) -> list[Any]:
-    return [None if x is None else Spec.of(x) for x in arrays]
 
 
 @operator("x axes:int? -> y")
@@ -34,7 +42,7 @@ class OnnxSqueeze(View):
         ones = [axis for axis, size in enumerate(x.shape) if size == 1]
         gone = distinct_axes(axes.values(), x.ndim) if axes else ones
         require(set(gone) <= set(ones), f"axes {list(gone)} of {x.shape} do not all have size 1")
-        return x.like(size for axis, size in enumerate(x.shape) if axis not in gone)
+        return x.without(gone)
 
 
 @operator("x axes:int -> y")
@@ -69,7 +77,7 @@ class OnnxSlice(Operator):
         return x.like(len(range(size)[part]) for size, part in zip(x.shape, self.window(x.shape, *settings)))
 
     def reference(self, x: Array, *settings: Array) -> Array:
-        return np.asarray(x[self.window(x.shape, *_specs(*settings))], x.dtype)
+        return np.asarray(x[self.window(x.shape, *specs_of(*settings))], x.dtype)
 
 
 @operator("x pads:int value axes:int? -> y")
@@ -81,14 +89,14 @@ class OnnxPad(Operator):
 
     mode: Literal["constant", "reflect", "edge", "wrap"] = "constant"
 
-    def amounts(self, ndim: int, pads: Spec, axes: Spec | None) -> list[tuple[int, int]]:
+    def amounts(self, ndim: int, pads: Spec, axes: Spec | None = None) -> list[tuple[int, int]]:
         chosen = distinct_axes(axes.values(), ndim) if axes else range(ndim)
         require(pads.size == 2 * len(chosen), f"pads needs {2 * len(chosen)} values, got {pads.size}")
         given = dict(zip(chosen, zip(pads.values(), pads.values()[len(chosen) :])))
         return [given.get(axis, (0, 0)) for axis in range(ndim)]
 
     def infer(self, x: Spec, pads: Spec, value: Spec, axes: Spec | None = None) -> Spec:
-        require(value.size == 1, f"value must hold one value, got shape {value.shape}")
+        require_one_value(value=value)
         amounts = self.amounts(x.ndim, pads, axes)
         for size, pair in zip(x.shape, amounts):
             fits = size + min(pair) > 0 or max(pair) <= 0 or self.mode == "constant"
@@ -96,7 +104,7 @@ class OnnxPad(Operator):
         return x.like(size + sum(pair) for size, pair in zip(x.shape, amounts))
 
     def reference(self, x: Array, pads: Array, value: Array, axes: Array | None = None) -> Array:
-        amounts = self.amounts(x.ndim, *_specs(pads, axes))
+        amounts = self.amounts(x.ndim, *specs_of(pads, axes))
         if not amounts:
             return x
         crop = tuple(slice(max(-before, 0), min(after, 0) or None) for before, after in amounts)
@@ -119,7 +127,7 @@ def _log_sum_exp(x: Array, axes: Shape) -> Any:
 _REDUCERS: dict[str, Callable[[Array, Shape], Any]] = {
     "Sum": np.sum,
     "Prod": np.prod,
-    "Mean": lambda x, axes: x.sum(axes) / max(math.prod(x.shape[axis] for axis in axes), 1),
+    "Mean": mean_over,
     "Max": lambda x, axes: x.max(axes, initial=_limits(x)[0]),
     "Min": lambda x, axes: x.min(axes, initial=_limits(x)[1]),
     "L1": lambda x, axes: np.abs(x).sum(axes),
@@ -147,17 +155,16 @@ class OnnxReduce(Operator):
     def __post_init__(self) -> None:
         require(self.reducer in _REDUCERS, f"reducer {self.reducer!r} is none of {', '.join(_REDUCERS)}")
 
-    def reduced(self, ndim: int, axes: Spec | None) -> Shape:
+    def reduced(self, ndim: int, axes: Spec | None = None) -> Shape:
         given = distinct_axes(axes.values(), ndim) if axes else ()
         return given if given or self.noop_with_empty_axes else tuple(range(ndim))
 
     def infer(self, x: Spec, axes: Spec | None = None) -> Spec:
         require(x.dtype.kind != "O", "cannot reduce strings")
-        gone = self.reduced(x.ndim, axes)
-        return x.like(1 if k in gone else n for k, n in enumerate(x.shape) if self.keepdims or k not in gone)
+        return x.without(self.reduced(x.ndim, axes), self.keepdims)
 
     def reference(self, x: Array, axes: Array | None = None) -> Array:
-        return np.asarray(_REDUCERS[self.reducer](wide(x), self.reduced(x.ndim, *_specs(axes))))
+        return np.asarray(_REDUCERS[self.reducer](wide(x), self.reduced(x.ndim, *specs_of(axes))))
 
 
 @operator("x -> y")
@@ -185,7 +192,7 @@ class OnnxMod(Broadcasting):
     fmod: bool = False
 
     def apply(self, a: Array, b: Array) -> Array:
-        require(a.dtype.kind == "f" or b.all(), "integer division by zero")
+        require_divisor(b)
         return np.asarray(np.fmod(a, b) if self.fmod else np.mod(a, b))
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
+from recaffe.operators.arrays import flat_planes
 from recaffe.operators.base import Linear
 from recaffe.operators.layout import Ordered, Window, Windowed
 from recaffe.operators.registry import operator
@@ -174,7 +175,7 @@ def _power(x: Array, exponent: float) -> Array:
 
 def _take(x: Array, index: Array) -> Array:
     """Values from the planes of x, at flat positions within each plane."""
-    planes, flat = _planes(x), _planes(index)
+    planes, flat = flat_planes(x), flat_planes(index)
     require_in_range("index", flat, planes.shape[2])
     return np.take_along_axis(planes, flat.astype(np.intp), 2).reshape(index.shape)
 
@@ -184,12 +185,8 @@ def _put(values: Array, index: Array, size: Shape) -> Array:
     planes = np.zeros((*values.shape[:2], math.prod(size)), FLOAT64)
     require_in_range("index", index, planes.shape[2])
     sample, channel = np.indices((*values.shape[:2], 1), sparse=True)[:2]
-    np.add.at(planes, (sample, channel, _planes(index).astype(np.intp)), _planes(values))
+    np.add.at(planes, (sample, channel, flat_planes(index).astype(np.intp)), flat_planes(values))
     return planes.reshape(*values.shape[:2], *size)
-
-
-def _planes(x: Array) -> Array:
-    return x.reshape(*x.shape[:2], math.prod(x.shape[2:]))
 
 
 @operator("x -> y index?", gradient="x dy index:int -> dx")
@@ -220,9 +217,7 @@ class MaxPoolWithIndex(Pool):
 
 @operator("x index:int like:any? -> y", gradient="dy index:int like:any? -> dx")
 class MaxUnpool(Windowed, Linear):
-    """Put values back where MaxPoolWithIndex found them, adding any that meet, among zeros shaped as
-    `like`.
-    """
+    """Put values back where MaxPoolWithIndex found them, in zeros shaped as `like`. Any that meet add up."""
 
     def infer(self, x: Spec, index: Spec, like: Spec | None = None) -> Spec:
         require_shape("index", index, x.shape)

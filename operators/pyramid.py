@@ -7,6 +7,7 @@ import numpy as np
 
 from recaffe.operators.base import Linear, Operator
 from recaffe.operators.boxes import areas, best_first
+from recaffe.operators.checks import require_positive
 from recaffe.operators.detection import BoxOperator
 from recaffe.operators.registry import operator
 from recaffe.operators.spec import INT32, Array, Spec, require, require_in_range
@@ -30,7 +31,7 @@ class CollectRpnProposals(Operator):
     rpn_max_level: int = 6
     rpn_post_nms_topN: int = 2000
 
-    def infer(self, *inputs: Spec) -> Spec:
+    def infer(self, *inputs: Spec) -> Any:
         low, high = self.rpn_min_level, self.rpn_max_level
         levels = high - low + 1
         require(len(inputs) == 2 * levels, f"levels {low} to {high} need two inputs each, got {len(inputs)}")
@@ -43,7 +44,7 @@ class CollectRpnProposals(Operator):
         count = sum(scores.size for scores in inputs[levels:])
         return inputs[0].like((self.rpn_post_nms_topN if 0 < self.rpn_post_nms_topN < count else count, 5))
 
-    def reference(self, *inputs: Array) -> Array:
+    def reference(self, *inputs: Array) -> Any:
         levels = len(inputs) // 2
         best = best_first(np.concatenate(inputs[levels:], axis=None), self.rpn_post_nms_topN)
         return np.asarray(np.concatenate(inputs[:levels])[best])
@@ -58,8 +59,7 @@ class Distributing(BoxOperator):
     roi_max_level: int = 5
 
     def __post_init__(self) -> None:
-        scale = self.roi_canonical_scale
-        require(scale > 0, f"roi_canonical_scale must be positive, got {scale}")
+        require_positive("roi_canonical_scale", self.roi_canonical_scale)
         require(self.roi_min_level <= self.roi_max_level, "roi_max_level cannot be below roi_min_level")
 
     @classmethod
@@ -77,9 +77,8 @@ class Distributing(BoxOperator):
         doublings = np.log2(np.sqrt(area) / self.roi_canonical_scale + 1e-6)
         levels = np.floor(self.roi_canonical_level + doublings).clip(self.roi_min_level, self.roi_max_level)
         restore = np.argsort(np.argsort(levels, kind="stable")).astype(INT32)
-        return *(
-            rois[levels == level] for level in range(self.roi_min_level, self.roi_max_level + 1)
-        ), restore
+        by_level = (rois[levels == level] for level in range(self.roi_min_level, self.roi_max_level + 1))
+        return *by_level, restore
 
 
 @operator("rois -> rois_of_level* restore")
@@ -91,34 +90,22 @@ class DistributeFpnProposals(Distributing):
 
     def infer(self, rois: Spec) -> tuple[Spec, ...]:
         _require_rois("rois", rois)
-        return self.found(rois)
+        return self.infer_by_running(rois)
 
     def reference(self, rois: Array) -> tuple[Array, ...]:
         return self.distribute(rois)
 
 
 @operator("rois_then_scores* -> rois rois_of_level* restore")
-class CollectAndDistributeFpnRpnProposals(Distributing):
+class CollectAndDistributeFpnRpnProposals(CollectRpnProposals, Distributing):
     """CollectRpnProposals and then DistributeFpnProposals, with the outputs of both."""
 
-    rpn_min_level: int = 2
-    rpn_max_level: int = 6
-    rpn_post_nms_topN: int = 2000
-
-    @property
-    def collect(self) -> CollectRpnProposals:
-        return CollectRpnProposals(
-            rpn_min_level=self.rpn_min_level,
-            rpn_max_level=self.rpn_max_level,
-            rpn_post_nms_topN=self.rpn_post_nms_topN,
-        )
-
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
-        self.collect.infer(*inputs)
-        return self.found(*inputs)
+        super().infer(*inputs)
+        return self.infer_by_running(*inputs)
 
     def reference(self, *inputs: Array) -> tuple[Array, ...]:
-        rois = self.collect.reference(*inputs)
+        rois = super().reference(*inputs)
         return rois, *self.distribute(rois)
 
 
@@ -142,24 +129,3 @@ class BatchPermutation(Linear):
         dx = np.zeros_like(dy)
         np.add.at(dx, indices, dy)
         return dx
-
-
-@operator("x like:any -> y", gradient="x like:any dy -> dx")
-class SpatialNarrowAs(Linear):
-    """The top left corner of NCHW images, as tall and wide as `like`, which may lack the channel axis."""
-
-    def infer(self, x: Spec, like: Spec) -> Spec:
-        require(x.ndim == 4, f"x should be NCHW, got shape {x.shape}")
-        require(
-            like.ndim in (3, 4) and like.shape[:-2] == x.shape[: like.ndim - 2],
-            f"like should have the batch size of x and its channels or none, got {like.shape} and {x.shape}",
-        )
-        size = like.shape[-2:]
-        require(size[0] <= x.shape[2] and size[1] <= x.shape[3], f"cannot narrow {x.shape[2:]} to {size}")
-        return x.like((*x.shape[:2], *size))
-
-    def reference(self, x: Array, like: Array) -> Array:
-        return x[..., : like.shape[-2], : like.shape[-1]]
-
-    def backward(self, x: Array, dy: Array) -> Array:
-        return np.pad(dy, [(0, whole - part) for whole, part in zip(x.shape, dy.shape)])

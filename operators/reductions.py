@@ -8,6 +8,7 @@ from typing import ClassVar
 import numpy as np
 
 from recaffe.operators.base import Operator
+from recaffe.operators.checks import require_size
 from recaffe.operators.registry import operator, table_row, types_derived_from
 from recaffe.operators.spec import Array, Shape, Spec, canonical_axis, require, require_in_range, wide
 
@@ -123,10 +124,7 @@ class OverAxes(Operator):
         return tuple(sorted({canonical_axis(axis, ndim) for axis in self.axes} or range(ndim)))
 
     def reduced(self, x: Spec) -> Spec:
-        axes = self.reduced_axes(x.ndim)
-        return x.like(
-            1 if axis in axes else n for axis, n in enumerate(x.shape) if self.keepdims or axis not in axes
-        )
+        return x.without(self.reduced_axes(x.ndim), self.keepdims)
 
 
 class AxesReduction(OverAxes, Reduction):
@@ -147,11 +145,8 @@ class EndReduction(Reduction):
         return tuple(range(count) if self.front else range(ndim - count, ndim))
 
     def infer(self, x: Spec, lengths: Spec | None = None) -> Spec:
-        axes = self.reduced_axes(x.ndim)
-        y = x.like(n for axis, n in enumerate(x.shape) if axis not in axes)
-        require(
-            lengths is None or lengths.size == y.size, f"lengths needs a value for each of {y.size} outputs"
-        )
+        y = x.without(self.reduced_axes(x.ndim))
+        require_size(y.size, lengths=lengths)
         return y
 
     def recover_inputs(self, given: Mapping[str, Spec]) -> dict[str, Spec]:
@@ -192,7 +187,7 @@ class MatrixMax(Reduction):
 
     def infer(self, x: Spec) -> Spec:
         require(x.ndim == 3, f"x should be a batch of matrices, got shape {x.shape}")
-        return x.like(n for axis, n in enumerate(x.shape) if axis != self.along)
+        return x.without([self.along])
 
 
 def _register() -> None:

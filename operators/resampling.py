@@ -8,7 +8,7 @@ import numpy as np
 from recaffe.operators.base import Linear
 from recaffe.operators.layout import Ordered, Padded
 from recaffe.operators.registry import operator
-from recaffe.operators.spec import FLOAT64, Array, Shape, Spec, require
+from recaffe.operators.spec import FLOAT64, Array, Shape, Spec, require, specs_of
 
 # Along one axis: where each output reads, and with what weight. Several such terms are added.
 Terms = list[tuple[Array, Array | None]]
@@ -44,7 +44,7 @@ class Resampling(Ordered, Linear):
 
     def backward(self, x: Array, dy: Array, scales: Array | None = None) -> Array:
         size, dy = self.to_nchw(x).shape[2:], self.to_nchw(dy)
-        for n, terms in zip(size, self.terms(size, *([] if scales is None else [Spec.of(scales)]))):
+        for n, terms in zip(size, self.terms(size, *specs_of(scales))):
             dy = np.moveaxis(dy, 2, -1)
             dx = np.zeros((*dy.shape[:-1], n + 1), FLOAT64)  # padding's source, -1, lands in the extra place
             for source, weight in terms:

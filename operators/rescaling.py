@@ -4,7 +4,9 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from recaffe.operators.arrays import flattened, mean_over
 from recaffe.operators.base import Operator
+from recaffe.operators.checks import require_size
 from recaffe.operators.registry import operator
 from recaffe.operators.spec import Array, Spec, as_matrix, canonical_axis, require, wide
 
@@ -71,8 +73,7 @@ class RMSNorm(Operator):
 
     def infer(self, x: Spec, scale: Spec, bias: Spec) -> tuple[Spec, Spec]:
         width = as_matrix(x.shape, canonical_axis(self.axis, x.ndim))[1]
-        for name, vector in (("scale", scale), ("bias", bias)):
-            require(vector.size == width, f"{name} needs {width} values, got shape {vector.shape}")
+        require_size(width, scale=scale, bias=bias)
         return x.like(), x.like(x.shape[: self.axis])
 
     def flops(self, inputs: Sequence[Spec], outputs: Sequence[Spec]) -> int:
@@ -89,13 +90,9 @@ class RMSNorm(Operator):
         unit, rrms = self._rescaled(x)
         dy = wide(dy).reshape(unit.shape)
         dunit = dy * scale.ravel()
-        return rrms * (dunit - unit * _row_means(dunit * unit)), (dy * unit).sum(0), dy.sum(0)
+        return rrms * (dunit - unit * mean_over(dunit * unit, (1,))), (dy * unit).sum(0), dy.sum(0)
 
     def _rescaled(self, x: Array) -> tuple[Array, Array]:
-        rows = wide(x).reshape(as_matrix(x.shape, self.axis))
-        rrms = 1 / np.sqrt(_row_means(rows * rows) + self.eps)
+        rows = flattened(wide(x), self.axis)
+        rrms = 1 / np.sqrt(mean_over(rows * rows, (1,)) + self.eps)
         return rows * rrms, rrms
-
-
-def _row_means(rows: Array) -> Array:
-    return np.asarray(rows.sum(1, keepdims=True) / max(rows.shape[1], 1))

@@ -1,6 +1,6 @@
 """Pooling regions of interest to a fixed size, in the conventions of Caffe2, ONNX and Chainer.
 
-One mechanism serves all but PSRoIPool. Each bin of a region has candidates, each a weighted sum of pixels,
+One mechanism serves them all. Each bin of a region has candidates, each a weighted sum of pixels,
 and its value is the largest. An average has one candidate; max pooling has one for each pixel.
 """
 
@@ -11,8 +11,8 @@ from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 
-from recaffe.operators.base import Linear
-from recaffe.operators.boxes import image_indices
+from recaffe.operators.arrays import flat_planes
+from recaffe.operators.checks import require_positive
 from recaffe.operators.layout import Ordered
 from recaffe.operators.registry import operator
 from recaffe.operators.spec import FLOAT64, INT32, Array, Shape, Spec, require
@@ -29,9 +29,7 @@ class Candidates(NamedTuple):
 
 
 class RoIOperator(Ordered):
-    """`rois` has a box in each row, after its image's index unless that comes from `batch_indices` or
-    is 0.
-    """
+    """A row of `rois` is a box, after its image's index unless that is in `batch_indices` or is 0."""
 
     box_columns: ClassVar[int] = 4
 
@@ -42,9 +40,7 @@ class RoIOperator(Ordered):
 
     def __post_init__(self) -> None:
         require(min(self.pooled_h, self.pooled_w) >= 1, "pooled_h and pooled_w must be at least 1")
-        require(
-            0 < self.spatial_scale < math.inf, f"spatial_scale must be positive, got {self.spatial_scale}"
-        )
+        require_positive("spatial_scale", self.spatial_scale)
 
     def bins(self, box: Array, size: Shape) -> Iterator[Candidates]:
         """The candidates of each bin, row by row, for an (x1, y1, x2, y2) box."""
@@ -52,11 +48,8 @@ class RoIOperator(Ordered):
 
     def box_fault(self, box: Array) -> str | None:
         scaled = box * box.dtype.type(self.spatial_scale)
-        return (
-            None
-            if np.isfinite([*scaled, *(scaled[2:4] - scaled[:2])]).all()
-            else "a coordinate is not finite"
-        )
+        finite = np.isfinite([*scaled, *(scaled[2:4] - scaled[:2])]).all()
+        return None if finite else "a coordinate is not finite"
 
     def empty_value(self) -> float:
         """The value of a bin that has no candidates."""
@@ -83,10 +76,8 @@ class RoIOperator(Ordered):
     def pool(
         self, source: Array, x: Array, rois: Array, indices: Array | None, empty: float
     ) -> tuple[Array, Array]:
-        """Each bin's sum over `source`, for the candidate that wins on x, and that candidate's first
-        pixel.
-        """
-        planes = _planes(self.to_nchw(source))
+        """Each bin's sum over `source`, for the candidate that wins on x, and that one's first pixel."""
+        planes = flat_planes(self.to_nchw(source))
         shape = (len(rois), planes.shape[1], self.pooled_h, self.pooled_w)
         y, first = np.full(shape, empty, FLOAT64), np.full(shape, -1, INT32)
         for place, image, (pixels, weights) in self._winners(x, rois, indices):
@@ -96,7 +87,7 @@ class RoIOperator(Ordered):
 
     def backward(self, x: Array, rois: Array, dy: Array, batch_indices: Array | None = None) -> Array:
         shape, dy = self.to_nchw(x).shape, self.to_nchw(dy)
-        dx, channels = _planes(np.zeros(shape, FLOAT64)), np.arange(shape[1])[:, None]
+        dx, channels = flat_planes(np.zeros(shape, FLOAT64)), np.arange(shape[1])[:, None]
         for place, image, (pixels, weights) in self._winners(x, rois, batch_indices):
             np.add.at(dx[image], (channels, pixels), _weighted(dy[place][:, None], weights))
         return self.from_nchw(dx.reshape(shape))
@@ -107,7 +98,7 @@ class RoIOperator(Ordered):
     def _winners(self, x: Array, rois: Array, indices: Array | None) -> Iterator[tuple[Any, int, Candidates]]:
         """Each bin's place in y, its image, and its best candidate: one for all channels, or one for each."""
         x = self.to_nchw(x)
-        planes, places = _planes(x), list(np.ndindex(self.pooled_h, self.pooled_w))
+        planes, places = flat_planes(x), list(np.ndindex(self.pooled_h, self.pooled_w))
         for roi, (image, box) in enumerate(self._boxes(rois, indices, len(x))):
             for place, (pixels, weights) in zip(places, self.bins(box, x.shape[2:]) if x.size else ()):
                 if len(pixels) > 1:
@@ -125,10 +116,6 @@ class RoIOperator(Ordered):
             if fault := self.box_fault(box) if 0 <= image < batch else outside:
                 raise OperatorError(f"RoI {roi}, {row.tolist()}, is invalid: {fault}")
             yield int(image), box
-
-
-def _planes(x: Array) -> Array:
-    return x.reshape(*x.shape[:2], math.prod(x.shape[2:]))
 
 
 def _weighted(values: Array, weights: Array) -> Array:
@@ -336,64 +323,3 @@ class RoIPool(RoIOperator):
             (e.astype(FLOAT64) + start).clip(0, size) for e in (np.floor(edges[:-1]), np.ceil(edges[1:]))
         )
         return [np.arange(int(first), int(stop)) for first, stop in zip(firsts, stops)]
-
-
-@operator("x rois:float -> y channels?", gradient="x rois:float channels:int dy -> dx")
-class PSRoIPool(Linear):
-    """R-FCN's position-sensitive average pooling: each bin of a box reads channels of its own.
-
-    x has `output_dim` * `group_size`² channels, in the order of y's last three axes. `channels` is the one
-    that each output read. A box is rounded to whole pixels before it is scaled, and includes its far corner.
-    """
-
-    spatial_scale: float = 1.0
-    group_size: int = 1
-    output_dim: int = 1
-
-    def infer(self, x: Spec, rois: Spec) -> tuple[Spec, Spec]:
-        require(min(self.group_size, self.output_dim) >= 1, "group_size and output_dim must be at least 1")
-        require(
-            0 < self.spatial_scale < math.inf, f"spatial_scale must be positive, got {self.spatial_scale}"
-        )
-        channels = math.prod(self.grid)
-        require(
-            x.ndim == 4 and x.shape[1] == channels,
-            f"x should be NCHW with {channels} channels, got {x.shape}",
-        )
-        require(rois.shape[1:] == (5,), f"rois should have 5 columns, got shape {rois.shape}")
-        shape = (rois.shape[0], *self.grid)
-        return x.like(shape), Spec(shape, INT32)
-
-    @property
-    def grid(self) -> Shape:
-        return self.output_dim, self.group_size, self.group_size
-
-    def reference(self, x: Array, rois: Array) -> tuple[Array, Array]:
-        x, y = x.reshape(len(x), *self.grid, *x.shape[2:]), np.zeros((len(rois), *self.grid))
-        for place, window in self._bins(rois, x.shape):
-            y[place] = x[window].mean((1, 2), FLOAT64)
-        return y, np.broadcast_to(np.arange(math.prod(self.grid)).reshape(self.grid), y.shape)
-
-    def backward(self, x: Array, rois: Array, dy: Array) -> Array:
-        dx = np.zeros((len(x), *self.grid, *x.shape[2:]))
-        for place, window in self._bins(rois, dx.shape):
-            dx[window] += dy[place][:, None, None] / np.float64(dx[window][0].size)
-        return dx
-
-    def _bins(self, rois: Array, shape: Shape) -> Iterator[tuple[Any, Any]]:
-        """For each bin with pixels, its place in y and its window in x, whose channels are split as y's."""
-        whole = np.trunc(rois[:, 1:] + np.copysign(0.5, rois[:, 1:])) + np.array([0, 0, 1, 1], rois.dtype)
-        for roi, (image, box) in enumerate(zip(image_indices(rois, shape[0]), whole * self.spatial_scale)):
-            if not np.isfinite(box[2:] - box[:2]).all():
-                raise OperatorError(
-                    f"RoI {roi}, {rois[roi].tolist()}, is invalid: a coordinate is not finite"
-                )
-            spans = self._axis(box[1], box[3], shape[-2]), self._axis(box[0], box[2], shape[-1])
-            for (i, rows), (j, columns) in itertools.product(*spans):
-                yield (roi, slice(None), i, j), (image, slice(None), i, j, rows, columns)
-
-    def _axis(self, start: Any, end: Any, size: int) -> list[tuple[int, slice]]:
-        step = np.maximum(end - start, 0.1) / start.dtype.type(self.group_size)
-        edges = (np.arange(self.group_size + 1, dtype=start.dtype) * step + start).clip(0, size)
-        spans = (slice(math.floor(low), math.ceil(high)) for low, high in itertools.pairwise(edges))
-        return [(index, span) for index, span in enumerate(spans) if span.start < span.stop]

@@ -5,8 +5,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from recaffe.operators.arrays import along_rows, combine_rows
 from recaffe.operators.base import Operator
-from recaffe.operators.gathering import combine_rows
 from recaffe.operators.registry import operator
 from recaffe.operators.spec import Array, Spec, require, require_in_range
 
@@ -68,7 +68,7 @@ class ScatterWeightedSum(RowUpdate):
         ]
         added = combine_rows(np.add, sum(terms[1:], terms[0]), targets, found.size)
         factors = (decay.reshape(()) ** repeats).astype(x.dtype)
-        x[found] = x[found] * factors.reshape(-1, *[1] * (x.ndim - 1)) + added
+        x[found] = x[found] * along_rows(factors, x) + added
 
 
 def _require_rows(name: str, rows: Spec, x: Spec, indices: Spec) -> None:

@@ -8,13 +8,10 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from recaffe.operators.base import Operator
+from recaffe.operators.checks import require_one_value
 from recaffe.operators.registry import operator
 from recaffe.operators.spec import BOOL, FLOAT32, Array, Spec, require
 from recaffe.proto.errors import suggestion
-
-
-def require_one_value(name: str, spec: Spec) -> None:
-    require(spec.size == 1, f"{name} should be one value, got shape {spec.shape}")
 
 
 def iteration(count: Array) -> int:
@@ -29,7 +26,7 @@ class Iter(Operator):
     """Add one to an iteration counter."""
 
     def infer(self, count: Spec) -> Spec:
-        require_one_value("count", count)
+        require_one_value(count=count)
         return count.like()
 
     def reference(self, count: Array) -> Array:
@@ -139,7 +136,7 @@ class LearningRate(Operator):
             require(min(lengths, default=0) > 0, f"sub_policy_num_iters should be positive, got {lengths}")
 
     def infer(self, count: Spec) -> Spec:
-        require_one_value("count", count)
+        require_one_value(count=count)
         return Spec((), FLOAT32)
 
     def reference(self, count: Array) -> Array:

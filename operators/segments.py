@@ -6,16 +6,11 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from recaffe.operators.arrays import along_rows, combine_rows
 from recaffe.operators.base import Backward, GradientSlice, Handle, Operator, named_tensors
-from recaffe.operators.gathering import combine_rows, data_of, rows_reached
-from recaffe.operators.lengths import (
-    checked_total,
-    ids_of,
-    positions_of,
-    require_sorted,
-    row_count,
-    vector_size,
-)
+from recaffe.operators.checks import row_count, vector_size
+from recaffe.operators.gathering import rows_reached
+from recaffe.operators.lengths import checked_total, ids_of, positions_of, require_sorted
 from recaffe.operators.registry import operator, operator_type, table_row
 from recaffe.operators.signature import by_name
 from recaffe.operators.spec import (
@@ -73,7 +68,7 @@ class Segmented(Operator):
             counts["x"] = row_count("x", given["x"])
         found = ", ".join(f"{name} has {count}" for name, count in counts.items())
         require(len(set(counts.values())) <= 1, f"the inputs should have as many rows as each other: {found}")
-        return max(counts.values()) if counts else checked_total(data_of(given["lengths"]))
+        return max(counts.values()) if counts else checked_total(given["lengths"].array())
 
     def segments(self, given: Mapping[str, Array]) -> tuple[Array, Array]:
         """The segment of each row, and the size of each segment, taken as 1 for an empty one."""
@@ -112,8 +107,8 @@ class SegmentReduction(Segmented):
         given, reducer = self.named(inputs), REDUCERS[self.kind]
         (ids, sizes), rows = self.segments(given), _rows(given)
         if "weights" in given:
-            rows = rows * _column(given["weights"], rows)
-        return reducer.finish(combine_rows(reducer.combine, rows, ids, len(sizes)), _column(sizes, rows))
+            rows = rows * along_rows(given["weights"], rows)
+        return reducer.finish(combine_rows(reducer.combine, rows, ids, len(sizes)), along_rows(sizes, rows))
 
     def flops(self, inputs: Sequence[Spec], outputs: Sequence[Spec]) -> int:
         return self.entries(self.named(inputs)) * math.prod(inputs[0].shape[1:])
@@ -147,11 +142,11 @@ class SegmentGradient(Segmented):
         dx = given["dy"].take(ids, 0)
         if slope:
             y = given["y"][ids] if "y" in given else None
-            return (dx * slope(given.get("x"), y, _column(sizes[ids], dx)),)
+            return (dx * slope(given.get("x"), y, along_rows(sizes[ids], dx)),)
         if "weights" not in given:
             return (dx,)
         dweights = [wide(dx * _rows(given)).sum(tuple(range(1, dx.ndim)))] if "x" in given else []
-        return dx * _column(given["weights"], dx), *dweights
+        return dx * along_rows(given["weights"], dx), *dweights
 
 
 def _rows(given: Mapping[str, Array]) -> Array:
@@ -159,10 +154,6 @@ def _rows(given: Mapping[str, Array]) -> Array:
         return given["x"]
     require_in_range("indices", given["indices"], len(given["x"]))
     return given["x"].take(given["indices"], 0)
-
-
-def _column(values: Array, rows: Array) -> Array:
-    return values.reshape(-1, *[1] * (rows.ndim - 1))
 
 
 def _gradient(name: str, kind: str, inputs: str, in_order: bool = True) -> Any:

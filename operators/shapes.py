@@ -1,4 +1,4 @@
-"""Operators that move values about without changing them."""
+"""Copying, reshaping, transposing, joining and splitting."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -6,11 +6,22 @@ from typing import Any, Self
 
 import numpy as np
 
-from recaffe.operators.base import Backward, Handle, Linear, Operator
+from recaffe.operators.base import Backward, Handle, Linear, NoGradient, Operator
 from recaffe.operators.buffer import Buffer
+from recaffe.operators.checks import require_groups, require_positive
 from recaffe.operators.layout import Ordered
 from recaffe.operators.registry import operator
-from recaffe.operators.spec import INT32, INT64, Array, Shape, Spec, as_matrix, canonical_axis, require
+from recaffe.operators.spec import (
+    INT32,
+    INT64,
+    Array,
+    Shape,
+    Spec,
+    as_matrix,
+    canonical_axis,
+    require,
+    specs_of,
+)
 
 
 class View(Operator):
@@ -54,14 +65,11 @@ class Alias(Copy):
 
 
 @operator("x -> y", aliases=["EnsureCPUOutput"])
-class StopGradient(View):
+class StopGradient(NoGradient, View):
     """x, with no gradient flowing back to it."""
 
     def infer(self, x: Spec) -> Spec:
         return x
-
-    def gradient(self, g: Backward) -> Sequence[Handle | None]:
-        return [None]
 
 
 @operator("x new_shape:int? -> y old_shape?")
@@ -168,7 +176,7 @@ class Squeeze(View):
             require(
                 0 <= axis < x.ndim and x.shape[axis] == 1, f"axis {axis} of {x.shape} does not have size 1"
             )
-        return x.like(size for axis, size in enumerate(x.shape) if axis not in self.dims)
+        return x.without(self.dims)
 
     def gradient(self, g: Backward) -> Sequence[Handle]:
         return [g(ExpandDims(dims=self.dims), g.dy)]
@@ -181,7 +189,7 @@ class PrependDim(View):
     dim_size: int = 0
 
     def infer(self, x: Spec) -> Spec:
-        require(self.dim_size > 0, f"dim_size must be positive, got {self.dim_size}")
+        require_positive("dim_size", self.dim_size)
         fits = x.ndim and x.shape[0] % self.dim_size == 0
         require(fits, f"the first axis of {x.shape} is not a multiple of {self.dim_size}")
         return x.like((self.dim_size, x.shape[0] // self.dim_size, *x.shape[1:]))
@@ -199,40 +207,6 @@ class MergeDim(View):
     def infer(self, x: Spec) -> Spec:
         require(x.ndim >= 2, f"x needs two axes, got shape {x.shape}")
         return x.like((x.shape[0] * x.shape[1], *x.shape[2:]))
-
-
-class ShapeOf(Operator):
-    """The shape of x, or the sizes of its `axes`."""
-
-    types = "any"
-    foldable = True
-
-    axes: tuple[int, ...] = ()
-
-    def infer(self, x: Spec) -> Spec:
-        sizes = [x.shape[canonical_axis(axis, x.ndim)] for axis in self.axes] or x.shape
-        return Spec.of(np.array(sizes, INT64))
-
-    def gradient(self, g: Backward) -> Sequence[None]:
-        return [None]
-
-
-ShapeOf.__name__ = "Shape"  # the alias for tuples has that name here
-operator("x -> y")(ShapeOf)
-
-
-@operator("x -> y")
-class Size(Operator):
-    """The number of values in x."""
-
-    types = "any"
-    foldable = True
-
-    def infer(self, x: Spec) -> Spec:
-        return Spec.of(np.array(x.size, INT64))
-
-    def gradient(self, g: Backward) -> Sequence[None]:
-        return [None]
 
 
 class Permutation(Operator):
@@ -302,10 +276,7 @@ class ChannelShuffle(Ordered, Linear):
 
     def infer(self, x: Spec) -> Spec:
         channels = self.split(x)[1]
-        require(
-            self.group >= 1 and channels % self.group == 0,
-            f"{channels} channels do not make {self.group} groups",
-        )
+        require_groups(channels, self.group)
         return x.like()
 
     def reference(self, x: Array) -> Array:
@@ -406,7 +377,7 @@ class Split(Joint, Parted):
         return tuple(x.like((*x.shape[:axis], *[n][self.add_axis :], *x.shape[axis + 1 :])) for n in cuts)
 
     def reference(self, x: Array, sizes: Array | None = None) -> tuple[Array, ...]:
-        return tuple(self.pieces(x, self.infer(Spec.of(x), None if sizes is None else Spec.of(sizes))))
+        return tuple(self.pieces(x, self.infer(*specs_of(x, sizes))))
 
     def gradient(self, g: Backward) -> Sequence[Handle]:
         concat = Concat(order=self.order, axis=self.axis, add_axis=self.add_axis)
@@ -414,7 +385,7 @@ class Split(Joint, Parted):
 
 
 @operator("like -> y")
-class ZerosLike(Operator):
+class ZerosLike(NoGradient):
     """Zeros in the shape and type of another tensor."""
 
     types = "number"
@@ -425,9 +396,6 @@ class ZerosLike(Operator):
 
     def reference(self, like: Array) -> Array:
         return np.zeros_like(like)
-
-    def gradient(self, g: Backward) -> Sequence[None]:
-        return [None]
 
 
 def grads_or_zeros(g: Backward) -> list[Handle]:

@@ -2,14 +2,12 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from recaffe.operators.base import Backward, Handle, Linear, Operator
-from recaffe.operators.binary import sum_to
-from recaffe.operators.gathering import data_of
+from recaffe.operators.arrays import sum_to
+from recaffe.operators.base import Linear
 from recaffe.operators.lengths import checked_total
 from recaffe.operators.registry import operator
 from recaffe.operators.shapes import Split
@@ -21,8 +19,8 @@ from recaffe.operators.spec import (
     Spec,
     canonical_axis,
     require,
-    require_in_range,
     require_shape,
+    specs_of,
     wide,
 )
 from recaffe.proto import OperatorError
@@ -68,7 +66,7 @@ class Slice(Rearranging):
 
     def backward(self, x: Array, dy: Array, starts: Array | None = None, ends: Array | None = None) -> Array:
         dx = np.zeros(x.shape, dy.dtype)
-        dx[self.window(x.shape, *_specs(starts, ends))] = dy
+        dx[self.window(x.shape, *specs_of(starts, ends))] = dy
         return dx
 
 
@@ -82,7 +80,7 @@ class SplitByLengths(Split):
     use_scaling_lengths: bool = False
 
     def infer(self, x: Spec, *inputs: Any) -> tuple[Spec, ...]:
-        lengths, total = data_of(inputs[0]), x.shape[self.joint_axis(x.ndim)]
+        lengths, total = inputs[0].array(), x.shape[self.joint_axis(x.ndim)]
         fits = lengths.size % self.parts == 0
         require(fits, f"{lengths.size} lengths do not make {self.parts} equal groups")
         checked_total(lengths.ravel(), None if self.use_scaling_lengths else total)
@@ -90,6 +88,27 @@ class SplitByLengths(Split):
         if self.use_scaling_lengths and cuts.any() and total % cuts.sum() == 0:
             cuts *= total // cuts.sum()
         return super().infer(x, Spec.of(cuts))
+
+
+@operator("x like:any -> y", gradient="x like:any dy -> dx")
+class SpatialNarrowAs(Linear):
+    """The top left corner of NCHW images, as tall and wide as `like`, which may lack the channel axis."""
+
+    def infer(self, x: Spec, like: Spec) -> Spec:
+        require(x.ndim == 4, f"x should be NCHW, got shape {x.shape}")
+        require(
+            like.ndim in (3, 4) and like.shape[:-2] == x.shape[: like.ndim - 2],
+            f"like should have the batch size of x and its channels or none, got {like.shape} and {x.shape}",
+        )
+        size = like.shape[-2:]
+        require(size[0] <= x.shape[2] and size[1] <= x.shape[3], f"cannot narrow {x.shape[2:]} to {size}")
+        return x.like((*x.shape[:2], *size))
+
+    def reference(self, x: Array, like: Array) -> Array:
+        return x[..., : like.shape[-2], : like.shape[-1]]
+
+    def backward(self, x: Array, dy: Array) -> Array:
+        return np.pad(dy, [(0, whole - part) for whole, part in zip(x.shape, dy.shape)])
 
 
 @operator("x shape:int -> y", gradient="dy x -> dx")
@@ -164,59 +183,3 @@ class NumpyTile(Tiling):
     def counts(self, ndim: int, *settings: Spec) -> Sequence[int]:
         require_shape("repeats", settings[0], (ndim,))
         return settings[0].values()
-
-
-@operator("x k:int? -> y indices flat_indices?", gradient="dy indices:int x -> dx")
-class TopK(Operator):
-    """The k largest values along `axis`, in falling order, and their positions on that axis and in all of x.
-
-    NaN is largest, and of equal values the first comes first. Past the end of the axis come 0 and -1.
-    """
-
-    types = "number"
-
-    k: int = 0
-    axis: int = -1
-
-    def infer(self, x: Spec, k: Spec | None = None) -> tuple[Spec, Spec, Spec]:
-        require(k is None or k.size == 1, "k must hold one value")
-        count, axis = k.values()[0] if k else self.k, canonical_axis(self.axis, x.ndim)
-        require(count >= 1, f"k must be at least 1, got {count}")
-        y = x.like((*x.shape[:axis], count, *x.shape[axis + 1 :]))
-        return y, Spec(y.shape, INT64), Spec((y.size,), INT64)
-
-    def reference(self, x: Array, k: Array | None = None) -> tuple[Array, ...]:
-        count, size = self.k if k is None else k.item(), x.shape[self.axis]
-        rows, places = (np.moveaxis(t, self.axis, -1) for t in (x, np.arange(x.size).reshape(x.shape)))
-        # Sorting the reversed rows upwards and reading backwards keeps ties in order and puts NaN first.
-        indices = size - 1 - np.argsort(rows[..., ::-1], kind="stable")[..., ::-1][..., :count]
-        found = np.take_along_axis(rows, indices, -1), indices, np.take_along_axis(places, indices, -1)
-        padding = [(0, 0)] * (x.ndim - 1) + [(0, max(count - size, 0))]
-        padded = (np.pad(t, padding, constant_values=fill) for t, fill in zip(found, (0, -1, -1)))
-        return tuple(np.moveaxis(t, -1, self.axis) for t in padded)
-
-    def gradient(self, g: Backward) -> Sequence[Handle | None]:
-        """A gradient that is offered for the positions is ignored."""
-        return super().gradient(replace(g, output_grads=g.output_grads[:1]))
-
-    def recover_inputs(self, given: Mapping[str, Spec]) -> dict[str, Spec]:
-        dy = given["dy"]
-        return {"k": Spec.of(np.array(dy.shape[canonical_axis(self.axis, dy.ndim)]))}
-
-    def backward(self, x: Array, indices: Array, dy: Array) -> Array:
-        require_in_range("indices", indices, x.shape[self.axis], -1)
-        dx = self._with_spare(np.zeros_like(x))
-        np.put_along_axis(dx, indices, dy, self.axis)
-        return np.delete(dx, -1, self.axis)
-
-    def second(self, v: Mapping[str, Array], given: Mapping[str, Array]) -> dict[str, Array]:
-        require_in_range("indices", given["indices"], v["x"].shape[self.axis], -1)
-        return {"dy": np.take_along_axis(self._with_spare(v["x"]), given["indices"], self.axis)}
-
-    def _with_spare(self, x: Array) -> Array:
-        """x with zeros at the end of the axis, for an index of -1 to point at."""
-        return np.insert(x, x.shape[self.axis], 0, self.axis)
-
-
-def _specs(*arrays: Array | None) -> list[Spec]:
-    return [Spec.of(x) for x in arrays if x is not None]

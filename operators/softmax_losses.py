@@ -11,8 +11,10 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
+from recaffe.operators.arrays import flattened
 from recaffe.operators.base import Backward, Handle, Operator
-from recaffe.operators.losses import LEAST_PROBABILITY, require_one_each
+from recaffe.operators.checks import require_one_value, require_per_row, require_size
+from recaffe.operators.losses import IGNORED, LEAST_PROBABILITY
 from recaffe.operators.registry import operator, operator_type
 from recaffe.operators.signature import InputTypeError
 from recaffe.operators.spec import (
@@ -26,8 +28,6 @@ from recaffe.operators.spec import (
     require_shape,
     wide,
 )
-
-IGNORED = -1  # the label of a pixel that does not count
 
 
 class Classification(Operator):
@@ -74,14 +74,11 @@ class ByRow(Classification):
             fault = f"labels is {labels.dtype}, but should be integers, or floats with label_prob"
             raise InputTypeError(fault, 1)
         if self.label_prob:
-            require(labels.size == x.size, f"labels should have shape {x.shape}, got {labels.shape}")
-        else:
-            require_one_each("labels", labels, cases)
-        if weights is not None:
-            require_one_each("weights", weights, cases)
+            require_size(x.size, labels=labels)
+        require_per_row(cases, labels=None if self.label_prob else labels, weights=weights)
 
     def to_rows(self, x: Array) -> Array:
-        return x.reshape(as_matrix(x.shape, self.axis))
+        return flattened(x, self.axis)
 
     def targets(self, labels: Array, classes: int, weights: Array | None = None) -> tuple[Array, Array]:
         if self.label_prob:
@@ -173,7 +170,7 @@ class LossGradient(Classification):
         *weights, softmax, dloss = rest
         self.check(x, labels, *weights)
         require_shape("softmax", softmax, x.shape)
-        require(dloss.size == 1, f"the loss's gradient should be one value, got shape {dloss.shape}")
+        require_one_value(dloss=dloss)
         return x.like()
 
     def reference(self, x: Array, labels: Array, *rest: Array) -> Array:

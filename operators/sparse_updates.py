@@ -5,9 +5,11 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from recaffe.operators.arrays import along_rows
+from recaffe.operators.checks import require_one_value
 from recaffe.operators.registry import operator
 from recaffe.operators.row_updates import RowUpdate
-from recaffe.operators.schedules import iteration, require_one_value
+from recaffe.operators.schedules import iteration
 from recaffe.operators.signature import by_name
 from recaffe.operators.spec import Array, Spec, require, require_in_range, require_shape
 from recaffe.operators.updates import WithAdamMoments, WithMomentum
@@ -29,7 +31,7 @@ class SparseUpdate(RowUpdate):
         require_shape("grad", given.pop("grad"), indices.shape + param.shape[1:])
         for name, spec in given.items():
             if name in ("lr", "count"):
-                require_one_value(name, spec)
+                require_one_value(**{name: spec})
             else:
                 require_shape(name, spec, param.shape[:1] if name in self.per_row else param.shape)
         return tuple(inputs[index].like() for index in self.tables)
@@ -51,11 +53,6 @@ def _rounds(param: Array, indices: Array) -> Iterator[tuple[Array, Any]]:
         by_round = order[np.argsort(earlier, kind="stable")]
         for places in np.split(by_round, np.cumsum(np.bincount(earlier))[:-1]):
             yield rows[places], np.unravel_index(places, indices.shape) if indices.ndim else (None,)
-
-
-def _spread(values: Array, like: Array) -> Array:
-    """Values for each row, or already for each element, shaped to broadcast against `like`."""
-    return values.reshape(values.shape + (1,) * (like.ndim - values.ndim))
 
 
 @operator("grad moment lr:float param indices:int -> step new_moment new_param")
@@ -86,10 +83,10 @@ class SparseAdagrad(SparseUpdate):
             old = param[rows]
             pull = self.weight_decay * old
             if uses is not None and self.counter_halflife > 0:
-                pull *= _spread(np.where(uses[rows] > 0, self.counter_halflife / uses[rows], 1), old)
+                pull *= along_rows(np.where(uses[rows] > 0, self.counter_halflife / uses[rows], 1), old)
             slope = grad[places] + pull
             moment[rows] += self.squares(slope, "moment")
-            param[rows] = old + lr.reshape(()) * slope / _spread(np.sqrt(moment[rows]) + self.epsilon, old)
+            param[rows] = old + lr.reshape(()) * slope / along_rows(np.sqrt(moment[rows]) + self.epsilon, old)
 
 
 @operator("param moment indices:int grad lr:float uses:float? -> new_param new_moment")
@@ -119,7 +116,7 @@ class SparseAdam(WithAdamMoments, SparseUpdate):
             slope = grad[places]
             mean, square = self.moments(first[rows], second[rows], slope, self.squares(slope, "second"))
             first[rows], second[rows] = mean, square
-            grad[places] = self.direction(mean, _spread(square, mean), t)
+            grad[places] = self.direction(mean, along_rows(square, mean), t)
             param[rows] += lr.reshape(()) * grad[places]
 
     def direction(self, first: Array, second: Array, t: int) -> Array:
@@ -157,7 +154,7 @@ class SmartDecaySparseAdam(WithAdamMoments, SparseUpdate):
         t = iteration(count) + 1
         for rows, places in _rounds(param, indices):
             slope, old = grad[places], first[rows]
-            steps = _spread(t - last_seen[rows].astype(np.float64), slope)
+            steps = along_rows(t - last_seen[rows].astype(np.float64), slope)
             coasted = old * self.beta1 * (1 - self.beta1 ** np.maximum(steps - 1, 0)) / (1 - self.beta1)
             first[rows] = self.beta1**steps * old + (1 - self.beta1) * slope
             second[rows] = self.beta2**steps * second[rows] + (1 - self.beta2) * slope * slope

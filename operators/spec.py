@@ -1,7 +1,7 @@
 """What is known about a tensor before it is computed, and the checks that shape rules make."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -50,14 +50,27 @@ class Spec:
         """The spec of another tensor of this type, and by default of this shape."""
         return Spec(self.shape if shape is None else tuple(map(int, shape)), self.dtype)
 
-    def values(self) -> list[Any]:
-        """The values in a flat list, for a shape rule that depends on them."""
+    def without(self, axes: Container[int], keepdims: bool = False) -> "Spec":
+        """The spec that is left when `axes` are dropped, or with `keepdims` shrunk to 1."""
+        return self.like(1 if k in axes else n for k, n in enumerate(self.shape) if keepdims or k not in axes)
+
+    def array(self) -> Array:
+        """The values, for a shape rule that depends on them."""
         if self.data is None:
             raise NeedsData
-        return list(self.data.ravel().tolist())
+        return self.data
+
+    def values(self) -> list[Any]:
+        """The same in a flat list."""
+        return list(self.array().ravel().tolist())
 
     def __str__(self) -> str:
         return f"{self.dtype} {self.shape}"
+
+
+def specs_of(*arrays: Array | None) -> list[Spec]:
+    """The specs of those that are given, for a reference that calls on its shape rule."""
+    return [Spec.of(x) for x in arrays if x is not None]
 
 
 def require(condition: object, fault: str) -> None:
@@ -72,7 +85,7 @@ def require_shape(name: str, spec: Spec, shape: Shape) -> None:
 
 def require_in_range(name: str, values: Array, stop: int, start: int = 0) -> None:
     """Check values that will be used as indices, and say which one is wrong."""
-    wrong = np.flatnonzero((values < start) | (values >= stop))
+    wrong = np.flatnonzero(~((values >= start) & (values < stop)))  # NaN is wrong too
     if wrong.size:
         raise OperatorError(f"{name}[{wrong[0]}] is {values.flat[wrong[0]]}, outside [{start}, {stop})")
 

@@ -1,15 +1,15 @@
 """What the normalizations share: taking out the mean and variance, in NumPy and as decomposition rules."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
 
+from recaffe.operators.arrays import mean_over
 from recaffe.operators.base import Emitter, Handle
 from recaffe.operators.binary import Add, Sub
 from recaffe.operators.registry import operator_type
 from recaffe.operators.shapes import Reshape, StopGradient
-from recaffe.operators.spec import Array, Shape, require, wide
+from recaffe.operators.spec import Array, Shape, require
 from recaffe.operators.unary import Pow, Scale, Sqr
 
 
@@ -19,18 +19,15 @@ def require_epsilon(epsilon: float) -> None:
 
 def standardize(x: Array, axes: Shape, epsilon: float) -> tuple[Array, Array, Array]:
     """x with zero mean and unit variance over `axes`, its mean, and 1 / sqrt(variance + epsilon)."""
-    x, count = wide(x), max(1, math.prod(x.shape[axis] for axis in axes))
-    mean = x.sum(axes, keepdims=True) / count
+    mean = mean_over(x, axes)
     centred = x - mean
-    rstd = 1 / np.sqrt((centred * centred).sum(axes, keepdims=True) / count + epsilon)
+    rstd = 1 / np.sqrt(mean_over(centred * centred, axes) + epsilon)
     return centred * rstd, mean, rstd
 
 
 def standardize_backward(unit: Array, rstd: Array, dunit: Array, axes: Shape) -> Array:
     """The gradient of `standardize`'s first result, `unit`, carried back to x."""
-    count = max(1, math.prod(unit.shape[axis] for axis in axes))
-    drift = wide(dunit).sum(axes, keepdims=True) + unit * (dunit * unit).sum(axes, keepdims=True)
-    return np.asarray(rstd * (dunit - drift / count))
+    return np.asarray(rstd * (dunit - mean_over(dunit, axes) - unit * mean_over(dunit * unit, axes)))
 
 
 # The rules use only operators that Caffe2 has, and need neither the rank nor the type of their inputs.

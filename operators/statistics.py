@@ -1,66 +1,37 @@
-"""Reductions that do not fit the table in `reductions`: positions, moments and sums of powers."""
+"""Reductions that do not fit the table in `reductions`: moments, sums of powers and sums to a shape."""
 
-import math
-from collections.abc import Callable, Sequence
-from typing import ClassVar, Literal
+from collections.abc import Sequence
+from typing import Literal
 
 import numpy as np
 
+from recaffe.operators.arrays import mean_over, sum_to
 from recaffe.operators.base import Backward, Handle, Operator
-from recaffe.operators.binary import Binary, sum_to
+from recaffe.operators.binary import Binary
 from recaffe.operators.reductions import OverAxes
-from recaffe.operators.registry import operator, operator_type, table_row
-from recaffe.operators.spec import INT64, Array, Shape, Spec, canonical_axis, require_shape, wide
-
-
-class ArgExtreme(Operator):
-    """Of equal values the first counts, and an empty axis gives 0."""
-
-    types = "number"
-    find: ClassVar[Callable[..., Array]]
-
-    axis: int = -1
-    keepdims: bool = True
-
-    def infer(self, x: Spec) -> Spec:
-        axis = canonical_axis(self.axis, x.ndim)
-        return Spec(x.shape[:axis] + (1,) * self.keepdims + x.shape[axis + 1 :], INT64)
-
-    def reference(self, x: Array) -> Array:
-        return type(self).find(x, self.axis) if x.size else np.zeros(self.infer(Spec.of(x)).shape)
-
-
-for _name, _word, _find in (("ArgMax", "largest", np.argmax), ("ArgMin", "smallest", np.argmin)):
-    operator("x -> y")(table_row(_name, ArgExtreme, f"Where the {_word} value is along `axis`.", find=_find))
-
-
-class Centring(OverAxes):
-    def mean(self, x: Array) -> Array:
-        return np.asarray(wide(x).sum(self.reduced_axes(x.ndim), keepdims=True) / self.count(x.shape))
-
-    def count(self, shape: Shape) -> int:
-        return max(math.prod(shape[axis] for axis in self.reduced_axes(len(shape))), 1)
+from recaffe.operators.registry import operator
+from recaffe.operators.shapes import grads_or_zeros
+from recaffe.operators.spec import Array, Shape, Spec, require_shape, wide
 
 
 @operator("x -> mean variance")
-class Moments(Centring):
+class Moments(OverAxes):
     """The mean and the biased variance over `axes`, by default all of them."""
 
     def infer(self, x: Spec) -> tuple[Spec, Spec]:
         return self.reduced(x), self.reduced(x)
 
     def reference(self, x: Array) -> tuple[Array, Array]:
-        mean = self.mean(x)
-        return mean, self.mean((x - mean) ** 2)
+        axes = self.reduced_axes(x.ndim)
+        mean = mean_over(x, axes)
+        return mean, mean_over((x - mean) ** 2, axes)
 
     def gradient(self, g: Backward) -> Sequence[Handle | None]:
-        zeros = operator_type("ZerosLike")()
-        grads = [g(zeros, y) if grad is None else grad for y, grad in zip(g.outputs, g.output_grads)]
-        return [g(MomentsGradient(**self.arguments()), *grads, g.inputs[0], g.outputs[0])]
+        return [g(MomentsGradient(**self.arguments()), *grads_or_zeros(g), g.inputs[0], g.outputs[0])]
 
 
 @operator("dmean dvariance x mean -> dx")
-class MomentsGradient(Centring):
+class MomentsGradient(OverAxes):
     """The gradient of Moments."""
 
     def infer(self, dmean: Spec, dvariance: Spec, x: Spec, mean: Spec) -> Spec:
@@ -71,7 +42,7 @@ class MomentsGradient(Centring):
     def reference(self, dmean: Array, dvariance: Array, x: Array, mean: Array) -> Array:
         kept = self.replace(keepdims=True).reduced(Spec.of(x)).shape
         dmean, dvariance, mean = (each.reshape(kept) for each in (dmean, dvariance, mean))
-        return np.asarray((dmean + 2 * dvariance * (x - mean)) / self.count(x.shape))
+        return np.asarray((dmean + 2 * dvariance * (x - mean)) / (x.size // mean.size))
 
 
 @operator("x -> y", gradient="x dy -> dx")
@@ -140,6 +111,4 @@ class SumReduceLike(Operator):
         return sum_to(x, self._aligned(x.shape, like.shape))
 
     def _aligned(self, x: Shape, like: Shape) -> Shape:
-        return Binary(broadcast=True, axis=self.axis, axis_str=self.axis_str, order=self.order).aligned(
-            x, like
-        )
+        return Binary(**self.arguments() | {"broadcast": True}).aligned(x, like)

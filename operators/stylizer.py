@@ -3,14 +3,10 @@
 import numpy as np
 
 from recaffe.operators.base import Operator
+from recaffe.operators.checks import require_size
+from recaffe.operators.quantized import UINT8
 from recaffe.operators.registry import operator
 from recaffe.operators.spec import FLOAT32, Array, Spec, require
-
-_UINT8 = np.dtype("uint8")
-
-
-def _require_mean(mean: Spec) -> None:
-    require(mean.size == 3, f"mean needs a value for each of 3 colours, got shape {mean.shape}")
 
 
 @operator("x:int mean:float -> y")
@@ -29,9 +25,9 @@ class PackedInt8BGRANHWCToNCHWCStylizerPreprocess(Operator):
         require(self.noise_size >= 1, f"noise_size must be at least 1, got {self.noise_size}")
 
     def infer(self, x: Spec, mean: Spec) -> Spec:
-        fits = x.dtype == _UINT8 and x.ndim == 4 and x.shape[3] == 4
+        fits = x.dtype == UINT8 and x.ndim == 4 and x.shape[3] == 4
         require(fits, f"x should be uint8 (batch, height, width, 4), got {x}")
-        _require_mean(mean)
+        require_size(3, mean=mean)
         return Spec((x.shape[0], 3, *x.shape[1:3]), FLOAT32)
 
     def reference(self, x: Array, mean: Array) -> Array:
@@ -49,11 +45,11 @@ class BRGNCHWCToPackedInt8BGRAStylizerDeprocess(Operator):
 
     def infer(self, x: Spec, mean: Spec) -> Spec:
         require(x.ndim == 4 and x.shape[1] == 3, f"x should be (batch, 3, height, width), got {x.shape}")
-        _require_mean(mean)
-        return Spec((x.shape[0], *x.shape[2:], 4), _UINT8)
+        require_size(3, mean=mean)
+        return Spec((x.shape[0], *x.shape[2:], 4), UINT8)
 
     def reference(self, x: Array, mean: Array) -> Array:
-        y = np.full((len(x), *x.shape[2:], 4), 255, _UINT8)
+        y = np.full((len(x), *x.shape[2:], 4), 255, UINT8)
         for colour, shift in enumerate(mean.flat):
             y[..., colour] = np.fmax(x[:, colour] + shift, 0).clip(max=255)  # NaN gives 0
         return y

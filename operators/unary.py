@@ -1,4 +1,4 @@
-"""Functions of one tensor, element by element."""
+"""Functions of one tensor, element by element, and conversions of its type."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from recaffe.operators.base import Backward, Handle, Operator
+from recaffe.operators.checks import require_one_value
 from recaffe.operators.registry import operator
-from recaffe.operators.schedules import iteration, require_one_value
+from recaffe.operators.schedules import iteration
 from recaffe.operators.signature import by_name
 from recaffe.operators.spec import Array, Spec, require, require_shape, wide
 
@@ -60,8 +61,7 @@ class ClipTensorByScaling(Operator):
 
     def infer(self, x: Spec, norm: Spec, extra: Spec | None = None) -> Spec:
         require(self.threshold > 0, f"threshold should be positive, got {self.threshold}")
-        require_one_value("norm", norm)
-        require_one_value("extra", extra or norm)
+        require_one_value(norm=norm, extra=extra)
         return x.like()
 
     def reference(self, x: Array, norm: Array, extra: Array | None = None) -> Array:
@@ -75,7 +75,7 @@ class Update(Operator):
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
         for name, spec in by_name(self.signature.inputs, inputs).items():
             if name in ("lr", "count"):
-                require_one_value(name, spec)
+                require_one_value(**{name: spec})
             else:
                 require_shape(name, spec, inputs[0].shape)
         return (inputs[0].like(),) * len(self.signature.outputs)

@@ -1,0 +1,44 @@
+"""Small pieces of NumPy that the references of several families share."""
+
+import math
+
+import numpy as np
+
+from recaffe.operators.sizes import Shape
+from recaffe.operators.spec import Array, as_matrix, wide
+
+
+def flattened(x: Array, axis: int) -> Array:
+    """x as a matrix, whose rows are the axes before `axis`."""
+    return x.reshape(as_matrix(x.shape, axis))
+
+
+def flat_planes(x: Array) -> Array:
+    """A channels-first tensor with its spatial axes as one."""
+    return x.reshape(*x.shape[:2], math.prod(x.shape[2:]))
+
+
+def along_rows(values: Array, like: Array) -> Array:
+    """Values for the leading axes of `like`, shaped to broadcast against it."""
+    return values.reshape(values.shape + (1,) * (like.ndim - values.ndim))
+
+
+def mean_over(x: Array, axes: Shape) -> Array:
+    """The mean in float64, with `axes` kept. That of nothing is 0."""
+    return np.asarray(wide(x).sum(axes, keepdims=True) / max(math.prod(x.shape[axis] for axis in axes), 1))
+
+
+def sum_to(x: Array, shape: Shape) -> Array:
+    """Sum over the axes along which a tensor of `shape` was broadcast to give x."""
+    padded = (1,) * (x.ndim - len(shape)) + shape
+    axes = tuple(axis for axis, size in enumerate(padded) if size != x.shape[axis])
+    return np.asarray(wide(x).sum(axes) if axes else x).reshape(shape)
+
+
+def combine_rows(how: np.ufunc, rows: Array, targets: Array, count: int) -> Array:
+    """`count` rows, each made from the `rows` that have it as their target, or 0 if there are none."""
+    order = np.argsort(targets, kind="stable")
+    found, starts = np.unique(targets[order], return_index=True)
+    y = np.zeros((count, *rows.shape[1:]), rows.dtype)
+    y[found] = how.reduceat(wide(rows[order]), starts)
+    return y

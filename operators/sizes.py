@@ -1,0 +1,42 @@
+"""Questions about a tensor's size. The shape rules answer them, so they need no reference."""
+
+import numpy as np
+
+from recaffe.operators.base import NoGradient, Operator
+from recaffe.operators.registry import operator
+from recaffe.operators.spec import INT64, Spec, canonical_axis
+
+
+@operator("x -> y")
+class Shape(NoGradient):
+    """The shape of x, or the sizes of its `axes`."""
+
+    types = "any"
+    foldable = True
+
+    axes: tuple[int, ...] = ()
+
+    def infer(self, x: Spec) -> Spec:
+        sizes = [x.shape[canonical_axis(axis, x.ndim)] for axis in self.axes] or x.shape
+        return Spec.of(np.array(sizes, INT64))
+
+
+@operator("x -> y")
+class Size(NoGradient):
+    """The number of values in x."""
+
+    types = "any"
+    foldable = True
+
+    def infer(self, x: Spec) -> Spec:
+        return Spec.of(np.array(x.size, INT64))
+
+
+@operator("x -> y")
+class IsEmpty(Operator):
+    """Whether x has no elements, as one bool."""
+
+    types = "any"
+
+    def infer(self, x: Spec) -> Spec:
+        return Spec.of(np.array(x.size == 0))
