@@ -38,6 +38,8 @@ class Int8Tensor(NamedTuple):
 
 
 class TensorCPU:
+    """A blob's tensor, as Python operators and `Blob.tensor` give it."""
+
     def __init__(self, blob: blobs.Blob) -> None:
         self._blob = blob
 

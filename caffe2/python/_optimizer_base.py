@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from caffe2.python import core, scope, utils
+from caffe2.python._references import references
 from caffe2.python.core import BlobReference, GradientSlice, Net
 from caffe2.python.modeling.parameter_info import ParameterInfo
-from caffe2.python.references import references
 from recaffe.proto import DeviceOption, RecaffeError
 
 # Options of Caffe2's optimizers that are refused, with the values that turn them off.
@@ -109,13 +109,9 @@ class Optimizer:
     @staticmethod
     def dedup(net: Net, sparse_dedup_aggregator: str | None, grad: GradientSlice) -> GradientSlice:
         """A sparse gradient that names no row twice, if an aggregator ("sum" or "mean") is given."""
-        if not sparse_dedup_aggregator:
-            return grad
-        if sparse_dedup_aggregator.lower() not in ("sum", "mean"):
-            raise RecaffeError(f"the aggregator should be 'sum' or 'mean', got {sparse_dedup_aggregator!r}")
-        rows, places = net.Unique([grad.indices], 2)
-        combine = getattr(net, f"UnsortedSegment{sparse_dedup_aggregator.capitalize()}")
-        return GradientSlice(rows, combine([grad.values, places], 1))
+        return (
+            net.DeduplicateGradientSlices(grad, sparse_dedup_aggregator) if sparse_dedup_aggregator else grad
+        )
 
     def _state(
         self, init_net: Net, param: BlobReference, suffix: str, per_row: bool = False, **fill: Any

@@ -40,6 +40,8 @@ _registry: dict[str, Helper] = {
     "spatial_bn": weighted.spatial_bn,
     "spatial_gn": weighted.spatial_gn,
 }
+__all__ = ["Register", "arg_scope", "has_helper"]
+__all__ += list(_registry)
 _scoped: ContextVar[Mapping[str, Mapping[str, Any]]] = ContextVar("arguments by layer")
 
 

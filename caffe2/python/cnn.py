@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
-from caffe2.python import brew
+from caffe2.python import brew, muji
 from caffe2.python.model_helper import ModelHelper
 from caffe2.python.modeling.initializers import Fill
-from recaffe.proto import DeviceOption, caffe2_pb2
+from recaffe.proto import DeviceOption
+
+__all__ = ["CNNModelHelper"]
 
 
 def _method(layer: str) -> Callable[..., Any]:
@@ -20,6 +22,8 @@ def _method(layer: str) -> Callable[..., Any]:
 
 
 class CNNModelHelper(ModelHelper):
+    """A ModelHelper that gives its `order` and cuDNN settings to every layer."""
+
     def __init__(
         self,
         order: str = "NCHW",
@@ -83,8 +87,8 @@ class CNNModelHelper(ModelHelper):
 
     @property
     def CPU(self) -> DeviceOption:
-        return DeviceOption(device_type=caffe2_pb2.PROTO_CPU)
+        return muji.OnCPU()
 
     @property
     def GPU(self) -> DeviceOption:
-        return DeviceOption(device_type=caffe2_pb2.PROTO_CUDA, device_id=0)
+        return muji.OnGPU(0)

@@ -3,9 +3,11 @@
 from collections.abc import Iterable
 from typing import Any
 
-from caffe2.python.nets import Net
-from caffe2.python.references import BlobReference, CreateOperator
+from caffe2.python._nets import Net
+from caffe2.python._references import BlobReference, CreateOperator
 from recaffe.proto import NetDef, TensorProto
+
+__all__ = ["add_if_op", "add_while_op", "get_external_blob_names"]
 
 
 def get_external_blob_names(net: Net, lexical_scope: Iterable[Any]) -> tuple[set[str], set[str]]:

@@ -6,11 +6,18 @@ from collections.abc import Iterable, Sequence
 from caffe2.proto import caffe2_pb2
 from caffe2.python import _import_c_extension as C
 from caffe2.python import scope, utils, workspace
-from caffe2.python.execution import ExecutionStep, Plan, execution_step, to_execution_step
-from caffe2.python.gradient_registry import GradientRegistry, GradientSlice
-from caffe2.python.nets import Net
-from caffe2.python.python_operators import CreatePythonOperator
-from caffe2.python.references import BlobReference, CreateOperator, ScopedBlobReference, ScopedName
+from caffe2.python._execution import (
+    ExecutionStep,
+    Plan,
+    execution_step,
+    scoped_execution_step,
+    to_execution_step,
+)
+from caffe2.python._gradient_registry import GradientRegistry, GradientSlice
+from caffe2.python._nets import Net
+from caffe2.python._python_operators import CreatePythonOperator
+from caffe2.python._references import BlobReference, CreateOperator, ScopedBlobReference, ScopedName
+from caffe2.python._ssa import get_op_ids_in_path, get_output_producers, get_ssa, get_undefined_blobs
 from caffe2.python.scope import DeviceScope, NameScope
 from recaffe import proto
 from recaffe.operators import OPERATORS
@@ -47,7 +54,12 @@ __all__ = [
     "caffe2_pb2",
     "device_option_equal",
     "execution_step",
+    "get_op_ids_in_path",
+    "get_output_producers",
+    "get_ssa",
+    "get_undefined_blobs",
     "scope",
+    "scoped_execution_step",
     "to_execution_step",
     "utils",
     "workspace",
@@ -65,11 +77,13 @@ _init_arguments: list[str] = []
 
 
 def GlobalInit(args: Sequence[str]) -> None:
+    """Note Caffe2's flags, which change nothing here. The first is the program's name."""
     _init_arguments.extend(args[1:])
     C.global_init(args)
 
 
 def GetGlobalInitArgs() -> list[str]:
+    """The flags that `GlobalInit` was given."""
     return list(_init_arguments)
 
 
@@ -78,6 +92,7 @@ def IsOperator(op_type: str) -> bool:
 
 
 def IsOperatorWithEngine(op_type: str, engine: str) -> bool:
+    """Whether the operator exists and the engine is one of recaffe's."""
     return IsOperator(op_type) and engine in (*ENGINES, "", "DEFAULT")
 
 
@@ -113,6 +128,7 @@ def device_option_equal(
     ignore_node_name: bool = True,
     ignore_random_seed: bool = True,
 ) -> bool:
+    """Whether two options mean the same device. The CPU's `device_id` does not count."""
     if opt1 is None or opt2 is None:
         return opt1 is opt2
     fields = ["device_type"] + ["device_id"] * bool(opt1.device_type)
@@ -129,15 +145,13 @@ def InferOpBlobDevices(op: proto.OperatorDef) -> tuple[list[proto.DeviceOption],
             for _ in names
         ]
 
-    reads_cpu, writes_cpu = (
-        op.type in ("CopyCPUToGPU", "CopyFromCPUInput"),
-        op.type in TO_THE_CPU,
-    )
+    reads_cpu, writes_cpu = op.type in ("CopyCPUToGPU", "CopyFromCPUInput"), op.type in TO_THE_CPU
     return devices(op.input, reads_cpu), devices(op.output, writes_cpu)
 
 
 def InferOpBlobDevicesAsDict(
     op: proto.OperatorDef,
 ) -> tuple[dict[str, proto.DeviceOption], dict[str, proto.DeviceOption]]:
+    """`InferOpBlobDevices`, by blob name."""
     inputs, outputs = InferOpBlobDevices(op)
     return dict(zip(op.input, inputs)), dict(zip(op.output, outputs))

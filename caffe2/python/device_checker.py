@@ -10,6 +10,8 @@ from recaffe.proto import DeviceOption, NetDef, OperatorDef
 from recaffe.runtime import Workspace, set_device
 from recaffe.runtime.placement import NUMBA, REFERENCE
 
+__all__ = ["DeviceChecker"]
+
 
 def run_isolated(
     operators: Sequence[OperatorDef],
@@ -19,8 +21,9 @@ def run_isolated(
 ) -> Workspace:
     """A workspace of its own, in which the operators have run. `device` and `engine` replace theirs."""
     net, scratch = NetDef(name="checked", op=operators), Workspace(engines=ENGINES)
-    for op in net.op if engine else ():
-        op.engine = engine or ""
+    if engine:
+        for op in net.op:
+            op.engine = engine
     for name, value in feeds.items():
         scratch.feed_blob(str(name), value, device)
     scratch.run_net_once(net if device is None else set_device(net, device))

@@ -1,5 +1,7 @@
 """Loading operator libraries. Detectron's operators are built in, and no other library can be loaded."""
 
+__all__ = ["GetImportedOpsLibraries", "InitOpsLibrary"]
+
 _libraries: set[str] = set()
 
 
@@ -9,4 +11,5 @@ def InitOpsLibrary(name: str, trigger_lazy: bool = True) -> None:
 
 
 def GetImportedOpsLibraries() -> set[str]:
+    """The names that `InitOpsLibrary` was given."""
     return _libraries

@@ -14,10 +14,21 @@ from recaffe.proto import DeviceOption, NetDef, OperatorDef
 from recaffe.runtime import optimize
 from recaffe.runtime.writing import operator_def
 
+__all__ = [
+    "GradientChecker",
+    "NetGradientChecker",
+    "check_decomposition",
+    "check_gradients",
+    "check_second_gradients",
+    "getGradientForOp",
+    "gradients_of",
+]
+
 Feeds = Mapping[str, Array]
 
 
 def getGradientForOp(op: OperatorDef) -> tuple[list[OperatorDef], list[Any]]:
+    """The gradient operators and the inputs' gradients, when each output's is `<output>_grad`."""
     return core.GradientRegistry.GetGradientForOp(op, [f"{name}_grad" for name in op.output])
 
 
@@ -91,6 +102,8 @@ class GradientChecker:
 
 
 class NetGradientChecker:
+    """Checks a whole net, where `GradientChecker` checks one operator."""
+
     @staticmethod
     def Check(
         net: Any,
@@ -192,9 +205,8 @@ def check_second_gradients(
     both, grads, _ = _backward(operators, outputs, "_first")
     seeds = {f"{y}_first": seed for y, seed in _random_like(operators, feeds, outputs, 2).items()}
     firsts = {f"{name}_gradient": grads[name] for name in feeds if name in grads}
-    copies = [
-        operator_def("Copy", [grad], [name]) for name, grad in firsts.items()
-    ]  # one may be a seed itself
+    # A gradient may be a seed itself, which is no operator's output.
+    copies = [operator_def("Copy", [grad], [name]) for name, grad in firsts.items()]
     return check_gradients([*both, *copies], {**feeds, **seeds}, list(firsts), None, step, tolerance)
 
 

@@ -19,6 +19,34 @@ try:
 except ImportError:
     raise ImportError("the operator test kit needs hypothesis: install recaffe[testing]") from None
 
+__all__ = [
+    "HypothesisTestCase",
+    "arrays",
+    "cpu_do",
+    "cuda_do",
+    "device_options",
+    "dims",
+    "elements_of_type",
+    "expanded_device_options",
+    "floats",
+    "gcs",
+    "gcs_cpu_only",
+    "gcs_cuda_only",
+    "gcs_gpu_only",
+    "gcs_no_hip",
+    "gpu_do",
+    "hip_do",
+    "lengths",
+    "runOpBenchmark",
+    "runOpOnInput",
+    "settings",
+    "temp_workspace",
+    "tensor",
+    "tensor1d",
+    "tensors",
+    "tensors1d",
+]
+
 # A first use compiles kernels, so there is no deadline. Tests that say nothing else are seeded and quick.
 hypothesis.settings.register_profile(
     "recaffe", max_examples=20, derandomize=True, deadline=None, database=None,
@@ -46,6 +74,7 @@ gcs_gpu_only = gcs_cuda_only = _on([gpu_do])
 
 
 def settings(*args: Any, **kwargs: Any) -> Any:
+    """`hypothesis.settings`, which also takes an option that has since gone."""
     kwargs.pop("min_satisfying_examples", None)  # which hypothesis no longer has
     return hypothesis.settings(*args, **kwargs)
 
@@ -61,10 +90,12 @@ def floats(*args: Any, **kwargs: Any) -> Any:
 
 
 def dims(min_value: int = 1, max_value: int = 5) -> Any:
+    """A strategy for the size of one axis."""
     return st.integers(min_value, max_value)
 
 
 def elements_of_type(dtype: Any = np.float32, filter_: Callable[[Any], bool] | None = None) -> Any:
+    """Floats from -1 to 1, booleans, or integers from 0."""
     kind = np.dtype(dtype)
     if kind.kind == "f":
         elements = floats(-1.0, 1.0, width=8 * kind.itemsize)
@@ -127,6 +158,7 @@ def lengths(
 
 @contextlib.contextmanager
 def temp_workspace(name: str | bytes = b"temp_ws") -> Iterator[None]:
+    """Work in another workspace, which is emptied afterwards."""
     with workspace.WorkspaceGuard(workspace.StringifyBlobName(name)):
         try:
             yield
@@ -142,6 +174,7 @@ def _feeds(op: OperatorDef, inputs: Sequence[Any]) -> dict[str, Any]:
 def runOpOnInput(
     device_option: DeviceOption, op: OperatorDef, inputs: Sequence[Any], input_device_options: Any = None
 ) -> list[Any]:
+    """An operator's outputs, computed in a workspace of its own."""
     scratch = device_checker.run_isolated([op], _feeds(op, inputs), device_option)
     return [scratch.fetch_blob(name) for name in op.output]
 
@@ -153,6 +186,7 @@ def runOpBenchmark(
     input_device_options: Any = None,
     iterations: int = 10,
 ) -> list[float]:
+    """Milliseconds for each run, as `workspace.BenchmarkNet` lists them."""
     scratch = device_checker.run_isolated([], _feeds(op, inputs), device_option)
     scratch.create_net(NetDef(name="benchmark", op=[op], device_option=device_option))
     return scratch.benchmark_net("benchmark", 1, iterations, True)

@@ -6,18 +6,32 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from caffe2.python import workspace
-from caffe2.python.nets import Net
+from caffe2.python._handles import as_message
+from caffe2.python._nets import Net
 from recaffe.proto import NetDef
+
+__all__ = [
+    "Optimization",
+    "blob_nbytes",
+    "collect_blob_sizes",
+    "optimize_inference_fast",
+    "optimize_inference_for_dag",
+    "optimize_interference",
+    "release_blobs_when_used",
+    "share_grad_blobs",
+]
 
 
 class Optimization(NamedTuple):
+    """What `optimize_interference` gives. No blob is reassigned."""
+
     net: NetDef
     assignments: list[Any]
     blob_assignments: dict[str, str]
 
 
 def _unchanged(net: Net | NetDef) -> NetDef:
-    return NetDef.FromString((net.Proto() if isinstance(net, Net) else net).SerializeToString())
+    return NetDef.FromString(as_message(net).SerializeToString())
 
 
 def share_grad_blobs(
@@ -51,6 +65,7 @@ def release_blobs_when_used(
 
 
 def blob_nbytes(blob: Any) -> int:
+    """The size of a blob in the current workspace."""
     return np.asarray(workspace.FetchBlob(blob)).nbytes
 
 

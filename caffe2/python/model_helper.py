@@ -5,11 +5,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from caffe2.python import scope
+from caffe2.python._nets import Net
+from caffe2.python._references import BlobReference, as_list, require_operator
 from caffe2.python.modeling.parameter_info import ParameterInfo, ParameterTags
 from caffe2.python.modeling.parameter_sharing import parameter_sharing_context
-from caffe2.python.nets import Net
-from caffe2.python.references import BlobReference, as_list, require_operator
 from recaffe.proto import DeviceOption, NetDef, OperatorDef, RecaffeError
+
+__all__ = ["ExtractPredictorNet", "ModelHelper"]
 
 # In a complete net, this ends the debug_info of the operators that came from the init net.
 _INIT_MARK = "/param_init_net"
@@ -163,10 +165,7 @@ class ModelHelper:
 
         def part(name: str, wanted: bool) -> Net:
             chosen = [index for index, mark in enumerate(marked) if mark == wanted]
-            made = net.Clone(f"{net.Name()}/{name}", op_id_mask=chosen, update_external_list=True)
-            written = {blob for op in made.Proto().op for blob in op.output}
-            made.Proto().external_input[:] = [b for b in made.Proto().external_input if b not in written]
-            return made
+            return net.Clone(f"{net.Name()}/{name}", op_id_mask=chosen, update_external_list=True)
 
         self.param_init_net, self.net = part("generated_param_init_net", True), part("generated_net", False)
 

@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from caffe2.python.nets import Net
+from caffe2.python._handles import as_message
 from recaffe.proto import NetDef, OperatorDef, RecaffeError
 from recaffe.proto.caffe2_pb2 import ExecutionStep, PlanDef
 from recaffe.proto.errors import optional_module
@@ -25,7 +25,7 @@ __all__ = [
 
 
 def _as_net(operators_or_net: Any, name: str | None = None) -> NetDef:
-    given = operators_or_net.Proto() if isinstance(operators_or_net, Net) else operators_or_net
+    given = as_message(operators_or_net)
     return NetDef(name=name or getattr(given, "name", ""), op=getattr(given, "op", given))
 
 

@@ -9,14 +9,34 @@ from typing import Any, TypeVar
 import numpy as np
 
 from caffe2.python import core, scope, workspace
-from caffe2.python._optimizer_base import AuxOptimizerParams as AuxOptimizerParams
-from caffe2.python._optimizer_base import Optimizer as Optimizer
-from caffe2.python._optimizer_base import add_once
-from caffe2.python._optimizer_base import reset_optimizer_instance_count as reset_optimizer_instance_count
+from caffe2.python._optimizer_base import (
+    AuxOptimizerParams,
+    Optimizer,
+    add_once,
+    reset_optimizer_instance_count,
+)
 from caffe2.python.core import BlobReference, GradientSlice, Net
 from caffe2.python.model_helper import ModelHelper
 from caffe2.python.modeling.parameter_info import ParameterInfo
 from recaffe.proto import DeviceOption, RecaffeError, TensorProto
+
+__all__ = [
+    "AdagradOptimizer",
+    "AdamOptimizer",
+    "AuxOptimizerParams",
+    "Optimizer",
+    "RmsPropOptimizer",
+    "SgdOptimizer",
+    "WeightDecayBuilder",
+    "add_weight_decay",
+    "build_adagrad",
+    "build_adam",
+    "build_rms_prop",
+    "build_sgd",
+    "get_lr_injection",
+    "reset_optimizer_instance_count",
+    "set_lr_injection",
+]
 
 Kind = TypeVar("Kind", bound=Optimizer)
 
@@ -312,7 +332,7 @@ def add_weight_decay(model: ModelHelper, weight_decay: float) -> None:
     _build(model, WeightDecayBuilder(weight_decay), weights_only=True, use_param_info_optim=False)
 
 
-def _builder(kind: Callable[..., Kind]) -> Callable[..., Kind]:
+def _builder(name: str, kind: Callable[..., Kind]) -> Callable[..., Kind]:
     def build(
         model: ModelHelper,
         base_learning_rate: float,
@@ -328,10 +348,11 @@ def _builder(kind: Callable[..., Kind]) -> Callable[..., Kind]:
         made = kind(base_learning_rate, **kwargs)
         return _build(model, made, max_gradient_norm=max_gradient_norm, allow_lr_injection=allow_lr_injection)
 
+    build.__name__ = build.__qualname__ = name
     return build
 
 
-build_sgd = _builder(SgdOptimizer)
-build_adagrad = _builder(AdagradOptimizer)
-build_adam = _builder(AdamOptimizer)
-build_rms_prop = _builder(RmsPropOptimizer)
+build_sgd = _builder("build_sgd", SgdOptimizer)
+build_adagrad = _builder("build_adagrad", AdagradOptimizer)
+build_adam = _builder("build_adam", AdamOptimizer)
+build_rms_prop = _builder("build_rms_prop", RmsPropOptimizer)

@@ -1,5 +1,7 @@
 """The names under which `predictor_exporter` keeps the parts of a model."""
 
+__all__ = ["PredictorConsts", "predictor_constants"]
+
 
 class PredictorConsts:
     META_NET_DEF = "!!META_NET_DEF"

@@ -7,6 +7,15 @@ from typing import Any
 
 from recaffe.proto import DeviceOption
 
+__all__ = [
+    "CurrentDeviceScope",
+    "CurrentNameScope",
+    "DeviceScope",
+    "EmptyDeviceScope",
+    "EmptyNameScope",
+    "NameScope",
+]
+
 _NAMESCOPE_SEPARATOR = "/"
 
 
@@ -70,11 +79,13 @@ def DeviceScope(scope: DeviceOption | None, node_name: str | None = None) -> Ite
 
 @contextmanager
 def EmptyNameScope() -> Iterator[None]:
+    """Leave all name scopes for the block."""
     with _setting("name", ""):
         yield
 
 
 @contextmanager
 def EmptyDeviceScope() -> Iterator[None]:
+    """Leave all device scopes for the block."""
     with _setting("device", None):
         yield

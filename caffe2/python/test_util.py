@@ -8,6 +8,8 @@ import numpy as np
 from caffe2.python import workspace
 from recaffe.operators import Array
 
+__all__ = ["TestCase", "numOps", "randBlob", "randBlobFloat32", "randBlobsFloat32", "rand_array"]
+
 
 def rand_array(*dims: int) -> Array:
     """float32 values in [-0.5, 0.5)."""
@@ -15,6 +17,7 @@ def rand_array(*dims: int) -> Array:
 
 
 def randBlob(name: str, type: Any, *dims: int, offset: float = 0.0) -> None:
+    """Feed a blob with uniform values from `offset` to `offset + 1`."""
     workspace.FeedBlob(name, np.asarray(np.random.random_sample(dims) + offset, type))
 
 

@@ -23,11 +23,31 @@ from recaffe.proto.files import parse, read_file, write_file
 if TYPE_CHECKING:
     from caffe2.python.core import BlobReference, Net
 
+__all__ = [
+    "ITERATION_MUTEX_NAME",
+    "NCHW2NHWC",
+    "NHWC2NCHW",
+    "OPTIMIZER_ITERATION_NAME",
+    "ArgsToDict",
+    "BuildUniqueMutexIter",
+    "Caffe2TensorToNumpyArray",
+    "CaffeBlobToNumpyArray",
+    "ConvertProtoToBinary",
+    "GetContentFromProto",
+    "GetContentFromProtoString",
+    "MakeArgument",
+    "NumpyArrayToCaffe2Tensor",
+    "OpAlmostEqual",
+    "TryReadProtoWithClass",
+    "raiseIfNotEqual",
+]
+
 OPTIMIZER_ITERATION_NAME = "optimizer_iteration"
 ITERATION_MUTEX_NAME = "iteration_mutex"
 
 
 def MakeArgument(key: str, value: Any) -> Argument:
+    """An Argument, with the value in the field that suits its type."""
     return make_argument(key, value)
 
 
@@ -61,6 +81,7 @@ def NCHW2NHWC(tensor: Array) -> Array:
 
 
 def OpAlmostEqual(op_a: OperatorDef, op_b: OperatorDef, ignore_fields: str | list[str] | None = None) -> bool:
+    """Whether two operators are equal apart from the named fields."""
     ignored = [ignore_fields] if isinstance(ignore_fields, str) else ignore_fields or []
     a, b = ([(f.name, value) for f, value in op.ListFields() if f.name not in ignored] for op in (op_a, op_b))
     return a == b
@@ -72,6 +93,7 @@ def TryReadProtoWithClass(cls: type[Message], s: str | bytes) -> Message:
 
 
 def GetContentFromProto(obj: Message, function_map: Mapping[type[Message], Callable[[Any], Any]]) -> Any:
+    """Apply the function for the message's type, if there is one."""
     return function_map[type(obj)](obj) if type(obj) in function_map else None
 
 
@@ -89,6 +111,7 @@ def GetContentFromProtoString(
 
 
 def ConvertProtoToBinary(proto_class: type[Message], filename: str, out_filename: str) -> None:
+    """Copy a file that holds a message, from text to binary."""
     write_file(out_filename, parse(proto_class, read_file(filename), filename).SerializeToString())
 
 

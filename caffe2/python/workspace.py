@@ -12,17 +12,82 @@ from google.protobuf.message import Message
 
 from caffe2.proto import caffe2_pb2
 from caffe2.python import _import_c_extension, scope
-from caffe2.python._handles import Int8Tensor as Int8Tensor
-from caffe2.python._handles import as_message, as_plan
-from caffe2.python._transforms import ApplyTransform as ApplyTransform
-from caffe2.python._transforms import ApplyTransformIfFaster as ApplyTransformIfFaster
-from caffe2.python.references import OBSERVERS, BlobReference
+from caffe2.python._handles import Int8Tensor, as_message, as_plan
+from caffe2.python._references import OBSERVERS, BlobReference
+from caffe2.python._transforms import ApplyTransform, ApplyTransformIfFaster
 from recaffe.operators import Spec
 from recaffe.proto import DeviceOption, NetDef, OperatorDef, TensorProto, load_net
 from recaffe.proto.tensors import data_type, numpy_type
 from recaffe.runtime.blob import UNWRITTEN
 from recaffe.runtime.inference import infer_shapes
 from recaffe.runtime.parsing import parse_operator
+
+__all__ = [
+    "ApplyTransform",
+    "ApplyTransformIfFaster",
+    "BenchmarkNet",
+    "BenchmarkNetOnce",
+    "Blobs",
+    "C",
+    "Cost",
+    "CreateBlob",
+    "CreateNet",
+    "CurrentWorkspace",
+    "DeserializeBlob",
+    "FeedBlob",
+    "FeedImmediate",
+    "FetchBlob",
+    "FetchBlobs",
+    "FetchDLPack",
+    "FetchImmediate",
+    "FetchInt8Blob",
+    "FetchInt8BlobRealVal",
+    "GetBlobSizeBytes",
+    "GetCUDAVersion",
+    "GetCuDNNVersion",
+    "GetCudaPeerAccessPattern",
+    "GetGpuPeerAccessPattern",
+    "GetNameScope",
+    "GetNetName",
+    "GetOperatorCost",
+    "GlobalInit",
+    "GpuDeviceType",
+    "HasBlob",
+    "ImmediateBlobs",
+    "InferShapesAndTypes",
+    "Int8Tensor",
+    "IsImmediate",
+    "Nets",
+    "NumCudaDevices",
+    "NumGpuDevices",
+    "Predictor",
+    "RegisteredOperators",
+    "ResetBlob",
+    "ResetWorkspace",
+    "RootFolder",
+    "RunNet",
+    "RunNetOnce",
+    "RunOperatorImmediate",
+    "RunOperatorMultiple",
+    "RunOperatorOnce",
+    "RunOperatorsOnce",
+    "RunPlan",
+    "RunPlanInBackground",
+    "SerializeBlob",
+    "StartImmediate",
+    "StopImmediate",
+    "StringifyBlobName",
+    "StringifyNetName",
+    "StringifyProto",
+    "SwitchWorkspace",
+    "Workspace",
+    "WorkspaceGuard",
+    "Workspaces",
+    "blobs",
+    "has_fbgemm",
+    "has_hip_support",
+    "is_asan",
+]
 
 BlobName = str | bytes | BlobReference
 
@@ -47,15 +112,21 @@ NumCudaDevices = NumGpuDevices = C.num_cuda_devices
 
 
 def GetCUDAVersion() -> int:
+    """Always 0: recaffe is not built against a toolkit."""
     return 0
 
 
 def GetCuDNNVersion() -> int:
+    """Always 0: recaffe does not use cuDNN."""
     return 0
 
 
 def GetGpuPeerAccessPattern() -> Any:
+    """Which GPUs can read each other's memory. Here each reads only its own."""
     return np.eye(NumGpuDevices(), dtype=bool)
+
+
+GetCudaPeerAccessPattern = GetGpuPeerAccessPattern  # its earlier name
 
 
 def StringifyBlobName(name: BlobName) -> str:
@@ -75,6 +146,7 @@ def GetNetName(net: Any) -> str:
 
 
 def StringifyProto(obj: Any) -> bytes:
+    """The serialized form of a message or of a builder such as core.Net."""
     message = _message(obj)
     return message if isinstance(message, bytes) else message.SerializeToString()
 
@@ -113,10 +185,12 @@ def HasBlob(name: BlobName) -> bool:
 
 
 def CreateBlob(name: BlobName) -> bool:
+    """Make an unwritten blob. One that exists keeps its value."""
     return C.create_blob(StringifyBlobName(name))
 
 
 def ResetBlob(name: BlobName) -> None:
+    """Drop a blob's value, and keep its name."""
     C.reset_blob(StringifyBlobName(name))
 
 
@@ -126,10 +200,12 @@ def FeedBlob(name: BlobName, arr: Any, device_option: DeviceOption | None = None
 
 
 def FetchBlob(name: BlobName) -> Any:
+    """A copy of a blob: an array, or bytes for a string."""
     return C.fetch_blob(StringifyBlobName(name))
 
 
 def FetchInt8Blob(name: BlobName) -> Int8Tensor:
+    """A quantized blob's integers, scale and zero point."""
     return C.current().fetch_int8_blob(StringifyBlobName(name))
 
 
@@ -149,6 +225,7 @@ def FetchBlobs(names: Iterable[BlobName]) -> list[Any]:
 
 
 def SerializeBlob(name: BlobName) -> bytes:
+    """A blob as a serialized BlobProto."""
     return C.serialize_blob(StringifyBlobName(name))
 
 
@@ -157,16 +234,19 @@ def DeserializeBlob(name: BlobName, data: bytes) -> None:
 
 
 def CreateNet(net: Any, overwrite: bool = False, input_blobs: Iterable[BlobName] | None = None) -> bool:
+    """Keep a net under its name, for `RunNet`. `input_blobs` are created first."""
     for name in input_blobs or ():
         CreateBlob(name)
     return C.create_net(_message(net), overwrite)
 
 
 def RunNet(name: Any, num_iter: int = 1, allow_fail: bool = False) -> bool:
+    """Run a created net, given as itself or by name. A failure raises, whatever `allow_fail` says."""
     return C.run_net(StringifyNetName(name), num_iter, allow_fail)
 
 
 def RunNetOnce(net: Any) -> bool:
+    """Run a net without keeping it."""
     return C.run_net_once(_message(net))
 
 
@@ -194,6 +274,7 @@ def RunPlanInBackground(plan_or_step: Any) -> C.BackgroundPlan:
 def Predictor(
     init_net: Any, predict_net: Any, *, device: str | None = None, allow_files: bool = False
 ) -> C.Predictor:
+    """A model to call with `run`, in a child of the current workspace."""
     return C.Predictor(as_message(init_net), as_message(predict_net), device=device, allow_files=allow_files)
 
 
@@ -225,6 +306,8 @@ def InferShapesAndTypes(
 
 
 class Cost(NamedTuple):
+    """What `GetOperatorCost` gives."""
+
     flops: int
     bytes_written: int
     bytes_read: int

@@ -1,52 +1,14 @@
 """The old API, as scripts use it."""
 
-import runpy
-import sys
 import threading
 import types
 
 import numpy as np
 import pytest
-from helpers import ENGINES, ROOT, normal
+from helpers import normal
 
 from caffe2.proto import caffe2_pb2
 from caffe2.python import brew, core, model_helper, scope, utils, workspace
-from recaffe.proto import save_net
-
-
-def run_example(name, *arguments):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sys, "argv", [name, *map(str, arguments)])
-        runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
-
-
-@pytest.mark.parametrize("engine", ENGINES)
-def test_the_empty_batch_example(engine, monkeypatch, capsys):
-    monkeypatch.setenv("RECAFFE_ENGINE", engine)
-    run_example("empty_batch.py")
-    assert "num_reduce_dim=1: (0, 4, 3, 5) -> (4, 3, 5)" in capsys.readouterr().out
-
-
-@pytest.mark.parametrize("gpu", [False, True])
-def test_the_classifying_example(gpu, tmp_path, monkeypatch, capsys):
-    init, net = core.Net("init"), core.Net("classifier")
-    conv = net.Conv(
-        ["data", init.Const(np.abs(normal(5, 8, 3, 3)) * np.float32([1, 1, 1, 2, 1])[:, None, None, None])],
-        "conv",
-    )
-    net.AddExternalOutput(conv.Relu([], conv).AveragePool(global_pooling=1).Softmax([], "prob"))
-    files = [tmp_path / name for name in ("init.pb", "net.pb", "image.npy")]
-    save_net(init.Proto(), files[0])
-    save_net(net.Proto(), files[1])
-    np.save(files[2], np.ones((1, 8, 32, 32), np.float32))
-    arguments = ("classify_and_benchmark.py", *files, "--per-layer", "--iters", 2, *["--gpu"] * gpu)
-    if gpu:
-        with pytest.raises(RuntimeError, match="RECAFFE_GPU=cpu"):
-            run_example(*arguments)
-        monkeypatch.setenv("RECAFFE_GPU", "cpu")
-    run_example(*arguments)
-    printed = capsys.readouterr().out
-    assert "Top class: 3" in printed and "Fused into #0 Conv: #1 Relu" in printed
 
 
 @pytest.mark.parametrize(

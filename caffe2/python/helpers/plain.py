@@ -13,8 +13,13 @@ def first(made: Any) -> Any:
     return made[0] if isinstance(made, tuple) else made
 
 
-def _layer(op_type: str, side_output: str = "", cudnn: bool = False) -> Callable[..., Any]:
-    """A layer of one operator. With `cudnn`, use_cudnn becomes the operator's engine."""
+def _layer(
+    op_type: str, side_output: tuple[str, str] | None = None, cudnn: bool = False
+) -> Callable[..., Any]:
+    """A layer of one operator. With `cudnn`, use_cudnn becomes the operator's engine.
+
+    `side_output` is what goes before and after the output's name, to name a second output.
+    """
 
     def layer(model: ModelHelper, blob_in: Any, blob_out: Any = None, **kwargs: Any) -> Any:
         if cudnn and kwargs.pop("use_cudnn", False):
@@ -22,8 +27,8 @@ def _layer(op_type: str, side_output: str = "", cudnn: bool = False) -> Callable
         if kwargs.pop("enable_tensor_core", False):
             kwargs["engine"] = "TENSORCORE"
         if side_output:
-            before, after = side_output.split("*")
-            blob_out = [blob_out := blob_out or model.net.NextName(), before + blob_out + after]
+            main = blob_out or model.net.NextName()
+            blob_out = [main, side_output[0] + main + side_output[1]]
         return first(getattr(model.net, op_type)(blob_in, blob_out, **kwargs))
 
     layer.__doc__ = f"Add a {op_type} operator."
@@ -34,11 +39,11 @@ ONE_OPERATOR = {
     "arg_min": _layer("ArgMin"),
     "average_pool": _layer("AveragePool", cudnn=True),
     "batch_mat_mul": _layer("BatchMatMul"),
-    "dropout": _layer("Dropout", "_*_mask", cudnn=True),
-    "lrn": _layer("LRN", "_*_scale"),
+    "dropout": _layer("Dropout", ("_", "_mask"), cudnn=True),
+    "lrn": _layer("LRN", ("_", "_scale")),
     "mat_mul": _layer("MatMul"),
     "max_pool": _layer("MaxPool", cudnn=True),
-    "max_pool_with_index": _layer("MaxPoolWithIndex", "*_index"),
+    "max_pool_with_index": _layer("MaxPoolWithIndex", ("", "_index")),
     "reduce_sum": _layer("ReduceSum"),
     "relu": _layer("Relu", cudnn=True),
     "softmax": _layer("Softmax", cudnn=True),

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from caffe2.python._references import BlobReference
 from caffe2.python.helpers.plain import first
 from caffe2.python.model_helper import ModelHelper
 from caffe2.python.modeling.initializers import ExternalInitializer, Fill, Initializer, update_initializer
 from caffe2.python.modeling.parameter_info import ParameterTags
-from caffe2.python.references import BlobReference
 
 WEIGHT, BIAS, COMPUTED = ParameterTags.WEIGHT, ParameterTags.BIAS, ParameterTags.COMPUTED_PARAM
 _XAVIER: Fill = ("XavierFill", {})
@@ -118,9 +118,14 @@ def prelu(
 
 
 def _scale_and_bias(
-    model: ModelHelper, name: Any, channels: int, scale: Any = None, bias: Any = None, suffixes: str = "_s _b"
+    model: ModelHelper,
+    name: Any,
+    channels: int,
+    scale: Any = None,
+    bias: Any = None,
+    suffixes: tuple[str, str] = ("_s", "_b"),
 ) -> list[BlobReference]:
-    parts = zip(suffixes.split(), (scale or _constant(1), bias or _constant(0)), (WEIGHT, BIAS))
+    parts = zip(suffixes, (scale or _constant(1), bias or _constant(0)), (WEIGHT, BIAS))
     return [_param(model, name + suffix, [channels], initializer, tag) for suffix, initializer, tag in parts]
 
 
@@ -203,5 +208,5 @@ def elementwise_linear(
 ) -> Any:  # fmt: skip
     blob_out = blob_out or model.net.NextName()
     initializers = (fill and update_initializer(None, fill, fill) for fill in (weight_init, bias_init))
-    params = _scale_and_bias(model, blob_out, dim, *initializers, suffixes="_w _b")
+    params = _scale_and_bias(model, blob_out, dim, *initializers, suffixes=("_w", "_b"))
     return model.net.ElementwiseLinear([blob_in, *params], blob_out, **kwargs)

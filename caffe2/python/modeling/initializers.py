@@ -3,10 +3,19 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from caffe2.python._nets import Net
+from caffe2.python._references import references
 from caffe2.python.modeling.parameter_info import ParameterInfo
-from caffe2.python.nets import Net
-from caffe2.python.references import references
 from recaffe.proto import TensorProto
+
+__all__ = [
+    "ExternalInitializer",
+    "Initializer",
+    "PseudoFP16Initializer",
+    "ReversePseudoFP16Initializer",
+    "pFP16Initializer",
+    "update_initializer",
+]
 
 # A fill's type and its arguments.
 Fill = tuple[str, Mapping[str, Any]]
@@ -63,5 +72,6 @@ def update_initializer(
     operator_name_and_kwargs: Fill | None,
     default_operator_name_and_kwargs: Fill,
 ) -> Initializer:
+    """An initializer of the given class for the given fill. Either may be None."""
     name, arguments = operator_name_and_kwargs or default_operator_name_and_kwargs
     return (initializer_class or Initializer)(name, **arguments)

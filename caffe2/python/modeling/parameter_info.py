@@ -4,10 +4,14 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from caffe2.python.references import BlobReference
+from caffe2.python._references import BlobReference
+
+__all__ = ["ParameterInfo", "ParameterTags"]
 
 
 class ParameterTags:
+    """What a parameter is. Weight decay, for one, applies to weights alone."""
+
     BIAS = "BIAS"
     WEIGHT = "WEIGHT"
     COMPUTED_PARAM = "COMPUTED_PARAM"  # kept up by the net itself, as running statistics are

@@ -5,8 +5,12 @@ from contextlib import contextmanager
 
 from caffe2.python import scope
 
+__all__ = ["ParameterSharing", "ParameterSharingContext", "parameter_sharing_context"]
+
 
 class ParameterSharingContext:
+    """The overrides of the `ParameterSharing` blocks that are open."""
+
     def __init__(self) -> None:
         self._layers: list[Mapping[str, str]] = []
 

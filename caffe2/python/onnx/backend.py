@@ -13,6 +13,16 @@ from recaffe.runtime.onnx import ModelSource, from_onnx  # before onnx, to say h
 from onnx import GraphProto, NodeProto, defs, helper  # isort: skip
 from onnx.backend.base import Backend, BackendRep, namedtupledict  # isort: skip
 
+__all__ = [
+    "Caffe2Backend",
+    "Caffe2Rep",
+    "is_compatible",
+    "prepare",
+    "run_model",
+    "run_node",
+    "supports_device",
+]
+
 # What a bare graph is taken for: the last opset that Caffe2 knew.
 _GRAPH_OPSET = 9
 

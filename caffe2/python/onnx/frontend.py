@@ -10,6 +10,8 @@ from recaffe.runtime.onnx import to_onnx  # before onnx, to say how to install t
 
 from onnx import GraphProto, ModelProto, helper  # isort: skip
 
+__all__ = ["Caffe2Frontend", "caffe2_net_to_onnx_graph", "caffe2_net_to_onnx_model"]
+
 # Each input's ONNX element type and shape, by name.
 ValueInfo = Mapping[str, tuple[int, Sequence[int]]]
 

@@ -12,6 +12,8 @@ from recaffe.proto.tensors import plain_array
 from recaffe.runtime.parsing import Parser
 from recaffe.runtime.writing import fill_for, operator_def
 
+__all__ = ["Export", "add_tensor"]
+
 
 def add_tensor(net: NetDef, name: Any, blob: Any) -> None:
     """Add an operator that fills a blob with an array's values."""

@@ -18,6 +18,15 @@ from recaffe.runtime.file_access import require_no_files
 from recaffe.runtime.parsing import Parser
 from recaffe.runtime.writing import operator_def
 
+__all__ = [
+    "PredictorExportMeta",
+    "get_meta_net_def",
+    "load_from_db",
+    "prepare_prediction_net",
+    "save_to_db",
+    "set_model_info",
+]
+
 
 @dataclass
 class PredictorExportMeta:
@@ -169,9 +178,12 @@ def prepare_prediction_net(
     model = load_from_db(filename, db_type, device_option)
     keys = (names.GLOBAL_INIT_NET_TYPE, names.PREDICT_INIT_NET_TYPE, names.PREDICT_NET_TYPE)
     global_init, predict_init, predict = nets = [utils.GetNet(model, key) for key in keys]
-    for net in () if allow_files else nets:
-        others = [op for op in net.Proto().op if (op.type, *op.input) != ("Load", names.PREDICTOR_DBREADER)]
-        require_no_files(NetDef(name=net.Name(), op=others))
+    if not allow_files:
+        for net in nets:
+            others = [
+                op for op in net.Proto().op if (op.type, *op.input) != ("Load", names.PREDICTOR_DBREADER)
+            ]
+            require_no_files(NetDef(name=net.Name(), op=others))
     workspace.RunNetOnce(global_init)
     workspace.RunNetOnce(predict_init)
     workspace.CreateNet(predict, overwrite=True)

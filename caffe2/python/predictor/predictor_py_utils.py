@@ -8,8 +8,22 @@ from caffe2.python import core
 from recaffe.proto import NetDef
 from recaffe.proto.caffe2_pb2 import PlanDef
 
+__all__ = [
+    "AddBlobs",
+    "AddNet",
+    "AddPlan",
+    "GetApplicationSpecificInfo",
+    "GetBlobs",
+    "GetNet",
+    "GetNetOriginal",
+    "GetPlan",
+    "GetPlanOriginal",
+    "get_comp_name",
+]
+
 
 def get_comp_name(string: str, name: str) -> str:
+    """The key of a part, for a model that may have a name."""
     return f"{string}_{name}" if name else string
 
 
@@ -18,6 +32,7 @@ def _find(entries: Iterable[Any], key: str) -> Any:
 
 
 def GetBlobs(meta_net_def: MetaNetDef, key: str) -> Any:
+    """The list of blob names called `key`, or an empty one."""
     return _find(meta_net_def.blobs, key) or []
 
 

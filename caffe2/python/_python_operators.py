@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from caffe2.python._handles import TensorCPU, Workspace
-from caffe2.python.references import CreateOperator
+from caffe2.python._references import CreateOperator
 from recaffe import runtime
 from recaffe.proto import OperatorDef
 from recaffe.runtime.blob import Blob

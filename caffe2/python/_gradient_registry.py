@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 from caffe2.python import scope
-from caffe2.python.references import BlobReference
+from caffe2.python._references import BlobReference
 from recaffe.operators.base import GradientSlice as GradientSlice
 from recaffe.proto import OperatorDef, OperatorError
 from recaffe.runtime.gradients import BackwardPass, Grad, backward_pass, map_gradient, operator_gradient

@@ -74,6 +74,7 @@ def as_list(blobs: Any) -> list[Any]:
 
 
 def ScopedName(name: str | bytes) -> str:
+    """A name with the current name scope before it."""
     return scope.CurrentNameScope() + (name.decode() if isinstance(name, bytes) else name)
 
 

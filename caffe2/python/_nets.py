@@ -8,11 +8,19 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from caffe2.python.gradient_registry import differentiate, gradient_map
-from caffe2.python.python_operators import token_for
-from caffe2.python.references import BlobReference, CreateOperator, ScopedName, references, require_operator
+from caffe2.python._gradient_registry import GradientSlice, differentiate, gradient_map
+from caffe2.python._python_operators import token_for
+from caffe2.python._references import (
+    BlobReference,
+    CreateOperator,
+    ScopedName,
+    as_list,
+    references,
+    require_operator,
+)
+from caffe2.python._ssa import get_ssa
 from recaffe.operators import OPERATORS
-from recaffe.proto import DeviceOption, NetDef, OperatorDef, caffe2_pb2, make_argument
+from recaffe.proto import DeviceOption, NetDef, OperatorDef, RecaffeError, caffe2_pb2, make_argument
 from recaffe.proto.tensors import plain_array
 from recaffe.runtime.writing import fill_for
 
@@ -20,6 +28,14 @@ from recaffe.runtime.writing import fill_for
 def unique_name(stem: str, is_taken: Callable[[str], bool], pattern: str = "{}_{}", first: int = 1) -> str:
     candidates = itertools.chain([stem], (pattern.format(stem, number) for number in itertools.count(first)))
     return next(name for name in candidates if not is_taken(name))
+
+
+def _declare_ends(net: NetDef) -> None:
+    """Inputs are read before they are written. Outputs are written, and no operator reads what was."""
+    reads = [version for inputs, _ in get_ssa(net)[0] for version in inputs]
+    inner = {name for name, writes in reads if writes}
+    net.external_input[:] = dict.fromkeys(name for name, writes in reads if not writes)
+    net.external_output[:] = dict.fromkeys(name for op in net.op for name in op.output if name not in inner)
 
 
 class Net:
@@ -175,10 +191,13 @@ class Net:
             assert self.BlobIsDefined(output), f"net {self.Name()!r} does not define the blob {output}"
             self._net.external_output.append(str(output))
 
-    AddExternalInputs, AddExternalOutputs = AddExternalInput, AddExternalOutput
+    def AddExternalInputs(self, *inputs: Any) -> list[BlobReference]:
+        return as_list(self.AddExternalInput(*inputs))
 
-    def AddScopedExternalInputs(self, *inputs: str) -> Any:
-        return self.AddExternalInput(*map(ScopedName, inputs))
+    AddExternalOutputs = AddExternalOutput
+
+    def AddScopedExternalInputs(self, *inputs: str) -> list[BlobReference]:
+        return self.AddExternalInputs(*map(ScopedName, inputs))
 
     def AddScopedExternalOutputs(self, *outputs: str) -> None:
         self.AddExternalOutput(*map(ScopedName, outputs))
@@ -217,6 +236,14 @@ class Net:
             self.extend_ops([op])
         return gradient_map(result)
 
+    def DeduplicateGradientSlices(self, g: GradientSlice, aggregator: str = "sum") -> GradientSlice:
+        """A sparse gradient that names no row twice. Repeats are combined by their "sum" or "mean"."""
+        if aggregator.lower() not in ("sum", "mean"):
+            raise RecaffeError(f"the aggregator should be 'sum' or 'mean', got {aggregator!r}")
+        rows, places = self.Unique([g.indices], 2)
+        combine = getattr(self, f"UnsortedSegment{aggregator.capitalize()}")
+        return GradientSlice(rows, combine([g.values, places], 1))
+
     def insert_op_at_idx(self, op: OperatorDef, op_idx: int) -> None:
         self.Proto().op.insert(op_idx, op)
 
@@ -227,8 +254,9 @@ class Net:
             [name for name in other.external_output if name not in self._net.external_output]
         )
         self.extend_ops(other.op)
-        for op in self._net.op[start:] if device_option is not None else ():
-            op.device_option.CopyFrom(device_option or DeviceOption())
+        if device_option is not None:
+            for op in self._net.op[start:]:
+                op.device_option.CopyFrom(device_option)
         return self
 
     def Clone(
@@ -240,7 +268,10 @@ class Net:
         keep_schema: bool = True,
         update_external_list: bool = False,
     ) -> "Net":
-        """A copy, with blobs renamed and only the operators listed in `op_id_mask`."""
+        """A copy, with blobs renamed and only the operators listed in `op_id_mask`.
+
+        With `update_external_list`, its external inputs and outputs are worked out from those operators.
+        """
         names, copy = {str(old): str(new) for old, new in (blob_remap or {}).items()}, NetDef()
         copy.CopyFrom(self._net)
         copy.name = name
@@ -257,26 +288,24 @@ class Net:
             if remap_funcs and op.type in remap_funcs:
                 remap_funcs[op.type](op, f"{name}/", names)
         if update_external_list:
-            written = {blob for op in copy.op for blob in op.output}
-            copy.external_input[:] = dict.fromkeys(
-                b for op in copy.op for b in op.input if b not in written or b in copy.external_input
-            )
-            copy.external_output[:] = [blob for blob in copy.external_output if blob in written]
+            _declare_ends(copy)
         return Net(copy, inplace=True)
 
     def set_rand_seed(
         self, seed: int = 100, sequence_seed: bool = True, seed_on_op_def: bool = False
     ) -> None:
         """Seed every operator, each differently. Without `sequence_seed` all share the net's seed."""
-        if not sequence_seed:
+        if sequence_seed:
+            for index, op in enumerate(self._net.op):
+                op.device_option.random_seed = (seed + index) % 2**32
+        else:
             self._net.device_option.random_seed = seed
-        for index, op in enumerate(self._net.op) if sequence_seed else ():
-            op.device_option.random_seed = (seed + index) % 2**32
 
     def RunAllOnGPU(self, gpu_id: int = 0, use_cudnn: bool = False) -> None:
         self._net.device_option.CopyFrom(DeviceOption(device_type=caffe2_pb2.PROTO_CUDA, device_id=gpu_id))
-        for op in self._net.op if use_cudnn else ():
-            op.engine = "CUDNN"
+        if use_cudnn:
+            for op in self._net.op:
+                op.engine = "CUDNN"
 
     def RunAllOnMKL(self) -> None:
         self._net.device_option.CopyFrom(DeviceOption(device_type=caffe2_pb2.PROTO_MKLDNN))

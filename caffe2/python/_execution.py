@@ -3,7 +3,8 @@
 from typing import Any
 
 from caffe2.python._handles import as_message
-from caffe2.python.nets import Net
+from caffe2.python._nets import Net
+from caffe2.python._references import ScopedName
 from recaffe.proto import caffe2_pb2
 
 
@@ -155,11 +156,20 @@ def execution_step(
     parts = list(steps_or_nets) if isinstance(steps_or_nets, list | tuple) else [steps_or_nets]
     only_nets = all(isinstance(part, Net) for part in parts)
     for part in parts:
-        step.AddNet(part) if only_nets else step.AddSubstep(to_execution_step(part))
+        if only_nets:
+            step.AddNet(part)
+        else:
+            step.AddSubstep(to_execution_step(part))
     return step
 
 
+def scoped_execution_step(name: str, *args: Any, **kwargs: Any) -> ExecutionStep:
+    """`execution_step`, named within the current scope."""
+    return execution_step(ScopedName(name), *args, **kwargs)
+
+
 def to_execution_step(step_or_nets: Any, default_name: str | None = None) -> ExecutionStep:
+    """A step as it is, or nets as a step that runs them once."""
     if isinstance(step_or_nets, ExecutionStep):
         return step_or_nets
     return execution_step(default_name or str(step_or_nets), step_or_nets)

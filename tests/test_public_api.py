@@ -1,0 +1,75 @@
+"""The public names and signatures are those in public_api.txt.
+
+After changing one on purpose, run `python tests/test_public_api.py` to write that file again.
+"""
+
+import enum
+import importlib
+import inspect
+import pkgutil
+from pathlib import Path
+
+from google.protobuf.message import Message
+
+import caffe2.python
+
+SNAPSHOT = Path(__file__).with_name("public_api.txt")
+PACKAGES = ["operators", "proto", "runtime", *(f"runtime.{x}" for x in ("cases", "jobs", "onnx", "reports"))]
+# The layers behind brew, and the modules that only say that they are out of scope.
+NOT_PUBLIC = {"helpers", "layers", "queue_util", "recurrent", "rnn_cell", "schema"}
+
+
+def public_modules():
+    for found in pkgutil.walk_packages(caffe2.python.__path__, "caffe2.python."):
+        if not found.ispkg and "._" not in found.name and NOT_PUBLIC.isdisjoint(found.name.split(".")):
+            yield found.name
+    yield from (f"recaffe.{name}" for name in PACKAGES)
+
+
+def is_ours(thing):
+    return str(getattr(thing, "__module__", "")).startswith(("caffe2.", "recaffe."))
+
+
+class Elided:
+    def __repr__(self):
+        return "..."
+
+
+def signature(function):
+    """Without annotations and elaborate defaults, whose text varies with Python and the libraries."""
+
+    def plain(parameter):
+        default = parameter.default
+        is_simple = default is parameter.empty or default is None or type(default) in (bool, int, float, str)
+        return parameter.replace(annotation=parameter.empty, default=default if is_simple else Elided())
+
+    return inspect.Signature([plain(each) for each in inspect.signature(function).parameters.values()])
+
+
+def describe(name, thing):
+    if inspect.isroutine(thing) and is_ours(thing):
+        yield f"{name}{signature(thing)}"
+    elif not inspect.isclass(thing) or issubclass(thing, Message) or not is_ours(thing):
+        yield name
+    elif issubclass(thing, enum.Enum):
+        yield f"{name}: {' '.join(thing.__members__)}"
+    else:
+        members = {key for base in thing.__mro__ if is_ours(base) for key in vars(base)}
+        yield f"class {name}{signature(thing) if members & {'__init__', '__new__'} else ''}"
+        for key in sorted(key for key in members if not key.startswith("_")):
+            yield from (f"    {line}" for line in describe(key, getattr(thing, key)))
+
+
+def public_api():
+    for module in map(importlib.import_module, public_modules()):
+        yield f"[{module.__name__}]"
+        for name in sorted(module.__all__):
+            yield from describe(name, getattr(module, name))
+
+
+def test_the_public_api_is_as_recorded():
+    assert list(public_api()) == SNAPSHOT.read_text().splitlines(), __doc__
+
+
+if __name__ == "__main__":
+    SNAPSHOT.write_text("\n".join(public_api()) + "\n")
