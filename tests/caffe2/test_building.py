@@ -66,7 +66,7 @@ def test_a_cnn_model_follows_its_settings_when_they_change():
     model.use_cudnn = False
     model.Conv("x", "b", 1, 1, 1)
     assert [op.engine for op in model.Proto().op] == ["CUDNN", ""]
-    assert (model.CPU, model.GPU) == (muji.OnCPU(), core.DeviceOption(1, 0))
+    assert (muji.OnCPU(), core.DeviceOption(1, 0)) == (model.CPU, model.GPU)
 
 
 def test_parameters_are_listed_by_scope_and_shared_between_models():

@@ -30,7 +30,7 @@ def shared(model):
 
 def decayed(model):
     y = model.FC(model.Conv("x", "conv", 1, 2, 3, weight_init=model.MSRAInit), "fc", 8, 1)
-    model.AddGradientOperators({y: "dy"})
+    model.AddGradientOperators({y: "fc_grad"})
     del model.Proto().op[:]  # the backward pass has tests of its own
     model.AddWeightDecay(0.25)
 
