@@ -81,8 +81,9 @@ def GetPlanGraph(plan_def: PlanDef, name: str | None = None, rankdir: str = "TB"
         is_net = isinstance(part, str)
         text = label(part) if isinstance(part, str) else label(part.name, f"x{part.num_iter or 1}")
         picture.add_node(node := pydot.Node(f"n{next(numbers)}", label=text, **OP_STYLE if is_net else {}))
-        for inner in () if isinstance(part, str) else (*part.network, *part.substep):
-            picture.add_edge(pydot.Edge(node, add(inner)))
+        if not isinstance(part, str):
+            for child in [*map(add, part.network), *map(add, part.substep)]:
+                picture.add_edge(pydot.Edge(node, child))
         return node
 
     for step in plan_def.execution_step:

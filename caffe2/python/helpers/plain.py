@@ -104,7 +104,7 @@ def cond(
 ) -> None:
     """Run one model or the other. Of the blobs that they write, only `external_blobs` are seen outside."""
     control_ops_util.add_if_op(
-        model.net, cond_blob, external_blobs, then_model.net, else_model and else_model.net
+        model.net, cond_blob, external_blobs, then_model.net, else_model.net if else_model else None
     )
 
 
@@ -117,5 +117,5 @@ def loop(
 ) -> None:
     """Run `loop_model` while `cond_blob` is true. `cond_model` runs before each test."""
     control_ops_util.add_while_op(
-        model.net, cond_blob, external_blobs, loop_model.net, cond_model and cond_model.net
+        model.net, cond_blob, external_blobs, loop_model.net, cond_model.net if cond_model else None
     )

@@ -140,11 +140,11 @@ def _norm_parameters(
     """A scale and a bias that start as constants. It takes the initializers out of `options`."""
     for unused in ("RunningMeanInitializer", "RunningVarianceInitializer"):
         options.pop(unused, None)
-    initializers = (
+    scale_fill, bias_fill = (
         update_initializer(options.pop(option, None), None, ("ConstantFill", {"value": float(value)}))
         for option, value in (("ScaleInitializer", scale), ("BiasInitializer", bias))
     )
-    return _scale_and_bias(model, name, channels, *initializers)
+    return _scale_and_bias(model, name, channels, scale_fill, bias_fill)
 
 
 def spatial_bn(
@@ -207,6 +207,6 @@ def elementwise_linear(
     weight_init: Fill | None = None, bias_init: Fill | None = None, **kwargs: Any,
 ) -> Any:  # fmt: skip
     blob_out = blob_out or model.net.NextName()
-    initializers = (fill and update_initializer(None, fill, fill) for fill in (weight_init, bias_init))
-    params = _scale_and_bias(model, blob_out, dim, *initializers, suffixes=("_w", "_b"))
+    scale, bias = (fill and update_initializer(None, fill, fill) for fill in (weight_init, bias_init))
+    params = _scale_and_bias(model, blob_out, dim, scale, bias, suffixes=("_w", "_b"))
     return model.net.ElementwiseLinear([blob_in, *params], blob_out, **kwargs)
