@@ -2,9 +2,11 @@
 
 import dataclasses
 import inspect
+import sys
 
 import recaffe.runtime  # noqa: F401  (it defines the control-flow operators)
 from recaffe.operators import OPERATORS, Operator, cpu, cuda
+from recaffe.operators.base import NoGradient
 from recaffe.operators.gradient import Gradient, SecondGradient
 from recaffe.operators.layout import Padded, Windowed
 
@@ -45,6 +47,8 @@ def kernels(kind):
 
 def gradient(kind):
     first = kind.gradient_type
+    if kind.gradient is NoGradient.gradient:
+        return "none flows through it"
     if first is None:
         return "none" if kind.gradient is Operator.gradient else "by other operators, where there is one"
     notes = [f"kernels: {kernels(first)}"] * bool(kernels(first)) + ["differentiable"] * bool(
@@ -66,11 +70,23 @@ def entry(name, kind):
     return "\n".join([f"## {name}\n\n`{kind.ports}`. {inspect.getdoc(kind)}\n", *lines])
 
 
+def index(kinds):
+    """A row for each module, under the first line of its docstring."""
+    families = {}
+    for name in sorted(kinds):
+        families.setdefault(kinds[name].__module__, []).append(name)
+    rows = ["| Family | Operators |", "|---|---|"]
+    for module, names in sorted(families.items()):
+        links = (f"[{name}](#{name.lower()})" for name in names if not name.endswith("Gradient"))
+        rows.append(f"| {inspect.getdoc(sys.modules[module]).splitlines()[0]} | {', '.join(links)} |")
+    return "\n".join(rows)
+
+
 def page():
     kinds = {
         kind.type_name: kind for kind in OPERATORS.values() if not issubclass(kind, Gradient | SecondGradient)
     }
-    return "\n\n".join([HEADER, *(entry(name, kinds[name]) for name in sorted(kinds))])
+    return "\n\n".join([HEADER, index(kinds), *(entry(name, kinds[name]) for name in sorted(kinds))])
 
 
 if __name__ == "__main__":

@@ -8,10 +8,11 @@ import numpy as np
 
 from recaffe.operators.arrays import flattened
 from recaffe.operators.base import Backward, Handle, Operator
+from recaffe.operators.erf import erfc
 from recaffe.operators.registry import operator
 from recaffe.operators.shapes import StopGradient
 from recaffe.operators.spec import Array, DType, Spec, as_matrix, require, wide
-from recaffe.operators.unary import Negative, Pointwise, each, sigmoid
+from recaffe.operators.unary import Negative, Pointwise, sigmoid
 
 
 @operator("x -> y", gradient="y dy -> dx")
@@ -182,7 +183,7 @@ class Gelu(Gated):
     def gate(self, x: Array) -> Any:
         if self.fast_gelu:
             return sigmoid(_LINEAR * x + _CUBIC * x**3)
-        return each(math.erfc, -x / math.sqrt(2)) / 2
+        return erfc(-x / math.sqrt(2)) / 2
 
     def gate_derivatives(self, x: Array, gate: Array) -> tuple[Any, Any]:
         if self.fast_gelu:

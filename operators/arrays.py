@@ -4,8 +4,7 @@ import math
 
 import numpy as np
 
-from recaffe.operators.sizes import Shape
-from recaffe.operators.spec import Array, as_matrix, wide
+from recaffe.operators.spec import Array, Shape, as_matrix, wide
 
 
 def flattened(x: Array, axis: int) -> Array:

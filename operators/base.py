@@ -72,6 +72,8 @@ class Operator:
     foldable: ClassVar[bool] = False
     # It does something besides computing its outputs, so it is never skipped, put off or repeated.
     has_effects: ClassVar[bool] = False
+    # It may read only a few rows of its first input, so that is not converted whole if it is float16.
+    looks_up: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
         dataclass(frozen=True, kw_only=True, eq=False)(cls)
@@ -209,6 +211,8 @@ class Operator:
 
     def _workable(self, position: int, x: Array) -> Array:
         """float16 is computed in float32, and NumPy takes no uint64 for a count or an index."""
+        if self.looks_up and position == 0:
+            return x
         port = self.signature.inputs[min(position, len(self.signature.inputs) - 1)]
         return x.astype(FLOAT32) if x.dtype == FLOAT16 else x.astype(INT64) if port.kind == "int" else x
 

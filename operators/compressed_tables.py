@@ -1,18 +1,20 @@
 """Tables with one byte for each value. A row ends with its own scale and offset, as two float32s."""
 
+from typing import Any, ClassVar
+
 import numpy as np
 
-from recaffe.operators.base import Operator
+from recaffe.operators.base import NoGradient, Operator
 from recaffe.operators.gathering import Gather
 from recaffe.operators.quantized import UINT8
-from recaffe.operators.registry import operator
+from recaffe.operators.registry import operator, operator_type, table_row
 from recaffe.operators.spec import FLOAT32, Array, Spec, require
 
 _TAIL = 2 * FLOAT32.itemsize
 
 
 @operator("x -> y")
-class FloatToFused8BitRowwiseQuantized(Operator):
+class FloatToFused8BitRowwiseQuantized(NoGradient):
     """Round each row to 256 levels between its least and greatest value."""
 
     def infer(self, x: Spec) -> Spec:
@@ -27,7 +29,7 @@ class FloatToFused8BitRowwiseQuantized(Operator):
 
 
 @operator("x:int -> y")
-class Fused8BitRowwiseQuantizedToFloat(Operator):
+class Fused8BitRowwiseQuantizedToFloat(NoGradient):
     """The float32 values that the rows stand for."""
 
     def infer(self, x: Spec) -> Spec:
@@ -50,3 +52,25 @@ class GatherFused8BitRowwise(Operator):
 
     def reference(self, x: Array, indices: Array) -> Array:
         return Fused8BitRowwiseQuantizedToFloat().reference(Gather(wrap_indices=False).reference(x, indices))
+
+
+class CompressedReduction(NoGradient):
+    """Only the rows that are looked up become floats."""
+
+    kind: ClassVar[str]
+
+    def infer(self, x: Spec, *others: Spec) -> Any:
+        require(x.ndim == 2, f"x should be a matrix, got shape {x.shape}")
+        table = Fused8BitRowwiseQuantizedToFloat().infer(x)
+        return operator_type(f"SparseLengths{self.kind}")().infer(table, *others)
+
+    def reference(self, x: Array, *others: Array) -> Any:
+        *weights, indices, lengths = others
+        rows = GatherFused8BitRowwise().reference(x, indices)
+        return operator_type(f"Lengths{self.kind}")().reference(rows, *weights, lengths)
+
+
+for _kind, _weights in (("Sum", ""), ("Mean", ""), ("WeightedSum", "weights:float ")):
+    _name, _doc = f"SparseLengths{_kind}Fused8BitRowwise", f"SparseLengths{_kind} over a table of 8-bit rows."
+    _row = table_row(_name, CompressedReduction, _doc, kind=_kind)
+    operator(f"x:int {_weights}indices:int lengths:int -> y")(_row)

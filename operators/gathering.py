@@ -36,6 +36,7 @@ class Gathering(Linear):
     """With `match_outer`, `indices` starts with x's axes before `axis`, and has its own for each entry."""
 
     types = "any"
+    looks_up = True
 
     axis: int = 0
     match_outer: bool = False

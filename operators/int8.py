@@ -26,7 +26,8 @@ from recaffe.operators.quantized import (
 from recaffe.operators.registry import operator, table_row
 from recaffe.operators.resampling import ResizeNearest
 from recaffe.operators.roi import RoIAlign
-from recaffe.operators.shapes import ChannelShuffle, Concat, Flatten, Reshape
+from recaffe.operators.shapes import ChannelShuffle, Concat, Flatten, Reshape, Transpose
+from recaffe.operators.slicing import Slice
 from recaffe.operators.spec import FLOAT32, INT32, Array, DType, Spec, require, require_in_range
 from recaffe.operators.unary import LeakyRelu, Sigmoid, Unary
 from recaffe.proto import OperatorError
@@ -283,6 +284,8 @@ _row("Int8Sigmoid", _UNARY, (Int8, Sigmoid), "Sigmoid of the real values.")
 _row("Int8LeakyRelu", _UNARY, (Int8, LeakyRelu), "LeakyRelu of the real values.")
 _row("Int8ChannelShuffle", _UNARY, (Selecting, ChannelShuffle), "Interleave `group` groups of channels.")
 _row("Int8Flatten", _UNARY, (Selecting, Flatten), "x as a matrix.")
+_row("Int8Transpose", _UNARY, (Selecting, Transpose), "Put the axes in the order `axes`.")
+_row("Int8Slice", "x:quantized starts:int? ends:int? -> y", (Selecting, Slice), "From `starts` up to `ends`.")
 _row("Int8Reshape", "x:quantized new_shape:int? -> y old_shape?", (Selecting, Reshape), "x in a new shape.")
 
 for _plain in (Int8Conv, Int8FC, Int8Add, Int8Sum, Int8AveragePool, Int8MaxPool):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from recaffe.operators.base import Backward, Handle, Operator
+from recaffe.operators.base import Backward, Handle, NoGradient, Operator
 from recaffe.operators.checks import require_per_row, require_positive, row_count, vector_size
 from recaffe.operators.gathering import MOST_ROWS, rows_reached
 from recaffe.operators.registry import operator, operator_type
@@ -64,7 +64,7 @@ class LengthsToSegmentIds(Operator):
 
 
 @operator("lengths:int -> y")
-class LengthsRangeFill(LengthsToSegmentIds):
+class LengthsRangeFill(NoGradient, LengthsToSegmentIds):
     """The place of each row within its segment: [2, 0, 1] gives [0, 1, 0]."""
 
     def reference(self, lengths: Array) -> Array:

@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from recaffe.operators.base import Backward, Handle, Linear, Operator
+from recaffe.operators.base import Backward, Handle, Linear, NoGradient, Operator
 from recaffe.operators.checks import row_count, vector_size
 from recaffe.operators.lengths import checked_total, ids_of
 from recaffe.operators.registry import operator
@@ -38,7 +38,7 @@ class BooleanMask(Linear):
 
 
 @operator("lengths:int mask:bool -> y")
-class BooleanMaskLengths(Operator):
+class BooleanMaskLengths(NoGradient):
     """The lengths that are left when BooleanMask has dropped rows from a ragged batch."""
 
     def infer(self, lengths: Spec, mask: Spec) -> Spec:

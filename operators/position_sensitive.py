@@ -11,8 +11,7 @@ from recaffe.operators.base import Linear
 from recaffe.operators.boxes import image_indices
 from recaffe.operators.checks import require_positive
 from recaffe.operators.registry import operator
-from recaffe.operators.sizes import Shape
-from recaffe.operators.spec import FLOAT64, INT32, Array, Spec, require
+from recaffe.operators.spec import FLOAT64, INT32, Array, Shape, Spec, require
 from recaffe.proto import OperatorError
 
 

@@ -5,6 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from recaffe.operators.arrays import combine_rows
 from recaffe.operators.base import Linear, Operator
 from recaffe.operators.boxes import areas, best_first
 from recaffe.operators.checks import require_positive
@@ -126,6 +127,4 @@ class BatchPermutation(Linear):
 
     def backward(self, indices: Array, dy: Array) -> Array:
         require_in_range("indices", indices, len(dy))
-        dx = np.zeros_like(dy)
-        np.add.at(dx, indices, dy)
-        return dx
+        return combine_rows(np.add, dy, indices, len(dy))

@@ -54,8 +54,10 @@ class TopK(Operator):
     def reference(self, x: Array, k: Array | None = None) -> tuple[Array, ...]:
         count, size = self.k if k is None else k.item(), x.shape[self.axis]
         rows, places = (np.moveaxis(t, self.axis, -1) for t in (x, np.arange(x.size).reshape(x.shape)))
+        chosen = _largest(rows, count)
         # Sorting the reversed rows upwards and reading backwards keeps ties in order and puts NaN first.
-        indices = size - 1 - np.argsort(rows[..., ::-1], kind="stable")[..., ::-1][..., :count]
+        backwards = np.argsort(np.take_along_axis(rows, chosen[..., ::-1], -1), kind="stable")
+        indices = np.take_along_axis(chosen[..., ::-1], backwards[..., ::-1], -1)
         found = np.take_along_axis(rows, indices, -1), indices, np.take_along_axis(places, indices, -1)
         padding = [(0, 0)] * (x.ndim - 1) + [(0, max(count - size, 0))]
         padded = (np.pad(t, padding, constant_values=fill) for t, fill in zip(found, (0, -1, -1)))
@@ -82,3 +84,15 @@ class TopK(Operator):
     def _with_spare(self, x: Array) -> Array:
         """x with zeros at the end of the axis, for an index of -1 to point at."""
         return np.insert(x, x.shape[self.axis], 0, self.axis)
+
+
+def _largest(rows: Array, count: int) -> Array:
+    """The positions of each row's `count` largest values, from left to right, found without sorting."""
+    size = rows.shape[-1]
+    if count >= size:
+        return np.broadcast_to(np.arange(size), rows.shape)
+    least, is_nan = np.partition(rows, -count)[..., -count, None], np.isnan(rows)
+    tied = (rows == least) | (is_nan & np.isnan(least))
+    above = ((rows > least) | is_nan) & ~tied
+    chosen = above | (tied & (tied.cumsum(-1) <= count - above.sum(-1, keepdims=True)))
+    return np.reshape(np.flatnonzero(chosen) % size, (*rows.shape[:-1], count))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from recaffe.operators.base import Operator
+from recaffe.operators.base import NoGradient, Operator
 from recaffe.operators.checks import require_one_value
 from recaffe.operators.registry import operator
 from recaffe.operators.spec import BOOL, FLOAT32, Array, Spec, require
@@ -57,7 +57,7 @@ class CreateMutex(Operator):
 
 
 @operator("count:int -> lr")
-class LearningRate(Operator):
+class LearningRate(NoGradient):
     """base_lr times a factor that `policy` works out from the iteration count.
 
     The policy "composite" runs others in turn, for `sub_policy_num_iters` iterations each. They take their

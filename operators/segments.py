@@ -92,6 +92,7 @@ class Segmented(Operator):
 
 
 class SegmentReduction(Segmented):
+    looks_up = True
     # Its gradient operator, and the one that gives the weights' gradient as well.
     gradients: ClassVar[Sequence[Any]] = ()
 
@@ -150,10 +151,11 @@ class SegmentGradient(Segmented):
 
 
 def _rows(given: Mapping[str, Array]) -> Array:
-    if "indices" not in given:
-        return given["x"]
-    require_in_range("indices", given["indices"], len(given["x"]))
-    return given["x"].take(given["indices"], 0)
+    rows = given["x"]
+    if "indices" in given:
+        require_in_range("indices", given["indices"], len(rows))
+        rows = rows.take(given["indices"], 0)
+    return rows.astype(FLOAT32) if rows.dtype == FLOAT16 else rows
 
 
 def _gradient(name: str, kind: str, inputs: str, in_order: bool = True) -> Any:

@@ -111,4 +111,4 @@ class SumReduceLike(Operator):
         return sum_to(x, self._aligned(x.shape, like.shape))
 
     def _aligned(self, x: Shape, like: Shape) -> Shape:
-        return Binary(**self.arguments() | {"broadcast": True}).aligned(x, like)
+        return Binary(**self.arguments()).replace(broadcast=True).aligned(x, like)

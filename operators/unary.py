@@ -1,6 +1,5 @@
 """Functions of one tensor, element by element, and conversions of its type."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -8,6 +7,7 @@ import numpy as np
 
 from recaffe.operators.base import Backward, Handle, Operator
 from recaffe.operators.binary import Binary, Div, Mul
+from recaffe.operators.erf import erf, erf_slope
 from recaffe.operators.layout import Ordered, other_than_channels
 from recaffe.operators.registry import operator, table_row
 from recaffe.operators.spec import BOOL, FLOAT16, FLOAT32, FLOAT64, Array, DType, Spec, require
@@ -68,15 +68,6 @@ def sigmoid(x: Array) -> Array:
     return np.asarray(1 / (1 + np.exp(-x)))
 
 
-def each(function: Callable[[float], float], x: Array) -> Array:
-    """Apply one of the functions that `math` has and NumPy lacks."""
-    return np.fromiter(map(function, x.ravel().tolist()), FLOAT64, x.size).reshape(x.shape)
-
-
-def _erf_slope(x: Array) -> Array:
-    return np.asarray(np.exp(-x * x) * (2 / math.sqrt(math.pi)))
-
-
 # fmt: off
 Relu = _row("Relu", "max(x, 0).", lambda x: np.maximum(x, 0), "y dy", lambda y: y > 0)
 Sigmoid = _row("Sigmoid", "1 / (1 + exp(-x)).", sigmoid, "y dy", lambda y: y * (1 - y), lambda y: 1 - 2 * y)
@@ -89,8 +80,7 @@ _row("Softplus", "log(1 + exp(x)).", lambda x: np.logaddexp(x, 0),
     "y dy", lambda y: -np.expm1(-y), lambda y: np.exp(-y))
 _row("Softsign", "x / (1 + |x|).", lambda x: x / (1 + abs(x)),
     "x dy", lambda x: (1 + abs(x)) ** -2, lambda x: -2 * np.sign(x) / (1 + abs(x)) ** 3)
-_row("Erf", "The error function.", lambda x: each(math.erf, x),
-    "x dy", _erf_slope, lambda x: -2 * x * _erf_slope(x))
+_row("Erf", "The error function.", erf, "x dy", erf_slope, lambda x: -2 * x * erf_slope(x))
 _row("Log1p", "log(1 + x).", np.log1p, "x dy", lambda x: 1 / (1 + x), lambda x: -((1 + x) ** -2))
 _row("Cbrt", "The cube root.", np.cbrt, "dy y", lambda y: y**-2 / 3, lambda y: -2 * y**-3 / 3)
 _row("Cube", "x cubed.", lambda x: x * x * x, "dy x", lambda x: 3 * x * x, lambda x: 6 * x, types="number")

@@ -226,3 +226,40 @@ def test_nan_check_runs_even_if_its_output_is_not_wanted():
     workspace = workspace_on("REFERENCE", x=floats([nan]))
     with pytest.raises(RuntimeError, match="not finite"):
         workspace.run_net_once(net(op("NanCheck", "x", "checked"), op("Relu", "x", "y"), outputs=["y"]))
+
+
+@pytest.mark.parametrize("k", [1, 3, 8, 9])
+def test_top_k_is_the_start_of_a_steady_sort(k):
+    x = np.random.RandomState(k).choice(floats([-inf, -1, 0, 2, inf, nan]), (50, 9))
+    ranked = [sorted(range(9), key=lambda i: (0, 0) if math.isnan(row[i]) else (1, -row[i])) for row in x]
+    y, indices = run("TopK", x.T, k=k, axis=0, outputs=2)
+    assert indices.T.tolist() == [row[:k] for row in ranked]
+    np.testing.assert_array_equal(y.T, np.take_along_axis(x, indices.T, 1))
+
+
+def test_erf_and_gelu_keep_their_digits_in_float64():
+    x = np.append(np.random.RandomState(0).uniform(-9, 9, 2000), [0, 1e-300, -1e-5, 40, -1e300])
+    np.testing.assert_allclose(run("Erf", x), list(map(math.erf, x)), rtol=1e-15)
+    gelu = [value * math.erfc(-value / math.sqrt(2)) / 2 for value in x]
+    np.testing.assert_allclose(run("Gelu", x), gelu, rtol=1e-14)
+    np.testing.assert_array_equal(run("Erf", floats([inf, -inf, nan])), [1, -1, nan])
+
+
+def test_planar_images_are_normalized_by_channel():
+    x = np.arange(8, dtype=floats).reshape(1, 2, 2, 2)
+    y = run("NormalizePlanarYUV", x, floats([[1, 2]]), floats([[2, 4]]))
+    assert y.tolist() == [[[[-0.5, 0], [0.5, 1]], [[0.5, 0.75], [1, 1.25]]]]
+
+
+def test_a_backward_pass_goes_by_a_frozen_8_bit_table():
+    built = core.Net("frozen")
+    built.Mul([built.SparseLengthsSumFused8BitRowwise(["table", "i", "n"], "rows"), "w"], "y")
+    grads = built.AddGradientOperators({"y": "dy"})
+    assert "w" in grads and "table" not in grads
+
+
+def test_a_fault_in_data_gives_the_value_and_its_position():
+    with pytest.raises(RuntimeError, match=r"b\[1\] is 0"):
+        run("OnnxMod", ints([4, 4]), ints([3, 0]))
+    with pytest.raises(RuntimeError, match=r"rois\[0\] is nan"):
+        run("BBoxTransform", floats([[nan, 0, 0, 1, 1]]), floats([[0, 0, 0, 0]]), floats([[9, 9, 1]]))

@@ -176,3 +176,12 @@ def test_a_net_follows_a_new_scale_and_keeps_its_inner_blobs():
 def test_faults(kind, inputs, arguments, cause, engine):
     with pytest.raises(RuntimeError, match=cause):
         run(kind, *inputs, engine=engine, **arguments)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_slicing_and_transposing_keep_the_quantization(engine):
+    x = tensor([[[[0, 1, 2], [3, 4, 5]]]], 0.5, 2)
+    y = run("Int8Transpose", x, axes=[0, 3, 1, 2], engine=engine)
+    assert_same(y, tensor([[[[0, 3]], [[1, 4]], [[2, 5]]]], 0.5, 2))
+    y = run("Int8Slice", x, starts=[0, 0, 0, 1], ends=[-1, -1, -1, 3], engine=engine)
+    assert_same(y, tensor([[[[1, 2], [4, 5]]]], 0.5, 2))

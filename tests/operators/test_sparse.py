@@ -217,3 +217,35 @@ def test_a_look_up_does_not_copy_the_table(engine):
         tracemalloc.stop()
     assert kernels(workspace)[0].startswith(engine)
     np.testing.assert_array_equal(workspace.fetch_blob("rows")[:, 0], lengths)
+
+
+@pytest.mark.parametrize(
+    ("kind", "weights", "recorded"),
+    [
+        ("Sum", [], [[4, 5, 11], [0, 0, 0], [2, -1, 0.5058824]]),
+        ("Mean", [], [[2, 2.5, 5.5], [0, 0, 0], [2, -1, 0.5058824]]),
+        ("WeightedSum", [f4([2, 0.5, -1])], [[2, 4, 10], [0, 0, 0], [-2, 1, -0.5058824]]),
+    ],
+)
+def test_segments_of_an_8_bit_table(kind, weights, recorded):
+    table = run("FloatToFused8BitRowwiseQuantized", f4([[0, 1, 3], [2, -1, 0.5], [4, 4, 8]]))
+    name = f"SparseLengths{kind}Fused8BitRowwise"
+    assert_close(run(name, table, *weights, i4([0, 2, 1]), LENGTHS), f4(recorded))
+    with pytest.raises(RuntimeError, match=r"indices\[1\] is 3"):
+        run(name, table, *weights, i4([0, 3, 1]), LENGTHS)
+    with pytest.raises(RuntimeError, match=r"lengths\[1\] is 2"):
+        run(name, table, *weights, i4([0, 2, 1]), i4([2, 2]))
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize(("kind", "inputs"), [("Gather", "x i"), ("SparseLengthsSum", "x i n")])
+def test_a_float16_table_is_not_converted_whole(kind, inputs, engine):
+    table = np.ones((100_000, 32), np.float16)
+    workspace = workspace_on(engine, x=table, i=i4([7, 0, 7]), n=i4([1, 1, 1]))
+    workspace.create_net(net(op(kind, inputs, "y")))
+    workspace.run_net("net")
+    tracemalloc.start()
+    workspace.run_net("net")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < table.nbytes / 10 and (workspace.fetch_blob("y") == np.ones((3, 32))).all()

@@ -10,5 +10,5 @@ def samples(n):
     yield sample("While", np.array(False), normal(n, 3), loop_net=body, cond_net=body, differentiable=False)
     yield sample("CreateScope", differentiable=False)
     rows = np.arange(n) % 2 == 0
-    yield sample("Conditional", rows, normal(n, 2, 3), normal(n, 2, 3, seed=1), differentiable=False)
+    yield sample("Conditional", rows, normal(n, 2, 3), normal(n, 2, 3, seed=1))
     yield sample("IsEmpty", normal(3, 2), differentiable=False)

@@ -28,3 +28,7 @@ def samples(n):
     packed = np.hstack([np.arange(15, dtype=np.uint8).reshape(5, 3), normal(5, 2).view(np.uint8)])
     yield sample("Fused8BitRowwiseQuantizedToFloat", packed[:n], differentiable=False)
     yield sample("GatherFused8BitRowwise", packed, picks, differentiable=False)
+    lengths = np.int32([2, 0, 1])[:n]
+    for kind, weights in (("Sum", []), ("Mean", []), ("WeightedSum", [normal(n)])):
+        name = f"SparseLengths{kind}Fused8BitRowwise"
+        yield sample(name, packed, *weights, picks, lengths, differentiable=False)

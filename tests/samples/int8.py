@@ -42,6 +42,8 @@ def samples(n):
     yield int8("Concat", x, other, outputs=2, order="NHWC")
     yield int8("ChannelShuffle", x, group=2, order="NHWC")
     yield int8("Flatten", x)
+    yield int8("Transpose", x, axes=[0, 3, 1, 2])
+    yield int8("Slice", x, starts=[0, 0, 0, 1], ends=[-1, -1, -1, 4])
     yield int8("Reshape", x, outputs=2, shape=[0, -1, 3])
     yield int8("ResizeNearest", x, height_scale=1.5, width_scale=2.0)
     yield int8("RoIAlign", x, rois, pooled_h=2, pooled_w=2, **y)

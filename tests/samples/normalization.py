@@ -1,3 +1,4 @@
+import numpy as np
 from helpers import normal, positive
 
 from samples import last, sample
@@ -28,3 +29,5 @@ def samples(n):
     x = normal(n, 6, 3, 4)
     yield sample("ChannelStats", x, outputs=2, differentiable=False)
     yield sample("ChannelBackpropStats", x, *vectors[2:], x * x, outputs=2, differentiable=False)
+    mean, std = np.float32([[1, -2]]), np.float32([[2, 0.5]])
+    yield sample("NormalizePlanarYUV", normal(n, 2, 3, 4), mean, std, differentiable=False)

@@ -1,9 +1,10 @@
-"""The first and last operators of the mobile style transfer nets, which take and give a camera's pixels."""
+"""The first and last operators of mobile nets, which take and give a camera's pixels."""
 
 import numpy as np
 
 from recaffe.operators.base import Operator
 from recaffe.operators.checks import require_size
+from recaffe.operators.layout import Ordered
 from recaffe.operators.quantized import UINT8
 from recaffe.operators.registry import operator
 from recaffe.operators.spec import FLOAT32, Array, Spec, require
@@ -53,3 +54,16 @@ class BRGNCHWCToPackedInt8BGRAStylizerDeprocess(Operator):
         for colour, shift in enumerate(mean.flat):
             y[..., colour] = np.fmax(x[:, colour] + shift, 0).clip(max=255)  # NaN gives 0
         return y
+
+
+@operator("x mean std -> y")
+class NormalizePlanarYUV(Ordered):
+    """(x - mean) / std, with a mean and a deviation for each channel."""
+
+    def infer(self, x: Spec, mean: Spec, std: Spec) -> Spec:
+        self.require_per_channel(x, mean=mean, std=std)
+        return x.like()
+
+    def reference(self, x: Array, mean: Array, std: Array) -> Array:
+        shape = self.channel_shape(mean.size, x.ndim)
+        return np.asarray((x - mean.reshape(shape)) / std.reshape(shape))
