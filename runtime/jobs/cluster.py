@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import queue
 import uuid
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -41,6 +42,8 @@ def run_on_cluster(job: Job, paths: Sequence[str], batch: int, scheduler: str) -
             ) from None
         try:
             yield from _gather(client, name, batches(paths, batch))
+        except Exception as error:  # Dask's errors share no base class
+            raise RecaffeError(f"the cluster failed; run again to resume: {error!r}") from None
         finally:
             with contextlib.suppress(Exception):  # a dead worker or scheduler cannot answer, and need not
                 client.unregister_worker_plugin(name)
@@ -49,17 +52,18 @@ def run_on_cluster(job: Job, paths: Sequence[str], batch: int, scheduler: str) -
 def _gather(client: Any, name: str, waiting: Iterator[list[File]]) -> Iterator[Record]:
     """A few batches are in flight for each thread, so that memory does not grow with the job."""
     running: dict[Any, list[str]] = {}
+    finished = queue.SimpleQueue[Any]()  # `distributed.wait` would use the default client, which is not ours
     while True:
         room = 3 * max(1, sum(client.nthreads().values())) - len(running)
         for files in itertools.islice(waiting, max(room, 0)):
-            running[client.submit(_run_batch, name, files, pure=False)] = [path for path, _ in files]
+            future = client.submit(_run_batch, name, files, pure=False)
+            running[future] = [path for path, _ in files]
+            future.add_done_callback(finished.put)
         if not running:
             return
-        for future in distributed.wait(list(running), return_when="FIRST_COMPLETED").done:
-            paths = running.pop(future)
-            try:
-                yield from future.result()
-            except distributed.KilledWorker:
-                yield from ({"input": path, "error": "every worker that tried it died"} for path in paths)
-            except Exception as error:
-                raise RecaffeError(f"the cluster failed; run again to resume: {error!r}") from None
+        future = finished.get()
+        paths = running.pop(future)
+        try:
+            yield from future.result()
+        except distributed.KilledWorker:
+            yield from ({"input": path, "error": "every worker that tried it died"} for path in paths)
