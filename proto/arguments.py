@@ -48,6 +48,11 @@ def argument_value(argument: Argument) -> Any:
     return list(argument.ints or argument.strings or argument.nets or argument.tensors)
 
 
+def sub_nets(argument: Argument) -> list[NetDef]:
+    """The nets that an Argument holds, in either field."""
+    return [argument.n, *argument.nets] if argument.HasField("n") else list(argument.nets)
+
+
 def _set_list(argument: Argument, items: list[Any]) -> None:
     if all(isinstance(item, Integral) for item in items):
         argument.ints.extend(map(int, items))

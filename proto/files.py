@@ -13,6 +13,7 @@ from typing import BinaryIO, TypeVar
 from google.protobuf import text_format
 from google.protobuf.message import DecodeError, Message
 
+from recaffe.proto.arguments import sub_nets
 from recaffe.proto.caffe2_pb2 import NetDef
 from recaffe.proto.drafts import Draft, file_errors
 from recaffe.proto.drafts import FilePath as FilePath
@@ -107,7 +108,7 @@ def _has_text_names(net: NetDef) -> bool:
         names += [op.type, op.name, op.engine, *op.input, *op.output]
         for argument in op.arg:
             names.append(argument.name)
-            inner += [argument.n] if argument.HasField("n") else argument.nets
+            inner += sub_nets(argument)
     return all(isinstance(name, str) for name in names) and all(map(_has_text_names, inner))
 
 

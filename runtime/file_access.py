@@ -2,6 +2,7 @@
 
 from recaffe.operators import OPERATORS
 from recaffe.proto import NetDef, NetSource, OperatorError, load_net
+from recaffe.proto.arguments import sub_nets
 from recaffe.runtime.actions import Action
 from recaffe.runtime.graph import Origin
 from recaffe.runtime.parsing import parse_operator
@@ -14,7 +15,7 @@ def require_no_files(net: NetSource, cure: str = "if you trust this model, pass 
         current = waiting.pop()
         for index, op in enumerate(current.op):
             for argument in op.arg:
-                waiting += [argument.n, *argument.nets] if argument.HasField("n") else argument.nets
+                waiting += sub_nets(argument)
             if op.type in OPERATORS and issubclass(OPERATORS[op.type], Action):
                 origin = Origin(
                     current.name, index, op.type, op.name, (*op.input,), (*op.output,), op.device_option

@@ -10,12 +10,13 @@ import numpy as np
 
 from recaffe.operators import Array, Spec
 from recaffe.proto import DeviceOption, NetDef, NetSource, OperatorDef, RecaffeError, load_net
+from recaffe.proto.arguments import sub_nets
 from recaffe.proto.errors import suggestion
 from recaffe.runtime.blob import Tensor
 from recaffe.runtime.constants import array_of
 from recaffe.runtime.graph import Graph, Node, Value
 from recaffe.runtime.inference import infer_what_is_known
-from recaffe.runtime.parsing import Parser, declared_outputs, overwritten_inputs, unread_outputs
+from recaffe.runtime.parsing import Parser, net_outputs, overwritten_inputs
 from recaffe.runtime.passes import cleanup, folding, recognition
 from recaffe.runtime.passes.decomposition import decompose
 from recaffe.runtime.predictor import input_names, load_pair
@@ -139,7 +140,7 @@ def _editable(net: NetDef, keep: Collection[str]) -> Graph:
             raise RecaffeError(
                 f"cannot keep {name!r}: net {net.name!r} has no such blob{suggestion(name, names)}"
             )
-    outputs = declared_outputs(net, graph) if net.external_output else unread_outputs(graph)
+    outputs = net_outputs(net, graph)
     graph.set_results(
         [*outputs, *overwritten_inputs(graph), *(graph.written[n] for n in keep if n in graph.written)]
     )
@@ -263,5 +264,5 @@ def _device_holders(net: NetDef) -> Iterator[NetDef | OperatorDef]:
     for op in net.op:
         yield op
         for argument in op.arg:
-            for body in [argument.n] if argument.HasField("n") else argument.nets:
+            for body in sub_nets(argument):
                 yield from _device_holders(body)

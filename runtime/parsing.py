@@ -8,6 +8,7 @@ import numpy as np
 
 from recaffe.operators import OPERATORS, NeedsData, Operator, Spec, operator_type, require
 from recaffe.proto import DeviceOption, NetDef, OperatorDef, WorkspaceError, argument_value
+from recaffe.proto.arguments import sub_nets
 from recaffe.runtime.actions import Action
 from recaffe.runtime.control import ControlFlow, Do, If
 from recaffe.runtime.devices import find_gpu
@@ -127,11 +128,7 @@ class Parser:
 
 
 def _foreign(definition: OperatorDef) -> Operator:
-    nets = {
-        f"{a.name}{k}": net
-        for a in definition.arg
-        for k, net in enumerate([a.n] if a.HasField("n") else a.nets)
-    }
+    nets = {f"{a.name}{k}": net for a in definition.arg for k, net in enumerate(sub_nets(a))}
     return ForeignControlFlow(bodies=nets) if nets else Foreign()
 
 
@@ -176,6 +173,11 @@ def declared_outputs(net: NetDef, graph: Graph) -> list[Value]:
         if name not in graph.written and name not in known:
             raise WorkspaceError(f"net {net.name!r} declares the output {name!r}, but no operator writes it")
     return [graph.written[name] for name in net.external_output if name in graph.written]
+
+
+def net_outputs(net: NetDef, graph: Graph) -> list[Value]:
+    """What a net is for: the outputs that it declares, or if it has none those that nothing reads."""
+    return declared_outputs(net, graph) if net.external_output else unread_outputs(graph)
 
 
 def overwritten_inputs(graph: Graph) -> list[Value]:

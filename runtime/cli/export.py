@@ -18,7 +18,7 @@ from recaffe.proto import FormatError, NetDef, RecaffeError, WorkspaceError
 from recaffe.proto.files import write_file
 from recaffe.runtime.cases.running import relative_error
 from recaffe.runtime.cli import common, feeds, models, outputs
-from recaffe.runtime.parsing import Parser, declared_outputs, unread_outputs
+from recaffe.runtime.parsing import Parser, net_outputs
 from recaffe.runtime.predictor import by_name, input_names
 from recaffe.runtime.text import shape_text
 from recaffe.runtime.workspace import Workspace
@@ -109,7 +109,7 @@ def _compare(path: Path, net: NetDef, workspace: Workspace, inputs: Mapping[str,
     except Exception as error:  # its errors share no base class
         raise RecaffeError(f"wrote {path}, but ONNX Runtime cannot run it: {error}") from None
     graph = Parser(editing=True).parse(net)
-    results = declared_outputs(net, graph) if net.external_output else unread_outputs(graph)
+    results = net_outputs(net, graph)
     expected = {value.name: workspace.fetch_blob(value.name) for value in results}
     return {
         name: relative_error(got, want) if got.shape == want.shape else np.inf

@@ -75,10 +75,16 @@ def decode(path: str, data: bytes, images: ImageSettings, name: str = "") -> lis
 
 
 def _arrays(data: bytes) -> list[tuple[str, Array]]:
-    if not data.startswith(b"PK"):
-        return [("", np.lib.format.read_array(io.BytesIO(data), allow_pickle=False))]
-    members = np.load(io.BytesIO(data), allow_pickle=False).items()
-    return [("" if re.fullmatch(r"arr_\d+", key) else key, array.view()) for key, array in members]
+    file = io.BytesIO(data)
+    if data.startswith(b"PK"):
+        members = np.load(file, allow_pickle=False).items()
+        return [("" if re.fullmatch(r"arr_\d+", key) else key, array.view()) for key, array in members]
+    array = np.lib.format.read_array(file, allow_pickle=False)
+    if file.tell() < len(data):  # NumPy would pass over the rest, and give shifted values
+        raise ValueError(
+            "it is longer than its header says; were its line ends converted, as if it were text?"
+        )
+    return [("", array)]
 
 
 def _image(path: str, data: bytes, settings: ImageSettings) -> Array:

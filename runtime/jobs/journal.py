@@ -65,7 +65,7 @@ class Journal:
             record = json.loads(text)
             if isinstance(record, dict) and "job" in record and isinstance(record.get("input"), str):
                 return record
-        is_torn = not line.endswith(b"\n") and _OPENING.startswith(text[: len(_OPENING)])
+        is_torn = line.splitlines() == [line] and _OPENING.startswith(text[: len(_OPENING)])
         if is_torn or not text.strip():
             return None
         raise FormatError(f"line {number} of {self._path} is not a result; choose another file")

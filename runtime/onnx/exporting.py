@@ -17,7 +17,7 @@ from recaffe.runtime.inference import infer_node
 from recaffe.runtime.onnx import export_layers, export_rules  # noqa: F401  (they fill RULES)
 from recaffe.runtime.onnx.obstacles import Obstacles
 from recaffe.runtime.onnx.writer import RULES, Sizes, Writer, constant, spec
-from recaffe.runtime.parsing import Parser, declared_outputs, unread_outputs
+from recaffe.runtime.parsing import Parser, net_outputs
 from recaffe.runtime.passes import remove_dead_operators
 from recaffe.runtime.passes.decomposition import decompose
 from recaffe.runtime.predictor import load_pair
@@ -61,7 +61,7 @@ def workspace_to_onnx(weights: Workspace, predict: NetSource, inputs: Mapping[st
 
 def _graph(net: NetDef) -> Graph:
     graph = Parser(editing=True).parse(net)
-    graph.set_results(declared_outputs(net, graph) if net.external_output else unread_outputs(graph))
+    graph.set_results(net_outputs(net, graph))
     require(graph.results, f"net {net.name!r} computes no outputs")
     graph.sweep(lambda graph, node: node.op.type_name not in RULES and decompose(graph, node))
     remove_dead_operators(graph)

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 from collections import Counter
+from numbers import Real
 from typing import Any, NamedTuple
 
 from recaffe.proto import FormatError
@@ -40,15 +41,19 @@ def read_report(path: FilePath) -> BenchmarkReport:
         layers = [_restored(Layer, row) for row in data["layers"]]
         report: BenchmarkReport = _restored(BenchmarkReport, data | {"layers": layers})
         return report
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-        raise FormatError(f"{path} is not a report from `recaffe bench --json`: {error!r}") from None
+    except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise FormatError(f"{path} is not a report from `recaffe bench --json`: {cause}") from None
 
 
 def _restored(kind: Any, data: dict[str, Any]) -> Any:
-    """Derived figures are passed over. Text and times are checked, as they will be shown."""
+    """Derived figures are passed over. Text, counts and times are checked, as they will be shown."""
     fields = {field.name: data[field.name] for field in dataclasses.fields(kind)}
-    for name in {"net", "name", "type", "kernel", "device"} & fields.keys():
-        fields[name] = fields[name].strip("")
+    for field in dataclasses.fields(kind):
+        if field.type in (str, int) and not isinstance(
+            fields[field.name], str if field.type is str else Real
+        ):
+            raise ValueError(f"its {field.name!r} is {json.dumps(fields[field.name]):.40}")
     return kind(**fields | {"ms": Timing(**{key: float(ms) for key, ms in data["ms"].items()})})
 
 

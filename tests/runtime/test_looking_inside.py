@@ -16,7 +16,7 @@ from commands import MODEL
 from helpers import net, op
 
 from caffe2.python import core, net_drawer
-from recaffe.proto import save_net
+from recaffe.proto import FormatError, save_net
 from recaffe.runtime import BenchmarkReport, Layer, Timing, reports
 from recaffe.runtime.cli import main
 
@@ -104,6 +104,20 @@ def test_bench_writes_each_form_and_compares(recaffe):
     assert re.search(r"bn +SpatialBN .*absent", recaffe(f"{line} --compare old.json"))
     assert "is not a report" in recaffe(f"{line} --compare t.json", 1)
     assert "replace the model" in recaffe(f"{line} --csv init.pb --force", 1)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"threads": "2"}, "its 'threads' is"),
+        ({"device": None}, "is null"),
+        ({"layers": [{}]}, "lacks 'index'"),
+    ],
+)
+def test_a_damaged_report_is_refused_with_the_cause(tmp_path, change, cause):
+    (tmp_path / "old.json").write_text(json.dumps(REPORT.to_json() | change))
+    with pytest.raises(FormatError, match=cause):
+        reports.read_report(tmp_path / "old.json")
 
 
 def test_only_a_change_beyond_the_spread_stands_out():

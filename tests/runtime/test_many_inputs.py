@@ -138,6 +138,31 @@ def test_a_job_resumes_from_results_that_an_editor_saved(recaffe, monkeypatch, s
     assert [json.loads(line)["input"] for line in lines] == [f"in/{k:04}.npy" for k in range(3)]
 
 
+def test_results_with_other_line_ends_are_not_taken_for_one_torn_line(recaffe):
+    line, results = f"run {MODEL} x.npy --output out.jsonl", Path("out.jsonl")
+    recaffe(line)
+    data = results.read_bytes().replace(b"\n", b"\r") * 2
+    results.write_bytes(data)
+    assert "not a result" in recaffe(line, 1) and results.read_bytes() == data
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda data: data.replace(b"\n", b"\r\n"), "line ends converted"),
+        (lambda data: b"version https://git-lfs.github.com/spec/v1", "git lfs pull"),
+        (lambda data: b"PK\x05\x06" + bytes(18), "holds no arrays"),
+    ],
+)
+def test_a_damaged_array_is_refused_with_the_cause(recaffe, damage, cause):
+    Path("x.npy").write_bytes(damage(Path("x.npy").read_bytes()))
+    assert cause in recaffe(f"run {MODEL} --input x.npy", 1)
+
+
+def test_a_labels_file_must_be_text(recaffe):
+    assert "a label on each line" in recaffe(f"run {MODEL} x.npy --labels x.npy", 1)
+
+
 def test_files_feed_the_input_that_is_named(recaffe):
     write_arrays(2)
     save_net(net(op("Sub", "a b", "y")), "predict.pbtxt")
@@ -154,7 +179,7 @@ def test_a_cluster_finishes_the_job_after_losing_a_worker(recaffe):
         "dashboard_address": "127.0.0.1:0",
         "host": "127.0.0.1",
     }
-    with LocalCluster(**settings) as cluster, Client(cluster) as client:
+    with LocalCluster(**settings) as cluster, Client(cluster, set_as_default=False) as client:
         found, victim = [], min(client.run(os.getpid).values())
         for record in run_on_cluster(
             job, sorted(map(str, Path("in").iterdir())), 2, cluster.scheduler_address
