@@ -85,7 +85,9 @@ class Memory:
         self.scratch_pitch = round_up(max((step.scratch_bytes for step in steps), default=0), 2 * ALIGNMENT)
         self._arena_bytes, self._arena_address = self.activation_bytes + threads * self.scratch_pitch, 0
         self._last_steps = {block: steps[span[1]] for block, span in lifetimes.items() if block not in kept}
-        self.close()
+        self.arrays: list[Any] = []
+        self._given: Sequence[Tensor] = ()
+        self._tables: dict[Buffer, Table] = {}
 
     def open(self, inputs: Sequence[Tensor], arena: Arena, recyclers: Sequence[Recycler]) -> None:
         """Get ready for a run. There is a recycler for each result."""
@@ -103,9 +105,7 @@ class Memory:
 
     def close(self) -> None:
         """Let go of a run's arrays."""
-        self.arrays: list[Any] = []
-        self._given: Sequence[Tensor] = ()
-        self._tables: dict[Buffer, Table] = {}
+        self.arrays, self._given, self._tables = [], (), {}
 
     def results(self) -> list[Tensor]:
         arrays = (self.arrays[self.slots[buffer.block]].reshape(buffer.shape) for buffer in self._results)

@@ -18,6 +18,7 @@ def all_routines() -> list[Routine]:
         routines += map(make, reductions.RULES)
     for kernel, tiles in winograd.TILES.items():
         routines += (winograd.transform_input(tile + kernel - 1) for tile in tiles)
+        routines += (winograd.transform_gradient(tile, kernel) for tile in tiles)
         routines += (winograd.transform_output(tile, kernel) for tile in tiles)
     geometries = itertools.product(("depthwise", "max", "mean"), range(1, 8), (1, 2, 3), [1])
     return list(dict.fromkeys([*routines, *itertools.starmap(windows.sliding, geometries)]))

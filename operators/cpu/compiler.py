@@ -1,7 +1,9 @@
 """Compiling numba functions to machine code that has one calling convention."""
 
+import ctypes
 import functools
 import os
+import struct
 import threading
 import typing
 from collections.abc import Callable
@@ -10,10 +12,12 @@ from typing import Any, NamedTuple, TypeVar
 
 import llvmlite
 import numba
+import numpy as np
 from llvmlite import binding as llvm
 from llvmlite import ir
 from numba import types
 
+from recaffe.operators.buffer import address_of
 from recaffe.operators.code_cache import cache_folder, cached_code
 from recaffe.operators.cpu import target
 from recaffe.operators.cpu.vector import DOUBLE, FLOAT, I32, I64, Doubles, Floats, Int32s, Ints
@@ -23,6 +27,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 # A pointer travels as one word: the number of its block, then a signed offset of this many bits.
 OFFSET_BITS = 44
 SCRATCH_SLOT = 0
+
+Entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)
 
 _OPTIONS = {
     "error_model": "numpy",
@@ -67,10 +73,24 @@ class Routine:
         hints = typing.get_type_hints(function)
         self.returns = hints.pop("return") is not type(None)
         self.parameters = list(hints.values())
+        self._frame = struct.Struct("".join("d" if kind is float else "q" for kind in self.parameters))
 
     def __call__(self, *arguments: Any) -> Call:
         assert len(arguments) == len(self.parameters), f"{self.name} takes {len(self.parameters)} arguments"
         return Call(self, arguments)
+
+    def run(self, *arguments: Any) -> bool:
+        """Call it now, on this thread, with contiguous arrays for its pointers. Gives whether it declined."""
+        blocks, words = [0], []
+        for argument in arguments:
+            if isinstance(argument, np.ndarray):
+                blocks.append(address_of(argument))
+            words.append((len(blocks) - 1) << OFFSET_BITS if isinstance(argument, np.ndarray) else argument)
+        return bool(self.entry(self._frame.pack(*words), struct.pack(f"{len(blocks)}q", *blocks), 0))
+
+    @functools.cached_property
+    def entry(self) -> Any:
+        return Entry(self.address)
 
     @functools.cached_property
     def address(self) -> int:

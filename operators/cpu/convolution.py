@@ -66,7 +66,7 @@ def fed_source(reader: Ordered, site: Site) -> tuple[Source, Producer | None]:
     return Source.whole(image), produce
 
 
-@NUMBA.kernel("Conv", before=READING, after=ADDED_THEN_RELU, accepts=accepts, fed_by=can_feed)
+@NUMBA.kernel("Conv", before=READING, after=("Sum|Add", "Relu|ReluN|Clip"), accepts=accepts, fed_by=can_feed)
 def conv(op: Conv, site: Site) -> Sequence[Buffer]:
     (source, producer), w = fed_source(op, site), pixels(op, site.inputs[1])
     out = Epilogue.of(site, output_pixels(op, site), site.inputs[2:], partial(pixels, op))
@@ -260,4 +260,5 @@ def _few_outputs(site: Site, source: Source, window: Window, filters: Buffer, ou
         count, outputs, *read, width, window.dilation[-1] * pitch + outputs, *out.arguments(site, row, 0)
     )
     launch(site, gather, product, add)
+    out.cap(site)
     site.label = "few outputs"

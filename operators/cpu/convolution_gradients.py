@@ -11,17 +11,17 @@ import numpy as np
 
 from recaffe.operators.buffer import Buffer, offsets, round_up
 from recaffe.operators.convolution import Conv, Convolution
+from recaffe.operators.cpu import winograd_gradient
 from recaffe.operators.cpu.compiler import Call, Routine
 from recaffe.operators.cpu.convolution import as_filters, convolve, padded, spread, stage, window_views
 from recaffe.operators.cpu.elementwise import in_rows
-from recaffe.operators.cpu.gemm import Epilogue, multiplying
+from recaffe.operators.cpu.gemm import Epilogue, sum_over_rows
 from recaffe.operators.cpu.image import Source, from_pixels, pixels
 from recaffe.operators.cpu.launch import (
     NUMBA,
     Pointer,
     crossed,
     cut,
-    filled,
     launch,
     row_offsets,
     scratch,
@@ -49,8 +49,13 @@ def convolution_gradient(op: Gradient, site: Site) -> Sequence[Buffer]:
         grads["db"] = reduce_axes(site, "Sum", dy, range(dy.ndim - 1))
     if "dw" in wanted:
         image, small = (x, dy) if is_conv else (dy, in_rows(site, x))
-        grads["dw"] = _filter_gradient(site, Source.whole(image), window, small, layer.group)
-        site.label = "direct"
+        if layer.group == 1 and (tile := winograd_gradient.best_tile(site, window, image, small)):
+            filters = winograd_gradient.filter_gradient(site, in_rows(site, image), window, small, tile)
+            site.label = f"winograd {tile}x{tile}"
+        else:
+            filters = _filter_gradient(site, Source.whole(image), window, small, layer.group)
+            site.label = "direct"
+        grads["dw"] = filters.transpose((filters.ndim - 1, *range(filters.ndim - 1)))
     if "dx" in wanted and is_conv:
         spread(site, Source.whole(dy), window, w, layer.group, Epilogue(grads["dx"]))
     elif "dx" in wanted:
@@ -60,7 +65,7 @@ def convolution_gradient(op: Gradient, site: Site) -> Sequence[Buffer]:
 
 
 def _filter_gradient(site: Site, source: Source, window: Window, dy: Buffer, groups: int) -> Buffer:
-    """As (outputs, *kernel, channels of a group). Tasks take rows of pixels; their sums are added last."""
+    """As (*kernel, channels of a group, outputs). Tasks take rows of pixels; their sums are added last."""
     source, channels, outputs = padded(source, window), source.channels, dy.shape[-1]
     view = source.direct()
     corners, taps = window_views(view or Buffer.new((dy.shape[0], *source.size, channels)), window)
@@ -89,8 +94,7 @@ def _filter_gradient(site: Site, source: Source, window: Window, dy: Buffer, gro
     else:
         calls += _sum_products(site, image, grads, count * width, length, groups, own)
     launch(site, *calls)
-    total = reduce_axes(site, "Sum", sums, [0]) if len(rows[0]) > 1 else sums[0]
-    return total.transpose((total.ndim - 1, *range(total.ndim - 1)))
+    return reduce_axes(site, "Sum", sums, [0]) if len(rows[0]) > 1 else sums[0]
 
 
 def _split(
@@ -114,13 +118,10 @@ def _sum_products(
     """Each task packs its part of dy as if it were weights, and multiplies."""
     sums, outputs = own.buffer[0], own.buffer.shape[-1]
     taps, group_size = sums.size // outputs, depth * (-(-length // LANES) * LANES)
-    panels, sum_rows = scratch(site, groups * group_size.max()), row_offsets(site, sums)
-    zeros = filled(site, 0, PANEL)
-    write = zeros, False, own, sum_rows, own, sum_rows, False, -np.inf
-    steps = groups, sums.shape[-2], group_size, outputs // groups
+    panels, steps = scratch(site, groups * group_size.max()), (sums.shape[-2], group_size, outputs // groups)
     return [
         _pack_rows(depth, length, groups, outputs // groups, *grads, panels),
-        multiplying(True)(taps, length, *image, panels, zeros, *write, *steps),
+        sum_over_rows(site, taps, length, image, panels, own, groups, steps),
     ]
 
 

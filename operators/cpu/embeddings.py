@@ -4,86 +4,101 @@ The time goes on waiting for memory, so each row is asked for well before its tu
 """
 
 from collections.abc import Sequence
+from typing import Any
 
-from recaffe.operators.buffer import ALIGNMENT, Buffer, round_up
-from recaffe.operators.cpu.compiler import Routine
+import numpy as np
+
+from recaffe.operators.buffer import ALIGNMENT, Buffer
+from recaffe.operators.cpu.compiler import Routine, inline
 from recaffe.operators.cpu.elementwise import dense
-from recaffe.operators.cpu.launch import NUMBA, cut, filled, launch, scratch, task_count
-from recaffe.operators.cpu.target import LANES
-from recaffe.operators.cpu.vector import Floats, Int32s, Ints, load, prefetch, splat, store
+from recaffe.operators.cpu.launch import NUMBA, UNPLANNED, cut, filled, launch, task_count
+from recaffe.operators.cpu.vector import WIDE, Floats, Int32s, load_wide, prefetch, splat_wide, store
 from recaffe.operators.kernel import Site
+from recaffe.operators.registry import operator_type
 from recaffe.operators.segments import SegmentReduction
-from recaffe.operators.spec import FLOAT32, INT32, INT64
+from recaffe.operators.spec import FLOAT32, INT32, INT64, Array, Spec
 
+_TYPES = ("SparseLengthsSum", "SparseLengthsMean", "SparseLengthsWeightedSum")
+_ONE = np.ones(1, FLOAT32)
 _LINE = ALIGNMENT // FLOAT32.itemsize
 _ROWS_AHEAD = 16
 _CYCLES_PER_LINE = 16
 
 
+@inline
+def _index(indices: Int32s, is_long: bool, at: int) -> int:
+    """An int64 is read in halves, and is negative here if it is too large for any table."""
+    low = np.int64(indices[at << is_long])
+    return -1 if is_long and indices[2 * at + 1] else low  # type: ignore[return-value]
+
+
 @Routine
 def _sum_segments(
-    first: int,
-    stop: int,
-    segments: int,
-    lengths: Int32s,
-    count: int,
-    is_long: bool,
-    short_indices: Int32s,
-    long_indices: Ints,
-    weights: Floats,
-    weight_step: int,
-    height: int,
-    width: int,
-    table: Floats,
-    is_mean: bool,
-    totals: Floats,
-    y: Floats,
-) -> bool:
+    first: int, stop: int, segments: int, lengths: Int32s, count: int, is_long: bool, indices: Int32s,
+    weights: Floats, weight_step: int, height: int, width: int, table: Floats, is_mean: bool, y: Floats,
+) -> bool:  # fmt: skip
     """Segments `first` to `stop`. It declines an index outside the table, or lengths that do not add up."""
-    start, whole = 0, width - width % LANES
+    start = 0
     for segment in range(first):
         start += lengths[segment]
     for segment in range(first, stop):
         end = start + lengths[segment]
         if not 0 <= start <= end <= count:
             return True
-        for i in range(0, width, LANES):
-            store(totals, i, splat(0.0))
-        for at in range(start, end):
-            ahead = min(at + _ROWS_AHEAD, count - 1)
-            later = (long_indices[ahead] if is_long else short_indices[ahead]) * width
-            for i in range(0, width, _LINE):  # a prefetch never faults, so this index can wait for its check
-                prefetch(table, later + i)
-            prefetch(table, later + width - 1)
-            index = long_indices[at] if is_long else short_indices[at]
-            if not 0 <= index < height:
-                return True
-            row, weight = index * width, splat(weights[at * weight_step])
-            for i in range(0, whole, LANES):
-                store(totals, i, load(totals, i) + weight * load(table, row + i))
-            if whole < width:
-                store(totals, whole, load(totals, whole) + weight * load(table, row + whole, width - whole))
-        factor = splat(1 / max(end - start, 1) if is_mean else 1.0)
-        for i in range(0, width, LANES):
-            store(y, segment * width + i, load(totals, i) * factor, width - i)
+        factor = 1 / max(end - start, 1) if is_mean else 1.0
+        for column in range(0, width, 2 * WIDE):  # as many as have their sums in registers
+            left = min(width - column, 2 * WIDE)
+            low = high = splat_wide(0.0)
+            for at in range(start, end):
+                # A prefetch never faults, so this index can wait for its check.
+                later = _index(indices, is_long, min(at + _ROWS_AHEAD, count - 1)) * width + column
+                for i in range(0, 2 * WIDE + 1, _LINE):
+                    prefetch(table, later + min(i, left - 1))
+                index, weight = _index(indices, is_long, at), weights[at * weight_step]
+                if not 0 <= index < height:
+                    return True
+                low += load_wide(table, index * width + column, left) * weight
+                if left > WIDE:
+                    high += load_wide(table, index * width + column + WIDE, left - WIDE) * weight
+            store(y, segment * width + column, low * factor, left)
+            store(y, segment * width + column + WIDE, high * factor, left - WIDE)
         start = end
     return stop == segments and start != count
 
 
-@NUMBA.kernel("SparseLengthsSum", "SparseLengthsMean", "SparseLengthsWeightedSum")
-def sum_segments(op: SegmentReduction, site: Site) -> Sequence[Buffer] | None:
-    table, *weights, indices, lengths = site.inputs
-    in_order = indices.is_dense and lengths.is_dense
-    if not in_order or lengths.dtype != INT32 or indices.dtype not in (INT32, INT64):
+def _arguments(op: SegmentReduction, inputs: Sequence[Any], one: Any) -> tuple[Any, ...] | None:
+    """Those between the segments and y, from dense buffers or arrays. `one` holds a weight of 1."""
+    table, *weights, indices, lengths = inputs
+    if lengths.dtype != INT32 or indices.dtype not in (INT32, INT64):
         return None
-    y, width = Buffer.new(site.outputs[0].shape), table.size // table.shape[0]
-    cycles = indices.size * -(-width // _LINE) * _CYCLES_PER_LINE
-    first, many = cut(lengths.size, task_count(site, cycles))
-    chosen = first, first + many, lengths.size, lengths
-    looked_up = indices.size, int(indices.dtype == INT64), indices, indices
-    weighted = (dense(site, weights[0]), 1) if weights else (filled(site, 1, 1), 0)
-    source = table.shape[0], width, dense(site, table)
-    totals = scratch(site, round_up(width, LANES))
-    launch(site, _sum_segments(*chosen, *looked_up, *weighted, *source, int(op.kind == "Mean"), totals, y))
+    looked_up = lengths.size, lengths, indices.size, indices.dtype == INT64, indices
+    source = table.shape[0], table.size // table.shape[0], table
+    return *looked_up, *(weights or [one]), len(weights), *source, op.kind == "Mean"
+
+
+@NUMBA.kernel(*_TYPES)
+def sum_segments(op: SegmentReduction, site: Site) -> Sequence[Buffer] | None:
+    *floats, indices, lengths = site.inputs
+    if not (indices.is_dense and lengths.is_dense):
+        return None
+    arguments = _arguments(op, [*(dense(site, x) for x in floats), indices, lengths], filled(site, 1, 1))
+    if arguments is None:
+        return None
+    y = Buffer.new(site.outputs[0].shape)
+    lines = indices.size * -(-y.size // (lengths.size * _LINE))
+    first, many = cut(lengths.size, task_count(site, lines * _CYCLES_PER_LINE))
+    launch(site, _sum_segments(first, first + many, *arguments, y))
     site.label = "prefetched rows"
     return [y]
+
+
+def _sum_now(
+    op: SegmentReduction, inputs: Sequence[Array], outputs: Sequence[Spec]
+) -> Sequence[Array] | None:
+    if not inputs[0].size or any(x.dtype != FLOAT32 for x in inputs[:-2]):
+        return None
+    arguments, y = _arguments(op, inputs, _ONE), np.empty(outputs[0].shape, FLOAT32)
+    return None if arguments is None or _sum_segments.run(0, len(y), *arguments, y) else [y]
+
+
+UNPLANNED.update(dict.fromkeys(map(operator_type, _TYPES), _sum_now))

@@ -17,9 +17,10 @@ import numpy as np
 from numba import types
 from numba.core import cgutils
 
+from recaffe.operators.activations import Clip, ReluN
 from recaffe.operators.buffer import Buffer, aligned_empty, offsets, round_up
 from recaffe.operators.cpu.compiler import Call, Routine
-from recaffe.operators.cpu.elementwise import copy, in_rows, reshaped
+from recaffe.operators.cpu.elementwise import apply, copy, in_rows, reshaped
 from recaffe.operators.cpu.launch import (
     Pointer,
     crossed,
@@ -31,7 +32,7 @@ from recaffe.operators.cpu.launch import (
 from recaffe.operators.cpu.target import CACHE_BYTES, LANES, PANEL, TILE_ROWS
 from recaffe.operators.cpu.vector import I64, Floats, Ints, Simd, advance, instruction
 from recaffe.operators.kernel import Site
-from recaffe.operators.spec import Array, Shape
+from recaffe.operators.spec import FLOAT32, Array, Shape
 
 # The rows of a panel that all tiles use before moving on, so that they stay in cache.
 _DEPTH = CACHE_BYTES // (4 * 4 * PANEL)
@@ -40,9 +41,8 @@ _LINE = 16  # floats in a cache line
 
 def _emit_tile(simd: Simd, rows: int, vectors: int, pitch: Any, *arguments: Any) -> None:
     """One tile of outputs, whose sums stay in registers from the bias to the store."""
-    x, x_rows, runs, run_count, w, ahead, step, bias, y, y_rows, extra, extra_rows, has_extra, floor, last = (
-        arguments
-    )
+    x, x_rows, runs, run_count, w, ahead, step, bias, y, y_rows, *ending = arguments
+    extra, extra_rows, has_extra, floor, ceiling, last = ending
     b, columns = simd.builder, range(vectors)
     counts = [None] * (vectors - 1) + [last]
     start = [simd.load(simd.at(bias, v * LANES), counts[v]) for v in columns]
@@ -75,6 +75,9 @@ def _emit_tile(simd: Simd, rows: int, vectors: int, pitch: Any, *arguments: Any)
             source = simd.at(extra, simd.read(extra_rows, r))
             for v, total in enumerate(row):
                 b.store(b.fadd(b.load(total), simd.load(simd.at(source, v * LANES), counts[v])), total)
+    with b.if_then(b.fcmp_ordered("<", ceiling, ceiling.type(math.inf)), likely=False):
+        for total in itertools.chain(*sums):
+            b.store(simd.at_most(b.load(total), simd.splat(ceiling)), total)
     for r, row in enumerate(sums):
         target = simd.at(y, simd.read(y_rows, r))
         for v, total in enumerate(row):
@@ -107,7 +110,7 @@ def multiplying(spaced: bool) -> Routine:
         count: int, columns: int, x: Floats, x_rows: Ints, runs: Ints, run_count: int, pitch: int,
         w: Floats, zeros: Floats, bias: Floats, has_bias: bool,
         y: Floats, y_rows: Ints, extra: Floats, extra_rows: Ints, has_extra: bool,
-        floor: float, groups: int, x_step: int, w_step: int, y_step: int,
+        floor: float, ceiling: float, groups: int, x_step: int, w_step: int, y_step: int,
     ) -> None:  # fmt: skip
         for group in range(groups):
             panel, source = advance(w, group * w_step), advance(x, group * x_step)
@@ -125,10 +128,9 @@ def multiplying(spaced: bool) -> Routine:
                     first, depth = run, 0
                     while run < run_count and depth < _DEPTH * 3 // 4:
                         depth, run = depth + runs[2 * run + 1] - runs[2 * run], run + 1
-                    least, following = (
-                        floor if run == run_count else np.float32(-np.inf),
-                        advance(panel, depth * vectors * LANES),
-                    )
+                    following = advance(panel, depth * vectors * LANES)
+                    least = floor if run == run_count else np.float32(-np.inf)
+                    most = ceiling if run == run_count else np.float32(np.inf)
                     for tile in range(tiles):
                         row = tile * height + min(tile, taller)
                         one_tile(
@@ -136,7 +138,7 @@ def multiplying(spaced: bool) -> Routine:
                             advance(x_rows, row), advance(runs, 2 * first),
                             run - first, panel, advance(following, tile * depth * step), step, start,
                             target, advance(y_rows, row), carry, advance(carry_rows, row), has_carry, least,
-                            width - (vectors - 1) * LANES,
+                            most, width - (vectors - 1) * LANES,
                         )  # fmt: skip
                     panel, start, carry, carry_rows, has_carry = following, zeros, target, y_rows, True
                     if run == run_count:
@@ -165,6 +167,8 @@ class Weights:
         if site.plan.is_steady(w):
             return cls(site.plan.prepared(pack, w, shape), groups, depth, columns)
         w, panels = reshaped(site, w, *shape), Buffer.new((groups, depth * round_up(columns, LANES)))
+        if columns % LANES and depth:  # the spare lanes of the last panel
+            apply(site, "Copy", panels[:, columns // PANEL * PANEL * depth :], filled(site, 0, 1).reshaped())
         _fill_panels(lambda source, target: copy(site, source, target), w, panels)
         return cls(panels, groups, depth, columns)
 
@@ -207,6 +211,7 @@ class Epilogue:
     bias: Buffer | None = None
     extra: Buffer | None = None
     floor: float = -np.inf
+    ceiling: float = np.inf  # a method that cannot apply it as it goes calls `cap`
 
     @classmethod
     def of(
@@ -214,7 +219,12 @@ class Epilogue:
     ) -> "Epilogue":
         """With the parts that were fused after the operator. `view` arranges a tensor as y is."""
         vector = in_rows(site, reshaped(site, bias[0], bias[0].size)) if bias else None
-        return cls(y, vector, in_rows(site, view(site.added)) if site.added else None, site.floor(site.after))
+        return cls(y, vector, in_rows(site, view(site.added)) if site.added else None, *_bounds(site))
+
+    def cap(self, site: Site) -> None:
+        """Apply the ceiling in a pass of its own."""
+        if self.ceiling < np.inf:
+            apply(site, "Min", self.y, self.y, filled(site, self.ceiling, 1).reshaped())
 
     def arguments(self, site: Site, row: Any, column: Any) -> list[Any]:
         """bias, has_bias, y, y_rows, extra, extra_rows, has_extra and floor, for a routine."""
@@ -223,6 +233,14 @@ class Epilogue:
             part for b in (self.y, extra) for part in (Pointer(b, column), Pointer(row_offsets(site, b), row))
         ]
         return [Pointer(self.bias or self.y, column), bool(self.bias), *ends, bool(self.extra), self.floor]
+
+
+def _bounds(site: Site) -> tuple[float, float]:
+    last = site.after[-1].op if site.after else None
+    if isinstance(last, Clip):
+        low, high = last.bounds(FLOAT32)
+        return min(low, high), high  # where they cross, the upper one wins
+    return (0.0, last.n) if isinstance(last, ReluN) else (site.floor(site.after), np.inf)
 
 
 def run_table(shape: Shape, strides: Shape) -> Array:
@@ -250,7 +268,22 @@ def multiply(
     x_step, y_step = steps or (window.shape[-1], w.columns)
     read = x, x_rows, runs, runs.shape[0], 1, Pointer(w.panels, column * w.depth), filled(site, 0, PANEL)
     groups = w.groups, x_step, w.panels.size // w.groups, y_step
-    return multiplying(False)(count, width, *read, *out.arguments(site, row, 0 if local else column), *groups)
+    return multiplying(False)(
+        count, width, *read, *out.arguments(site, row, 0 if local else column), out.ceiling, *groups
+    )
+
+
+def sum_over_rows(
+    site: Site, count: int, columns: Any, x: Sequence[Any], panels: Buffer, y: Pointer, groups: int,
+    steps: Sequence[Any],
+) -> Call:  # fmt: skip
+    """A call for a product whose sums run down the columns of x, as those of a filter's gradient do.
+
+    `x` is the routine's arguments from x to pitch. `steps` is how far apart groups lie in x, panels and y.
+    """
+    zeros, rows = filled(site, 0, PANEL), site.plan.table(offsets, (count,), y.buffer.shape[-1:])
+    write = zeros, False, y, rows, y, rows, False, -np.inf, np.inf
+    return multiplying(True)(count, columns, *x, panels, zeros, *write, groups, *steps)
 
 
 def split_product(site: Site, rows: int, row_bytes: float, w: Weights) -> list[Array]:

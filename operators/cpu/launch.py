@@ -13,9 +13,12 @@ import numpy as np
 from recaffe.operators.buffer import ALIGNMENT, Block, Buffer, offsets, round_up
 from recaffe.operators.cpu.compiler import OFFSET_BITS, Call
 from recaffe.operators.kernel import Engine, Site
-from recaffe.operators.spec import FLOAT32, Array, DType, Shape
+from recaffe.operators.spec import FLOAT32, Array, DType, Shape, Spec
 
 NUMBA = Engine("NUMBA")
+# Kernels that need no plan, for inputs whose shapes never repeat. Each takes the operator, its checked inputs
+# and its outputs' specs, and gives None to leave the work to the reference.
+UNPLANNED: dict[type, Callable[[Any, Sequence[Array], Sequence[Spec]], Sequence[Array] | None]] = {}
 
 # Less work than this, in processor cycles, does not repay handing it to another thread.
 _TASK_CYCLES = 8_000

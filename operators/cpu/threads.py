@@ -31,7 +31,6 @@ _HALF = 32  # a share is one word: its next task, and the end of its tasks
 _SPINS_PER_YIELD, _IDLE_SPINS = 128, 150_000
 
 _YIELD = "SwitchToThread" if sys.platform == "win32" else "sched_yield"
-_Entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)
 
 
 @instruction(types.CPointer(types.int64))
@@ -158,7 +157,7 @@ class Pool:
         self._state = aligned_empty((_SHARES + _SHARE_PITCH * threads,), INT64)
         self._state[:] = 0
         self._shared = address_of(self._state)
-        self._run, self._serve = _Entry(_run.address), _Entry(_serve.address)
+        self._run, self._serve = _run.entry, _serve.entry
         self._in_use = threading.Lock()
         self._sleepers: list[threading.Lock] = []
         self._workers = [

@@ -106,7 +106,8 @@ class Simd:
             return whole() if count is None else part(self.mask(count, lanes))
         b, results = self.builder, []
         with b.if_else(b.icmp_signed(">=", count, I64(lanes)), likely=True) as branches:
-            for branch, emit in zip(branches, (whole, lambda: part(self.mask(count, lanes)))):
+            emitters: list[Callable[[], Any]] = [whole, lambda: part(self.mask(count, lanes))]
+            for branch, emit in zip(branches, emitters):
                 with branch:
                     results.append((emit(), b.block))
         if isinstance(results[0][0].type, ir.VoidType):
@@ -122,6 +123,9 @@ class Simd:
     def at_least(self, vector: Any, floor: Any) -> Any:
         """max(vector, floor) in one instruction. A NaN in `vector` stays."""
         return self.builder.select(self.builder.fcmp_ordered("<", vector, floor), floor, vector)
+
+    def at_most(self, vector: Any, ceiling: Any) -> Any:
+        return self.builder.select(self.builder.fcmp_ordered(">", vector, ceiling), ceiling, vector)
 
     def any_nan(self, vectors: Sequence[Any]) -> Any:
         """One comparison serves for two vectors."""

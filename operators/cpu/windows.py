@@ -64,7 +64,7 @@ def sliding(kind: str, width: int, stride: int, dilation: int) -> Routine:
 
     @instruction(types.boolean)
     def one_block(simd: Simd, x: Any, ys: Any, taps: Any, xs: Any, neutral: Any, w: Any, *rest: Any) -> Any:
-        b, (channels, left, start, floor, y, pitch, count) = simd.builder, rest
+        b, (channels, left, start, floor, ceiling, y, pitch, count) = simd.builder, rest
         sums = [cgutils.alloca_once_value(b, simd.load(start, left, WINDOW_LANES)) for _ in range(block)]
         declined = cgutils.alloca_once_value(b, cgutils.false_bit)
         with (
@@ -85,6 +85,8 @@ def sliding(kind: str, width: int, stride: int, dilation: int) -> Routine:
                     b.fmul(value, simd.splat(simd.read(w, pixel), WINDOW_LANES)) if kind == "mean" else value
                 )
                 value = simd.at_least(value, simd.splat(floor, WINDOW_LANES))
+                if kind == "depthwise":
+                    value = simd.at_most(value, simd.splat(ceiling, WINDOW_LANES))
                 simd.store(simd.at(y, b.mul(pitch, I64(pixel))), value, left)
         return b.load(declined)
 
@@ -92,7 +94,7 @@ def sliding(kind: str, width: int, stride: int, dilation: int) -> Routine:
 
     def slide(
         rows: int, columns: int, channels: int, x: Floats, ys: Ints, taps: int, xs: Ints, neutral: Floats,
-        w: Floats, start: Floats, floor: float, y: Floats, y_rows: Ints, pitch: int,
+        w: Floats, start: Floats, floor: float, ceiling: float, y: Floats, y_rows: Ints, pitch: int,
     ) -> bool:  # fmt: skip
         """For a mean, w holds each output pixel's factor; for a convolution, each tap's weights."""
         for row in range(rows):
@@ -102,7 +104,7 @@ def sliding(kind: str, width: int, stride: int, dilation: int) -> Routine:
                         advance(x, c), advance(ys, row * taps), taps, advance(xs, j * stride), neutral,
                         advance(w, row * columns + j if averages else c),
                         channels, channels - c, advance(start, c),
-                        floor, advance(y, y_rows[row] + j * pitch + c), pitch, columns - j,
+                        floor, ceiling, advance(y, y_rows[row] + j * pitch + c), pitch, columns - j,
                     ):  # fmt: skip
                         return True
         return False
@@ -157,7 +159,7 @@ class Slide(NamedTuple):
         read = x, Pointer(Buffer.holding(ys), row * ys.shape[1]), ys.shape[1], Buffer.holding(xs)
         neutral = filled(site, -np.inf if self.kind == "max" else 0, WINDOW_LANES)
         factors = Pointer(self.w, row * columns if self.kind == "mean" else 0)
-        write = self.out.floor, y, Pointer(row_offsets(site, y[..., 0]), row), y.strides[-2]
+        write = self.out.floor, self.out.ceiling, y, Pointer(row_offsets(site, y[..., 0]), row), y.strides[-2]
         routine = sliding(self.kind, window.kernel[-1], window.stride[-1], window.dilation[-1])
         return routine(count, columns, source.channels, *read, neutral, factors, self.start, *write)
 
@@ -172,3 +174,4 @@ def depthwise(
     Slide("depthwise", window, taps, start, Epilogue(out.y) if out.extra else out).run(site, source, producer)
     if out.extra:
         apply(site, "Add", out.y, out.y, out.extra, floor=out.floor)
+        out.cap(site)

@@ -42,6 +42,7 @@ from recaffe.operators.cpu.vector import (
     load_wide,
     splat_wide,
     store,
+    total,
 )
 from recaffe.operators.kernel import Site
 from recaffe.operators.layout import Window
@@ -52,7 +53,7 @@ _POINTS = {4: (0, 1, -1), 5: (0, 1, -1, 0.5), 6: (0, 0.75, -0.75, 1.5, -1.5), 8:
 # The output tiles on offer for each kernel size.
 TILES = {3: (2, 3, 4), 5: (2, 4)}
 # The cost model, in cycles. One core transforms a vector of a tile; all together bring in a byte of weights.
-_TRANSFORM_CYCLES, _CACHED_BYTE_CYCLES, _MEMORY_BYTE_CYCLES = 7, 0.05, 0.14
+TRANSFORM_CYCLES, _CACHED_BYTE_CYCLES, MEMORY_BYTE_CYCLES = 7, 0.05, 0.14
 
 
 @functools.cache
@@ -103,11 +104,22 @@ def _pixel_pointers(simd: Simd, x: Any, ys: Any, xs: Any, size: int, outside: An
 
 @functools.cache
 def transform_input(size: int) -> Routine:
-    matrix = matrices(size - 2, 3)[0]  # which depends on the size alone
+    return _transform(matrices(size - 2, 3)[0], size)  # which depends on the size alone
+
+
+@functools.cache
+def transform_gradient(tile: int, kernel: int) -> Routine:
+    """The adjoint of `transform_output`."""
+    return _transform(matrices(tile, kernel)[2].T, tile, kernel)
+
+
+def _transform(matrix: Array, *variant: int) -> Routine:
+    """From tiles of pixels to planes."""
+    size, side = matrix.shape
 
     @instruction(types.void)
     def one_tile(simd: Simd, x: Any, ys: Any, xs: Any, zeros: Any, channels: Any, v: Any, plane: Any) -> None:
-        b, sources = simd.builder, _pixel_pointers(simd, x, ys, xs, size, zeros)
+        b, sources = simd.builder, _pixel_pointers(simd, x, ys, xs, side, zeros)
         with cgutils.for_range_slice(b, I64(0), channels, I64(LANES)) as (c, _):
             left, target = b.sub(channels, c), simd.at(v, c)
             _sandwich(
@@ -125,15 +137,15 @@ def transform_input(size: int) -> Routine:
             row, column = divmod(first + index, across)
             one_tile(
                 x,
-                advance(ys, row * size),
-                advance(xs, column * size),
+                advance(ys, row * side),
+                advance(xs, column * side),
                 zeros,
                 channels,
                 advance(v, index * pitch),
                 plane,
             )
 
-    return Routine(inputs, size)
+    return Routine(inputs, *variant)
 
 
 @functools.cache
@@ -191,27 +203,37 @@ def transform_output(tile: int, kernel: int) -> Routine:
     return Routine(outputs, tile, kernel)
 
 
-def _mixtures(tile: int, kernel: int) -> Array:
+def tap_mixtures(tile: int, kernel: int) -> Array:
     """How much of each tap goes into each plane of the transformed weights."""
     return np.kron(*[matrices(tile, kernel)[1]] * 2).astype(np.float32)
 
 
 def _transformed(w: Array, tile: int) -> Array:
-    taps, mixtures = pack(w, (len(w) ** 2, *w.shape[2:])), _mixtures(tile, len(w))
+    taps, mixtures = pack(w, (len(w) ** 2, *w.shape[2:])), tap_mixtures(tile, len(w))
     planes = aligned_empty((len(mixtures), taps.shape[1]))
     return np.einsum("pt,tk->pk", mixtures, taps, out=planes)  # BLAS would leave its threads spinning
 
 
 @Routine
-def _mix(
-    count: int, planes: int, taps: int, mixtures: Floats, w: Floats, pitch: int, transformed: Floats
-) -> None:
+def _mix(count: int, rows: int, terms: int, mixtures: Floats, x: Floats, pitch: int, y: Floats) -> bool:
+    poison = splat_wide(0.0)
     for i in range(0, count, WIDE):
-        for plane in range(planes):
+        for row in range(rows):
             value = splat_wide(0.0)
-            for tap in range(taps):
-                value += load_wide(w, tap * pitch + i, count - i) * mixtures[plane * taps + tap]
-            store(transformed, plane * pitch + i, value, count - i)
+            for term in range(terms):
+                value += load_wide(x, term * pitch + i, count - i) * mixtures[row * terms + term]
+            store(y, row * pitch + i, value, count - i)
+            poison += value * 0
+    return bool(total(poison) != 0)  # something was not finite
+
+
+def mixed(site: Site, mixtures: Array, x: Buffer) -> Buffer:
+    """mixtures @ x, for a small matrix and a dense, wide one."""
+    y = Buffer.new((len(mixtures), x.shape[1]))
+    first, count = cut(x.shape[1], task_count(site, x.size * len(mixtures) / LANES), WIDE)
+    read = Buffer.holding(mixtures), Pointer(x, first), x.shape[1]
+    launch(site, _mix(count, *mixtures.shape, *read, Pointer(y, first)))
+    return y
 
 
 def _weights(site: Site, w: Buffer, tile: int) -> Weights:
@@ -221,11 +243,7 @@ def _weights(site: Site, w: Buffer, tile: int) -> Weights:
     if site.plan.is_steady(w):
         return Weights(site.plan.prepared(_transformed, w, tile), planes, channels, outputs)
     taps = Weights.pack(site, reshaped(site, w, kernel * kernel, channels, outputs)).panels
-    panels, mixtures = Buffer.new((planes, taps.shape[1])), site.plan.table(_mixtures, tile, kernel)
-    first, count = cut(taps.shape[1], task_count(site, taps.size * planes / LANES), WIDE)
-    read = mixtures, Pointer(taps, first), taps.shape[1]
-    launch(site, _mix(count, planes, kernel * kernel, *read, Pointer(panels, first)))
-    return Weights(panels, planes, channels, outputs)
+    return Weights(mixed(site, tap_mixtures(tile, kernel), taps), planes, channels, outputs)
 
 
 def suits(window: Window, channels: int) -> bool:
@@ -239,7 +257,7 @@ def best_tile(site: Site, window: Window, x: Buffer, w: Buffer) -> int | None:
     if not suits(window, channels):
         return None
     cached = site.plan.weight_bytes < SHARED_CACHE_BYTES / 2
-    vector_cycles = 4 * LANES * site.plan.threads * (_CACHED_BYTE_CYCLES if cached else _MEMORY_BYTE_CYCLES)
+    vector_cycles = 4 * LANES * site.plan.threads * (_CACHED_BYTE_CYCLES if cached else MEMORY_BYTE_CYCLES)
 
     def cycles(rows: int, planes: int, transforms: float) -> float:
         arithmetic, memory = (planes * channels * vectors * each for each in (rows / 2, vector_cycles))
@@ -249,7 +267,7 @@ def best_tile(site: Site, window: Window, x: Buffer, w: Buffer) -> int | None:
     for tile in TILES[kernel]:
         planes = (tile + kernel - 1) ** 2
         tiles = x.shape[0] * math.prod(-(-n // tile) for n in window.output)
-        costs[tile] = cycles(tiles, planes, _TRANSFORM_CYCLES * (-(-channels // LANES) + vectors))
+        costs[tile] = cycles(tiles, planes, TRANSFORM_CYCLES * (-(-channels // LANES) + vectors))
         if not site.plan.is_steady(w):
             costs[tile] += planes * channels * vectors * (kernel * kernel + vector_cycles)
     return min(costs, key=costs.__getitem__)
@@ -274,13 +292,21 @@ def _split(site: Site, tiles: int, tile_bytes: int, w: Weights) -> list[Array]:
     )
 
 
-def _tile_tables(image: Source, starts: Sequence[Array], size: int) -> list[Buffer]:
+def tile_tables(image: Source, starts: Sequence[Array], size: int) -> list[Buffer]:
     """Where the rows of each row of tiles are, through the whole batch, and the columns of each column."""
     ys, xs = (image.axis_offsets(axis, np.add.outer(at, np.arange(size))) for axis, at in enumerate(starts))
     return [
         Buffer.holding(np.add.outer(np.arange(image.x.shape[0]) * image.x.strides[0], ys)),
         Buffer.holding(xs),
     ]
+
+
+def planes_for(site: Site, size: int, counts: Array, length: int) -> Buffer:
+    """Scratch space for a task's tiles, as (size * size, tiles, length)."""
+    # An odd number of cache lines apart, so that a tile's planes do not all fall in one cache set.
+    rows, pitch = int(counts.max()), round_up(length, LANES)
+    plane = round_up(rows * pitch, 32) + 16
+    return scratch(site, size * size * plane).view((size * size, rows, length), (plane, pitch, 1))
 
 
 def convolve(site: Site, source: Source, window: Window, w: Buffer, out: Epilogue, tile: int) -> None:
@@ -291,17 +317,12 @@ def convolve(site: Site, source: Source, window: Window, w: Buffer, out: Epilogu
     across, tiles = len(corners[1]), source.x.shape[0] * len(corners[0]) * len(corners[1])
     first, count, column, width = _split(site, tiles, 4 * size * size * (channels + outputs), weights)
 
-    def planes(length: int) -> Buffer:
-        # An odd number of cache lines apart, so that a tile's planes do not all fall in one cache set.
-        rows, pitch = int(count.max()), round_up(length, LANES)
-        plane = round_up(rows * pitch, 32) + 16
-        return scratch(site, size * size * plane).view((size * size, rows, length), (plane, pitch, 1))
-
     def end(y: Buffer) -> list[Any]:
-        return [Pointer(y, column), *_tile_tables(Source.whole(y), corners, tile)]
+        return [Pointer(y, column), *tile_tables(Source.whole(y), corners, tile)]
 
-    v, sums, zeros = planes(channels), planes(int(width.max())), filled(site, 0, max(channels, outputs))
-    tables = _tile_tables(source, [at - before for at, before in zip(corners, window.before)], size)
+    v, sums = (planes_for(site, size, count, length) for length in (channels, int(width.max())))
+    zeros = filled(site, 0, max(channels, outputs))
+    tables = tile_tables(source, [at - before for at, before in zip(corners, window.before)], size)
     steps, rows = (v.strides[0], sums.strides[0]), Pointer(row_offsets(site, v[0]))
     write = *end(out.y), scratch(site, outputs), *end(out.extra or out.y), zeros, bool(out.extra)
     launch(
@@ -333,4 +354,5 @@ def convolve(site: Site, source: Source, window: Window, w: Buffer, out: Epilogu
             *write,
         ),
     )
+    out.cap(site)
     site.label = f"winograd {tile}x{tile}"

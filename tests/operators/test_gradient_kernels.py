@@ -2,9 +2,11 @@
 
 import numpy as np
 import pytest
+from guarded import check_bounds
 from helpers import ENGINES, assert_close, kernels, net, normal, op, positive, run, workspace_on
 
 from caffe2.python import core
+from recaffe.operators.cpu import winograd, winograd_gradient
 
 
 def gradients_agree(kind, *inputs, outputs="y", **arguments):
@@ -39,6 +41,19 @@ def gradients_agree(kind, *inputs, outputs="y", **arguments):
 )
 def test_convolution_gradients(threads, x, w, arguments, method):
     assert method in gradients_agree("Conv", normal(*x), normal(*w), normal(w[0]), **arguments)[1]
+
+
+@pytest.mark.parametrize(
+    ("kernel", "tile"), [(k, tile) for k, tiles in winograd.TILES.items() for tile in tiles]
+)
+def test_each_winograd_tile_of_the_filters_gradient(monkeypatch, kernel, tile):
+    monkeypatch.setattr(winograd_gradient, "best_tile", lambda *_: tile)
+    x, w = normal(9, 21, 13, 18), normal(83, 21, kernel, kernel)
+    with monkeypatch.context() as patch:
+        check_bounds(patch)
+        gradients_agree("Conv", x, w, pads=[0, 1, 2, 3])
+    x[4, 5, 0, 7] = np.nan  # which only the first row of taps meets
+    gradients_agree("Conv", x, w)
 
 
 def test_the_gradients_of_random_convolutions():

@@ -223,3 +223,19 @@ def test_warmup_knows_every_routine_that_a_typical_net_needs(monkeypatch):
         workspace_on("NUMBA", **each.feeds).run_net_once(with_gradients(each))
     convolved(normal(1, 32, 24, 24), normal(32, 32, 3, 3))
     assert len(used) > 40 and used <= set(all_routines())
+
+
+@pytest.mark.parametrize("clip", [op("ReluN", "s", "y", n=2.0), op("Clip", "s", "y", min=-1.0, max=3.0)])
+@pytest.mark.parametrize("adds", [False, True])
+@pytest.mark.parametrize(
+    ("w", "group"), [((70, 600, 1, 1), 1), ((40, 1, 3, 3), 40), ((40, 40, 3, 3), 1), ((2, 9, 3, 3), 1)]
+)
+def test_every_method_of_convolution_takes_in_a_clip(w, group, adds, clip):
+    feeds = {"x": normal(1, w[1] * group, 20, 20), "w": normal(*w), "r": normal(1, w[0], 20, 20)}
+    feeds["x"][0, 0, 0, 0] = np.nan if w[2] == 1 else 0
+    layer = op("Conv", "x w", "s", group=group, pad=w[2] // 2)
+    plain, tuned = both = [workspace_on(engine, **feeds) for engine in ENGINES]
+    for workspace in both:
+        workspace.create_net(net(layer, *[op("Sum", "s r", "s")] * adds, clip)).run()
+    assert_close(tuned.fetch_blob("y"), plain.fetch_blob("y"), 1e-4)
+    assert kernels(tuned)[-1] == "fused"

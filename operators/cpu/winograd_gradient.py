@@ -1,0 +1,70 @@
+"""The gradient of a convolution's filters, by Winograd's method.
+
+Tiles of the input and of the output's gradient are both transformed. Their products, summed over all tiles,
+are the gradient of the transformed filters. The adjoint of the filters' transform takes that to the taps.
+"""
+
+import math
+
+import numpy as np
+
+from recaffe.operators.buffer import Buffer, round_up
+from recaffe.operators.cpu import winograd
+from recaffe.operators.cpu.gemm import sum_over_rows
+from recaffe.operators.cpu.image import Source
+from recaffe.operators.cpu.launch import Pointer, cut, filled, launch
+from recaffe.operators.cpu.reductions import reduce_axes
+from recaffe.operators.cpu.target import CACHE_BYTES, LANES, PANEL
+from recaffe.operators.kernel import Site
+from recaffe.operators.layout import Window
+
+_FEWEST_TILES = 64  # in a task, to repay writing out its sums
+
+
+def _tasks(site: Site, window: Window, x: Buffer, dy: Buffer, tile: int) -> tuple[int, int]:
+    """How many tiles there are, and how many tasks share them."""
+    tiles = x.shape[0] * math.prod(-(-n // tile) for n in window.output)
+    tile_bytes = 4 * (tile + window.kernel[0] - 1) ** 2 * (x.shape[-1] + dy.shape[-1])
+    return tiles, round_up(-(-tiles // max(_FEWEST_TILES, CACHE_BYTES // tile_bytes)), site.plan.threads)
+
+
+def best_tile(site: Site, window: Window, x: Buffer, dy: Buffer) -> int | None:
+    """The quickest tile size by the cost model, or None if the direct method is quicker."""
+    channels, vectors = x.shape[-1], -(-dy.shape[-1] // LANES)
+    if not winograd.suits(window, channels):
+        return None
+    costs: dict[int | None, float] = {None: dy.size / dy.shape[-1] * window.taps * channels * vectors / 2}
+    for tile in winograd.TILES[window.kernel[0]]:
+        tiles, tasks = _tasks(site, window, x, dy, tile)
+        each = channels * vectors / 2 + winograd.TRANSFORM_CYCLES * (-(-channels // LANES) + vectors)
+        sums = 8 * LANES * winograd.MEMORY_BYTE_CYCLES * tasks + window.taps
+        costs[tile] = (tile + window.kernel[0] - 1) ** 2 * (tiles * each + sums * channels * vectors)
+    return min(costs, key=costs.__getitem__)
+
+
+def filter_gradient(site: Site, x: Buffer, window: Window, dy: Buffer, tile: int) -> Buffer:
+    """As (kernel, kernel, channels, outputs)."""
+    kernel, channels, outputs = window.kernel[0], x.shape[-1], dy.shape[-1]
+    size, corners = tile + kernel - 1, [np.arange(0, n, tile) for n in window.output]
+    first, count = cut(*_tasks(site, window, x, dy, tile))
+    v, u = (winograd.planes_for(site, size, count, length) for length in (channels, outputs))
+    tiles, zeros = (first, count, len(corners[1])), filled(site, 0, max(channels, outputs))
+    starts = [at - before for at, before in zip(corners, window.before)]
+    read = x, *winograd.tile_tables(Source.whole(x), starts, size), zeros
+    calls = [winograd.transform_input(size)(*tiles, channels, *read, v, v.strides[1], v.strides[0])]
+    tables, transform = (
+        winograd.tile_tables(Source.whole(dy), corners, tile),
+        winograd.transform_gradient(tile, kernel),
+    )
+    for column in range(0, outputs, PANEL):  # it takes the place of packed weights
+        width = min(PANEL, outputs - column)
+        write = Pointer(u, column * count), round_up(width, LANES), u.strides[0]
+        calls.append(transform(*tiles, width, Pointer(dy, column), *tables, zeros, *write))
+    sums, task = Buffer.new((len(first), size * size, channels, outputs)), np.arange(len(first))
+    runs = Pointer(Buffer.holding(np.stack([0 * count, count], -1)), 2 * task), 1, v.strides[1]
+    image, own = (v, site.plan.table(np.arange, channels), *runs), Pointer(sums, task * sums.strides[0])
+    steps = v.strides[0], u.strides[0], sums.strides[1]
+    launch(site, *calls, sum_over_rows(site, channels, outputs, image, u, own, size * size, steps))
+    total = reduce_axes(site, "Sum", sums, [0]).reshaped(size * size, channels * outputs)
+    taps = winograd.mixed(site, winograd.tap_mixtures(tile, kernel).T, total)
+    return taps.reshaped(kernel, kernel, channels, outputs)
