@@ -34,6 +34,7 @@ _HARMLESS = frozenset(
         "is_test",
         "net_pos",
         "order",
+        "run_once",
         "shared_buffer",
         "split",  # which the gradient of a Split passes on to its Concat
         "use_cudnn",

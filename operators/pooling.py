@@ -80,7 +80,7 @@ def _window_sums(window: Window, x: Array) -> Array:
 
 
 def _window_maxima(window: Window, x: Array) -> Array:
-    return _over_taps(np.maximum, window, window.patches(x, -np.inf))
+    return _over_taps(np.maximum, window, window.patches(x, -np.inf if x.size else 0))
 
 
 def _winners(window: Window, x: Array) -> Array:

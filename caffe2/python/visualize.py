@@ -74,7 +74,7 @@ def _as_image(patch: Array) -> Array:
 
 
 def _show(image: Array, cmap: Any) -> Array:
-    pyplot = optional_module("matplotlib.pyplot", "bench")
+    pyplot = optional_module("matplotlib.pyplot", "draw")
     shifted = image.astype(float) - image.min()
     pyplot.imshow(shifted / (shifted.max() or 1), cmap=cmap or "gray", interpolation="nearest")
     pyplot.axis("off")

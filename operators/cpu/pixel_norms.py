@@ -190,7 +190,7 @@ def _input_gradient(
             left = channels - c
             inverse = load(rstd, c, left)
             unit = (load(x, rows[pixel] + c, left) - load(mean, c, left)) * inverse
-            common = (unit * load(sums, c, left) + load(sums, channels + c, left)) * share
+            common = unit * (load(sums, c, left) * share) + load(sums, channels + c, left) * share
             grad = load(dy, dy_rows[pixel] + c, left) - common
             store(dx, pixel * channels + c, grad * inverse * load(scale, c, left), left)
 

@@ -125,3 +125,8 @@ def test_nan_infinity_and_extremes_behave_as_in_numpy(engine, kind):
     with np.errstate(over="ignore"):
         np.testing.assert_allclose(run(kind, x, engine=engine), exact.astype(np.float32), 2e-6, 1e-38)
     assert np.isnan(exact.flat[0])
+
+
+@pytest.mark.parametrize("kind", ["MaxPool", "AveragePool", "LpPool"])
+def test_pooling_a_whole_image_of_no_pixels_gives_zero(kind):
+    assert run(kind, np.ones((1, 1, 0, 2), "f4"), global_pooling=1).tolist() == [[[[0]]]]
