@@ -32,7 +32,8 @@ def by_name(names: Collection[str], given: Sequence[tuple[str, T]]) -> dict[str,
     free = [name for name in names if name not in named]
     unnamed = [value for name, value in given if not name]
     if len(unnamed) > len(free):
-        raise WorkspaceError(f"got {len(given)} inputs, but the net takes: {', '.join(names)}")
+        fault = f"got {len(given)} inputs, but the net takes: {', '.join(names)}"
+        raise WorkspaceError(f"{fault}; to feed a blob that the init net fills, give its name")
     return named | dict(zip(free, unnamed))
 
 
