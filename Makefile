@@ -10,7 +10,7 @@ demo: $(VENV)/.installed
 	$(BIN)/recaffe bench
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q -n auto --maxprocesses 4
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

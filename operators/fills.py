@@ -1,14 +1,14 @@
-"""Operators that make tensors from their arguments or from random numbers, and Dropout."""
+"""Operators that make tensors from their arguments or from random numbers."""
 
 import math
 import random
 import sys
-from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 
-from recaffe.operators.base import Backward, Handle, NoGradient, Operator
+from recaffe.operators.base import NoGradient
+from recaffe.operators.casts import element_type
 from recaffe.operators.registry import operator, table_row
 from recaffe.operators.spec import (
     BOOL,
@@ -24,7 +24,6 @@ from recaffe.operators.spec import (
     require,
     specs_of,
 )
-from recaffe.operators.unary import element_type
 
 Generator = np.random.RandomState
 
@@ -307,47 +306,6 @@ class MSRAFill(RandomFill):
     def reference(self, like: Array | None = None, *, rng: Generator) -> Array:
         shape = self.output_shape(like)
         return np.asarray(rng.standard_normal(shape)) * math.sqrt(2 / math.prod(shape[:1] + shape[2:]))
-
-
-@operator("x -> y mask?", gradient="dy mask:bool? -> dx", gradient_name="DropoutGrad")
-class Dropout(Operator):
-    """Zero a share `ratio` of the values and scale up the rest.
-
-    With `is_test`, y is x and mask is unwritten.
-    """
-
-    ratio: float = 0.5
-    is_test: bool = False
-
-    def __post_init__(self) -> None:
-        require(0 <= self.ratio < 1, f"ratio must be in [0, 1), got {self.ratio}")
-
-    @property
-    def random(self) -> bool:
-        return not self.is_test
-
-    def written(self, outputs: int) -> int:
-        return 1 if self.is_test else outputs
-
-    def is_identity(self, *inputs: Spec | None) -> bool:
-        return self.is_test
-
-    def infer(self, x: Spec) -> tuple[Spec, Spec]:
-        return x.like(), Spec(x.shape, BOOL)
-
-    def reference(self, x: Array, rng: Generator | None = None) -> tuple[Array, ...]:
-        if rng is None:
-            return (x,)
-        mask = unit_uniform(rng, x.shape) >= self.ratio
-        return self.backward(x, mask), mask
-
-    def gradient(self, g: Backward) -> Sequence[Handle | None]:
-        require(self.is_test or len(g.outputs) == 2, "its gradient needs the mask as a second output")
-        return [g.dy] if self.is_test else super().gradient(g)
-
-    def backward(self, dy: Array, mask: Array | None = None) -> Array:
-        require(self.is_test or mask is not None, "needs the mask")
-        return dy if self.is_test else dy * mask / dy.dtype.type(1 - self.ratio)
 
 
 def unit_uniform(rng: Generator, shape: Shape) -> Array:

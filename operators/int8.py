@@ -10,7 +10,7 @@ from recaffe.operators.base import Backward, Operator, as_tuple
 from recaffe.operators.binary import Sum
 from recaffe.operators.convolution import Conv, ConvTranspose
 from recaffe.operators.matrix import FC
-from recaffe.operators.normalization import Softmax
+from recaffe.operators.permutations import ChannelShuffle, Transpose
 from recaffe.operators.pooling import AveragePool, MaxPool, Pool
 from recaffe.operators.quantized import (
     UINT8,
@@ -25,8 +25,9 @@ from recaffe.operators.quantized import (
 )
 from recaffe.operators.registry import operator, table_row
 from recaffe.operators.resampling import ResizeNearest
+from recaffe.operators.responses import Softmax
 from recaffe.operators.roi import RoIAlign
-from recaffe.operators.shapes import ChannelShuffle, Concat, Flatten, Reshape, Transpose
+from recaffe.operators.shapes import Concat, Flatten, Reshape
 from recaffe.operators.slicing import Slice
 from recaffe.operators.spec import FLOAT32, INT32, Array, DType, Spec, require, require_in_range
 from recaffe.operators.unary import LeakyRelu, Sigmoid, Unary

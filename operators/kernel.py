@@ -63,6 +63,8 @@ class Site:
     # then that layer's.
     feeder: "tuple[Any, Site] | None" = None
     rng: np.random.RandomState | None = None  # of a random operator
+    # Its samples are boxes, whose number keeps changing. How it packs weights should not follow that.
+    on_boxes: bool = False
     label: str = ""  # the method chosen, for benchmark reports
     launches: list[Any] = field(default_factory=list)
     scratch_bytes: int = 0

@@ -10,7 +10,7 @@ import numpy as np
 from recaffe.operators.base import NoGradient, Operator
 from recaffe.operators.checks import require_one_value
 from recaffe.operators.registry import operator
-from recaffe.operators.spec import BOOL, FLOAT32, Array, Spec, require
+from recaffe.operators.spec import FLOAT32, Array, Spec, require
 from recaffe.proto.errors import suggestion
 
 
@@ -45,15 +45,19 @@ class AtomicIter(Operator):
         return Iter().reference(count)
 
 
+# What a mutex blob holds. It is saved as a blob of this type, which Caffe2 needs to resume a checkpoint.
+MUTEX = "std::unique_ptr<std::mutex>"
+
+
 @operator("-> mutex")
 class CreateMutex(Operator):
     """A placeholder for the operators that take a mutex."""
 
     def infer(self) -> Spec:
-        return Spec((), BOOL)
+        return Spec((), np.dtype(object))
 
     def reference(self) -> Array:
-        return np.zeros((), BOOL)
+        return np.array(MUTEX.encode(), object)
 
 
 @operator("count:int -> lr")

@@ -1,4 +1,4 @@
-"""Functions of one tensor, element by element, and conversions of its type."""
+"""Functions of one tensor, element by element."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
@@ -10,9 +10,7 @@ from recaffe.operators.binary import Binary, Div, Mul
 from recaffe.operators.erf import erf, erf_slope
 from recaffe.operators.layout import Ordered, other_than_channels
 from recaffe.operators.registry import operator, table_row
-from recaffe.operators.spec import BOOL, FLOAT16, FLOAT32, FLOAT64, Array, DType, Spec, require
-from recaffe.proto import FormatError, OperatorError, TensorProto
-from recaffe.proto.tensors import numpy_type
+from recaffe.operators.spec import BOOL, FLOAT64, Array, Spec, require
 
 Function = Callable[[Array], Array]
 
@@ -235,77 +233,3 @@ class Pow(Binary):
             return [g(Scale(scale=0), g.dy)]
         slope = g(Pow(exponent=self.exponent - 1), g.inputs[0])
         return [g(Scale(scale=self.exponent), g(Mul(), slope, g.dy))]
-
-
-class Conversion(Unary):
-    """An operator that changes the element type."""
-
-    types = "any"
-
-    @property
-    def target(self) -> DType:
-        raise NotImplementedError
-
-    def infer(self, x: Spec) -> Spec:
-        require(x.dtype.kind != "O" or self.target.kind == "O", "cannot convert strings to numbers")
-        return Spec(x.shape, self.target)
-
-    def reference(self, x: Array) -> Array:
-        if self.target.kind == "O" and x.dtype.kind != "O":
-            form = b"%f" if x.dtype.kind == "f" else b"%d"
-            return np.array([form % value for value in x.ravel().tolist()], object)
-        return x
-
-
-@operator("x -> y")
-class Cast(Conversion):
-    """Convert to the type `to`: a TensorProto.DataType number or name. The gradient needs `from_type`."""
-
-    to: int | str = TensorProto.FLOAT
-    from_type: int | str | None = None
-
-    def __post_init__(self) -> None:
-        element_type(self.to)
-
-    @property
-    def target(self) -> DType:
-        return element_type(self.to)
-
-    def gradient(self, g: Backward) -> Sequence[Handle]:
-        require(self.from_type is not None, "its gradient needs a `from_type` argument")
-        return [g(Cast(to=self.from_type or 0, from_type=self.to), g.dy)]
-
-
-@operator("x:float -> y")
-class FloatToHalf(Conversion):
-    """Convert to float16."""
-
-    @property
-    def target(self) -> DType:
-        return FLOAT16
-
-    def gradient(self, g: Backward) -> Sequence[Handle]:
-        return [g(HalfToFloat(), g.dy)]
-
-
-@operator("x:float -> y")
-class HalfToFloat(Conversion):
-    """Convert to float32."""
-
-    @property
-    def target(self) -> DType:
-        return FLOAT32
-
-    def gradient(self, g: Backward) -> Sequence[Handle]:
-        return [g(FloatToHalf(), g.dy)]
-
-
-def element_type(number_or_name: int | str) -> DType:
-    """The NumPy type that a `to` or `dtype` argument stands for."""
-    try:
-        is_name = isinstance(number_or_name, str)
-        return numpy_type(
-            TensorProto.DataType.Value(str(number_or_name).upper()) if is_name else int(number_or_name)
-        )
-    except (ValueError, FormatError):
-        raise OperatorError(f"{number_or_name!r} is not a tensor data type") from None

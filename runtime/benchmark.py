@@ -199,7 +199,7 @@ def _add_step(layer: Layer, step: Step) -> None:
         for index, (value, spec) in enumerate(zip(values, specs(values))):
             if value.constant is None:
                 shapes[index] = (shapes[index][0] + spec.shape[0], *spec.shape[1:])
-    if step.launches or step.mode in (Mode.NUMPY, Mode.ROWS):  # a view computes and moves nothing
+    if step.launches or step.mode == Mode.NUMPY:  # a view computes and moves nothing
         layer.flops += 0 if leader.bodies else step.flops
         weights = sum(spec.nbytes for spec in specs([x for x in inputs if x.constant is not None]))
         layer.bytes_read += sum(spec.nbytes for spec in specs(inputs)) - layer.parameter_bytes

@@ -7,14 +7,16 @@ import numpy as np
 
 from recaffe.operators import NeedsData, Spec, require
 from recaffe.operators.binary import Binary, Sum
-from recaffe.operators.fills import Dropout
+from recaffe.operators.casts import Conversion
+from recaffe.operators.dropout import Dropout
 from recaffe.operators.layout import Ordered
 from recaffe.operators.matrix import FC, MatMul
-from recaffe.operators.normalization import Softmax
+from recaffe.operators.permutations import Permutation
 from recaffe.operators.reductions import Reduction
-from recaffe.operators.shapes import Joint, Permutation, View
+from recaffe.operators.responses import Softmax
+from recaffe.operators.shapes import Joint, View
 from recaffe.operators.spec import FLOAT32, DType
-from recaffe.operators.unary import Conversion, Unary
+from recaffe.operators.unary import Unary
 from recaffe.proto import NetDef, OperatorError, RecaffeError
 from recaffe.runtime.actions import Action
 from recaffe.runtime.graph import Graph, Node

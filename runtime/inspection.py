@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from recaffe.operators import Spec
-from recaffe.operators.shapes import Joint, Permutation, View
+from recaffe.operators.permutations import Permutation
+from recaffe.operators.shapes import Joint, View
 from recaffe.operators.slicing import Slice
 from recaffe.proto import DeviceOption, NetDef, WorkspaceError
 from recaffe.proto.errors import suggestion

@@ -10,7 +10,6 @@ from recaffe.operators.buffer import ALIGNMENT, Block, Buffer, address_of, align
 from recaffe.operators.device import DeviceArray
 from recaffe.runtime.blob import DeviceTensor, Recycler, Tensor
 from recaffe.runtime.steps import Mode, Step
-from recaffe.runtime.tables import Table
 
 Lifetimes = dict[Block, tuple[int, int]]  # the first and last step that touch each block
 
@@ -84,10 +83,7 @@ class Memory:
         self._offsets = {self.slots[block]: offset for block, offset in offsets.items()}
         self.scratch_pitch = round_up(max((step.scratch_bytes for step in steps), default=0), 2 * ALIGNMENT)
         self._arena_bytes, self._arena_address = self.activation_bytes + threads * self.scratch_pitch, 0
-        self._last_steps = {block: steps[span[1]] for block, span in lifetimes.items() if block not in kept}
         self.arrays: list[Any] = []
-        self._given: Sequence[Tensor] = ()
-        self._tables: dict[Buffer, Table] = {}
 
     def open(self, inputs: Sequence[Tensor], arena: Arena, recyclers: Sequence[Recycler]) -> None:
         """Get ready for a run. There is a recycler for each result."""
@@ -97,35 +93,16 @@ class Memory:
             addresses[list(self._offsets)] = np.array(list(self._offsets.values()), np.int64) + arena.address
             self._arena_address, self.scratch = arena.address, arena.address + self.activation_bytes
         for slot, index in self._inputs:
+            # The address comes first, as asking for it makes a Table that was handed on rebuild itself.
             addresses[slot], arrays[slot] = inputs[index].address, inputs[index].storage
         for slot, index in self._fresh:
             tensor = recyclers[index].take(self._results[index].shape, self._results[index].dtype)
             arrays[slot], addresses[slot] = tensor.array, tensor.address
-        self.arrays, self._arena, self._given = arrays, arena, inputs
-
-    def close(self) -> None:
-        """Let go of a run's arrays."""
-        self.arrays, self._given, self._tables = [], (), {}
+        self.arrays, self._arena = arrays, arena
 
     def results(self) -> list[Tensor]:
         arrays = (self.arrays[self.slots[buffer.block]].reshape(buffer.shape) for buffer in self._results)
-        tensors = [
-            DeviceTensor(array) if isinstance(array, DeviceArray) else Tensor(array) for array in arrays
-        ]
-        return [self._tables.get(*pair) for pair in zip(self._results, tensors)] if self._tables else tensors
-
-    def spare_table(self, buffer: Buffer, step: Step) -> Table | None:
-        """The Table that a buffer is, if nothing in this run reads it but `step`, once."""
-        slot = self.slots[buffer.block]
-        table = self._tables.get(buffer) or next((self._given[k] for s, k in self._inputs if s == slot), None)
-        if not isinstance(table, Table) or self._last_steps.get(buffer.block) is not step:
-            return None
-        once = sum(x.block is buffer.block for x in step.inputs) == 1 and self._given.count(table) < 2
-        return table if once and buffer.is_dense and buffer.shape == table.spec.shape else None
-
-    def put_table(self, buffer: Buffer, table: Table) -> None:
-        self._tables[buffer] = table
-        self.put(buffer.block, table.array)
+        return [DeviceTensor(array) if isinstance(array, DeviceArray) else Tensor(array) for array in arrays]
 
     def put(self, block: Block, array: Array | DeviceArray) -> None:
         self.arrays[self.slots[block]] = array

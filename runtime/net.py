@@ -9,7 +9,8 @@ from recaffe.proto import NetDef, WorkspaceError
 from recaffe.runtime.blob import UNWRITTEN, Blob, Tensor
 from recaffe.runtime.graph import Value
 from recaffe.runtime.parsing import Parser, declared_outputs, overwritten_inputs, unread_outputs
-from recaffe.runtime.program import Program, Resources, remembered
+from recaffe.runtime.program import Program
+from recaffe.runtime.stage import Resources, remembered
 from recaffe.runtime.steps import Observer
 
 # Operators run in order whatever the type says, which gives the answers that any of them would.

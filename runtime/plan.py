@@ -1,6 +1,5 @@
 """A plan: steps for one set of input shapes, with every decision already made."""
 
-import itertools
 import time
 from collections.abc import Sequence
 from functools import partial
@@ -9,11 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from recaffe.operators.buffer import Buffer, address_of
-from recaffe.operators.row_updates import RowUpdate
 from recaffe.runtime.blob import Recycler, Tensor
 from recaffe.runtime.memory import Arena, Memory
 from recaffe.runtime.steps import Mode, Observer, Step
-from recaffe.runtime.tables import Table
 
 # Python sees Ctrl-C only between calls into compiled code, so each call gets about this much work.
 _FLOPS_PER_CALL = 2e10
@@ -42,6 +39,7 @@ class Plan:
         self._threads = threads if any(len(table) > 1 for table in self._tasks) else 1
         self._gpus = list(dict.fromkeys(step.gpu for step in steps if step.gpu))
         self._single, self._joined = self._stretches(0), self._stretches(_FLOPS_PER_CALL)
+        self.is_compiled = bool(compiled)
         if compiled:
             from recaffe.operators.cpu.threads import pool  # numba takes a while to import
 
@@ -82,7 +80,7 @@ class Plan:
                 gpu.synchronize()
             return memory.results()
         finally:
-            memory.close()
+            memory.arrays = []
 
     def _timed(self, stretch: _Stretch) -> float:
         if stretch.first.gpu and stretch.first.mode == Mode.GPU:
@@ -97,8 +95,6 @@ class Plan:
             self._run_compiled(stretch.launches.start, stretch.launches.stop)
         elif step.mode == Mode.NUMPY:
             self._run_references(step)
-        elif step.mode == Mode.ROWS:
-            self._update_rows(step)
         else:
             with step.group.anchor.origin.blamed():
                 done = self._run_on_gpu(step) if step.mode == Mode.GPU else self._transfer(step)
@@ -125,23 +121,6 @@ class Plan:
                 memory.view(buffer)[...] = array
             else:
                 memory.put(buffer.block, step.gpu.upload(array) if step.gpu else array)
-
-    def _update_rows(self, step: Step) -> None:
-        memory, node = self.memory, step.group.anchor
-        assert isinstance(node.op, RowUpdate)
-        arrays, names = (
-            [memory.view(x) for x in step.inputs],
-            [port.name for port in node.op.signature.inputs],
-        )
-        for k, output in itertools.zip_longest(node.op.tables, step.outputs):
-            # An update may overwrite its gradient too, whose rows are not those at the indices.
-            spare = memory.spare_table(step.inputs[k], step) if names[k] != "grad" else None
-            table = spare.successor(arrays[names.index("indices")]) if spare else Table(arrays[k].copy())
-            arrays[k] = table.array
-            if output:
-                memory.put_table(output, table)
-        with node.origin.blamed(), np.errstate(all="ignore"):
-            node.op.update(*arrays)
 
     def _run_on_gpu(self, step: Step) -> bool:
         """False if a kernel declined its data."""

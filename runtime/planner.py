@@ -6,13 +6,12 @@ from typing import Any
 
 from recaffe.operators import Array, Operator
 from recaffe.operators.buffer import Block, Buffer
+from recaffe.operators.casts import Cast
 from recaffe.operators.device import Device
 from recaffe.operators.kernel import Kernel, Part, Site
 from recaffe.operators.room import require_room
-from recaffe.operators.row_updates import RowUpdate
 from recaffe.operators.shapes import Concat, Copy
-from recaffe.operators.spec import FLOAT16, FLOAT32, DType
-from recaffe.operators.unary import Cast
+from recaffe.operators.spec import FLOAT32, DType
 from recaffe.proto.tensors import data_type
 from recaffe.runtime.fusion import Group, concat_pieces, fuse
 from recaffe.runtime.graph import Graph, Node, Origin, Value, specs
@@ -40,6 +39,7 @@ class Planner:
         self._buffers: dict[Value, dict[Device | None, Buffer]] = {}  # a value may be on several devices
         self._homes: dict[Value, Buffer] = {}  # handed out before the value's step was made
         self._pieces: dict[Value, Node] = {}
+        self._on_boxes = _on_boxes(graph)
         self._steps: list[Step] = []
         # Those of the step in hand.
         self._origin: Origin
@@ -59,6 +59,10 @@ class Planner:
         used = {block for step in self._steps for block in step.blocks()} | {b.block for b in results}
         self._weights.fill(used.difference(buffer.block for buffer in inputs))
         return Plan(self._steps, inputs, results, self.threads)
+
+    @property
+    def packed(self) -> dict[Hashable, Any]:
+        return self._weights.kept
 
     def is_steady(self, buffer: Buffer) -> bool:
         return buffer.block in self._weights.constants
@@ -129,9 +133,7 @@ class Planner:
         outputs, gpu = [Buffer.new(spec.shape, spec.dtype) for spec in specs(group.outputs)], self._origin.gpu
         if gpu and group.anchor.is_pure and not any(y.size or y.dtype.hasobject for y in outputs):
             return _placed(Step(group, [], outputs, Mode.GPU, "CUDA nothing to do", gpu=gpu))
-        inputs = [self._buffer(value, None) for value in group.inputs]
-        in_place = isinstance(group.anchor.op, RowUpdate) and all(x.dtype != FLOAT16 for x in inputs)
-        return Step(group, inputs, outputs, Mode.ROWS if in_place and outputs[0].size else Mode.NUMPY)
+        return Step(group, [self._buffer(value, None) for value in group.inputs], outputs)
 
     def _lower(self, group: Group, kernel: Kernel) -> Step | None:
         anchor, self._gpu = group.anchor, None if kernel.engine.name == NUMBA else self._origin.gpu
@@ -162,6 +164,7 @@ class Planner:
             after=[part(node, last.outputs[0]) for last, node in zip([anchor, *group.after], group.after)],
             feeder=(feeder.anchor.op, self._site(feeder, given, launches)) if feeder else None,
             rng=anchor.origin.rng,
+            on_boxes=anchor.outputs[0] in self._on_boxes,
             launches=launches,
         )
 
@@ -200,6 +203,17 @@ class Planner:
         )
         self._steps.append(Step(Group(node), [source], [target]))
         return self._steps[-1]
+
+
+def _on_boxes(graph: Graph) -> set[Value]:
+    """The values that follow from pooling regions."""
+    values: set[Value] = set()
+    for node in graph.nodes:
+        if any(port.name == "rois" for port in node.op.signature.inputs) or not values.isdisjoint(
+            node.inputs
+        ):
+            values.update(node.outputs)
+    return values
 
 
 def _placed(step: Step) -> Step:

@@ -7,6 +7,7 @@ import numpy as np
 
 from recaffe.operators import Array
 from recaffe.operators.quantized import Quantization, quantization_of, quantized_type
+from recaffe.operators.schedules import MUTEX
 from recaffe.proto import BlobProto, FormatError, WorkspaceError, to_tensor_proto
 from recaffe.proto.caffe2_pb2 import PROTO_CUDA, DBReaderProto, DeviceOption, QTensorProto
 from recaffe.proto.databases import Reader, Record
@@ -15,7 +16,6 @@ from recaffe.proto.tensors import data_type, in_shape, numpy_type, stored_values
 from recaffe.runtime.blob import UNWRITTEN, Tensor, holding
 
 _TENSOR, _QUANTIZED, _STRING, _READER = "Tensor", "Int8TensorCPU", "std::string", "DBReader"
-_MUTEX = "std::unique_ptr<std::mutex>"
 _PIECE = b"#%"  # in a key, between the blob's name and the number of the piece
 
 
@@ -65,8 +65,8 @@ def assemble(pieces: Sequence[BlobProto]) -> Array:
         if not all(isinstance(text, str) for text in (saved.db_type, saved.source, saved.key)):
             raise FormatError(f"blob {first.name!r} is a damaged database reader")
         return holding(Reader(saved.db_type, saved.source, first_key=saved.key.encode()))
-    if first.type == _MUTEX:
-        return np.zeros((), bool)  # as CreateMutex gives
+    if first.type == MUTEX:
+        return holding(MUTEX.encode())
     raise FormatError(f"blob {first.name!r} has the type {first.type!r}, which recaffe cannot read")
 
 
@@ -91,6 +91,8 @@ def _device_option(tensor: Tensor) -> DeviceOption:
 
 
 def _object_proto(name: str, content: bytes | Reader) -> BlobProto:
+    if content == MUTEX.encode():
+        return BlobProto(name=name, type=MUTEX, content=b"")
     if isinstance(content, bytes):
         return BlobProto(name=name, type=_STRING, content=content)
     saved = DBReaderProto(name=name, source=content.path, db_type=content.db_type)

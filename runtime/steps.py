@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from recaffe.operators import Array, Spec, require
+from recaffe.operators import Array
 from recaffe.operators.buffer import Block, Buffer
 from recaffe.operators.device import Device
 from recaffe.runtime.fusion import Group
-from recaffe.runtime.graph import Node, specs
+from recaffe.runtime.graph import specs
 from recaffe.runtime.placement import REFERENCE
 
 
@@ -19,7 +19,6 @@ class Mode(enum.Enum):
     NUMPY = enum.auto()  # the operators' references
     COMPILED = enum.auto()  # launches on the CPU's threads
     GPU = enum.auto()  # launches on `Step.gpu`
-    ROWS = enum.auto()  # a RowUpdate, which changes its tables in place where it can
     TRANSFER = enum.auto()  # a copy from one device to another
 
 
@@ -50,29 +49,18 @@ class Step:
         """Its outputs, from each operator's reference in turn."""
         known = dict(zip(self.group.inputs, inputs))
         for node in self.group.nodes:
-            outputs = run_reference(node, [known[value] for value in node.inputs], specs(node.outputs))
+            try:
+                outputs = node.op.compute(
+                    [known[x] for x in node.inputs], specs(node.outputs), node.origin.rng
+                )
+            except Exception as cause:
+                node.origin.fail(cause)
             known.update(zip(node.outputs, outputs))
         return [owned(known[value], inputs) for value in self.group.outputs]
 
 
 # Told of each step and the seconds that it took.
 Observer = Callable[[Step, float], None]
-
-
-def run_reference(
-    node: Node, inputs: Sequence[Array], outputs: Sequence[Spec] | None = None
-) -> tuple[Array, ...]:
-    """Run one node in NumPy. Without the specs of its outputs, it checks its inputs first."""
-    try:
-        if outputs is None:
-            arrays = node.op(*inputs, rng=node.origin.rng)
-            require(
-                len(node.outputs) <= len(arrays), f"has {len(node.outputs)} outputs but gives {len(arrays)}"
-            )
-            return arrays
-        return node.op.compute(inputs, outputs, node.origin.rng)
-    except Exception as cause:
-        node.origin.fail(cause)
 
 
 def owned(array: Array, inputs: Sequence[Array]) -> Array:

@@ -24,6 +24,7 @@ class Weights:
     def __init__(self, cache: WeightCache, assumed: set[Tensor]) -> None:
         self.constants: dict[Block, Constant] = {}
         self._cache, self._assumed = cache, assumed
+        self.kept: dict[Hashable, Any] = {}  # the cache's entries that this plan uses
         self._tables: dict[Hashable, Buffer] = {}
 
     def prepared(self, function: Callable[..., Array], weights: Buffer, *settings: Hashable) -> Buffer:
@@ -56,7 +57,7 @@ class Weights:
     ) -> Any:
         self._assumed.update(sources(constant))
         if (found := self._cache.get(key)) is not None:
-            return found
+            return self.kept.setdefault(key, found)
         array = make()
         # A Table's memory will change, so a view of it would not do.
         lent = any(isinstance(source, Table) for source in sources(constant))
@@ -66,5 +67,5 @@ class Weights:
             array, loose = aligned_empty(array.shape, array.dtype), array
             array[...] = loose
         # A view is an object of its own, so only plans keep the entry alive.
-        found = self._cache[key] = gpu.upload(array) if gpu else array.view()
+        found = self._cache[key] = self.kept[key] = gpu.upload(array) if gpu else array.view()
         return found

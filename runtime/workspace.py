@@ -16,8 +16,8 @@ from recaffe.runtime.execution import PlanRunner
 from recaffe.runtime.net import Net
 from recaffe.runtime.parsing import Parser
 from recaffe.runtime.placement import CUDA, EnginePreferences, settings_key
-from recaffe.runtime.program import Resources, remembered
 from recaffe.runtime.serialization import assemble, blob_protos
+from recaffe.runtime.stage import Resources, remembered
 from recaffe.runtime.weights import WeightCache
 
 # The least work, in the units of `Operator.flops`, for which a net is compiled unless an engine is named.

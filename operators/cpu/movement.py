@@ -7,8 +7,9 @@ from recaffe.operators.buffer import Buffer
 from recaffe.operators.cpu.elementwise import copy, reshaped
 from recaffe.operators.cpu.launch import NUMBA
 from recaffe.operators.kernel import Site
+from recaffe.operators.permutations import ChannelShuffle, Permutation
 from recaffe.operators.registry import types_derived_from
-from recaffe.operators.shapes import ChannelShuffle, Concat, Permutation, Split, View
+from recaffe.operators.shapes import Concat, Split, View
 from recaffe.operators.slicing import Slice
 
 

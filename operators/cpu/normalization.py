@@ -46,7 +46,8 @@ from recaffe.operators.cpu.vector import (
 )
 from recaffe.operators.gradient import Gradient
 from recaffe.operators.kernel import ADDED_THEN_RELU, Site
-from recaffe.operators.normalization import LRN, GroupedNorm, InstanceNorm, LayerNorm, Softmax
+from recaffe.operators.normalization import GroupedNorm, InstanceNorm, LayerNorm
+from recaffe.operators.responses import LRN, Softmax
 from recaffe.operators.spec import as_matrix
 
 _RUN = 32 * WIDE  # values summed in float32 before the total moves to float64

@@ -159,7 +159,9 @@ class Pool:
         self._shared = address_of(self._state)
         self._run, self._serve = _run.entry, _serve.entry
         self._in_use = threading.Lock()
-        self._sleepers: list[threading.Lock] = []
+        self._alarms = [
+            threading.Lock() for _ in range(1, threads)
+        ]  # each is held while its worker may sleep
         self._workers = [
             threading.Thread(target=self._worker, args=(thread,), name=f"recaffe-{thread}", daemon=True)
             for thread in range(1, threads)
@@ -172,35 +174,29 @@ class Pool:
 
         Gives the number completed.
         """
-        if threads != self.threads or threads == 1 or not self._in_use.acquire(False):
+        if threads != self.threads or threads == 1 or self._in_use.locked():
             return int(self._run(_Frame(launches, count, blocks, scratch, pitch, 0, 1), self._shared, 0))
-        try:
+        with self._in_use:  # unlike acquire and try, this leaves no gap for Ctrl-C
             self._wake()
-            return int(
-                self._run(
-                    _Frame(launches, count, blocks, scratch, pitch, self._shared, threads), self._shared, 0
-                )
-            )
-        finally:
-            self._in_use.release()
+            frame = _Frame(launches, count, blocks, scratch, pitch, self._shared, threads)
+            return int(self._run(frame, self._shared, 0))
 
     def close(self) -> None:
         self._state[_STOP] = 1
         for worker in self._workers:
             while worker.is_alive():
-                self._wake()
+                with self._in_use:
+                    self._wake()
                 worker.join(0.01)
 
     def _wake(self) -> None:
-        while self._sleepers:
-            self._sleepers.pop().release()
+        for alarm in self._alarms:
+            if alarm.locked():
+                alarm.release()
 
     def _worker(self, thread: int) -> None:
-        alarm = threading.Lock()
-        alarm.acquire()
         while not self._state[_STOP]:
-            self._sleepers.append(alarm)
-            alarm.acquire()
+            self._alarms[thread - 1].acquire()
             self._serve(_Frame(self._shared, thread, self.threads), self._shared, 0)
 
 

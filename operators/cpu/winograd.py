@@ -54,6 +54,7 @@ _POINTS = {4: (0, 1, -1), 5: (0, 1, -1, 0.5), 6: (0, 0.75, -0.75, 1.5, -1.5), 8:
 TILES = {3: (2, 3, 4), 5: (2, 4)}
 # The cost model, in cycles. One core transforms a vector of a tile; all together bring in a byte of weights.
 TRANSFORM_CYCLES, _CACHED_BYTE_CYCLES, MEMORY_BYTE_CYCLES = 7, 0.05, 0.14
+_USUAL_BOXES = 32
 
 
 @functools.cache
@@ -256,6 +257,7 @@ def best_tile(site: Site, window: Window, x: Buffer, w: Buffer) -> int | None:
     kernel, channels, vectors = window.kernel[0], x.shape[-1], -(-w.shape[-1] // LANES)
     if not suits(window, channels):
         return None
+    batch = _USUAL_BOXES if site.on_boxes else x.shape[0]
     cached = site.plan.weight_bytes < SHARED_CACHE_BYTES / 2
     vector_cycles = 4 * LANES * site.plan.threads * (_CACHED_BYTE_CYCLES if cached else MEMORY_BYTE_CYCLES)
 
@@ -263,10 +265,10 @@ def best_tile(site: Site, window: Window, x: Buffer, w: Buffer) -> int | None:
         arithmetic, memory = (planes * channels * vectors * each for each in (rows / 2, vector_cycles))
         return max(arithmetic, memory) + min(arithmetic, memory) / 4 + rows * planes * transforms
 
-    costs: dict[int | None, float] = {None: cycles(x.shape[0] * math.prod(window.output), kernel * kernel, 0)}
+    costs: dict[int | None, float] = {None: cycles(batch * math.prod(window.output), kernel * kernel, 0)}
     for tile in TILES[kernel]:
         planes = (tile + kernel - 1) ** 2
-        tiles = x.shape[0] * math.prod(-(-n // tile) for n in window.output)
+        tiles = batch * math.prod(-(-n // tile) for n in window.output)
         costs[tile] = cycles(tiles, planes, TRANSFORM_CYCLES * (-(-channels // LANES) + vectors))
         if not site.plan.is_steady(w):
             costs[tile] += planes * channels * vectors * (kernel * kernel + vector_cycles)

@@ -5,13 +5,15 @@ from typing import Any
 
 import numpy as np
 
+from recaffe.operators.base import Operator
 from recaffe.operators.buffer import Buffer, merged
 from recaffe.operators.cuda.launch import CUDA, per_element
 from recaffe.operators.cuda.shapes import ZERO, PerElement, Pointer, Real, split
 from recaffe.operators.kernel import Site
 from recaffe.operators.layout import Ordered
+from recaffe.operators.permutations import Permutation
 from recaffe.operators.registry import types_derived_from
-from recaffe.operators.shapes import Concat, Permutation, Split, View
+from recaffe.operators.shapes import Concat, Split, View
 from recaffe.operators.spec import INT32, Array, Shape
 
 _RANK = 4  # of one launch of a copy, once axes that can be joined have been
@@ -61,12 +63,17 @@ def forward_of(op: Any) -> Any:
     return getattr(op, "forward", op)
 
 
-@CUDA.kernel(*types_derived_from(View), any_type=True)
+def _unquantized(base: type[Operator]) -> list[str]:
+    """Quantized tensors stay on the CPU, where the rest of their operators run."""
+    return [name for name in types_derived_from(base) if not name.startswith("Int8")]
+
+
+@CUDA.kernel(*_unquantized(View), any_type=True)
 def view(op: View, site: Site) -> Sequence[Buffer]:
     return [site.inputs[0].reshaped(*site.outputs[0].shape)]
 
 
-@CUDA.kernel(*types_derived_from(Permutation))
+@CUDA.kernel(*_unquantized(Permutation))
 def permute(op: Permutation, site: Site) -> Sequence[Buffer]:
     return [dense(site, site.inputs[0].transpose(op.permutation(site.inputs[0].ndim)))]
 

@@ -28,7 +28,8 @@ from recaffe.operators.cuda.shapes import (
 )
 from recaffe.operators.cuda.windows import pixel_of
 from recaffe.operators.kernel import ADDED_THEN_RELU, Site
-from recaffe.operators.normalization import LRN, InstanceNorm, Softmax, SpatialBN
+from recaffe.operators.normalization import InstanceNorm, SpatialBN
+from recaffe.operators.responses import LRN, Softmax
 from recaffe.operators.spec import Shape, as_matrix
 
 # For each group: its mean, as a float32 and a small correction to that, and its 1 / sqrt(variance + epsilon).

@@ -12,7 +12,7 @@ from recaffe.operators.cuda.launch import CUDA, Check, fill, lowered_flag, per_e
 from recaffe.operators.cuda.movement import forward_of
 from recaffe.operators.cuda.reductions import reduce_axes
 from recaffe.operators.cuda.shapes import ZERO, PerElement, Pointer, Real, f32, larger
-from recaffe.operators.fills import Dropout
+from recaffe.operators.dropout import Dropout
 from recaffe.operators.kernel import Site
 from recaffe.operators.losses import LEAST_PROBABILITY
 from recaffe.operators.spec import BOOL

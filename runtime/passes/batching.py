@@ -5,9 +5,10 @@ from collections.abc import Sequence
 
 from recaffe.operators.binary import Add, Sum
 from recaffe.operators.convolution import Convolution
-from recaffe.operators.normalization import LRN, AffineChannel, InstanceNorm
+from recaffe.operators.normalization import AffineChannel, InstanceNorm
 from recaffe.operators.pooling import Pool
 from recaffe.operators.resampling import Resampling
+from recaffe.operators.responses import LRN
 from recaffe.operators.shapes import Concat, Split
 from recaffe.operators.spec import FLOAT32
 from recaffe.operators.unary import PRelu, Unary

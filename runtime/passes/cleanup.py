@@ -5,8 +5,8 @@ from collections.abc import Container, Hashable
 import numpy as np
 
 from recaffe.operators import Operator
+from recaffe.operators.casts import Conversion
 from recaffe.operators.spec import DType
-from recaffe.operators.unary import Conversion
 from recaffe.runtime.graph import Graph, Node, Value
 
 _BETWEEN_DEVICES = ("CopyCPUToGPU", "CopyGPUToCPU", "CopyFromCPUInput", "CopyOnDeviceLike")

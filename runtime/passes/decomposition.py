@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from recaffe.operators import Emitter, Operator
+from recaffe.operators.casts import FloatToHalf, HalfToFloat
 from recaffe.operators.spec import FLOAT16
-from recaffe.operators.unary import FloatToHalf, HalfToFloat
 from recaffe.runtime.graph import Graph, Node, Value
 from recaffe.runtime.inference import infer_node
 

@@ -28,7 +28,7 @@ def compare(definition, feeds, tolerance=3e-5):
     workspace, plain = on_gpu(definition, feeds), workspace_on("REFERENCE", **feeds)
     plain.run_net_once(definition)
     for name in definition.external_output:
-        assert_close(workspace.fetch_blob(name), plain.fetch_blob(name), tolerance, name)
+        assert_close(*(each.blob(name).read().array for each in (workspace, plain)), tolerance, name)
     return workspace.benchmark("net", 0, 1, per_layer=False).layers
 
 

@@ -18,7 +18,7 @@ DIFFERENTIABLE = [pytest.param(each, id=name) for each, name in zip(FULL, NAMES)
 for each in FULL + EMPTY:
     each.definition.device_option.random_seed = 1
 
-NOT_ZERO_WHEN_EMPTY = ("Shape", "Iter", "AtomicIter")
+NOT_ZERO_WHEN_EMPTY = ("Shape", "Iter", "AtomicIter", "CreateMutex")
 # Gradients agree to about the precision in which they are stored.
 TOLERANCES = {"float16": 5e-3, "float32": 1e-4, "float64": 1e-6}
 
@@ -26,7 +26,7 @@ TOLERANCES = {"float16": 5e-3, "float32": 1e-4, "float64": 1e-6}
 def all_blobs(definition, feeds, engine):
     workspace = workspace_on(engine, **feeds)
     workspace.run_net_once(definition)
-    return {name: workspace.fetch_blob(name) for op in definition.op for name in op.output}
+    return {name: workspace.blob(name).read().array for op in definition.op for name in op.output}
 
 
 def test_every_operator_has_a_sample():

@@ -128,5 +128,5 @@ def test_nan_infinity_and_extremes_behave_as_in_numpy(engine, kind):
 
 
 @pytest.mark.parametrize("kind", ["MaxPool", "AveragePool", "LpPool"])
-def test_pooling_a_whole_image_of_no_pixels_gives_zero(kind):
-    assert run(kind, np.ones((1, 1, 0, 2), "f4"), global_pooling=1).tolist() == [[[[0]]]]
+def test_pooling_a_whole_image_of_no_pixels_gives_zero(engine, kind):
+    assert run(kind, np.ones((1, 1, 0, 2), "f4"), engine=engine, global_pooling=1).tolist() == [[[[0]]]]

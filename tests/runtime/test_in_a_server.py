@@ -19,6 +19,7 @@ from recaffe.operators.cpu import compiler
 from recaffe.operators.cpu.threads import Pool
 from recaffe.runtime import Predictor, weights
 from recaffe.runtime.demo import detector_head, detector_inputs
+from recaffe.runtime.planner import Planner
 from recaffe.runtime.writing import fill_for
 
 W = normal(8, 3, 3, 3)
@@ -177,10 +178,17 @@ def test_memory_is_flat_over_two_thousand_training_steps():
     assert workspace.FetchBlob("loss") < 0.01
 
 
-def test_a_fully_connected_box_head_is_not_compiled_or_packed_again(monkeypatch):
+def test_a_box_head_is_not_compiled_or_packed_again(monkeypatch):
     init, predict = detector_head()
     init.op.extend([fill_for("fc_w", normal(32, 128 * 49)), fill_for("scores_w", normal(5, 32))])
-    predict.op.extend([op("FC", "boxes fc_w", "fc"), op("FC", "fc scores_w", "scores")])
+    init.op.append(fill_for("head_w", normal(128, 128, 3, 3)))
+    predict.op.extend(
+        [
+            op("Conv", "boxes head_w", "head", pad=1),
+            op("FC", "head fc_w", "fc"),
+            op("FC", "fc scores_w", "scores"),
+        ]
+    )
     predict.external_output[:] = ["scores"]
     predictor, inputs = Predictor(init, predict), detector_inputs(1)
     packed, prepare, loaded, load = [], weights.Weights._cached, [], compiler.cached_code
@@ -199,3 +207,29 @@ def test_a_fully_connected_box_head_is_not_compiled_or_packed_again(monkeypatch)
         (scores,) = predictor.run(inputs | {"rois": inputs["rois"][:count]})
         assert_close(scores, every[:count], 1e-4)
     assert (loaded, packed) == ([], [])
+
+
+def test_lists_of_indices_that_never_repeat_stop_being_planned_for(monkeypatch):
+    layers = [
+        op("FC", "x w", "dense"),
+        op("SparseLengthsWeightedSum", "table weights indices lengths", "sparse"),
+        op("Sum", "dense sparse", "y"),
+    ]
+    feeds = {"x": normal(4, 9), "w": normal(70, 9), "table": normal(50, 70)}
+    plain, tuned = both = [workspace_on(engine, **feeds) for engine in ("REFERENCE", "NUMBA")]
+    created, planned, plan = [each.create_net(net(*layers)) for each in both], [], Planner.plan
+    monkeypatch.setattr(Planner, "plan", lambda self, places: planned.append(self) or plan(self, places))
+    for count in range(30):
+        for each in both:
+            each.feed_blob("lengths", np.int32([count, 0, 2, 1]))
+            each.feed_blob("indices", np.arange(count + 3))
+            each.feed_blob("weights", normal(count + 3))
+        created[0].run()
+        planned.clear()
+        created[1].run()
+        assert_close(tuned.fetch_blob("y"), plain.fetch_blob("y"))
+        assert count < 10 or not planned
+    assert kernels(tuned) == ["NUMBA gemm", "NUMBA unplanned", "NUMBA kernel"]
+    tuned.feed_blob("indices", np.arange(32) + 19)
+    with pytest.raises(RuntimeError, match=r"indices\[31\] is 50"):
+        created[1].run()
