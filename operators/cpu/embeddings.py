@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from recaffe.operators.buffer import ALIGNMENT, Buffer
-from recaffe.operators.cpu.compiler import Routine, inline
+from recaffe.operators.cpu.compiler import Routine
 from recaffe.operators.cpu.elementwise import dense
 from recaffe.operators.cpu.launch import NUMBA, UNPLANNED, cut, filled, launch, task_count
-from recaffe.operators.cpu.vector import WIDE, Floats, Int32s, load_wide, prefetch, splat_wide, store
+from recaffe.operators.cpu.vector import WIDE, Floats, Int32s, advance, load_wide, prefetch, splat_wide, store
 from recaffe.operators.kernel import Site
 from recaffe.operators.registry import operator_type
 from recaffe.operators.segments import SegmentReduction
@@ -21,15 +21,8 @@ from recaffe.operators.spec import FLOAT32, INT32, INT64, Array, Spec
 _TYPES = ("SparseLengthsSum", "SparseLengthsMean", "SparseLengthsWeightedSum")
 _ONE = np.ones(1, FLOAT32)
 _LINE = ALIGNMENT // FLOAT32.itemsize
-_ROWS_AHEAD = 16
+_ROWS_AHEAD = 64
 _CYCLES_PER_LINE = 16
-
-
-@inline
-def _index(indices: Int32s, is_long: bool, at: int) -> int:
-    """An int64 is read in halves, and is negative here if it is too large for any table."""
-    low = np.int64(indices[at << is_long])
-    return -1 if is_long and indices[2 * at + 1] else low  # type: ignore[return-value]
 
 
 @Routine
@@ -38,30 +31,26 @@ def _sum_segments(
     weights: Floats, weight_step: int, height: int, width: int, table: Floats, is_mean: bool, y: Floats,
 ) -> bool:  # fmt: skip
     """Segments `first` to `stop`. It declines an index outside the table, or lengths that do not add up."""
-    start = 0
+    start, step = 0, 1 + is_long  # an int64 index is read in halves
     for segment in range(first):
         start += lengths[segment]
     for segment in range(first, stop):
         end = start + lengths[segment]
         if not 0 <= start <= end <= count:
             return True
+        for at in range(start, end):
+            if not 0 <= indices[at * step] < height or (is_long and indices[2 * at + 1]):
+                return True
         factor = 1 / max(end - start, 1) if is_mean else 1.0
-        for column in range(0, width, 2 * WIDE):  # as many as have their sums in registers
-            left = min(width - column, 2 * WIDE)
-            low = high = splat_wide(0.0)
+        for column in range(0, width, WIDE):
+            part, left, sums = advance(table, column), min(width - column, WIDE), splat_wide(0.0)
             for at in range(start, end):
                 # A prefetch never faults, so this index can wait for its check.
-                later = _index(indices, is_long, min(at + _ROWS_AHEAD, count - 1)) * width + column
-                for i in range(0, 2 * WIDE + 1, _LINE):
-                    prefetch(table, later + min(i, left - 1))
-                index, weight = _index(indices, is_long, at), weights[at * weight_step]
-                if not 0 <= index < height:
-                    return True
-                low += load_wide(table, index * width + column, left) * weight
-                if left > WIDE:
-                    high += load_wide(table, index * width + column + WIDE, left - WIDE) * weight
-            store(y, segment * width + column, low * factor, left)
-            store(y, segment * width + column + WIDE, high * factor, left - WIDE)
+                later = indices[min(at + _ROWS_AHEAD, count - 1) * step] * width
+                for i in range(0, WIDE + 1, _LINE):
+                    prefetch(part, later + min(i, left - 1))
+                sums += load_wide(part, indices[at * step] * width, left) * weights[at * weight_step]
+            store(y, segment * width + column, sums * factor, left)
         start = end
     return stop == segments and start != count
 
