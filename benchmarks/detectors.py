@@ -9,13 +9,12 @@ figure is the lowest median of interleaved rounds. The best score shows that bot
 
 import argparse
 import json
-import os
-import subprocess
 import sys
 import time
 from pathlib import Path
 
 import numpy as np
+from processes import run_apart
 
 SECONDS = 3
 
@@ -44,14 +43,7 @@ def contestant(folder):
 
 
 def measure(python, folder, threads):
-    env = {
-        **os.environ,
-        **dict.fromkeys(("RECAFFE_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(threads)),
-    }
-    done = subprocess.run([python, __file__, "--contestant", folder], env=env, capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(f"{python} failed:\n{done.stderr}")
-    return json.loads(done.stdout.splitlines()[-1])
+    return json.loads(run_apart(python, __file__, ["--contestant", folder], threads))
 
 
 def main():

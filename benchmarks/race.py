@@ -8,15 +8,14 @@ of interleaved rounds, and counts only if the outputs agree with recaffe's.
 """
 
 import argparse
-import os
 import statistics
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 import models
 import numpy as np
+from processes import run_apart
 
 from recaffe.operators import Spec
 from recaffe.proto import NetDef, save_net
@@ -40,8 +39,7 @@ def as_onnx(job):
 
 def race(job, pythons, options):
     """Milliseconds by runtime."""
-    variables = ("RECAFFE_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
-    env, times = {**os.environ, **dict.fromkeys(variables, str(options.threads))}, {}
+    times = {}
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         np.savez(folder / "arrays.npz", inputs=job.two_inputs(), is_net=job.is_net, **job.weights)
@@ -50,10 +48,7 @@ def race(job, pythons, options):
             (folder / "net.onnx").write_bytes(as_onnx(job))
         for _ in range(options.rounds):
             for runtime, python in pythons.items():
-                command = [python, CONTESTANT, runtime, folder, str(options.threads)]
-                done = subprocess.run(command, env=env, cwd=folder, capture_output=True, text=True)
-                if done.returncode:
-                    sys.exit(f"{runtime} failed:\n{done.stderr}")
+                run_apart(python, CONTESTANT, [runtime, folder, options.threads], options.threads)
                 times.setdefault(runtime, []).append(float(np.load(folder / f"{runtime}.npz")["ms"]))
         outputs = {runtime: np.load(folder / f"{runtime}.npz")["outputs"] for runtime in pythons}
     for runtime, output in outputs.items():

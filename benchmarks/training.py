@@ -9,14 +9,13 @@ interleaved rounds.
 
 import argparse
 import json
-import os
 import resource
-import subprocess
 import sys
 import time
 import zlib
 
 import numpy as np
+from processes import run_apart
 
 BATCH, RATE, MOMENTUM, COMPARED_STEPS = 64, 0.01, 0.9, 20
 
@@ -173,13 +172,7 @@ def contestant(runtime, name, steps):
 
 
 def measure(python, runtime, name, steps, threads):
-    variables = ("RECAFFE_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS")
-    command = [python, os.path.abspath(__file__), "--contestant", runtime, name, str(steps)]
-    env = {**os.environ, **dict.fromkeys(variables, str(threads))}
-    done = subprocess.run(command, env=env, capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(f"{runtime} failed:\n{done.stderr}")
-    return json.loads(done.stdout.splitlines()[-1])
+    return json.loads(run_apart(python, __file__, ["--contestant", runtime, name, steps], threads))
 
 
 def main():

@@ -1,7 +1,6 @@
 """Running a graph: planning it for the inputs in hand, in stages where shapes depend on data."""
 
 import time
-from typing import TYPE_CHECKING
 
 from recaffe.operators import require
 from recaffe.operators.row_updates import RowUpdate
@@ -14,9 +13,6 @@ from recaffe.runtime.placement import REFERENCE
 from recaffe.runtime.stage import Resources, Stage, require_fed
 from recaffe.runtime.steps import Observer, Step
 from recaffe.runtime.unplanned import run_unplanned
-
-if TYPE_CHECKING:
-    pass
 
 
 class Program:
@@ -33,21 +29,15 @@ class Program:
 
     def run(self, tensors: list[Tensor], observe: Observer | None = None) -> list[Tensor]:
         graph, start, self._untouched, self.unnamed = self._graph, 0, set(), {}
-        known: dict[Value, Tensor] = {}
+        known = dict(zip(graph.inputs, tensors))
         while True:
             stage = self._stages.get(start) or self._new_stage(start)
-            if not start and stage.inputs is not graph.inputs:
-                known.update(zip(graph.inputs, tensors))
-            stop = stage.run(
-                tensors if stage.inputs is graph.inputs else [known[x] for x in stage.inputs], known, observe
-            )
+            stop = stage.run(known, observe)
             if stage.restless:
                 self._loose |= stage.restless
                 self._stages = {}
             if stop == len(graph.nodes):
                 return [known[value] for value in graph.results]
-            if stage.inputs is graph.inputs:
-                known.update(zip(graph.inputs, tensors))
             self._run_unplanned(graph.nodes[stop], known, observe)
             start = stop + 1
 

@@ -65,24 +65,25 @@ class Stage:
         self._nodes = graph.nodes[span.start : span.stop]
         own = set(self._nodes)
         reads = (value for node in self._nodes for value in node.inputs if value.producer not in own)
-        self.inputs = graph.inputs if len(span) == len(graph.nodes) else list(dict.fromkeys(reads))
+        self._inputs = list(dict.fromkeys(reads))
         # Nodes that had better run without a plan: their shapes keep changing, and they lose nothing by it.
         self.restless: set[Node] = set()
         self._plans: OrderedDict[Hashable, _Planned] = OrderedDict()
         self._packed: dict[Hashable, Any] = {}  # keeps weights packed after their plans have been dropped
         self._recyclers: dict[Value, Recycler] = {}
         self._current: _Planned | None = None
-        self._last = [UNWRITTEN] * len(self.inputs)
+        self._last = [UNWRITTEN] * len(self._inputs)
         self._assumed: set[int] = set()  # the inputs whose values are built into plans
         data, state = graph.upstream(graph.results), {value.name for value in graph.results}
-        self._varying = {k for k, x in enumerate(self.inputs) if x.producer or x in data or x.name in state}
+        self._varying = {k for k, x in enumerate(self._inputs) if x.producer or x in data or x.name in state}
         self._strikes: dict[int, tuple[int, int]] = {}  # how many, and the run of the last
         self._runs = self._new_shapes = 0
 
-    def run(self, tensors: list[Tensor], known: dict[Value, Tensor], observe: Observer | None) -> int:
+    def run(self, known: dict[Value, Tensor], observe: Observer | None) -> int:
         """Add what is needed later to `known`, and give the index of the first node that did not run."""
         if not self._nodes:
             return self._span.stop
+        tensors = [known[value] for value in self._inputs]
         planned = self._planned(tensors)
         known.update(
             zip(planned.results, planned.plan.run(tensors, self._resources.arena, planned.recyclers, observe))
@@ -120,7 +121,7 @@ class Stage:
 
     def _plan(self, tensors: list[Tensor]) -> _Planned:
         nodes = self._nodes
-        graph = self._graph.copy(self.inputs, nodes, [])
+        graph = self._graph.copy(self._inputs, nodes, [])
         for k, (value, tensor) in enumerate(zip(graph.inputs, tensors)):
             value.spec, value.constant = tensor.spec, None if k in self._varying else tensor
         require_fed(graph.inputs, tensors)
