@@ -50,17 +50,14 @@ def start_up():
             cwd=folder, env={**os.environ, "RECAFFE_CACHE_DIR": folder}, capture_output=True, check=True
         )
         first, *later = (seconds(lambda: subprocess.run(command, **settings)) for _ in range(4))
-    print(
-        f"A new process has SqueezeNet's answer in {min(later):.1f} s, or {first:.1f} s with no kernels cached"
-    )
+    print(f"SqueezeNet's first answer takes {min(later):.1f} s, or {first:.1f} s with nothing cached")
 
 
 def tiny_operators():
     kinds = ("Relu", "Sigmoid", "Negative", "Tanh")
     net = created([operator_def(kinds[k % 4], f"b{k}", f"b{k + 1}") for k in range(200)], b0=np.ones(4, "f4"))
-    print(
-        f"A chain of 200 tiny operators takes {np.median([seconds(net.run) for _ in range(999)]) / 200e-6:.2f} µs each"
-    )
+    each = np.median([seconds(net.run) for _ in range(999)]) / 200
+    print(f"A chain of 200 tiny operators takes {1e6 * each:.2f} microseconds for each")
 
 
 def most_bytes_alive(job):
@@ -82,9 +79,7 @@ def batches():
     print(f"ResNet-50 at batch 10 takes {ten / one:.1f} times as long as at batch 1")
     for job, net in zip(jobs, nets):
         arena, alive = net._resources.arena.memory.size / 1e6, most_bytes_alive(job) / 1e6
-        print(
-            f"At batch {job.shape[0]} its arena has {arena:.1f} MB, and the blobs alive at once {alive:.1f} MB"
-        )
+        print(f"At batch {job.shape[0]} the arena has {arena:.1f} MB, and the live blobs {alive:.1f} MB")
 
 
 if __name__ == "__main__":

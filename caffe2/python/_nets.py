@@ -191,13 +191,10 @@ class Net:
             assert self.BlobIsDefined(output), f"net {self.Name()!r} does not define the blob {output}"
             self._net.external_output.append(str(output))
 
-    def AddExternalInputs(self, *inputs: Any) -> list[BlobReference]:
-        return as_list(self.AddExternalInput(*inputs))
-
-    AddExternalOutputs = AddExternalOutput
+    AddExternalInputs, AddExternalOutputs = AddExternalInput, AddExternalOutput
 
     def AddScopedExternalInputs(self, *inputs: str) -> list[BlobReference]:
-        return self.AddExternalInputs(*map(ScopedName, inputs))
+        return as_list(self.AddExternalInput(*map(ScopedName, inputs)))
 
     def AddScopedExternalOutputs(self, *outputs: str) -> None:
         self.AddExternalOutput(*map(ScopedName, outputs))

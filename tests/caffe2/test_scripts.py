@@ -199,3 +199,8 @@ def test_a_transform_gives_a_changed_copy():
 def test_a_module_that_is_out_of_scope_says_so(name):
     with pytest.raises(ImportError, match=f"{name} is out of scope"):
         __import__("caffe2.python", fromlist=[name])
+
+
+def test_one_external_input_is_a_list_only_when_it_is_scoped():
+    built = core.Net("inputs")
+    assert (built.AddExternalInputs("x"), built.AddScopedExternalInputs("y")) == ("x", ["y"])
