@@ -17,7 +17,8 @@ import zlib
 import numpy as np
 from processes import run_apart
 
-BATCH, RATE, MOMENTUM, COMPARED_STEPS = 64, 0.01, 0.9, 20
+# At ten times this rate, ResNet amplifies rounding so much that no two runtimes stay together.
+BATCH, RATE, MOMENTUM, COMPARED_STEPS = 64, 0.001, 0.9, 20
 
 
 def lenet(m, x):

@@ -71,7 +71,8 @@ def conv(op: Conv, site: Site) -> Sequence[Buffer]:
     (source, producer), w = fed_source(op, site), pixels(op, site.inputs[1])
     out = Epilogue.of(site, output_pixels(op, site), site.inputs[2:], partial(pixels, op))
     window = op.geometry(source.size, w.shape[1:-1])
-    convolve(site, source, window, as_filters(w, op.group), out, producer)
+    # In training, rounding decides which side of a Relu a value falls on, and such differences grow.
+    convolve(site, source, window, as_filters(w, op.group), out, producer, exact=not site.plan.is_steady(w))
     return [from_pixels(op, out.y)]
 
 
@@ -84,13 +85,9 @@ def conv_transpose(op: ConvTranspose, site: Site) -> Sequence[Buffer]:
 
 
 def convolve(
-    site: Site,
-    source: Source,
-    window: Window,
-    filters: Buffer,
-    out: Epilogue,
-    producer: Producer | None = None,
-) -> None:
+    site: Site, source: Source, window: Window, filters: Buffer, out: Epilogue,
+    producer: Producer | None = None, exact: bool = False,
+) -> None:  # fmt: skip
     """Convolve by whichever method is quickest."""
     groups, outputs = filters.shape[0], filters.shape[-1]
     if not filters.size:
@@ -99,7 +96,7 @@ def convolve(
         depthwise(site, source.plain(site), window, filters[..., 0, 0], out, producer)
     elif groups == 1 and _has_few_outputs(window, outputs):
         _few_outputs(site, source, window, filters, out)
-    elif groups == 1 and (tile := winograd.best_tile(site, window, source.x, filters[0])):
+    elif groups == 1 and (tile := winograd.best_tile(site, window, source.x, filters[0], exact)):
         winograd.convolve(site, source.plain(site), window, filters[0], out, tile)
     else:
         _direct(site, source, window, filters, out)

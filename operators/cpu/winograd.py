@@ -252,8 +252,11 @@ def suits(window: Window, channels: int) -> bool:
     return square and {*window.stride, *window.dilation} == {1} and 2 * channels >= LANES
 
 
-def best_tile(site: Site, window: Window, x: Buffer, w: Buffer) -> int | None:
-    """The quickest tile size by the cost model, or None if the direct method is quicker."""
+def best_tile(site: Site, window: Window, x: Buffer, w: Buffer, exact: bool) -> int | None:
+    """The quickest tile size by the cost model, or None if the direct method is quicker.
+
+    With `exact` it must round no worse than the direct method, which only the smallest transform does.
+    """
     kernel, channels, vectors = window.kernel[0], x.shape[-1], -(-w.shape[-1] // LANES)
     if not suits(window, channels):
         return None
@@ -266,7 +269,7 @@ def best_tile(site: Site, window: Window, x: Buffer, w: Buffer) -> int | None:
         return max(arithmetic, memory) + min(arithmetic, memory) / 4 + rows * planes * transforms
 
     costs: dict[int | None, float] = {None: cycles(batch * math.prod(window.output), kernel * kernel, 0)}
-    for tile in TILES[kernel]:
+    for tile in (tile for tile in TILES[kernel] if not exact or tile + kernel - 1 == min(_POINTS)):
         planes = (tile + kernel - 1) ** 2
         tiles = batch * math.prod(-(-n // tile) for n in window.output)
         costs[tile] = cycles(tiles, planes, TRANSFORM_CYCLES * (-(-channels // LANES) + vectors))

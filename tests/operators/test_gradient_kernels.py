@@ -85,3 +85,11 @@ def test_a_nan_in_a_window_gets_no_gradient():
     x = normal(2, 3, 8, 8)
     x[1, 2, 3, 3] = np.nan
     gradients_agree("MaxPool", x, kernel=2, stride=2)
+
+
+@pytest.mark.parametrize("kernel", [3, 5])
+def test_a_layer_in_training_rounds_as_little_as_the_direct_method(kernel):
+    x, w = normal(16, 32, 20, 20), normal(64, 32, kernel, kernel)
+    workspace = workspace_on("NUMBA", x=x, w=w)
+    workspace.run_net_once(net(op("Conv", "x w", "y"), op("Negative", "w", "w")))
+    assert_close(workspace.fetch_blob("y"), run("Conv", x.astype("f8"), w.astype("f8")), 1e-6)
