@@ -67,7 +67,7 @@ def test_a_saved_net_loads_again(tmp_path, name):
         (TEXT.encode()[:60], "not a valid text NetDef"),
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:12\nsize 9\n", "git lfs pull"),
         (b"\n<!DOCTYPE html><html>", "web page"),
-        (gzip.compress(MODEL.SerializeToString()), "unpack"),
+        (gzip.compress(MODEL.SerializeToString(), mtime=0), "unpack"),
         (pickle.dumps({"blobs": {}}, 2), "pickle"),
         (bytes.fromhex("0a016e a206 03 0a0163"), "Caffe 1"),
         (bytes.fromhex("0a016e 1205 220163 2804"), "Caffe 1"),
