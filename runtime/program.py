@@ -20,8 +20,7 @@ class Program:
 
     def __init__(self, graph: Graph, resources: Resources) -> None:
         self._graph, self._resources = graph, resources
-        # These run on their own, between plans. An update in place has to see its tables as tensors.
-        self._loose = {node for node in graph.nodes if isinstance(node.op, RowUpdate)}
+        self._restless: set[Node] = set()
         self._stages: dict[int, Stage] = {}
         self._bodies: dict[Graph, tuple[Program, list[str]]] = {}
         self._untouched: set[str] = set()
@@ -34,7 +33,7 @@ class Program:
             stage = self._stages.get(start) or self._new_stage(start)
             stop = stage.run(known, observe)
             if stage.restless:
-                self._loose |= stage.restless
+                self._restless |= stage.restless
                 self._stages = {}
             if stop == len(graph.nodes):
                 return [known[value] for value in graph.results]
@@ -43,7 +42,13 @@ class Program:
 
     def _new_stage(self, start: int) -> Stage:
         nodes = self._graph.nodes
-        stop = next((k for k in range(start, len(nodes)) if nodes[k] in self._loose), len(nodes))
+        # An update in place has to see its tables as tensors, so it runs between plans too.
+        alone = (
+            k
+            for k in range(start, len(nodes))
+            if nodes[k] in self._restless or isinstance(nodes[k].op, RowUpdate)
+        )
+        stop = next(alone, len(nodes))
         self._stages[start] = Stage(self._graph, range(start, stop), self._resources)
         return self._stages[start]
 
@@ -61,7 +66,7 @@ class Program:
         else:
             inputs = [known[value] for value in node.inputs]
             require_fed(node.inputs, inputs)
-            outputs, kernel = run_unplanned(node, inputs)
+            outputs, kernel = run_unplanned(node, inputs, self._resources.workspace, node in self._restless)
             known.update(zip(node.outputs, outputs))
         if observe:
             reads, writes = (

@@ -1,6 +1,7 @@
 """Changing a few rows of a large table in place, while its earlier tensors keep their values."""
 
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -24,10 +25,13 @@ class Table(Tensor):
     If it is read after that, as by a deferred blob or after a failed run, it makes itself a copy.
     """
 
-    __slots__ = ("_records", "_undo")
+    __slots__ = ("_records", "_undo", "owner")
 
-    def __init__(self, array: Array, records: "weakref.WeakSet[_Undo] | None" = None) -> None:
+    def __init__(
+        self, array: Array, owner: Callable[[], object], records: "weakref.WeakSet[_Undo] | None" = None
+    ) -> None:
         super().__init__(array)
+        self.owner = owner  # a weak reference to its workspace; any other may be in use by another thread
         self._undo: _Undo | None = None
         self._records = weakref.WeakSet() if records is None else records  # all that lead to this memory
 
@@ -50,8 +54,8 @@ class Table(Tensor):
         rows = indices.ravel().astype(np.intp).clip(0, len(array) - 1)
         values = array[rows]
         if (len(self._records) + 1) * (values.nbytes + _RECORD_BYTES) > array.nbytes:
-            return Table(array.copy())  # someone holds an early tensor, whose records must not pile up
-        later = Table(array, self._records)
+            return Table(array.copy(), self.owner)  # the records of an early tensor must not pile up
+        later = Table(array, self.owner, self._records)
         self._undo, self.storage, self._address = _Undo(later, rows, values), None, 0
         self._records.add(self._undo)
         return later

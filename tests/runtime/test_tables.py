@@ -65,3 +65,12 @@ def test_a_later_reader_of_the_old_table_sees_it(engine):
     workspace.run_net_once(net(op("Copy", "table", "old"), *STEP.op, op("Sub", "table old", "change")))
     np.testing.assert_array_equal(workspace.fetch_blob("change"), workspace.fetch_blob("table") - before)
     assert workspace.fetch_blob("change").any()
+
+
+def test_another_workspace_leaves_a_tables_memory_alone():
+    workspace = training()
+    memory, child = workspace.blob("table").read().array, Workspace(workspace, isolated=True)
+    before = memory.copy()
+    child.create_net(STEP).run()
+    assert (child.fetch_blob("table") != before).any()
+    np.testing.assert_array_equal(memory, before)
