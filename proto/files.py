@@ -25,6 +25,7 @@ M = TypeVar("M", bound=Message)
 NetSource = NetDef | bytes | FilePath
 
 MAX_FILE_BYTES = 2**31 - 1  # protobuf's own limit on a message
+_UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _TEXT_SUFFIXES = (".pbtxt", ".prototxt", ".txt")
 _UNKNOWN_FIELD = re.compile(r'has no field named "(\w+)"')
 
@@ -133,12 +134,16 @@ def write_file(path: FilePath, data: bytes) -> None:
         draft.publish()
 
 
+def decode_text(data: bytes) -> str:
+    """UTF-16 if it starts with that byte-order mark, and otherwise UTF-8, with or without one."""
+    return data.decode("utf-16" if data.startswith(_UTF16_MARKS) else "utf-8-sig")
+
+
 def _as_text(data: bytes) -> str | None:
     """The decoded text, or None if the bytes are binary."""
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    if not wide and any(byte < 32 and byte not in b"\t\n\r" for byte in data[:1024]):
+    if not data.startswith(_UTF16_MARKS) and any(byte < 32 and byte not in b"\t\n\r" for byte in data[:1024]):
         return None
     try:
-        return data.decode("utf-16" if wide else "utf-8-sig")
+        return decode_text(data)
     except UnicodeDecodeError:
         return None

@@ -14,7 +14,7 @@ from recaffe.runtime.blob import Tensor
 from recaffe.runtime.constants import Constant, array_of, sources
 from recaffe.runtime.tables import Table
 
-# Packed, folded and uploaded weights by description. An entry lasts for as long as some plan uses it.
+# Packed, folded and uploaded weights by description. An entry lasts for as long as a plan or stage has it.
 WeightCache = weakref.WeakValueDictionary[Hashable, Any]
 
 
@@ -66,6 +66,6 @@ class Weights:
         ):
             array, loose = aligned_empty(array.shape, array.dtype), array
             array[...] = loose
-        # A view is an object of its own, so only plans keep the entry alive.
+        # A view is an object of its own, so only plans and stages keep the entry alive.
         found = self._cache[key] = self.kept[key] = gpu.upload(array) if gpu else array.view()
         return found

@@ -14,7 +14,7 @@ import numpy as np
 from recaffe.operators import Array
 from recaffe.proto import FormatError
 from recaffe.proto.errors import optional_module
-from recaffe.proto.files import FilePath, read_file
+from recaffe.proto.files import FilePath, decode_text, read_file
 from recaffe.proto.impostors import bad_download
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
@@ -111,7 +111,7 @@ def read_labels(path: FilePath) -> list[str]:
     """One label on each line, in the order of the classes."""
     data = read_file(path)
     try:
-        text = data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
+        text = decode_text(data)
     except UnicodeDecodeError:
         text = data.decode("cp1252", errors="replace")  # as Windows programs save it
     if fault := bad_download(data):

@@ -12,6 +12,7 @@ from recaffe.proto import DeviceOption
 from recaffe.proto.tensors import data_type
 from recaffe.runtime.blob import Tensor
 from recaffe.runtime.graph import Graph, Origin, Value
+from recaffe.runtime.onnx.rules import registering
 
 # Working out a constant must not make the init net much larger.
 _SMALL = 4096
@@ -131,11 +132,4 @@ def fixed_size(x: Known, axis: int, purpose: str) -> int:
 # An attribute that later opsets made an input is passed as that input. A rule refuses with `require`.
 Rule = Callable[..., Known | Sequence[Known]]
 RULES: dict[str, Rule] = {}
-
-
-def rule(*kinds: str) -> Callable[[Rule], Rule]:
-    def register(function: Rule) -> Rule:
-        RULES.update(dict.fromkeys(kinds, function))
-        return function
-
-    return register
+rule = registering(RULES)

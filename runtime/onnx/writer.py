@@ -11,6 +11,7 @@ from recaffe.operators import Array, NeedsData, Spec
 from recaffe.runtime.blob import Tensor
 from recaffe.runtime.constants import array_of
 from recaffe.runtime.graph import Value
+from recaffe.runtime.onnx.rules import registering
 
 # A shape with None for each size that is not fixed.
 Sizes = tuple[int | None, ...]
@@ -124,14 +125,7 @@ class Writer:
 # A rule takes the writer, the operator and its inputs, and gives its outputs. It refuses with `require`.
 Rule = Callable[..., Value | Sequence[Value]]
 RULES: dict[str, Rule] = {}
-
-
-def rule(*kinds: str) -> Callable[[Rule], Rule]:
-    def register(function: Rule) -> Rule:
-        RULES.update(dict.fromkeys(kinds, function))
-        return function
-
-    return register
+rule = registering(RULES)
 
 
 def element_type(dtype: Any) -> int:
