@@ -26,9 +26,10 @@ test-cuda: $(VENV)/.installed-dev $(VENV)/.installed-cuda
 test-programs: $(VENV)/.installed-dev
 	$(BIN)/pytest -q -m programs
 
+# Runs from the checkout, installed or not. The timings follow even if a test failed.
+test-gpu: export PYTHONPATH := $(CURDIR)/.typing$(if $(PYTHONPATH),:$(PYTHONPATH))
 test-gpu: $(if $(filter $(BIN)/python,$(GPU_PYTHON)),$(addprefix $(VENV)/.installed-,dev cuda gpu-bench))
-	PYTHONPATH=$(CURDIR)/.typing $(GPU_PYTHON) -m pytest -q --gpu tests/cuda
-	PYTHONPATH=$(CURDIR)/.typing $(GPU_PYTHON) benchmarks/gpu.py
+	$(GPU_PYTHON) -m pytest -q --gpu tests/cuda; tests=$$?; $(GPU_PYTHON) benchmarks/gpu.py && exit $$tests
 
 bench: $(VENV)/.installed-bench
 	$(BIN)/python benchmarks/race.py nets operators --chart race.svg

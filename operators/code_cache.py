@@ -12,8 +12,6 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-import platformdirs
-
 from recaffe.proto import FormatError
 from recaffe.proto.files import write_file
 
@@ -22,9 +20,10 @@ from recaffe.proto.files import write_file
 def cache_folder(back_end: str, *versions: str) -> Path:
     """Where code from these sources and tools is kept. RECAFFE_CACHE_DIR moves it."""
     digest = hashlib.sha256(repr(versions).encode())
-    for source in sorted((Path(__file__).parent / back_end).glob("*.py")):
+    for source in sorted((Path(__file__).parent / back_end).rglob("*.py")):
         digest.update(source.read_bytes())
-    root = os.environ.get("RECAFFE_CACHE_DIR") or platformdirs.user_cache_dir("recaffe")
+    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    root = os.environ.get("RECAFFE_CACHE_DIR") or Path(caches, "recaffe")
     return Path(root, f"{back_end}-{digest.hexdigest()[:16]}")
 
 

@@ -6,11 +6,11 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
-from importlib.metadata import version
 
 from recaffe.proto import RecaffeError
 from recaffe.runtime.cli import bench, cases, draw, export, inspect, optimize, run, warmup
 from recaffe.runtime.text import printable
+from recaffe.runtime.version import VERSION
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -18,7 +18,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="recaffe", description="Run, time, inspect and convert Caffe2 models."
     )
-    parser.add_argument("--version", action="version", version=f"recaffe {version('recaffe')}")
+    parser.add_argument("--version", action="version", version=f"recaffe {VERSION}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for module in (run, bench, inspect, draw, export, optimize, cases, warmup):
         summary, _, examples = (module.__doc__ or "").partition("\n\n")

@@ -1,7 +1,6 @@
 """From a Caffe2 model to an ONNX one."""
 
 from collections.abc import Iterator, Mapping
-from importlib.metadata import version
 
 import numpy as np
 from onnx import ModelProto, helper
@@ -21,6 +20,7 @@ from recaffe.runtime.parsing import Parser, net_outputs
 from recaffe.runtime.passes import remove_dead_operators
 from recaffe.runtime.passes.decomposition import decompose
 from recaffe.runtime.predictor import load_pair
+from recaffe.runtime.version import VERSION
 from recaffe.runtime.workspace import Workspace
 
 OPSET, _IR_VERSION = 21, 10
@@ -52,7 +52,7 @@ def workspace_to_onnx(weights: Workspace, predict: NetSource, inputs: Mapping[st
             spec(value)  # ONNX must be told each output's rank
     obstacles.check(f"cannot export net {net.name!r} to ONNX")
 
-    model = ModelProto(ir_version=_IR_VERSION, producer_name="recaffe", producer_version=version("recaffe"))
+    model = ModelProto(ir_version=_IR_VERSION, producer_name="recaffe", producer_version=VERSION)
     model.opset_import.append(helper.make_opsetid("", OPSET))
     model.graph.name = net.name or "net"
     writer.write(model.graph, *_declarations(fed, graph.results, sizes))

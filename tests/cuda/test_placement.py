@@ -6,7 +6,7 @@ import sys
 
 import numpy as np
 import pytest
-from helpers import ROOT, assert_close, net, normal, op, workspace_on
+from helpers import assert_close, net, normal, op, workspace_on
 
 from caffe2.proto import caffe2_pb2
 from caffe2.python import core, device_checker, workspace
@@ -190,7 +190,7 @@ from helpers import *
 run("Relu", normal(3), engine="NUMBA")
 assert not {"cupy", "numba.cuda", "recaffe.operators.cuda"} & set(sys.modules)
 """
-    subprocess.run([sys.executable, "-c", code], check=True, cwd=ROOT / "tests")
+    subprocess.run([sys.executable, "-c", f"import sys; sys.path = {sys.path!r}{code}"], check=True)
 
 
 def test_the_emulator_refuses_what_a_gpu_would_get_wrong(emulator):
