@@ -170,45 +170,52 @@ def single(kind, shape, inputs, outputs="y", arguments=None, **weights):
     )
 
 
-def operators():
-    """The headline operators, and then their gradients."""
-    rng = np.random.RandomState(0)
-    corners = rng.uniform(0, 500, (300, 2))
-    boxes = np.column_stack([np.zeros(300), corners, corners + rng.uniform(30, 300, (300, 2))])
+def random_boxes(rng, count, images):
+    corners = rng.uniform(0, 500, (count, 2))
+    sides = rng.uniform(30, 300, (count, 2))
+    return np.column_stack([np.arange(count) % images, corners, corners + sides])
+
+
+def operators(large=False):
+    """The headline operators, and then their gradients. `large` adds sizes that keep a GPU busy."""
+    rng = np.random.default_rng(0)
     detector = dict(pooled_h=7, pooled_w=7, spatial_scale=0.125, sampling_ratio=2)
     whole = dict(pooled_h=1, pooled_w=1, spatial_scale=1.0, sampling_ratio=0, aligned=1)
-    jobs, gradients = {}, {}
-    for name, shape, rois, arguments in (
-        ("roi_300_boxes", (1, 256, 100, 100), boxes, detector),
-        (
-            "roi_huge_box_2x2",
+    regions = {
+        "roi_300_boxes": ((1, 256, 100, 100), random_boxes(np.random.RandomState(0), 300, 1), detector),
+        "roi_huge_box_2x2": (
             (1, 8, 2048, 2048),
             [[0, 0, 0, 2040, 2040]],
             dict(whole, pooled_h=2, pooled_w=2),
         ),
-        ("roi_huge_box_1x1", (1, 8, 1024, 1024), [[0, 0, 0, 1023, 1023]], whole),
-    ):
+        "roi_huge_box_1x1": ((1, 8, 1024, 1024), [[0, 0, 0, 1023, 1023]], whole),
+    }
+    norms = {"norm_2_mb": (8, 32, 32, 64), "norm_64_mb": (4, 64, 256, 256)}
+    sums = {"sum_wide": ((256, 64, 1024), 1), "sum_tall": ((1024, 1024, 12), 2)}
+    if large:
+        adaptive = dict(detector, spatial_scale=0.25, sampling_ratio=0)
+        regions["roi_1000_boxes"] = (2, 256, 200, 200), random_boxes(rng, 1000, 2), adaptive
+        norms["norm_512_mb"] = 128, 256, 64, 64
+        sums["sum_512_mb"] = (1 << 17, 1024), 1
+    jobs, gradients = {}, {}
+    for name, (shape, rois, arguments) in regions.items():
         jobs[name] = single("RoIAlign", shape, "x rois", "y", arguments, rois=rois)
         pooled = (len(rois), shape[1], arguments["pooled_h"], arguments["pooled_w"])
         gradients[name] = single(
-            "RoIAlignGradient", pooled, "data rois x", "y", arguments, rois=rois, data=np.zeros(shape)
+            "RoIAlignGradient", pooled, "data rois x", "y", arguments, rois=rois, data=np.zeros(shape, "f4")
         )
-    for name, shape in (("norm_2_mb", (8, 32, 32, 64)), ("norm_64_mb", (4, 64, 256, 256))):
+    for name, shape in norms.items():
         vectors = dict(scale=rng.uniform(0.5, 1.5, shape[1]), bias=rng.uniform(-1, 1, shape[1]))
         jobs[name] = single("InstanceNorm", shape, "x scale bias", **vectors)
+        dy = rng.standard_normal(shape, "f4")
         gradients[name] = single(
-            "InstanceNormGradient",
-            shape,
-            "x scale bias dy",
-            "y ds db",
-            dy=rng.standard_normal(shape),
-            **vectors,
+            "InstanceNormGradient", shape, "x scale bias dy", "y ds db", dy=dy, **vectors
         )
-    for name, shape, count in (("sum_wide", (256, 64, 1024), 1), ("sum_tall", (1024, 1024, 12), 2)):
+    for name, (shape, count) in sums.items():
         arguments = dict(num_reduce_dim=count)
         jobs[name] = single("ReduceFrontSum", shape, "x", "y", arguments)
         gradients[name] = single(
-            "ReduceFrontSumGradient", shape[count:], "x data", "y", arguments, data=np.zeros(shape)
+            "ReduceFrontSumGradient", shape[count:], "x data", "y", arguments, data=np.zeros(shape, "f4")
         )
     return jobs, {f"{name}_gradient": job for name, job in gradients.items()}
 

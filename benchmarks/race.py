@@ -24,6 +24,7 @@ from recaffe.runtime.onnx import workspace_to_onnx
 
 CONTESTANT = Path(__file__).with_name("contestant.py")
 WITH_ONNX = ("nets", "operators")
+ONNX_PEERS = ("onnxruntime", "openvino")
 
 
 def as_onnx(job):
@@ -44,7 +45,7 @@ def race(job, pythons, options):
         folder = Path(scratch)
         np.savez(folder / "arrays.npz", inputs=job.two_inputs(), is_net=job.is_net, **job.weights)
         save_net(NetDef(name="job", op=job.operators), folder / "net.pb")
-        if "onnxruntime" in pythons:
+        if pythons.keys() & ONNX_PEERS:
             (folder / "net.onnx").write_bytes(as_onnx(job))
         for _ in range(options.rounds):
             for runtime, python in pythons.items():
@@ -59,7 +60,7 @@ def race(job, pythons, options):
 
 def run_group(group, options):
     """Print a table, and give the milliseconds by job and runtime."""
-    peers = ["onnxruntime", "openvino"] if group in WITH_ONNX else []
+    peers = options.peers if group in WITH_ONNX else []
     pythons = dict.fromkeys(["recaffe", *peers], sys.executable)
     pythons |= {"caffe2": options.caffe2} if options.caffe2 else {}
     print(f"\n| {group}, ms | {' | '.join(pythons)} | best peer / recaffe |")
@@ -102,6 +103,7 @@ def main():
     )
     parser.add_argument("groups", nargs="+", choices=[*WITH_ONNX, "gradients", "embeddings"])
     parser.add_argument("--caffe2", metavar="PYTHON", help="an interpreter that has the original")
+    parser.add_argument("--peers", nargs="+", choices=ONNX_PEERS, default=ONNX_PEERS)
     parser.add_argument("--chart", metavar="FILE", help="draw the ratios, as .svg or .png")
     for name, default in (("threads", 2), ("batch", 1), ("rounds", 3)):
         parser.add_argument(f"--{name}", type=int, default=default)

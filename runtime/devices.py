@@ -34,7 +34,7 @@ def _count() -> int:
         from recaffe.operators.cuda.emulator import DEVICE_COUNT
 
         return DEVICE_COUNT
-    return 0 if gpu_mode() or not (hardware := _hardware()) else int(hardware.device_count())
+    return 0 if gpu_mode() or not (hardware := _hardware()) else int(hardware.census()[0])
 
 
 def parse_device(text: str) -> DeviceOption:
@@ -58,7 +58,9 @@ def find_gpu(option: DeviceOption, override: str | None = None) -> Device | None
     index, count = option.device_id or (option.hip_gpu_id if option.device_type == HIP else 0), _count()
     if not count:
         lack = (
-            "there is no GPU to serve it" if _hardware() else "GPU support is not installed (recaffe[cuda])"
+            f"there is no GPU to serve it ({_hardware().census()[1] or 'CUDA found none'})"
+            if _hardware()
+            else "GPU support is not installed (recaffe[cuda])"
         )
         way_out = f"to run on the CPU, set RECAFFE_GPU=cpu, or {_USE_THE_CPU}"
         raise DeviceError(f"it asks for a {kind} device, and {lack}; {way_out}")

@@ -1,17 +1,19 @@
 """Where a plan's blocks live while it runs."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from recaffe.operators import Array
 from recaffe.operators.buffer import ALIGNMENT, Block, Buffer, address_of, aligned_empty, round_up
-from recaffe.operators.device import DeviceArray
+from recaffe.operators.device import Device, DeviceArray
 from recaffe.runtime.blob import DeviceTensor, Recycler, Tensor
+from recaffe.runtime.memory_plan import Lifetimes, assign_offsets
 from recaffe.runtime.steps import Mode, Step
 
-Lifetimes = dict[Block, tuple[int, int]]  # the first and last step that touch each block
+if TYPE_CHECKING:
+    from recaffe.runtime.gpu_memory import GpuArena, GpuMemory
 
 
 class Arena:
@@ -20,6 +22,7 @@ class Arena:
     def __init__(self) -> None:
         self.memory = aligned_empty((0,), np.dtype(np.uint8))
         self.address = address_of(self.memory)
+        self.on_gpus: dict[Device, GpuArena] = {}
 
     def reserve(self, nbytes: int) -> None:
         if nbytes > self.memory.size:
@@ -27,28 +30,11 @@ class Arena:
             self.address = address_of(self.memory)
 
 
-def assign_offsets(lifetimes: Lifetimes) -> tuple[dict[Block, int], int]:
-    """The lowest place for each block that is free for all its life, and the size that all need."""
-    offsets: dict[Block, int] = {}
-    live: list[tuple[int, int, int]] = []  # start, end and last step, by start
-    size = 0
-    for block, (first, last) in sorted(lifetimes.items(), key=lambda item: (item[1][0], -item[0].nbytes)):
-        live = [span for span in live if span[2] >= first]
-        start, length = 0, round_up(block.nbytes, ALIGNMENT)
-        for begin, end, _ in live:
-            if begin - start >= length:
-                break
-            start = end
-        live = sorted([*live, (start, start + length, last)])
-        offsets[block], size = start, max(size, start + length)
-    return offsets, size
-
-
 class Memory:
     """Gives each block a slot, which holds its address for compiled code and its array for the rest.
 
-    A block is one of: an input; a weight or table, which comes with its array; a result; a piece of the
-    arena; or an array that its step makes, and which is dropped after its last use.
+    A block is one of: an input; a weight or table, which comes with its array; a result; a piece of its
+    device's arena; or an array that its step makes, and which is dropped after its last use.
     """
 
     def __init__(
@@ -68,17 +54,25 @@ class Memory:
         given = {buffer.block: index for index, buffer in enumerate(inputs) if buffer.block in self.slots}
         self._inputs = [(self.slots[block], index) for block, index in given.items()]
         own = {block for block in lifetimes if block.array is None and block not in given}
-        made = {b.block for step in steps if step.mode != Mode.COMPILED for b in step.outputs}
-        made = own & (made | {block for block in own if block.gpu})
+        in_python = (step for step in steps if step.mode in (Mode.NUMPY, Mode.TRANSFER))
+        made = own & {buffer.block for step in in_python for buffer in step.outputs}
+        written = {block: span for block, span in lifetimes.items() if block in own and block not in made}
         self._results = results
-        self._fresh = [(self.slots[b.block], k) for k, b in enumerate(results) if b.block in own - made]
+        self._fresh = [
+            (self.slots[b.block], k) for k, b in enumerate(results) if b.block in written and not b.block.gpu
+        ]
         self.dropped_after: list[list[int]] = [[] for _ in steps]
         for block in made.difference(kept):
             self.dropped_after[lifetimes[block][1]].append(self.slots[block])
 
-        in_arena = own.difference(made, kept)
+        self.on_gpus: dict[Device, GpuMemory] = {}
+        for gpu in dict.fromkeys(block.gpu for block in self.slots if block.gpu):
+            from recaffe.runtime import gpu_memory  # it imports numba
+
+            spans = {block: span for block, span in written.items() if block.gpu is gpu}
+            self.on_gpus[gpu] = gpu_memory.GpuMemory(gpu, steps, self.slots, set(given), spans, set(kept))
         offsets, self.activation_bytes = assign_offsets(
-            {b: span for b, span in lifetimes.items() if b in in_arena}
+            {block: span for block, span in written.items() if not block.gpu and block not in kept}
         )
         self._offsets = {self.slots[block]: offset for block, offset in offsets.items()}
         self.scratch_pitch = round_up(max((step.scratch_bytes for step in steps), default=0), 2 * ALIGNMENT)
@@ -98,6 +92,8 @@ class Memory:
         for slot, index in self._fresh:
             tensor = recyclers[index].take(self._results[index].shape, self._results[index].dtype)
             arrays[slot], addresses[slot] = tensor.array, tensor.address
+        for on_gpu in self.on_gpus.values():
+            on_gpu.open(arrays, arena.on_gpus)
         self.arrays, self._arena = arrays, arena
 
     def results(self) -> list[Tensor]:
@@ -110,16 +106,12 @@ class Memory:
             self._addresses[self.slots[block]] = address_of(array)
 
     def on_gpu(self, block: Block) -> DeviceArray:
-        """A block's array, which is allocated at its first use."""
-        slot = self.slots[block]
-        if self.arrays[slot] is None:
-            assert block.gpu is not None
-            self.arrays[slot] = block.gpu.empty((block.nbytes // block.dtype.itemsize,), block.dtype)
-        return self.arrays[slot]  # type: ignore[no-any-return]
+        assert block.gpu is not None
+        return self.on_gpus[block.gpu].array(self.arrays, block)
 
     def view(self, buffer: Buffer) -> Array:
         """A buffer as a NumPy array. For one on a GPU that is a copy."""
         slot, gpu = self.slots[buffer.block], buffer.block.gpu
         if slot in self._offsets:
             return buffer.within(self._arena.memory, self._offsets[slot])
-        return buffer.within(gpu.download(self.arrays[slot]) if gpu else self.arrays[slot])
+        return buffer.within(gpu.download(self.on_gpu(buffer.block)) if gpu else self.arrays[slot])

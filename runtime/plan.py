@@ -2,8 +2,9 @@
 
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,16 +13,27 @@ from recaffe.runtime.blob import Recycler, Tensor
 from recaffe.runtime.memory import Arena, Memory
 from recaffe.runtime.steps import Mode, Observer, Step
 
+if TYPE_CHECKING:
+    from recaffe.operators.cuda.queue import Queue
+
 # Python sees Ctrl-C only between calls into compiled code, so each call gets about this much work.
 _FLOPS_PER_CALL = 2e10
 
 
-class _Stretch(NamedTuple):
-    """Steps that run without coming back to Python: several compiled ones, or one of another kind."""
+@dataclass(eq=False)
+class _Stretch:
+    """Steps that run without coming back to Python: compiled ones, one GPU's, or one of another kind."""
 
-    first: Step
+    steps: list[Step]
     launches: range  # of compiled code
     dropped: list[int]  # the slots that nothing needs afterwards
+
+    def can_take(self, step: Step) -> bool:
+        """A GPU's stretch ends with a step that may decline, since later ones reuse its inputs' memory."""
+        last = self.steps[-1]
+        if step.mode == last.mode == Mode.GPU:
+            return step.gpu is last.gpu and not any(launch.may_decline for launch in last.launches)
+        return step.mode == last.mode == Mode.COMPILED
 
 
 class Plan:
@@ -49,13 +61,15 @@ class Plan:
         stretches: list[_Stretch] = []
         count = work = 0
         for step, dropped in zip(self.steps, self.memory.dropped_after):
-            start, work = count, work + (step.flops if most_flops else 0)
-            count += len(step.launches) if step.mode == Mode.COMPILED else 0
-            if stretches and step.mode == stretches[-1].first.mode == Mode.COMPILED and work < most_flops:
-                first, launches, earlier = stretches.pop()
-                stretches.append(_Stretch(first, range(launches.start, count), earlier + dropped))
+            start = count
+            if step.mode == Mode.COMPILED:
+                count, work = count + len(step.launches), work + (step.flops if most_flops else 0)
+            if stretches and work < most_flops and (last := stretches[-1]).can_take(step):
+                last.steps.append(step)
+                last.launches = range(last.launches.start, count)
+                last.dropped += dropped
             else:
-                stretches.append(_Stretch(step, range(start, count), dropped))
+                stretches.append(_Stretch([step], range(start, count), list(dropped)))
                 work = 0
         return stretches
 
@@ -71,35 +85,35 @@ class Plan:
         try:
             for stretch in self._single if observe else self._joined:
                 if observe:
-                    observe(stretch.first, self._timed(stretch))
+                    observe(stretch.steps[0], self._timed(stretch))
                 else:
                     self._run(stretch)
                 for slot in stretch.dropped:
                     memory.arrays[slot] = None
+            results = memory.results()
             for gpu in self._gpus:
                 gpu.synchronize()
-            return memory.results()
+            return results
         finally:
             memory.arrays = []
 
     def _timed(self, stretch: _Stretch) -> float:
-        if stretch.first.gpu and stretch.first.mode == Mode.GPU:
-            return stretch.first.gpu.timed(partial(self._run, stretch))
+        if gpu := stretch.steps[0].gpu:
+            self._queue(stretch)  # so that compiling is not timed
+            return gpu.timed(partial(self._run, stretch))
         began = time.perf_counter()
         self._run(stretch)
         return time.perf_counter() - began
 
     def _run(self, stretch: _Stretch) -> None:
-        step = stretch.first
+        step = stretch.steps[-1]
         if step.mode == Mode.COMPILED:
             self._run_compiled(stretch.launches.start, stretch.launches.stop)
-        elif step.mode == Mode.NUMPY:
-            self._run_references(step)
-        else:
+        elif step.mode == Mode.TRANSFER:
             with step.group.anchor.origin.blamed():
-                done = self._run_on_gpu(step) if step.mode == Mode.GPU else self._transfer(step)
-            if not done:
-                self._run_references(step)
+                self._transfer(step)
+        elif step.mode == Mode.NUMPY or not self._run_on_gpu(stretch):
+            self._run_references(step)
 
     def _run_compiled(self, start: int, stop: int) -> None:
         memory = self.memory
@@ -119,20 +133,27 @@ class Plan:
         for buffer, array in zip(step.outputs, step.by_reference([memory.view(x) for x in step.inputs])):
             if step.mode == Mode.COMPILED:
                 memory.view(buffer)[...] = array
+            elif step.gpu:
+                step.gpu.overwrite(memory.on_gpu(buffer.block), array)
             else:
-                memory.put(buffer.block, step.gpu.upload(array) if step.gpu else array)
+                memory.put(buffer.block, array)
 
-    def _run_on_gpu(self, step: Step) -> bool:
-        """False if a kernel declined its data."""
-        for buffer in step.outputs:  # an empty one has no launch to allocate it
-            self.memory.on_gpu(buffer.block)
-        return all(launch.run(step.gpu, self.memory.on_gpu) for launch in step.launches)
+    def _run_on_gpu(self, stretch: _Stretch) -> bool:
+        """False if a kernel of the last step declined its data."""
+        queue = self._queue(stretch)
+        try:
+            return queue.run(self.memory.arrays)
+        except Exception as cause:
+            stretch.steps[0].group.anchor.origin.fail(cause)
 
-    def _transfer(self, step: Step) -> bool:
+    def _queue(self, stretch: _Stretch) -> "Queue":
+        assert stretch.steps[0].gpu is not None
+        return self.memory.on_gpus[stretch.steps[0].gpu].queue(self.memory.arrays, stretch, stretch.steps)
+
+    def _transfer(self, step: Step) -> None:
         (source,), (target,), memory = step.inputs, step.outputs, self.memory
         gpu = target.block.gpu
         if gpu and source.block.gpu:
             memory.put(target.block, gpu.copy(memory.on_gpu(source.block)))
         else:
             memory.put(target.block, gpu.upload(memory.view(source)) if gpu else memory.view(source))
-        return True

@@ -10,11 +10,22 @@ from typing import Any, NamedTuple
 
 from recaffe.operators.buffer import Buffer
 from recaffe.operators.convolution import Conv
-from recaffe.operators.cuda.launch import CUDA, Product, per_element
+from recaffe.operators.cuda.launch import CUDA, OptionalTensor, Product, mapped, optional, per_element, read
 from recaffe.operators.cuda.movement import dense, from_planes, new_planes, planes
 from recaffe.operators.cuda.reductions import reduce_axes
-from recaffe.operators.cuda.shapes import ZERO, PerElement, Pointer, Real, split
-from recaffe.operators.cuda.windows import KERNEL, OUTPUT, SIZE, Axis, axes_of, pixel_of, reader, source
+from recaffe.operators.cuda.scalars import (
+    ZERO,
+    Divisor,
+    Pointer,
+    Real,
+    at_least,
+    device_function,
+    divide,
+    narrow,
+    split,
+)
+from recaffe.operators.cuda.templates import Map, PerElement
+from recaffe.operators.cuda.windows import Axis, axes_of, pixel_of, reader, source
 from recaffe.operators.kernel import ADDED_THEN_RELU, Site
 from recaffe.operators.layout import Window
 from recaffe.operators.matrix import FC, MatMul
@@ -22,57 +33,75 @@ from recaffe.operators.spec import Shape, as_matrix
 
 # The largest unfolded matrix, in values. A batch that needs more goes a part at a time.
 _MOST_UNFOLDED = 1 << 27
+# Smaller images would leave much of cuBLAS's last tile of columns empty.
+_LEAST_PIXELS = 512
 
 
 @PerElement
 def _unfold(
     i: int, x: Pointer, batch: int, channels: int, rows: Axis, columns: Axis, matrix: Pointer
 ) -> None:
-    rest, row, column = pixel_of(i, rows[OUTPUT], columns[OUTPUT])
-    rest, image = split(rest, batch)
-    channel, a, b = pixel_of(rest, rows[KERNEL], columns[KERNEL])
-    down, across = source(rows, row, a), source(columns, column, b)
-    inside = down >= 0 and across >= 0
-    matrix[i] = (
-        x[((image * channels + channel) * rows[SIZE] + down) * columns[SIZE] + across] if inside else ZERO
-    )
+    """A thread copies one channel of one window."""
+    rest, row, column = pixel_of(i, rows.output, columns.output)
+    (channel, image), pitch = split(rest, batch), batch * rows.output * columns.output
+    at = narrow(i + channel * (rows.kernel * columns.kernel - 1) * pitch)
+    for a in range(rows.kernel):
+        down = source(rows, row, a)
+        start = narrow(((image * channels + channel) * rows.size + down) * columns.size)
+        for b in range(columns.kernel):
+            across = source(columns, column, b)
+            matrix[at] = x[narrow(start + across)] if down >= 0 and across >= 0 else ZERO
+            at = narrow(at + pitch)
 
 
 @PerElement
 def _fold(i: int, matrix: Pointer, batch: int, channels: int, rows: Axis, columns: Axis, x: Pointer) -> None:
-    plane, down, across = pixel_of(i, rows[SIZE], columns[SIZE])
+    plane, down, across = pixel_of(i, rows.size, columns.size)
     (image, channel), total = split(plane, channels), ZERO
-    for a in range(rows[KERNEL]):
+    for a in range(rows.kernel):
         row = reader(rows, down, a)
-        for b in range(columns[KERNEL] if row >= 0 else 0):
-            column, tap = reader(columns, across, b), (channel * rows[KERNEL] + a) * columns[KERNEL] + b
+        for b in range(columns.kernel if row >= 0 else 0):
+            column, tap = reader(columns, across, b), (channel * rows.kernel + a) * columns.kernel + b
             if column >= 0:
-                total += matrix[((tap * batch + image) * rows[OUTPUT] + row) * columns[OUTPUT] + column]
+                total += matrix[((tap * batch + image) * rows.output + row) * columns.output + column]
     x[i] = total
 
 
+class Tail(NamedTuple):
+    """An `Epilogue`, as kernels take it."""
+
+    bias: OptionalTensor
+    extra: OptionalTensor
+    floor: Real
+
+
+@device_function
+def _finished(total: Real, i: int, channel: int, tail: Tail) -> Real:
+    return at_least(total + read(tail.bias, channel) + read(tail.extra, i), tail.floor)
+
+
 @PerElement
-def _depthwise(i: int, x: Pointer, w: Pointer, channels: int, rows: Axis, columns: Axis, y: Pointer) -> None:
-    plane, row, column = pixel_of(i, rows[OUTPUT], columns[OUTPUT])
+def _depthwise(
+    i: int, x: Pointer, w: Pointer, channels: int, rows: Axis, columns: Axis, tail: Tail, y: Pointer
+) -> None:
+    plane, row, column = pixel_of(i, rows.output, columns.output)
     channel, total = split(plane, channels)[1], ZERO
-    for a in range(rows[KERNEL]):
-        for b in range(columns[KERNEL]):
+    for a in range(rows.kernel):
+        for b in range(columns.kernel):
             down, across = source(rows, row, a), source(columns, column, b)
             if down >= 0 and across >= 0:
-                weight = w[(channel * rows[KERNEL] + a) * columns[KERNEL] + b]
-                total += x[(plane * rows[SIZE] + down) * columns[SIZE] + across] * weight
-    y[i] = total
+                weight = w[narrow((channel * rows.kernel + a) * columns.kernel + b)]
+                total += x[narrow((plane * rows.size + down) * columns.size + across)] * weight
+    y[i] = _finished(total, i, channel, tail)
 
 
-@PerElement
+@Map
 def _finish(
-    i: int, sums: Pointer, shape: Shape, strides: Shape, bias: Any, extra: Any, floor: Real, y: Pointer
-) -> None:
-    """`bias` and `extra` are each a pointer, and whether to read it."""
-    image, channel, pixel = pixel_of(i, shape[1], shape[2])
-    value = sums[image * strides[0] + channel * strides[1] + pixel]
-    value += (bias[0][channel] if bias[1] else ZERO) + (extra[0][i] if extra[1] else ZERO)
-    y[i] = floor if value < floor else value
+    i: int, sums: Pointer, sizes: tuple[Divisor, ...], strides: Shape, tail: Tail
+) -> tuple[int, Real]:
+    plane, pixel = divide(i, sizes[1])
+    image, channel = divide(plane, sizes[0])
+    return i, _finished(sums[narrow(image * strides[0] + channel * strides[1] + pixel)], i, channel, tail)
 
 
 class Epilogue(NamedTuple):
@@ -82,14 +111,15 @@ class Epilogue(NamedTuple):
     extra: Buffer | None = None
     floor: float = -math.inf
 
+    def tail(self, site: Site, images: slice = slice(None)) -> Tail:
+        extra = self.extra and self.extra[images]
+        return Tail(optional(site, self.bias, ZERO), optional(site, extra, ZERO), self.floor)
+
     def write(self, site: Site, sums: Buffer, y: Buffer, images: slice = slice(None)) -> None:
         """Both are (images, channels, pixels), and may be the same buffer."""
         if sums != y or self != Epilogue():
-            optional = (
-                (self.bias or y, bool(self.bias)),
-                (self.extra[images] if self.extra else y, bool(self.extra)),
-            )
-            per_element(site, _finish, y.size, sums, y.shape, sums.strides, *optional, self.floor, y)
+            sizes = tuple(map(Divisor.of, y.shape[1:]))
+            mapped(site, _finish, y, sums, sizes, sums.strides, self.tail(site, images))
 
 
 def _flat(x: Buffer) -> Buffer:
@@ -119,24 +149,20 @@ class Layer(NamedTuple):
 
     def _unfolded(self, x: Buffer) -> Buffer:
         matrix = self._matrix(x.shape[1], x.shape[0])
-        per_element(self.site, _unfold, matrix.size, x, *x.shape[:2], *self.axes, matrix)
+        per_element(self.site, _unfold, matrix.size // self.window.taps, x, *x.shape[:2], *self.axes, matrix)
         return matrix
 
     def _by_channel(self, y: Buffer) -> Buffer:
         return self._grouped(dense(self.site, _flat(y).transpose((1, 0, 2))))
 
     def forward(self, x: Buffer, y: Buffer, epilogue: Epilogue) -> None:
-        site, window, out = self.site, self.window, _flat(y)
+        site, out = self.site, _flat(y)
         if 1 < self.groups == x.shape[1] == y.shape[1]:
-            per_element(site, _depthwise, y.size, x, self.w, self.groups, *self.axes, y)
-        elif (
-            self.groups == window.taps == 1
-            and window.size == window.output
-            and not any(window.before)
-            and max(window.stride) == 1
-        ):
+            per_element(site, _depthwise, y.size, x, self.w, self.groups, *self.axes, epilogue.tail(site), y)
+        elif self._reads_in_place(x.shape[0]):
             w = self._grouped(self.w)
             site.launches.append(Product(w.broadcast_to((x.shape[0], *w.shape[1:])), _flat(x), out))
+            epilogue.write(site, out, out)
         else:
             for images, count in self._parts(x.shape[0]):
                 sums = Buffer.new((y.shape[1], count, out.shape[2]))
@@ -144,8 +170,13 @@ class Layer(NamedTuple):
                     Product(self._grouped(self.w), self._unfolded(x[images]), self._grouped(sums))
                 )
                 epilogue.write(site, sums.transpose((1, 0, 2)), out[images], images)
-            return
-        epilogue.write(site, out, out)
+
+    def _reads_in_place(self, batch: int) -> bool:
+        """Whether each image is its own unfolded matrix, and is large enough for a product of its own."""
+        window = self.window
+        plain = window.size == window.output and not any(window.before) and max(window.stride) == 1
+        large = batch == 1 or math.prod(window.size) >= _LEAST_PIXELS
+        return self.groups == window.taps == 1 and plain and large
 
     def backward(self, y: Buffer, x: Buffer, epilogue: Epilogue) -> None:
         for images, count in self._parts(x.shape[0]):

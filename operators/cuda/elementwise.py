@@ -8,10 +8,20 @@ from typing import Any
 import numpy as np
 
 from recaffe.operators.buffer import Buffer
-from recaffe.operators.cuda.launch import CUDA, fill, per_element
+from recaffe.operators.cuda.launch import CUDA, fill, mapped
 from recaffe.operators.cuda.movement import dense
 from recaffe.operators.cuda.reductions import sum_to
-from recaffe.operators.cuda.shapes import ONE, ZERO, PerElement, Pointer, Real, device_function, split
+from recaffe.operators.cuda.scalars import (
+    ONE,
+    ZERO,
+    Coordinate,
+    Pointer,
+    Real,
+    along,
+    at_least,
+    device_function,
+)
+from recaffe.operators.cuda.templates import Map
 from recaffe.operators.kernel import Site
 from recaffe.operators.layout import Ordered
 from recaffe.operators.spec import Shape
@@ -37,41 +47,33 @@ FUNCTIONS: dict[str, Callable[[Real, Real, Real], Real]] = {
     "SlopeGradient": lambda x, dy, c: ZERO if x > ZERO else x * dy,
 }
 
-# A tensor, how many outputs in a row share each of its values, and its size; 0 if it is not broadcast.
-Operand = tuple[Pointer, int, int]
-
-
-@device_function
-def _read(operand: Operand, i: int) -> Real:
-    values, repeats, size = operand
-    return values[split(split(i, repeats)[0], size)[1] if size else i]
+# A tensor, and which of its values an output reads.
+Operand = tuple[Pointer, Coordinate]
 
 
 @functools.cache
-def _mapping(name: str) -> PerElement:
+def _mapping(name: str) -> Map:
     function = device_function(FUNCTIONS[name])
 
-    def apply(i: int, a: Operand, b: Operand, c: Operand, floor: Real, y: Pointer) -> None:
-        value = function(_read(a, i), _read(b, i), _read(c, i))
-        y[i] = floor if value < floor else value
+    def apply(i: int, a: Operand, b: Operand, c: Operand, floor: Real) -> tuple[int, Real]:
+        return i, at_least(function(a[0][along(i, a[1])], b[0][along(i, b[1])], c[0][along(i, c[1])]), floor)
 
-    return PerElement(apply, name)
+    return Map(apply, name)
 
 
-def _operand(site: Site, x: Buffer | float, shape: Shape) -> tuple[Buffer, int, int]:
+def _operand(site: Site, x: Buffer | float, shape: Shape) -> Operand:
     x = x if isinstance(x, Buffer) else site.plan.table(np.full, (), np.float32(x))
     spread = x.broadcast_to(shape)
     varying = [axis for axis, stride in enumerate(spread.strides) if stride] or [len(shape)]
     if x.size == math.prod(shape) or x.size != math.prod(shape[varying[0] : varying[-1] + 1]):
-        return dense(site, spread), 1, 0
-    return x, math.prod(shape[varying[-1] + 1 :]), x.size
+        return dense(site, spread), Coordinate.of(1, spread.size)
+    return x, Coordinate.of(math.prod(shape[varying[-1] + 1 :]), x.size)
 
 
 def apply(site: Site, name: str, shape: Shape, *operands: Buffer | float, floor: float = -math.inf) -> Buffer:
     """max(FUNCTIONS[name](*operands), floor), with the operands broadcast to `shape`."""
-    y, given = Buffer.new(shape), [_operand(site, x, shape) for x in operands]
-    per_element(site, _mapping(name), y.size, *(given * 3)[:3], floor, y)
-    return y
+    given = [_operand(site, x, shape) for x in operands]
+    return mapped(site, _mapping(name), Buffer.new(shape), *(given * 3)[:3], floor)
 
 
 def _finish(site: Site, name: str, *operands: Buffer | float) -> Sequence[Buffer]:

@@ -1,148 +1,149 @@
-"""A real GPU. Only this module imports numba-cuda and CuPy.
+"""A real GPU. The driver launches kernels and graphs, and CuPy supplies the memory pool and DLPack."""
 
-numba-cuda compiles kernels, which needs no driver, so the code that is checked without a GPU is the code
-that runs on one. CuPy loads and launches it, and supplies the memory pool, events and cuBLAS.
-"""
-
+import ctypes
 import functools
-import re
+import hashlib
+import math
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+import weakref
+from collections.abc import Callable, Sequence
 from importlib.metadata import version
-from types import SimpleNamespace
 from typing import Any
-from unittest import mock
 
 import numpy as np
-from numba import types
+from cuda.bindings import driver
 
 from recaffe.operators.code_cache import cache_folder, cached_code
-from recaffe.operators.cuda.shapes import SHARED_FLOATS, THREADS, Grid, Kernel, device_function
-from recaffe.operators.device import Address, DeviceArray, Matrices
-from recaffe.operators.spec import Array, DType, Shape
+from recaffe.operators.cuda import cublas
+from recaffe.operators.cuda.templates import Kernel
+from recaffe.operators.device import Address, Command, Device, DeviceArray, Matrices, leaves
+from recaffe.operators.spec import INT32, Array, DType, Shape
 from recaffe.proto import DeviceError
-
-if not hasattr(np, "row_stack"):  # numba-cuda 0.30 looks for this old name, which NumPy 2.5 dropped
-    np.row_stack = np.vstack  # type: ignore[attr-defined, assignment, unused-ignore]
 
 with warnings.catch_warnings(action="ignore"):  # CuPy warns if it finds no driver
     import cupy
-    from cuda.bindings import nvjitlink
-    from numba import cuda
 
-_compiling = threading.Lock()
+_DEFAULT_STREAM = driver.CUstream(0)
 
 
-@device_function
-def _blocks(count: int) -> tuple[int]:
-    return (cuda.blockIdx.x + 0,)
-
-
-@device_function
-def _threads() -> tuple[int]:
-    return (cuda.threadIdx.x + 0,)
-
-
-@device_function
-def _barrier() -> None:
-    cuda.syncthreads()
-
-
-def type_of(argument: Any) -> Any:
-    """The numba type of a launch argument."""
-    if isinstance(argument, Address):
-        return types.CPointer(types.uint8 if argument.dtype == bool else getattr(types, argument.dtype.name))
-    if isinstance(argument, tuple):
-        return types.Tuple(tuple(map(type_of, argument)))
-    return getattr(types, argument.dtype.name)
-
-
-def flattened(argument: Any) -> list[Any]:
-    """The parameters of the compiled kernel, for which tuples are taken apart."""
-    if isinstance(argument, tuple) and not isinstance(argument, Address):
-        return [leaf for part in argument for leaf in flattened(part)]
-    return [argument]
-
-
-def compile_ptx(kernel: Kernel, arguments: tuple[Any, ...], capability: tuple[int, int]) -> str:
-    """PTX for arguments of these types, with one entry point, which is called `kernel`."""
-    body = device_function(kernel.build(Grid(_blocks, _threads, _barrier)))
-
-    def function(block_count: int, given: tuple[Any, ...]) -> None:
-        body(block_count, given, cuda.shared.array(SHARED_FLOATS, types.float32))
-
-    # numba-cuda asks the driver which GPU a helper function is for. It is told, so that it needs no driver.
-    target = SimpleNamespace(compute_capability=capability)
-    with _compiling, mock.patch("numba.cuda.dispatcher.get_current_device", lambda: target):
-        ptx, _ = cuda.compile_ptx(function, (types.int64, type_of(arguments)), cc=capability)
-    (entry,) = re.findall(r"\.entry\s+([\w$]+)", ptx)
-    return re.sub(re.escape(entry) + r"(?=\b|_param_)", "kernel", ptx)
-
-
-def assemble(ptx: str, capability: tuple[int, int]) -> tuple[bytes, str]:
-    """Machine code, and the assembler's report on it. The driver may be too old to assemble it."""
-    options = ["-arch=sm_{}{}".format(*capability), "-Xptxas=-v", "-verbose"]
-    linker, source = nvjitlink.create(len(options), options), ptx.encode() + b"\0"
-    try:
-        nvjitlink.add_data(linker, nvjitlink.InputType.PTX, source, len(source), "kernel")
-        nvjitlink.complete(linker)
-        code, log = (
-            bytearray(nvjitlink.get_linked_cubin_size(linker)),
-            bytearray(nvjitlink.get_info_log_size(linker)),
-        )
-        nvjitlink.get_linked_cubin(linker, code)
-        nvjitlink.get_info_log(linker, log)
-    finally:
-        nvjitlink.destroy(linker)
-    return bytes(code), log.decode(errors="replace")
+def _checked(result: tuple[Any, ...]) -> Any:
+    """What a driver call gave, which comes after its status."""
+    if result[0]:
+        raise DeviceError(f"CUDA failed: {driver.cuGetErrorString(result[0])[1].decode()}")
+    return result[-1]
 
 
 @functools.cache
-def device_count() -> int:
+def census() -> tuple[int, str]:
+    """The number of GPUs and, if there are none, CUDA's reason."""
     try:
-        return int(cupy.cuda.runtime.getDeviceCount())
-    except cupy.cuda.runtime.CUDARuntimeError:  # no driver, or no GPU
-        return 0
+        return int(cupy.cuda.runtime.getDeviceCount()), ""
+    except cupy.cuda.runtime.CUDARuntimeError as error:
+        return 0, str(error)
 
 
-def _pointer(address: Address) -> int:
-    return int(address.memory.data.ptr) + address.offset * address.dtype.itemsize
-
-
-class Hardware:
-    """Implements `Device` on the default stream. An array's memory is a CuPy array."""
+class _Context:
+    """Makes a GPU the calling thread's for a while, and leaves other libraries' choice as it was."""
 
     def __init__(self, index: int) -> None:
-        self.index = index
+        _checked(driver.cuInit(0))
+        self._context = _checked(driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(index))))
+
+    def __enter__(self) -> None:
+        _checked(driver.cuCtxPushCurrent(self._context))
+
+    def __exit__(self, *_: object) -> None:
+        driver.cuCtxPopCurrent()
+
+
+def _pointer(address: Address, arrays: Sequence[Any] = ()) -> int:
+    array = arrays[address.array] if isinstance(address.array, int) else address.array
+    return int(array.memory.ptr + address.offset * address.dtype.itemsize)
+
+
+class _Launch:
+    """A kernel's parameters, a word each. A run fills in only those that change."""
+
+    def __init__(self, function: Any, dimensions: tuple[int, ...], parameters: list[Any]) -> None:
+        self._head, self._parameters = (function, *dimensions), parameters  # which keeps their memory
+        self._words, self._slots, self._drawn = (ctypes.c_uint64 * len(parameters))(), [], []
+        for k, leaf in enumerate(parameters):
+            if callable(leaf):
+                self._drawn.append((k, leaf))
+            elif not isinstance(leaf, Address):
+                self._words[k] = int.from_bytes(leaf.tobytes(), "little")
+            elif isinstance(leaf.array, int):
+                self._slots.append((k, leaf.array, leaf.offset * leaf.dtype.itemsize))
+            else:
+                self._words[k] = _pointer(leaf)
+        self._table = ctypes.addressof(self._words) + 8 * np.arange(len(parameters), dtype=np.int64)
+        self._table_address = self._table.ctypes.data
+
+    def __call__(self, arrays: Sequence[Any], stream: Any) -> None:
+        words = self._words
+        for k, slot, offset in self._slots:
+            words[k] = arrays[slot].memory.ptr + offset
+        for k, draw in self._drawn:
+            words[k] = int(draw())
+        _checked(driver.cuLaunchKernel(*self._head, stream, self._table_address, 0))
+
+
+class _Graph:
+    def __init__(self, graph: Any, commands: Sequence[Command]) -> None:
+        self._commands = commands  # which keeps their memory
+        self._executable = _checked(driver.cuGraphInstantiate(graph, 0))
+        weakref.finalize(self, driver.cuGraphExecDestroy, self._executable).atexit = False
+
+    def __call__(self, arrays: Sequence[Any], stream: Any) -> None:
+        _checked(driver.cuGraphLaunch(self._executable, stream))
+
+
+class Hardware(Device):
+    """Works on the default stream. A command is a function of a run's arrays and of a stream."""
+
+    def __init__(self, index: int) -> None:
+        self.index, self._current = index, _Context(index)
         properties = cupy.cuda.runtime.getDeviceProperties(index)
         self.name = f"cuda:{index} ({properties['name'].decode()})"
         self._capability = properties["major"], properties["minor"]
-        self._functions: dict[tuple[Any, ...], Any] = {}
+        self._pool = cupy.cuda.MemoryPool()
+        self._functions: dict[str, Any] = {}
+        self._handles: dict[int, Any] = {}  # cuBLAS's, by stream
+        # All products share one workspace, so two threads' kernels must not interleave.
+        self._submitting = threading.Lock()
+        with self._current:  # the default stream cannot be captured
+            self._side_stream = _checked(
+                driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING.value)
+            )
 
-    @contextmanager
-    def _current(self) -> Iterator[None]:
+    def empty(self, shape: Shape, dtype: DType) -> DeviceArray:
         try:
-            with cupy.cuda.Device(self.index), cupy.cuda.Stream.null:
-                yield
+            with self._current:
+                return DeviceArray(self, self._pool.malloc(math.prod(shape) * dtype.itemsize), shape, dtype)
         except cupy.cuda.memory.OutOfMemoryError as error:
             raise DeviceError(f"{self.name} is out of memory: {error}") from None
 
-    def _wrapped(self, array: Any) -> DeviceArray:
-        return DeviceArray(self, array, array.shape, array.dtype)
+    def piece(self, array: DeviceArray, start: int, shape: Shape, dtype: DType) -> DeviceArray:
+        return DeviceArray(self, array.memory + start if start else array.memory, shape, dtype)
 
-    def empty(self, shape: Shape, dtype: DType) -> DeviceArray:
-        with self._current():
-            return self._wrapped(cupy.empty(shape, dtype))
+    def new_flag(self) -> tuple[DeviceArray, Array]:
+        with self._current:
+            pinned = cupy.cuda.alloc_pinned_memory(INT32.itemsize)
+        return DeviceArray(self, pinned, (1,), INT32), np.frombuffer(pinned, INT32, 1)
 
-    def upload(self, array: Array) -> DeviceArray:
-        with self._current():
-            return self._wrapped(cupy.array(array, order="C", blocking=True))
+    def overwrite(self, target: DeviceArray, array: Array) -> None:
+        array = np.ascontiguousarray(array)
+        if array.size:
+            with self._current:
+                _checked(driver.cuMemcpyHtoD(target.memory.ptr, array.ctypes.data, array.nbytes))
 
     def download(self, array: DeviceArray) -> Array:
-        with self._current():
-            return np.asarray(self.export(array).get())
+        target = np.empty(array.shape, array.dtype)
+        if target.size:
+            with self._current:
+                _checked(driver.cuMemcpyDtoH(target.ctypes.data, array.memory.ptr, target.nbytes))
+        return target
 
     def copy(self, array: Any) -> DeviceArray:
         source = array.device.export(array) if isinstance(array, DeviceArray) else cupy.from_dlpack(array)
@@ -150,52 +151,82 @@ class Hardware:
             source = cupy.asarray(source, order="C")
             source.device.synchronize()
         target = self.empty(source.shape, source.dtype)
-        with self._current():
-            target.memory.data.copy_from_device(source.data, source.nbytes)
-        self.synchronize()  # the caller may write to its own array next
+        if source.size:
+            with self._current:
+                _checked(driver.cuMemcpy(target.memory.ptr, source.data.ptr, source.nbytes))
+            self.synchronize()  # the caller may write to its own array next
         return target
 
     def export(self, array: DeviceArray) -> Any:
-        return array.memory.reshape(array.shape)
+        with self._current:
+            return cupy.ndarray(array.shape, array.dtype, array.memory)
+
+    def submit(self, commands: Sequence[Command], arrays: Sequence[Any]) -> None:
+        with self._submitting, self._current:
+            for command in commands:
+                command(arrays, _DEFAULT_STREAM)
 
     def synchronize(self) -> None:
-        with self._current():
-            cupy.cuda.Stream.null.synchronize()
+        with self._current:
+            _checked(driver.cuStreamSynchronize(_DEFAULT_STREAM))
 
-    def launch(self, kernel: Kernel, blocks: int, arguments: tuple[Any, ...]) -> None:
-        leaves = flattened(arguments)
-        key = kernel.name, *(leaf.dtype.char for leaf in leaves)
-        values = [np.uint64(_pointer(leaf)) if isinstance(leaf, Address) else leaf for leaf in leaves]
-        with self._current():
-            if key not in self._functions:
-                self._functions[key] = self._load(
-                    "{}_{}".format(key[0], "".join(key[1:]).encode().hex()), kernel, arguments
-                )
-            self._functions[key]((blocks, 1, 1), (THREADS, 1, 1), (np.int64(blocks), *values))
+    def pack_launch(self, kernel: Kernel, blocks: int, threads: int, arguments: tuple[Any, ...]) -> Command:
+        dimensions = blocks, 1, 1, threads, 1, 1, 4 * threads * kernel.shared_floats
+        return _Launch(self._function(kernel, arguments), dimensions, [np.int32(blocks), *leaves(arguments)])
 
-    def _load(self, name: str, kernel: Kernel, arguments: tuple[Any, ...]) -> Any:
-        folder = cache_folder("cuda", version("numba"), version("numba-cuda"), str(self._capability))
-        code = cached_code(
-            folder / f"{name}.cubin",
-            lambda: assemble(compile_ptx(kernel, arguments, self._capability), self._capability)[0],
-        )
-        module = cupy.cuda.function.Module()
-        module.load(code)
-        return module.get_function("kernel")
+    def _function(self, kernel: Kernel, arguments: tuple[Any, ...]) -> Any:
+        kinds = "".join("f" if callable(leaf) else leaf.dtype.str for leaf in leaves(arguments))
+        name = f"{kernel.name}_{hashlib.sha256(kinds.encode()).hexdigest()[:8]}"
 
-    def multiply(self, sizes: Sequence[int], a: Matrices, b: Matrices, c: Matrices, accumulate: bool) -> None:
-        from cupy.cuda import cublas  # a large library, which compiling does not need
+        def compile_() -> bytes:
+            from recaffe.operators.cuda.compiler import assemble, compile_ptx  # slow to import
 
-        (batch, *mnk), factors = sizes, np.array([1, accumulate], np.float32)
-        turns = [cublas.CUBLAS_OP_T if x.transposed else cublas.CUBLAS_OP_N for x in (a, b)]
-        first, second, result = ((_pointer(x.start), x.leading, x.stride) for x in (a, b, c))
-        alpha, beta = factors.ctypes.data, factors.ctypes.data + 4
-        with self._current():
-            handle = cupy.cuda.device.get_cublas_handle()
-            cublas.sgemmStridedBatched(handle, *turns, *mnk, alpha, *first, *second, beta, *result, batch)
+            return assemble(compile_ptx(kernel, arguments, self._capability), self._capability)[0]
+
+        if name not in self._functions:
+            folder = cache_folder("cuda", version("numba"), version("numba-cuda"), str(self._capability))
+            code = cached_code(folder / f"{name}.cubin", compile_)
+            with self._current:
+                module = _checked(driver.cuModuleLoadData(code))
+                self._functions[name] = _checked(driver.cuModuleGetFunction(module, kernel.name.encode()))
+        return self._functions[name]
+
+    def pack_product(
+        self, sizes: Sequence[int], a: Matrices, b: Matrices, c: Matrices, accumulate: bool
+    ) -> Command:
+        (batch, *mnk), beta = sizes, cublas.ONE if accumulate else cublas.ZERO
+        head, multiply = (a.transposed, b.transposed, *mnk), cublas.library().cublasSgemmStridedBatched
+
+        def product(arrays: Sequence[Any], stream: Any) -> None:
+            first, second, result = [(_pointer(x.start, arrays), x.leading, x.stride) for x in (a, b, c)]
+            multiply(self._handle(int(stream)), *head, cublas.ONE, *first, *second, beta, *result, batch)
+
+        return product
+
+    def _handle(self, stream: int) -> Any:
+        if not self._handles:  # both now, as none can be made during a capture
+            self._workspace = self.empty((cublas.WORKSPACE_BYTES,), np.dtype(np.uint8))
+            streams = 0, int(self._side_stream)
+            self._handles = {each: cublas.new_handle(each, self._workspace.memory.ptr) for each in streams}
+        return self._handles[stream]
+
+    def capture(self, commands: Sequence[Command]) -> Command:
+        stream, relaxed = self._side_stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        with self._submitting, self._current:
+            try:
+                _checked(driver.cuStreamBeginCapture(stream, relaxed))
+                for command in commands:
+                    command((), stream)
+            finally:
+                ended = driver.cuStreamEndCapture(stream)
+            graph = _checked(ended)
+            try:
+                return _Graph(graph, commands)
+            finally:
+                driver.cuGraphDestroy(graph)
 
     def timed(self, work: Callable[[], None]) -> float:
-        with self._current():
+        with self._current, cupy.cuda.Stream.null:
             start, end = cupy.cuda.Event(), cupy.cuda.Event()
             start.record()
             work()

@@ -3,68 +3,69 @@
 On the GPU every value is a dense buffer in its operator's order.
 """
 
-import functools
-from collections.abc import Callable, Iterator
+import enum
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from recaffe.operators.buffer import Block, Buffer
-from recaffe.operators.cuda.shapes import (
-    MOST_BLOCKS,
+from recaffe.operators.cuda.scalars import (
     MOST_ELEMENTS,
-    THREADS,
-    Kernel,
-    PerElement,
-    PerRow,
+    UNROLL,
+    Divisor,
     Pointer,
     Real,
+    device_function,
+    narrow,
 )
-from recaffe.operators.device import Address, Device, DeviceArray, Matrices
+from recaffe.operators.cuda.templates import (
+    EMIT,
+    MERGE,
+    MOST_THREADS,
+    REDUCE,
+    THREADS,
+    Kernel,
+    Map,
+    PerElement,
+    PerGroup,
+    Tiling,
+)
+from recaffe.operators.device import leaves
 from recaffe.operators.kernel import Engine, Site
-from recaffe.operators.spec import INT32
 
 CUDA = Engine("CUDA", MOST_ELEMENTS)
 
-# Rows are cut into parts until there are about this many blocks, or a thread would have little to do.
-_ENOUGH_BLOCKS, _LEAST_PER_THREAD = 2048, 8
-
-Arrays = Callable[[Block], DeviceArray]
-
-
-def _address(buffer: Buffer, arrays: Arrays) -> Address:
-    return Address(arrays(buffer.block).memory, buffer.offset, buffer.dtype)
+ENOUGH_THREADS = 1 << 18  # to fill the largest GPU
+WARP = 32
+# The values for each thread of a reduction, beside which combining the threads' totals costs little.
+_PER_THREAD = 4 * UNROLL
+# A thread's loads up to this many cost less than a second launch.
+_SHORT = 8 * UNROLL
 
 
-def _buffers(argument: Any) -> Iterator[Buffer]:
-    if isinstance(argument, Buffer):
-        yield argument
-    elif isinstance(argument, tuple):
-        for part in argument:
-            yield from _buffers(part)
+class Special(enum.Enum):
+    # A pointer to an int32 that a kernel sets on data which it cannot use. The reference then takes over.
+    FLAG = enum.auto()
 
 
-def _resolved(argument: Any, arrays: Arrays) -> Any:
-    if isinstance(argument, Buffer):
-        return _address(argument, arrays)
-    if isinstance(argument, tuple):
-        return tuple(_resolved(part, arrays) for part in argument)
-    if callable(argument):  # something that differs from run to run
-        return argument()
-    return np.float32(argument) if isinstance(argument, float) else np.int64(argument)
+FLAG = Special.FLAG
 
 
 class Launch(NamedTuple):
+    """Arguments are buffers, numbers, FLAG, functions that draw an integer, and tuples of those."""
+
     kernel: Kernel
     grid: int
+    threads: int
     arguments: tuple[Any, ...]
 
     def blocks(self) -> Iterator[Block]:
-        return (buffer.block for buffer in _buffers(self.arguments))
+        return (leaf.block for leaf in leaves(self.arguments) if isinstance(leaf, Buffer))
 
-    def run(self, device: Device, arrays: Arrays) -> bool:
-        device.launch(self.kernel, self.grid, _resolved(self.arguments, arrays))
-        return True
+    @property
+    def may_decline(self) -> bool:
+        return any(leaf is FLAG for leaf in leaves(self.arguments))
 
 
 class Product(NamedTuple):
@@ -78,65 +79,100 @@ class Product(NamedTuple):
     def blocks(self) -> Iterator[Block]:
         return (buffer.block for buffer in self[:3])
 
-    def run(self, device: Device, arrays: Arrays) -> bool:
-        def seen(x: Buffer) -> Matrices:
-            """cuBLAS sees a row-major matrix as its transpose, so it is asked for c' = b' a'."""
-            by_rows = x.runs_along(2)
-            leading = max(x.strides[1], x.shape[2]) if by_rows else max(x.strides[2], x.shape[1])
-            return Matrices(_address(x, arrays), not by_rows, leading, x.strides[0])
-
-        (batch, rows, columns), depth = self.c.shape, self.a.shape[2]
-        device.multiply(
-            (batch, columns, rows, depth), seen(self.b), seen(self.a), seen(self.c), self.accumulate
-        )
-        return True
-
-
-class Check(NamedTuple):
-    """Waits for a flag that kernels raise on data which they cannot use. The reference then takes over."""
-
-    flag: Buffer
-
-    def blocks(self) -> Iterator[Block]:
-        yield self.flag.block
-
-    def run(self, device: Device, arrays: Arrays) -> bool:
-        return not device.download(arrays(self.flag.block)).any()
+    @property
+    def may_decline(self) -> bool:
+        return False
 
 
 def per_element(site: Site, kernel: PerElement, count: int, *arguments: Any) -> None:
     if count:
-        site.launches.append(Launch(kernel, min(-(-count // THREADS), MOST_BLOCKS), (count, arguments)))
+        site.launches.append(Launch(kernel, -(-count // THREADS), THREADS, (count, arguments)))
 
 
-@functools.cache
-def _merging(maximum: bool) -> PerRow:
-    def merge(row: int, part: int, pairs: Pointer, parts: int) -> tuple[Real, Real]:
-        return pairs[2 * (row * parts + part)], pairs[2 * (row * parts + part) + 1]
-
-    return PerRow(merge, "max" if maximum else "sum", maximum=maximum)
-
-
-def per_row(site: Site, kernel: PerRow, rows: int, length: int, *arguments: Any) -> Buffer:
-    """The pair of results for each row. A few long rows are still spread over the whole GPU."""
-    parts = max(1, min(_ENOUGH_BLOCKS // rows, length // (THREADS * _LEAST_PER_THREAD)))
-    pairs = Buffer.new((rows, 2 * parts))
-    site.launches.append(
-        Launch(kernel, min(rows * parts, MOST_BLOCKS), (rows, parts, length, pairs, arguments))
-    )
-    return pairs if parts == 1 else per_row(site, _merging(kernel.maximum), rows, parts, pairs, parts)
-
-
-@PerElement
-def _fill(i: int, y: Pointer, value: Any) -> None:
-    y[i] = value
-
-
-def fill(site: Site, y: Buffer, value: float) -> Buffer:
-    per_element(site, _fill, y.size, y, value)
+def mapped(site: Site, kernel: Map, y: Buffer, *arguments: Any) -> Buffer:
+    """Write all of y."""
+    if y.size:
+        site.launches.append(
+            Launch(kernel, -(-y.size // (THREADS * UNROLL)), THREADS, (y.size, y, arguments))
+        )
     return y
 
 
-def lowered_flag(site: Site) -> Buffer:
-    """A flag for a `Check`."""
-    return fill(site, Buffer.new((1,), INT32), 0)
+class Groups(NamedTuple):
+    """`inner` groups in a row are neighbours in memory. Where that is 1, a group's own values are."""
+
+    number: int
+    length: int
+    inner: int = 1
+
+
+def power_of_two(least: int) -> int:
+    return 1 << (max(least, 1) - 1).bit_length()
+
+
+def tiling(groups: Groups, twice: bool = False, one_part: bool = False) -> Tiling:
+    """A warp reads neighbours, and a few long groups are still spread over the whole GPU.
+
+    Groups that are read `twice` get large blocks, so that few are in hand at a time and stay in the cache.
+    """
+    number, length, inner = groups
+    wanted = max(length // _PER_THREAD, WARP if inner == 1 else 1, ENOUGH_THREADS // number)
+    lanes, side_by_side = power_of_two(min(wanted, -(-length // UNROLL))), min(inner, WARP)
+    most = MOST_THREADS if twice or one_part or length <= _SHORT * MOST_THREADS // side_by_side else THREADS
+    threads = min(max(power_of_two(lanes * side_by_side), THREADS), most)
+    lanes = min(lanes, threads // side_by_side)
+    slots, parts = threads // lanes, 1
+    tiles = -(-number // slots)
+    if length > _SHORT * lanes and not one_part and tiles * threads < ENOUGH_THREADS // 2:
+        parts = min(ENOUGH_THREADS // (tiles * threads), length // (2 * UNROLL * lanes))
+    minor, half = Divisor.of(lanes if inner == 1 else slots), power_of_two(lanes) // 2
+    return Tiling(number, length, threads, slots, lanes, parts, Divisor.of(tiles), inner == 1, minor, half)
+
+
+def per_group(site: Site, kernel: PerGroup, groups: Groups, y: Buffer, *arguments: Any) -> None:
+    """Reduce each group. `y` is where the kernel emits, if it does."""
+    tiles, emit = tiling(groups, twice=bool(kernel.emit)), EMIT * bool(kernel.emit)
+    partials, stages = y, [(REDUCE | emit, tiles)]
+    if tiles.parts > 1:
+        partials = Buffer.new((groups.number, tiles.parts, kernel.shared_floats))
+        merging = tiling(Groups(groups.number, tiles.parts), one_part=True)
+        stages = [(REDUCE, tiles), (MERGE, merging), (emit, tiles)][: 2 + bool(emit)]
+    site.launches += (_stage(kernel, *stage, partials, y, arguments) for stage in stages)
+
+
+def emit_only(site: Site, kernel: PerGroup, groups: Groups, y: Buffer, *arguments: Any) -> None:
+    """For when what the kernel's `finish` would store is already there."""
+    site.launches.append(_stage(kernel, EMIT, tiling(groups), y, y, arguments))
+
+
+def _stage(kernel: PerGroup, stages: int, tiles: Tiling, *others: Any) -> Launch:
+    return Launch(kernel, tiles.tiles.size * tiles.parts, tiles.threads, (stages, tiles, *others))
+
+
+@Map
+def _fill(i: int, value: Real) -> tuple[int, Real]:
+    return i, value
+
+
+def fill(site: Site, y: Buffer, value: float) -> Buffer:
+    return mapped(site, _fill, y, value)
+
+
+class OptionalTensor(NamedTuple):
+    """A tensor that may be absent. Then every index reads one stand-in, which is quicker than a branch."""
+
+    values: Pointer
+    step: int
+
+
+def optional(site: Site, given: Buffer | None, stand_in: Any) -> OptionalTensor:
+    return (
+        OptionalTensor(given, 1)
+        if given
+        else OptionalTensor(site.plan.table(np.full, 1, stand_in, stand_in.dtype), 0)
+    )
+
+
+@device_function
+def read(tensor: OptionalTensor, index: int) -> Any:
+    return tensor.values[narrow(index * tensor.step)]

@@ -7,8 +7,9 @@ import numpy as np
 
 from recaffe.operators.base import Operator
 from recaffe.operators.buffer import Buffer, merged
-from recaffe.operators.cuda.launch import CUDA, per_element
-from recaffe.operators.cuda.shapes import ZERO, PerElement, Pointer, Real, split
+from recaffe.operators.cuda.launch import CUDA, mapped, per_element
+from recaffe.operators.cuda.scalars import ZERO, Divisor, Pointer, Real, divide, narrow, split
+from recaffe.operators.cuda.templates import Map, PerElement
 from recaffe.operators.kernel import Site
 from recaffe.operators.layout import Ordered
 from recaffe.operators.permutations import Permutation
@@ -19,24 +20,24 @@ from recaffe.operators.spec import INT32, Array, Shape
 _RANK = 4  # of one launch of a copy, once axes that can be joined have been
 
 
-@PerElement
-def _copy(i: int, x: Pointer, y: Pointer, shape: Shape, x_strides: Shape, y_strides: Shape) -> None:
-    source = target = 0
-    for axis in (3, 2, 1, 0):
-        i, at = split(i, shape[axis])
-        source, target = source + at * x_strides[axis], target + at * y_strides[axis]
-    y[target] = x[source]
+@Map
+def _copy(i: int, x: Pointer, sizes: tuple[Divisor, ...], reads: Shape, writes: Shape) -> tuple[int, Real]:
+    rest, d = divide(i, sizes[2])
+    rest, c = divide(rest, sizes[1])
+    a, b = divide(rest, sizes[0])
+    value = x[narrow(a * reads[0] + b * reads[1] + c * reads[2] + d * reads[3])]
+    return a * writes[0] + b * writes[1] + c * writes[2] + d * writes[3], value
 
 
 def copy(site: Site, x: Buffer, y: Buffer) -> Buffer:
-    """Copy between any two layouts, in the order that reads x straight through."""
-    source, target = merged(y, x)[::-1] if 0 in x.strides else merged(x, y)
-    for index in np.ndindex(source.shape[:-_RANK]):
+    """Copy between any two layouts. It writes y straight through, as the cache mends only scattered reads."""
+    target, source = merged(y, x)
+    for index in np.ndindex(source.shape[:-_RANK]) if y.size else ():
         a, b = (
             view[index].reshaped(*[1] * (_RANK - view.ndim), *view.shape[-_RANK:])
             for view in (source, target)
         )
-        per_element(site, _copy, a.size, a, b, a.shape, a.strides, b.strides)
+        mapped(site, _copy, b, a, tuple(map(Divisor.of, a.shape[1:])), a.strides, b.strides)
     return y
 
 

@@ -1,260 +1,211 @@
-"""InstanceNorm, SpatialBN, Softmax and LRN, with their gradients.
+"""InstanceNorm and SpatialBN, with their gradients, in either order.
 
-The two norms see x as (outer, groups, inner) and take statistics for each group: over one plane for
-InstanceNorm, and over a channel's planes for SpatialBN.
+Both take statistics for each group: a plane for InstanceNorm, and all of a channel's planes for SpatialBN.
+Where there are enough groups, one kernel does that and then writes the output from the cache.
 """
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from recaffe.operators.buffer import Buffer
-from recaffe.operators.cuda.elementwise import apply
-from recaffe.operators.cuda.launch import CUDA, per_element, per_row
-from recaffe.operators.cuda.movement import copy, from_planes, planes
-from recaffe.operators.cuda.reductions import reduce_axes
-from recaffe.operators.cuda.shapes import (
+from recaffe.operators.cuda.elementwise import apply, per_channel
+from recaffe.operators.cuda.launch import (
+    CUDA,
+    Groups,
+    OptionalTensor,
+    emit_only,
+    optional,
+    per_element,
+    per_group,
+    read,
+)
+from recaffe.operators.cuda.reductions import sum_to
+from recaffe.operators.cuda.scalars import (
     ONE,
     ZERO,
-    PerElement,
-    PerRow,
+    Divisor,
     Pointer,
     Real,
+    at_least,
     device_function,
+    divide,
     f32,
-    split,
+    narrow,
 )
-from recaffe.operators.cuda.windows import pixel_of
+from recaffe.operators.cuda.templates import PerElement, PerGroup
 from recaffe.operators.kernel import ADDED_THEN_RELU, Site
 from recaffe.operators.normalization import InstanceNorm, SpatialBN
-from recaffe.operators.responses import LRN, Softmax
-from recaffe.operators.spec import Shape, as_matrix
+from recaffe.operators.spec import Shape
 
-# For each group: its mean, as a float32 and a small correction to that, and its 1 / sqrt(variance + epsilon).
-Statistics = tuple[Pointer, Pointer, Pointer]
+
+class Planes(NamedTuple):
+    values: Pointer
+    channels: Divisor
+    pixels: Divisor
+    strides: Shape  # between images, channels and pixels
+    length: int  # of a group
+
+
+class Statistics(NamedTuple):
+    """Each has a value for each group."""
+
+    epsilon: Real
+    mean: Pointer
+    residue: Pointer  # what the mean lost by being rounded to float32
+    variance: Pointer
+    rstd: Pointer
+
+
+class Affine(NamedTuple):
+    scale: Pointer
+    bias: Pointer
+    extra: OptionalTensor
+    floor: Real
+
+
+class Backward(NamedTuple):
+    dy: Pointer
+    scale: Pointer
+    dscale: Pointer  # each group's share
+    dbias: Pointer
 
 
 @device_function
-def _place(group: int, k: int, shape: Shape) -> int:
-    outer, inner = split(k, shape[2]) if shape[0] > 1 else (0, k)
-    return (outer * shape[1] + group) * shape[2] + inner
+def _place(x: Planes, group: int, k: int) -> int:
+    """Either the group or k says which image it is, and the other gives 0 for that."""
+    (image, channel), (later, pixel) = divide(group, x.channels), divide(k, x.pixels)
+    return narrow((image + later) * x.strides[0] + channel * x.strides[1] + pixel * x.strides[2])
 
 
 @device_function
-def _centre(x: Pointer, group: int, shape: Shape) -> Real:
+def _centre(x: Planes, group: int) -> Real:
     """The median of three values. Distances from it can be squared without a large mean cancelling."""
-    count = shape[0] * shape[2]
-    a, b = x[_place(group, count >> 2, shape)], x[_place(group, count >> 1, shape)]
-    return max(min(a, b), min(max(a, b), x[_place(group, 3 * count >> 2, shape)]))
+    a, b = x.values[_place(x, group, x.length >> 2)], x.values[_place(x, group, x.length >> 1)]
+    return max(min(a, b), min(max(a, b), x.values[_place(x, group, 3 * x.length >> 2)]))
 
 
-@PerRow
-def _moments(group: int, k: int, x: Pointer, shape: Shape) -> tuple[Real, Real]:
-    distance = x[_place(group, k, shape)] - _centre(x, group, shape)
-    return distance, distance * distance
-
-
-@PerElement
-def _settle(
-    group: int, x: Pointer, shape: Shape, sums: Pointer, epsilon: Real, out: Statistics, variances: Pointer
-) -> None:
-    count, centre = f32(shape[0] * shape[2]), _centre(x, group, shape)
-    drift = sums[2 * group] / count
-    variances[group] = variance = abs(sums[2 * group + 1] / count - drift * drift)
-    out[0][group] = mean = centre + drift
-    out[1][group], out[2][group] = drift - (mean - centre), ONE / math.sqrt(variance + epsilon)
+@device_function
+def _settle(group: int, totals: Any, x: Planes, statistics: Statistics, _: Any) -> None:
+    centre, drift = _centre(x, group), totals[0] / f32(x.length)
+    statistics.mean[group] = mean = centre + drift
+    statistics.residue[group] = drift - (mean - centre)
+    statistics.variance[group] = variance = abs(totals[1] / f32(x.length) - drift * drift)
+    statistics.rstd[group] = ONE / math.sqrt(variance + statistics.epsilon)
 
 
 @device_function
 def _unit(value: Real, group: int, statistics: Statistics) -> Real:
-    return (value - statistics[0][group] - statistics[1][group]) * statistics[2][group]
+    return (value - statistics.mean[group] - statistics.residue[group]) * statistics.rstd[group]
+
+
+def _forward(group: int, k: int, x: Planes, statistics: Statistics, affine: Affine) -> tuple[Real, Real]:
+    distance = x.values[_place(x, group, k)] - _centre(x, group)
+    return distance, distance * distance
+
+
+@device_function
+def _output(group: int, k: int, x: Planes, statistics: Statistics, affine: Affine) -> tuple[int, Real]:
+    at, channel = _place(x, group, k), divide(group, x.channels)[1]
+    value = _unit(x.values[at], group, statistics) * affine.scale[channel] + affine.bias[channel]
+    return at, at_least(value + read(affine.extra, at), affine.floor)
+
+
+def _backward(group: int, k: int, x: Planes, statistics: Statistics, given: Backward) -> tuple[Real, ...]:
+    at = _place(x, group, k)
+    distance, dy = x.values[at] - _centre(x, group), given.dy[at]
+    return distance, distance * distance, dy, dy * distance
+
+
+@device_function
+def _settle_gradients(group: int, totals: Any, x: Planes, statistics: Statistics, given: Backward) -> None:
+    _settle(group, totals, x, statistics, given)
+    given.dbias[group] = totals[2]
+    given.dscale[group] = (totals[3] - totals[0] / f32(x.length) * totals[2]) * statistics.rstd[group]
+
+
+@device_function
+def _input_gradient(
+    group: int, k: int, x: Planes, statistics: Statistics, given: Backward
+) -> tuple[int, Real]:
+    at, gain = _place(x, group, k), statistics.rstd[group] * given.scale[divide(group, x.channels)[1]]
+    drift = given.dbias[group] + _unit(x.values[at], group, statistics) * given.dscale[group]
+    return at, (given.dy[at] - drift * (ONE / f32(x.length))) * gain
+
+
+_normalize = PerGroup(_forward, finish=_settle, emit=_output, width=2)
+_differentiate = PerGroup(_backward, finish=_settle_gradients, emit=_input_gradient, width=4)
 
 
 @PerElement
-def _normalize(
-    i: int, x: Pointer, shape: Shape, statistics: Statistics, channels: int, scale: Pointer, bias: Pointer,
-    extra: Any, floor: Real, y: Pointer,
-) -> None:  # fmt: skip
-    group = split(split(i, shape[2])[0], shape[1])[1]
-    channel = split(group, channels)[1]
-    value = (
-        _unit(x[i], group, statistics) * scale[channel] + bias[channel] + (extra[0][i] if extra[1] else ZERO)
-    )
-    y[i] = floor if value < floor else value
+def _follow(i: int, statistics: Statistics, unbiasing: Real, shares: Any, old: Any, new: Any) -> None:
+    """The running mean and variance. `shares` are those of the old value and of the batch's."""
+    new[0][i] = old[0][i] * shares[0] + statistics.mean[i] * shares[1]
+    new[1][i] = old[1][i] * shares[0] + statistics.variance[i] * unbiasing * shares[1]
 
 
-@PerRow
-def _pull(
-    group: int, k: int, x: Pointer, dy: Pointer, shape: Shape, statistics: Statistics
-) -> tuple[Real, Real]:
-    at = _place(group, k, shape)
-    return dy[at] * _unit(x[at], group, statistics), dy[at]
+def _grouped(op: InstanceNorm | SpatialBN, x: Buffer) -> tuple[Groups, Planes, Statistics]:
+    batch, channels, space = op.split(x.spec)
+    pixels, images = math.prod(space), batch if isinstance(op, SpatialBN) else 1
+    strides = (channels * pixels, pixels, 1) if op.order == "NCHW" else (channels * pixels, 1, channels)
+    groups = Groups(batch * channels // images, images * pixels, channels if strides[1] == 1 else 1)
+    planes = Planes(x, Divisor.of(channels), Divisor.of(pixels), strides, groups.length)
+    return groups, planes, Statistics(op.epsilon, *(Buffer.new((groups.number,)) for _ in range(4)))
 
 
-@PerElement
-def _denormalize(
-    i: int, x: Pointer, dy: Pointer, shape: Shape, statistics: Statistics, channels: int, scale: Pointer,
-    sums: Pointer, share: Real, dx: Pointer,
-) -> None:  # fmt: skip
-    group = split(split(i, shape[2])[0], shape[1])[1]
-    drift = (sums[2 * group + 1] + _unit(x[i], group, statistics) * sums[2 * group]) * share
-    dx[i] = (dy[i] - drift) * statistics[2][group] * scale[split(group, channels)[1]]
-
-
-def _groups(op: Any, x: Buffer) -> Shape:
-    batch, channels, size = *x.shape[:2], math.prod(x.shape[2:])
-    return (batch, channels, size) if isinstance(op, SpatialBN) else (1, batch * channels, size)
-
-
-def _measure(op: Any, site: Site, x: Buffer) -> tuple[tuple[Buffer, ...], Buffer]:
-    """The statistics, and the variances."""
-    shape = _groups(op, x)
-    *statistics, variances = (Buffer.new(shape[1:2]) for _ in range(4))
-    sums = per_row(site, _moments, shape[1], shape[0] * shape[2], x, shape)
-    per_element(site, _settle, shape[1], x, shape, sums, op.epsilon, tuple(statistics), variances)
-    return tuple(statistics), variances
-
-
-def _given(op: SpatialBN, site: Site, mean: Buffer, var: Buffer) -> tuple[Buffer, ...]:
-    rstd = apply(site, "Rsqrt", var.shape, apply(site, "Add", var.shape, var, op.epsilon))
-    return mean, site.plan.table(np.zeros, mean.size, np.float32), rstd
+def _rstd(op: SpatialBN, site: Site, variance: Buffer) -> Buffer:
+    return apply(site, "Rsqrt", variance.shape, apply(site, "Add", variance.shape, variance, op.epsilon))
 
 
 @CUDA.kernel("InstanceNorm", "SpatialBN", after=ADDED_THEN_RELU)
 def norm(op: InstanceNorm | SpatialBN, site: Site) -> Sequence[Buffer] | None:
     if isinstance(op, SpatialBN) and op.is_multi_batch:
         return None
-    x, (scale, bias, *running) = planes(site, op, site.inputs[0]), site.inputs[1:]
-    shape, y = _groups(op, x), Buffer.new(x.shape)
+    x, scale, bias, *running = site.inputs
+    (groups, planes, statistics), y = _grouped(op, x), Buffer.new(x.shape)
+    affine = Affine(scale, bias, optional(site, site.added, ZERO), site.floor(site.after))
     if isinstance(op, SpatialBN) and op.is_test:
-        statistics, sides = _given(op, site, *running), []
-    else:
-        statistics, variances = _measure(op, site, x)
-        sides = [statistics[0], statistics[2]]
-    if isinstance(op, SpatialBN) and sides:
-        count = shape[0] * shape[2]
-        for old, new, factor in (
-            (running[1], variances, count / max(count - 1, 1)),
-            (running[0], statistics[0], 1),
-        ):
-            kept = apply(site, "Mul", new.shape, old.reshaped(old.size), op.momentum)
-            sides.insert(0, apply(site, "Affine", new.shape, new, factor * (1 - op.momentum), kept))
-    extra = planes(site, op, site.added) if site.added else y, bool(site.added)
-    per_element(
-        site,
-        _normalize,
-        y.size,
-        x,
-        shape,
-        statistics,
-        x.shape[1],
-        scale,
-        bias,
-        extra,
-        site.floor(site.after),
-        y,
-    )
-    return [
-        from_planes(site, op, y),
-        *(side.reshaped(*spec.shape) for side, spec in zip(sides, site.outputs[1:])),
-    ]
+        exact, rstd = site.plan.table(np.zeros, groups.number, np.float32), _rstd(op, site, running[1])
+        emit_only(
+            site, _normalize, groups, y, planes, Statistics(0.0, running[0], exact, exact, rstd), affine
+        )
+        return [y]
+    per_group(site, _normalize, groups, y, planes, statistics, affine)
+    sides = [statistics.mean, statistics.rstd]
+    if isinstance(op, SpatialBN):
+        new, shares = tuple(Buffer.new(old.shape) for old in running), (op.momentum, 1 - op.momentum)
+        unbiasing = groups.length / max(groups.length - 1, 1)
+        per_element(site, _follow, groups.number, statistics, unbiasing, shares, tuple(running), new)
+        sides = [*new, *sides]
+    return [y, *(side.reshaped(*spec.shape) for side, spec in zip(sides, site.outputs[1:]))]
 
 
 @CUDA.kernel("InstanceNormGradient", "SpatialBNGradient")
 def norm_gradient(op: Any, site: Site) -> Sequence[Buffer] | None:
-    given, forward = op.named(site.inputs), op.forward
+    given = op.named(site.inputs)
     if "scale_sums" in given:
         return None
-    x, dy = (planes(site, forward, given[name]) for name in ("x", "dy"))
-    shape, dx, fixed = _groups(forward, x), Buffer.new(x.shape), "var" in given
-    statistics = (
-        _given(forward, site, given["mean"], given["var"]) if fixed else _measure(forward, site, x)[0]
+    grads = (_fixed_gradients if "var" in given else _gradients)(op.forward, site, given)
+    return [grad.reshaped(*spec.shape) for grad, spec in zip(grads, site.outputs)]
+
+
+def _gradients(op: Any, site: Site, given: dict[str, Buffer]) -> list[Buffer]:
+    (groups, planes, statistics), dx = _grouped(op, given["x"]), Buffer.new(given["x"].shape)
+    channels = planes.channels.size
+    shares = [Buffer.new((groups.number // channels, channels)) for _ in range(2)]
+    per_group(
+        site, _differentiate, groups, dx, planes, statistics, Backward(given["dy"], given["scale"], *shares)
     )
-    sums = per_row(site, _pull, shape[1], shape[0] * shape[2], x, dy, shape, statistics)
-    share = 0.0 if fixed else 1 / (shape[0] * shape[2])
-    per_element(
-        site, _denormalize, dx.size, x, dy, shape, statistics, x.shape[1], given["scale"], sums, share, dx
-    )
-    totals = reduce_axes(site, "Sum", sums.reshaped(shape[1] // x.shape[1], x.shape[1], 2), [0]).reshaped(
-        x.shape[1], 2
-    )
-    parameters = [
-        copy(site, totals[:, k], Buffer.new(x.shape[1:2])).reshaped(*site.outputs[1 + k].shape)
-        for k in (0, 1)
-    ]
-    return [from_planes(site, forward, dx), *parameters]
+    return [dx, *(sum_to(site, share, (channels,)) for share in shares)]
 
 
-@CUDA.kernel("Softmax")
-def softmax(op: Softmax, site: Site) -> Sequence[Buffer]:
-    x = site.inputs[0].reshaped(*as_matrix(site.inputs[0].shape, op.axis))
-    shifted = apply(site, "Sub", x.shape, x, reduce_axes(site, "Max", x, [1]).reshaped(x.shape[0], 1))
-    powers = apply(site, "Exp", x.shape, shifted)
-    y = apply(site, "Div", x.shape, powers, reduce_axes(site, "Sum", powers, [1]).reshaped(x.shape[0], 1))
-    return [y.reshaped(*site.outputs[0].shape)]
-
-
-@CUDA.kernel("SoftmaxGradient")
-def softmax_gradient(op: Any, site: Site) -> Sequence[Buffer]:
-    y, dy = (x.reshaped(*as_matrix(x.shape, op.forward.axis)) for x in site.inputs)
-    average = reduce_axes(site, "Sum", apply(site, "Mul", y.shape, y, dy), [1]).reshaped(y.shape[0], 1)
-    return [
-        apply(site, "Mul", y.shape, y, apply(site, "Sub", y.shape, dy, average)).reshaped(
-            *site.outputs[0].shape
-        )
-    ]
-
-
-@PerElement
-def _local_response(
-    i: int, x: Pointer, shape: Shape, size: int, settings: Any, y: Pointer, scales: Pointer
-) -> None:
-    (alpha, beta, bias), channel, total = settings, pixel_of(i, shape[1], shape[2])[1], ZERO
-    for other in range(max(channel - (size - 1 >> 1), 0), min(channel + (size >> 1) + 1, shape[1])):
-        value = x[i + (other - channel) * shape[2]]
-        total += value * value
-    scales[i] = scale = bias + alpha * total
-    y[i] = x[i] * math.pow(scale, -beta)
-
-
-@PerElement
-def _local_response_back(
-    i: int,
-    x: Pointer,
-    y: Pointer,
-    scales: Pointer,
-    dy: Pointer,
-    shape: Shape,
-    size: int,
-    settings: Any,
-    dx: Pointer,
-) -> None:
-    (alpha, beta, _), channel, total = settings, pixel_of(i, shape[1], shape[2])[1], ZERO
-    for other in range(max(channel - (size >> 1), 0), min(channel + (size - 1 >> 1) + 1, shape[1])):
-        at = i + (other - channel) * shape[2]
-        total += dy[at] * y[at] / scales[at]
-    dx[i] = dy[i] * math.pow(scales[i], -beta) - (alpha + alpha) * beta * x[i] * total
-
-
-def _respond(op: LRN, site: Site) -> tuple[list[Buffer], tuple[Any, ...]]:
-    """x, y and the scales, channels first; and the kernels' settings."""
-    x = planes(site, op, site.inputs[0])
-    settings = (*x.shape[:2], math.prod(x.shape[2:])), op.size, (op.alpha / op.size, op.beta, op.bias)
-    outputs = [Buffer.new(x.shape), Buffer.new(x.shape)]
-    per_element(site, _local_response, x.size, x, *settings, *outputs)
-    return [x, *outputs], settings
-
-
-@CUDA.kernel("LRN")
-def lrn(op: LRN, site: Site) -> Sequence[Buffer]:
-    return [from_planes(site, op, y) for y in _respond(op, site)[0][1 : 2 + any(site.wanted[1:])]]
-
-
-@CUDA.kernel("LRNGradient")
-def lrn_gradient(op: Any, site: Site) -> Sequence[Buffer]:
-    (x, y, scales), settings = _respond(op.forward, site)
-    dy, dx = planes(site, op.forward, site.inputs[2]), Buffer.new(x.shape)
-    per_element(site, _local_response_back, dx.size, x, y, scales, dy, *settings, dx)
-    return [from_planes(site, op.forward, dx)]
+def _fixed_gradients(op: SpatialBN, site: Site, given: dict[str, Buffer]) -> list[Buffer]:
+    """For statistics that were given, and so do not depend on x."""
+    x, dy = given["x"], given["dy"]
+    mean, variance, scale = (per_channel(op, given[name], x.ndim) for name in ("mean", "var", "scale"))
+    rstd = _rstd(op, site, variance)
+    pull = sum_to(site, apply(site, "Mul", x.shape, apply(site, "Sub", x.shape, x, mean), dy), mean.shape)
+    dx = apply(site, "Mul", x.shape, dy, apply(site, "Mul", mean.shape, rstd, scale))
+    return [dx, apply(site, "Mul", mean.shape, pull, rstd), sum_to(site, dy, mean.shape)]

@@ -9,8 +9,9 @@ from recaffe.operators.cuda.elementwise import apply
 from recaffe.operators.cuda.launch import CUDA, per_element
 from recaffe.operators.cuda.movement import from_planes, new_planes, planes
 from recaffe.operators.cuda.reductions import reduce_axes
-from recaffe.operators.cuda.shapes import INFINITY, ZERO, PerElement, Pointer, larger
-from recaffe.operators.cuda.windows import KERNEL, OUTPUT, SIZE, Axis, axes_of, pixel_of, reader, source
+from recaffe.operators.cuda.scalars import INFINITY, ZERO, Pointer, larger, narrow
+from recaffe.operators.cuda.templates import PerElement
+from recaffe.operators.cuda.windows import Axis, axes_of, pixel_of, reader, source
 from recaffe.operators.kernel import Site
 from recaffe.operators.layout import Window
 from recaffe.operators.pooling import AveragePool, Pool
@@ -19,15 +20,15 @@ from recaffe.operators.spec import FLOAT32
 
 @PerElement
 def _pool(i: int, x: Pointer, rows: Axis, columns: Axis, averages: int, counts: Pointer, y: Pointer) -> None:
-    plane, row, column = pixel_of(i, rows[OUTPUT], columns[OUTPUT])
+    plane, row, column = pixel_of(i, rows.output, columns.output)
     value = ZERO if averages else -INFINITY
-    for a in range(rows[KERNEL]):
-        for b in range(columns[KERNEL]):
+    for a in range(rows.kernel):
+        for b in range(columns.kernel):
             down, across = source(rows, row, a), source(columns, column, b)
             if down >= 0 and across >= 0:
-                pixel = x[(plane * rows[SIZE] + down) * columns[SIZE] + across]
+                pixel = x[narrow((plane * rows.size + down) * columns.size + across)]
                 value = value + pixel if averages else larger(value, pixel)
-    y[i] = value / counts[row * columns[OUTPUT] + column] if averages else value
+    y[i] = value / counts[row * columns.output + column] if averages else value
 
 
 @PerElement
@@ -42,15 +43,15 @@ def _unpool(
     counts: Pointer,
     dx: Pointer,
 ) -> None:
-    plane, down, across = pixel_of(i, rows[SIZE], columns[SIZE])
+    plane, down, across = pixel_of(i, rows.size, columns.size)
     total = ZERO
-    for a in range(rows[KERNEL]):
+    for a in range(rows.kernel):
         row = reader(rows, down, a)
-        for b in range(columns[KERNEL] if row >= 0 else 0):
+        for b in range(columns.kernel if row >= 0 else 0):
             column = reader(columns, across, b)
-            at = (plane * rows[OUTPUT] + row) * columns[OUTPUT] + column
+            at = (plane * rows.output + row) * columns.output + column
             if column >= 0 and averages:
-                total += dy[at] / counts[row * columns[OUTPUT] + column]
+                total += dy[at] / counts[row * columns.output + column]
             elif column >= 0 and x[i] == y[at]:
                 total += dy[at]
     dx[i] = total

@@ -2,96 +2,91 @@
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from recaffe.operators.buffer import Buffer
-from recaffe.operators.cuda.launch import CUDA, Check, lowered_flag, per_element, per_row
+from recaffe.operators.cuda.launch import (
+    CUDA,
+    FLAG,
+    Groups,
+    OptionalTensor,
+    mapped,
+    optional,
+    per_element,
+    per_group,
+    read,
+)
 from recaffe.operators.cuda.movement import dense
-from recaffe.operators.cuda.shapes import (
+from recaffe.operators.cuda.scalars import (
     INFINITY,
     ONE,
-    THREADS,
     ZERO,
-    PerElement,
-    PerRow,
+    Divisor,
     Pointer,
     Real,
-    add_compensated,
     device_function,
+    divide,
     f32,
-    larger,
-    split,
+    narrow,
 )
+from recaffe.operators.cuda.templates import Map, PerElement, PerGroup
 from recaffe.operators.gradient import Gradient
 from recaffe.operators.kernel import Site
 from recaffe.operators.reductions import REDUCTIONS, Reduction
-from recaffe.operators.spec import INT32, Shape
+from recaffe.operators.spec import Shape
 
-# Every reduction is the sum or the maximum of one of these. They are few, so one kernel switches between
-# them.
-_KINDS = SUM, MEAN, MAX, MIN, L1, L2 = range(6)
-_NUMBERS = dict(zip(("Sum", "Mean", "Max", "Min", "L1", "L2"), _KINDS))
-_ENOUGH_THREADS, _LEAST_PER_THREAD = 1 << 18, 16
+# Every reduction is the sum or the maximum of a term, and then a function of that and of the count.
+_RULES: dict[str, tuple[Callable[[Real], Real], Callable[[Real, Real], Real]]] = {
+    "Sum": (lambda x: x, lambda total, count: total),
+    "Mean": (lambda x: x, lambda total, count: total / count),
+    "Max": (lambda x: x, lambda total, count: total),
+    "Min": (lambda x: -x, lambda total, count: -total),
+    "L1": (lambda x: abs(x), lambda total, count: total),
+    "L2": (lambda x: x * x, lambda total, count: math.sqrt(total)),
+}
+# An input's gradient. Min's is Max's.
+_SLOPES: dict[str, Callable[[Real, Real, Real, Real], Real]] = {
+    "Sum": lambda dy, x, y, count: dy,
+    "Mean": lambda dy, x, y, count: dy / count,
+    "Max": lambda dy, x, y, count: dy if x == y else ZERO,
+    "L1": lambda dy, x, y, count: dy * (ONE if x > ZERO else -ONE if x < ZERO else x),
+    "L2": lambda dy, x, y, count: dy * (x / y if y > ZERO else ZERO),
+}
 
-# What says which values count: a table of lengths, and whether to read it.
-Lengths = tuple[Pointer, int]
 
+class Reduced(NamedTuple):
+    """A tensor seen as (outer, length, inner). Of each result's values, the first `lengths` count."""
 
-@device_function
-def _length(lengths: Lengths, row: int, whole: int) -> int:
-    return min(int(lengths[0][row]), whole) if lengths[1] else whole
-
-
-@device_function
-def _term(value: Real, kind: int) -> Real:
-    return -value if kind == MIN else abs(value) if kind == L1 else value * value if kind == L2 else value
+    length: Divisor
+    inner: Divisor
+    lengths: OptionalTensor
 
 
 @functools.cache
-def _along_rows(maximum: bool) -> PerRow:
-    def rows(row: int, k: int, x: Pointer, length: int, lengths: Lengths, kind: int) -> tuple[Real, Real]:
-        if k >= _length(lengths, row, length):
-            return -INFINITY if maximum else ZERO, ZERO
-        return _term(x[row * length + k], kind), ZERO
+def _reducing(name: str) -> PerGroup:
+    term, result = device_function(_RULES[name][0]), device_function(_RULES[name][1])
+    maximum = name in ("Max", "Min")
+    nothing = -INFINITY if maximum else ZERO
 
-    return PerRow(rows, "max" if maximum else "sum", maximum=maximum)
+    def reduce(group: int, k: int, x: Pointer, axes: Reduced, y: Pointer) -> tuple[Real]:
+        outer, column = divide(group, axes.inner)
+        value = term(x[narrow((outer * axes.length.size + k) * axes.inner.size + column)])
+        return (value if k < narrow(read(axes.lengths, group)) else nothing,)
 
+    def finish(group: int, totals: tuple[Real], x: Pointer, axes: Reduced, y: Pointer) -> None:
+        count = read(axes.lengths, group)
+        y[group] = result(totals[0], f32(count)) if count else ZERO
 
-@PerElement
-def _down_columns(
-    i: int, x: Pointer, shape: Shape, parts: int, lengths: Lengths, kind: int, y: Pointer
-) -> None:
-    """Parts take turns at the rows, so that a warp reads straight through even narrow ones."""
-    (_, length, inner), maximum = shape, MAX <= kind <= MIN
-    rest, column = split(i, inner)
-    outer, k = split(rest, parts)
-    value, lost, stop = -INFINITY if maximum else ZERO, ZERO, _length(lengths, outer * inner + column, length)
-    while k < stop:
-        term = _term(x[(outer * length + k) * inner + column], kind)
-        value, lost = (larger(value, term), ZERO) if maximum else add_compensated(value, lost, term)
-        k += parts
-    y[i] = value
+    return PerGroup(reduce, name, finish=device_function(finish), maximum=maximum)
 
 
 @PerElement
-def _finish(
-    i: int, totals: Pointer, step: int, length: int, lengths: Lengths, kind: int, y: Pointer, flag: Pointer
-) -> None:
-    value, count = totals[i * step], _length(lengths, i, length)
-    if lengths[1] and not 0 <= lengths[0][i] <= length:
+def _check_lengths(i: int, lengths: Pointer, most: int, flag: Pointer) -> None:
+    if not 0 <= lengths[i] <= most:
         flag[0] = 1
-    value = (
-        value / f32(count)
-        if kind == MEAN
-        else -value
-        if kind == MIN
-        else math.sqrt(value)
-        if kind == L2
-        else value
-    )
-    y[i] = value if count else ZERO
 
 
 def _arrangement(shape: Shape, axes: Iterable[int]) -> tuple[list[int], Shape]:
@@ -109,28 +104,20 @@ def _as_three_axes(site: Site, x: Buffer, axes: Iterable[int]) -> Buffer:
     return dense(site, x.transpose(order)).reshaped(*sizes)
 
 
-def _lengths(site: Site, given: Sequence[Buffer]) -> tuple[Buffer, bool]:
-    return given[0] if given else site.plan.table(np.zeros, 1, INT32), bool(given)
+def _reduced(site: Site, sizes: Shape, lengths: Buffer | None) -> Reduced:
+    if lengths:
+        per_element(site, _check_lengths, lengths.size, lengths, sizes[1], FLAG)
+    return Reduced(Divisor.of(sizes[1]), Divisor.of(sizes[2]), optional(site, lengths, np.int32(sizes[1])))
 
 
 def reduce_axes(
-    site: Site, name: str, x: Buffer, axes: Iterable[int], given: Sequence[Buffer] = ()
+    site: Site, name: str, x: Buffer, axes: Iterable[int], lengths: Buffer | None = None
 ) -> Buffer:
-    """A flat buffer of the results. `given` holds the lengths, if there are any."""
-    x, kind, lengths = _as_three_axes(site, x, axes), _NUMBERS[name], _lengths(site, given)
-    (outer, length, inner), maximum = x.shape, kind in (MAX, MIN)
-    if inner == 1 and length >= THREADS // 4:
-        totals, step = per_row(site, _along_rows(maximum), outer, length, x, length, lengths, kind), 2
-    else:
-        totals, step, settings = x, 1, (lengths, kind)
-        while totals is x or totals.shape[1] > 1:
-            parts = max(1, min(_ENOUGH_THREADS // (outer * inner), totals.shape[1] // _LEAST_PER_THREAD))
-            source, totals = totals, Buffer.new((outer, parts, inner))
-            per_element(site, _down_columns, totals.size, source, source.shape, parts, *settings, totals)
-            settings = _lengths(site, ()), MAX if maximum else SUM
-    y, flag = Buffer.new((outer * inner,)), lowered_flag(site) if given else _lengths(site, ())[0]
-    per_element(site, _finish, y.size, totals, step, length, lengths, kind, y, flag)
-    site.launches += [Check(flag)] * bool(given)
+    """A flat buffer of the results."""
+    x = _as_three_axes(site, x, axes)
+    (outer, length, inner), y = x.shape, Buffer.new((x.size // x.shape[1],))
+    groups = Groups(outer * inner, length, inner)
+    per_group(site, _reducing(name), groups, y, x, _reduced(site, x.shape, lengths), y)
     return y
 
 
@@ -144,51 +131,31 @@ def sum_to(site: Site, x: Buffer, shape: Shape) -> Buffer:
 @CUDA.kernel(*REDUCTIONS)
 def reduce(op: Reduction, site: Site) -> Sequence[Buffer]:
     x, *lengths = site.inputs
-    return [reduce_axes(site, op.kind, x, op.reduced_axes(x.ndim), lengths).reshaped(*site.outputs[0].shape)]
+    return [reduce_axes(site, op.kind, x, op.reduced_axes(x.ndim), *lengths).reshaped(*site.outputs[0].shape)]
 
 
-@PerElement
-def _spread(
-    i: int,
-    x: Pointer,
-    y: Pointer,
-    dy: Pointer,
-    shape: Shape,
-    lengths: Lengths,
-    kind: int,
-    dx: Pointer,
-    flag: Pointer,
-) -> None:
-    rest, column = split(i, shape[2])
-    outer, k = split(rest, shape[1])
-    row = outer * shape[2] + column
-    count, grad = _length(lengths, row, shape[1]), dy[row]
-    if lengths[1] and not 0 <= lengths[0][row] <= shape[1]:
-        flag[0] = 1
-    if kind == MEAN:
-        grad /= f32(count)
-    elif MAX <= kind <= MIN:
-        grad = grad if x[i] == y[row] else ZERO
-    elif kind == L1:
-        grad *= ONE if x[i] > ZERO else -ONE if x[i] < ZERO else x[i]
-    elif kind == L2:
-        grad *= x[i] / y[row] if y[row] > ZERO else ZERO
-    dx[i] = grad if k < count else ZERO
+@functools.cache
+def _spreading(name: str) -> Map:
+    slope = device_function(_SLOPES[name])
+
+    def spread(i: int, x: Pointer, y: Pointer, dy: Pointer, axes: Reduced) -> tuple[int, Real]:
+        rest, column = divide(i, axes.inner)
+        outer, k = divide(rest, axes.length)
+        group = narrow(outer * axes.inner.size + column)
+        count = narrow(read(axes.lengths, group))
+        grad = slope(dy[group], x[i] if uses_values else ZERO, y[group], f32(count))
+        return i, grad if k < count else ZERO
+
+    uses_values = name not in ("Sum", "Mean")
+    return Map(spread, name)
 
 
 @CUDA.kernel(*(f"{name}Gradient" for name in REDUCTIONS))
 def reduce_gradient(op: Gradient, site: Site) -> Sequence[Buffer]:
     assert isinstance(op.forward, Reduction)
     given, shape = op.named(site.inputs), site.outputs[0].shape
-    axes, dy, lengths = (
-        op.forward.reduced_axes(len(shape)),
-        given["dy"],
-        [given[k] for k in given if k == "lengths"],
-    )
+    axes, dy = op.forward.reduced_axes(len(shape)), given["dy"]
     order, sizes = _arrangement(shape, axes)
-    x = _as_three_axes(site, given["x"], axes) if "y" in given else dy
-    dx, flag = Buffer.new(shape, order=order), lowered_flag(site) if lengths else _lengths(site, ())[0]
-    settings = sizes, _lengths(site, lengths), _NUMBERS[op.forward.kind]
-    per_element(site, _spread, dx.size, x, given.get("y", dy), dy, *settings, dx, flag)
-    site.launches += [Check(flag)] * bool(lengths)
-    return [dense(site, dx)]
+    x, y = (_as_three_axes(site, given["x"], axes), given["y"]) if "y" in given else (dy, dy)
+    kernel, dx = _spreading(op.forward.kind.replace("Min", "Max")), Buffer.new(shape, order=order)
+    return [dense(site, mapped(site, kernel, dx, x, y, dy, _reduced(site, sizes, given.get("lengths"))))]

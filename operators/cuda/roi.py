@@ -1,197 +1,214 @@
-"""Average RoIAlign and its gradient.
-
-As on the CPU, a bin is (row weights) x (pixels) x (column weights). A first kernel gives each row and each
-column of bins a span of pixels, with a weight for each. Neighbouring spans share at most two pixels, so
-the weight of pixel p in bin b is kept at p + 2 b.
-"""
+"""Average RoIAlign and its gradient, in either order. A thread takes UNROLL channels of one bin or pixel."""
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from recaffe.operators.buffer import Buffer
-from recaffe.operators.cuda.elementwise import apply
-from recaffe.operators.cuda.launch import CUDA, Check, lowered_flag, per_element, per_row
-from recaffe.operators.cuda.movement import copy, from_planes, new_planes, planes
-from recaffe.operators.cuda.shapes import (
-    HALF,
-    ONE,
+from recaffe.operators.cuda.launch import CUDA, ENOUGH_THREADS, WARP, per_element, power_of_two
+from recaffe.operators.cuda.reductions import reduce_axes
+from recaffe.operators.cuda.roi_bins import Bins, Tables, kept_at, measure, span
+from recaffe.operators.cuda.scalars import (
+    MOST_ELEMENTS,
+    UNROLL,
     ZERO,
-    PerElement,
-    PerRow,
+    Coordinate,
     Pointer,
     Real,
+    along,
+    coordinates,
     device_function,
     f32,
+    narrow,
     split,
+    u32,
+    unrolled,
 )
-from recaffe.operators.cuda.windows import pixel_of
+from recaffe.operators.cuda.templates import PerElement
 from recaffe.operators.kernel import Site
 from recaffe.operators.roi import RoIAlign
 from recaffe.operators.spec import INT32, Shape
 
-# More samples along a box than float32 can number exactly are left to the reference.
-_MOST_SAMPLES = f32(1 << 22)
-# With fewer outputs than this a thread for each would leave the GPU idle, if bins can be this large.
-_FEW_OUTPUTS, _LARGE_BIN = 1 << 14, 1024
+_LEAST_TAPS = 16  # for each thread, where several share a bin
+_WORD = 32  # the boxes in one word of a mask
 
-# Along one axis: the image's size, the number of bins, each bin's first and end pixel, and the weights.
-Spans = tuple[int, int, Pointer, Pointer]
+
+class Image(NamedTuple):
+    values: Pointer
+    channels: int
+    strides: Shape  # channels first
+
+
+def _image(op: RoIAlign, x: Buffer, parts: int = 1) -> Image:
+    """With `parts`, each value is that many in a row."""
+    planes = op.to_nchw(x.reshaped(*x.shape[:4], parts)[..., 0])
+    return Image(x, planes.shape[1], planes.strides)
+
+
+@device_function
+def _place(x: Image, image: int, row: int, column: int) -> int:
+    return narrow(image * x.strides[0] + row * x.strides[2] + column * x.strides[3])
+
+
+# A thread's channels are `apart` apart, so that where channels are last, neighbours read neighbours.
+_offsets = unrolled(
+    lambda j, x, first, apart: narrow(min(narrow(first + j * apart), narrow(x.channels - 1)) * x.strides[1])
+)
+_zeros = unrolled(lambda j: ZERO)
+_add_pixel = unrolled(lambda j, sums, weight, x, at, offsets: sums[j] + weight * x[narrow(at + offsets[j])])
+_add_sums = unrolled(lambda j, sums, others: sums[j] + others[j])
+
+
+@device_function
+def _store(y: Image, at: int, first: int, apart: int, totals: Any) -> None:
+    for j in range(UNROLL):
+        if narrow(first + j * apart) < y.channels:
+            y.values[narrow(at + (first + j * apart) * y.strides[1])] = totals[j]
 
 
 @PerElement
-def _locate(roi: int, given: Pointer, step: int, batch: int, images: Pointer, flag: Pointer) -> None:
-    index = f32(given[roi * step]) if step else ZERO
-    valid = ZERO <= index < f32(batch)
-    images[roi] = int(index) if valid else 0
-    if not valid:
-        flag[0] = 1
-
-
-@PerElement
-def _measure(
-    i: int, boxes: Pointer, scaled: Pointer, pitch: int, aligned: int, ratio: int, axis: Spans, flag: Pointer
-) -> None:
-    """Both point at the first box's start along this axis.
-
-    Scaling came first, so it rounds as in the reference.
-    """
-    size, bins, spans, weights = axis
-    (roi, index), shift = split(i, bins), HALF if aligned else ZERO
-    start = scaled[roi * pitch] - shift
-    extent = (scaled[roi * pitch + 2] - shift) - start
-    valid = math.isfinite(extent) and not (aligned and boxes[roi * pitch + 2] < boxes[roi * pitch])
-    extent = extent if aligned else max(extent, ONE)
-    count = f32(ratio) if ratio else f32(math.ceil(min(extent / f32(bins), _MOST_SAMPLES)))
-    first = stop = 0
-    if not (valid and count * f32(bins) < _MOST_SAMPLES):
-        flag[0], count = 1, ZERO
-    step, own = extent / (f32(bins) * count), roi * (size + 2 * bins) + 2 * index
-    low, high = f32(index) * count, f32(index + 1) * count
-    if count > ZERO and step > ZERO:  # visit only the samples that can be inside the image
-        low, high = (
-            max(low, min((-ONE - start) / step - ONE, high)),
-            min(high, max((f32(size) - start) / step + ONE, low)),
+def _align(i: int, axes: tuple[Coordinate, ...], x: Image, tables: Tables, y: Image) -> None:
+    """`axes` are the box, the first channel, the bin's row and column, and this thread's among the bin's."""
+    roi, first, a, b = along(i, axes[0]), along(i, axes[1]), along(i, axes[2]), along(i, axes[3])
+    lane_row, lane_column, apart = along(i, axes[4]), along(i, axes[5]), axes[1].size.size
+    (images, rows, columns), down, across = tables, axes[4].size.size, axes[5].size.size
+    (_, height, top), (_, width, left) = span(rows, roi, a), span(columns, roi, b)
+    image, offsets, totals, row = images[roi], _offsets((x, first, apart)), _zeros(()), lane_row
+    while row < height:
+        row_weight, start = (
+            rows.weights[narrow(top + row)],
+            _place(x, image, rows.pixels[narrow(top + row)], 0),
         )
-    for sample in range(int(low), int(high)):
-        at = start + (f32(sample) + HALF) * step
-        if -ONE <= at <= f32(size):
-            at = min(max(at, ZERO), f32(size - 1))
-            pixel = int(at)
-            first, stop = (first, stop) if stop else (pixel, pixel)
-            while stop < min(pixel + 2, size):
-                weights[own + stop], stop = ZERO, stop + 1
-            weights[own + pixel] += (ONE - (at - f32(pixel))) / count
-            if pixel + 1 < size:
-                weights[own + pixel + 1] += (at - f32(pixel)) / count
-    spans[2 * i], spans[2 * i + 1] = first, stop
+        sums, column = _zeros(()), lane_column
+        while column < width:
+            weight = row_weight * columns.weights[narrow(left + column)]
+            at = narrow(start + columns.pixels[narrow(left + column)] * x.strides[3])
+            if weight != ZERO:  # so a NaN that the box does not touch stays out
+                sums = _add_pixel((sums, weight, x.values, at, offsets))
+            column = narrow(column + across)
+        totals, row = _add_sums((totals, sums)), narrow(row + down)
+    _store(y, narrow(_place(y, roi, a, b) + lane_row * across + lane_column), first, apart, totals)
 
 
-@device_function
-def _span(axis: Spans, roi: int, index: int) -> tuple[int, int, int]:
-    """A bin's first and end pixel, and where its weight for pixel 0 would be."""
-    size, bins, spans, _ = axis
-    at = 2 * (roi * bins + index)
-    return spans[at], spans[at + 1], roi * (size + 2 * bins) + 2 * index
+def _lanes(tables: Tables, threads: int) -> tuple[int, int]:
+    """The rows and columns of threads that share a bin, where there are too few bins to fill the GPU."""
+    height, width = tables.rows.most_taps, tables.columns.most_taps
+    wanted = min(ENOUGH_THREADS // 2 // threads, height * width // _LEAST_TAPS)
+    across = max(1, min(power_of_two(wanted + 1) // 2, power_of_two(width), 4 * WARP))
+    return max(1, min(wanted // across, height)), across
 
 
-@device_function
-def _bin(i: int, images: Pointer, channels: int, rows: Spans, columns: Spans) -> tuple[Any, ...]:
-    """For an output: where its plane starts, and its two spans."""
-    plane, row, column = pixel_of(i, rows[1], columns[1])
-    roi, channel = split(plane, channels)
-    return (
-        (images[roi] * channels + channel) * rows[0] * columns[0],
-        _span(rows, roi, row),
-        _span(columns, roi, column),
-    )
-
-
-@PerElement
-def _align(
-    i: int, x: Pointer, images: Pointer, channels: int, rows: Spans, columns: Spans, y: Pointer
-) -> None:
-    plane, (top, bottom, down), (left, right, across) = _bin(i, images, channels, rows, columns)
-    total = ZERO
-    for row in range(top, bottom):
-        row_weight = rows[3][down + row]
-        for column in range(left, right if row_weight != ZERO else left):
-            weight = row_weight * columns[3][across + column]
-            if weight != ZERO:
-                total += weight * x[plane + row * columns[0] + column]
-    y[i] = total
-
-
-@PerRow
-def _align_together(
-    i: int, k: int, x: Pointer, images: Pointer, channels: int, rows: Spans, columns: Spans
-) -> tuple[Real, Real]:
-    plane, (top, bottom, down), (left, right, across) = _bin(i, images, channels, rows, columns)
-    if k >= (bottom - top) * (right - left):
-        return ZERO, ZERO
-    row, column = split(k, right - left)
-    weight = rows[3][down + top + row] * columns[3][across + left + column]
-    return weight * x[plane + (top + row) * columns[0] + left + column] if weight != ZERO else ZERO, ZERO
-
-
-@PerElement
-def _spread(
-    i: int, dy: Pointer, count: int, images: Pointer, channels: int, rows: Spans, columns: Spans, dx: Pointer
-) -> None:
-    """Each pixel gathers from the boxes in order. Atomic adds would give other bits on each run."""
-    plane, row, column = pixel_of(i, rows[0], columns[0])
-    (image, channel), total = split(plane, channels), ZERO
-    for roi in range(count):
-        for a in range(rows[1] if images[roi] == image else 0):
-            top, bottom, down = _span(rows, roi, a)
-            for b in range(columns[1] if top <= row < bottom else 0):
-                left, right, across = _span(columns, roi, b)
-                weight = rows[3][down + row] * columns[3][across + column] if left <= column < right else ZERO
-                if weight != ZERO:
-                    total += weight * dy[((roi * channels + channel) * rows[1] + a) * columns[1] + b]
-    dx[i] = total
-
-
-def _boxes(
-    op: RoIAlign, site: Site, shape: Shape, rois: Buffer, indices: Sequence[Buffer]
-) -> tuple[tuple[Any, ...], Check]:
-    """The arguments that describe the boxes, and the check that all were valid."""
-    (count, pitch), flag, images = rois.shape, lowered_flag(site), Buffer.new(rois.shape[:1], INT32)
-    given = (indices[0], 1) if indices else (rois, pitch if pitch == 5 else 0)
-    per_element(site, _locate, count, *given, shape[0], images, flag)
-    scaled, axes = apply(site, "Mul", rois.shape, rois, op.spatial_scale), []
-    columns = (1, 0) if op.box_order == "xyxy" else (0, 1)
-    for size, bins, ratio, column in zip(shape[2:], (op.pooled_h, op.pooled_w), op.ratios, columns):
-        axes.append((size, bins, Buffer.new((count, bins, 2), INT32), Buffer.new((count, size + 2 * bins))))
-        starts = [table[:, pitch - 4 + column] for table in (rois, scaled)]
-        per_element(site, _measure, count * bins, *starts, pitch, op.aligned, ratio, axes[-1], flag)
-    return (images, shape[1], *axes), Check(flag)
+def _fits(op: RoIAlign, shape: Shape, boxes: int) -> bool:
+    """Whether it is the average, and the tables can be indexed in 32 bits."""
+    lines = shape[0] * shape[2] + shape[3]
+    taps = 2 * (sum(shape[2:]) + 2 * (op.pooled_h + op.pooled_w)) + lines // _WORD
+    return op.mode == "avg" and boxes * taps <= MOST_ELEMENTS // 4
 
 
 @CUDA.kernel("RoIAlign", "RoiAlign")
 def roi_align(op: RoIAlign, site: Site) -> Sequence[Buffer] | None:
-    if op.mode != "avg":
+    (x, *boxes), shape = site.inputs, site.outputs[0].shape
+    if not _fits(op, op.to_nchw(x).shape, shape[0]):
         return None
-    x, y = planes(site, op, site.inputs[0]), new_planes(op, site)
-    (boxes, check), area = _boxes(op, site, x.shape, site.inputs[1], site.inputs[2:]), math.prod(x.shape[2:])
-    if y.size < _FEW_OUTPUTS and area >= _LARGE_BIN * op.pooled_h * op.pooled_w:
-        copy(site, per_row(site, _align_together, y.size, area, x, *boxes)[:, 0], y.reshaped(y.size))
-        site.label = "blocks"
-    else:
-        per_element(site, _align, y.size, x, *boxes, y)
-    y = from_planes(site, op, y)
-    site.launches.append(check)
-    return [y]
+    tables = measure(op, site, op.to_nchw(x).shape, boxes, skip_gaps=True)
+    sizes = shape[0], -(-op.to_nchw(x).shape[1] // UNROLL), op.pooled_h, op.pooled_w
+    lanes = _lanes(tables, math.prod(sizes))
+    axes = coordinates((*sizes, *lanes), range(6) if op.order == "NCHW" else (0, 2, 3, 4, 5, 1))
+    parts = math.prod(lanes)
+    y = Buffer.new((*shape, parts))
+    per_element(site, _align, math.prod(sizes) * parts, axes, _image(op, x), tables, _image(op, y, parts))
+    return [(y if parts == 1 else reduce_axes(site, "Sum", y, [4])).reshaped(*shape)]
+
+
+class Readers(NamedTuple):
+    """What reads each line of pixels: the rows of an image, and then its columns."""
+
+    boxes: int
+    bins: Pointer  # for each box and line: its first bin that does, and the one after its last
+    words: int
+    masks: Pointer  # a bit for each box that does, for the rows of every image and then for the columns
+    batch: int
+
+
+@PerElement
+def _find_bins(i: int, tables: Tables, readers: Readers) -> None:
+    roi, line = split(i, tables.rows.size + tables.columns.size)
+    axis, pixel = (
+        (tables.rows, line) if line < tables.rows.size else (tables.columns, line - tables.rows.size)
+    )
+    first = stop = 0
+    for index in range(axis.bins):
+        start, taps, kept = span(axis, roi, index)
+        if start <= pixel < start + taps and axis.weights[kept + pixel - start] != ZERO:
+            first, stop = first if stop else index, index + 1
+    readers.bins[2 * i], readers.bins[2 * i + 1] = first, stop
+
+
+@PerElement
+def _find_boxes(i: int, tables: Tables, readers: Readers) -> None:
+    height, width = tables.rows.size, tables.columns.size
+    word, line = split(i, readers.batch * height + width)
+    is_column = line >= readers.batch * height
+    image, line = (0, line - (readers.batch - 1) * height) if is_column else split(line, height)
+    bits = 0
+    for bit in range(_WORD):
+        roi = min(word * _WORD + bit, readers.boxes - 1)
+        reads = (readers.bins[2 * (roi * (height + width) + line) + 1] > 0) & (roi == word * _WORD + bit)
+        bits |= int(reads & (is_column | (tables.images[roi] == image))) << bit
+    readers.masks[i] = bits
+
+
+@device_function
+def _weight_of(axis: Bins, roi: int, index: int, pixel: int) -> Real:
+    return axis.weights[narrow(kept_at(axis, roi, index, pixel))]
+
+
+@PerElement
+def _spread(
+    i: int, axes: tuple[Coordinate, ...], dy: Image, tables: Tables, readers: Readers, dx: Image
+) -> None:
+    """Each pixel gathers from its boxes in order. Atomic adds would give other bits on each run."""
+    image, first, row, column = along(i, axes[0]), along(i, axes[1]), along(i, axes[2]), along(i, axes[3])
+    (_, rows, columns), apart, bins = tables, axes[1].size.size, readers.bins
+    offsets, totals = _offsets((dy, first, apart)), _zeros(())
+    for word in range(readers.words):
+        masks = word * (readers.batch * rows.size + columns.size)
+        bits = narrow(
+            readers.masks[narrow(masks + image * rows.size + row)]
+            & readers.masks[narrow(masks + readers.batch * rows.size + column)]
+        )
+        while bits:
+            lowest = narrow(bits & -bits)
+            roi = narrow(word * _WORD + (f32(u32(lowest)).view(np.int32) >> 23) - 127)  # from its exponent
+            down = narrow(2 * (roi * (rows.size + columns.size) + row))
+            across, bits = narrow(down + 2 * (rows.size - row + column)), narrow(bits ^ lowest)
+            a, bottom, left, right = bins[down], bins[down + 1], bins[across], bins[across + 1]
+            b = left
+            while a < bottom:  # one loop for both axes, since a warp's threads have other numbers of each
+                weight = _weight_of(rows, roi, a, row) * _weight_of(columns, roi, b, column)
+                if weight != ZERO:
+                    totals = _add_pixel((totals, weight, dy.values, _place(dy, roi, a, b), offsets))
+                a, b = (a, narrow(b + 1)) if narrow(b + 1) < right else (narrow(a + 1), left)
+    _store(dx, _place(dx, image, row, column), first, apart, totals)
 
 
 @CUDA.kernel("RoIAlignGradient")
 def roi_align_gradient(op: Any, site: Site) -> Sequence[Buffer] | None:
-    align, (_, rois, dy, *indices) = op.forward, site.inputs
-    if align.mode != "avg":
+    align, (_, rois, dy, *indices), dx = op.forward, site.inputs, Buffer.new(site.outputs[0].shape)
+    (batch, channels, height, width), count = (shape := align.to_nchw(dx).shape), rois.shape[0]
+    if not _fits(align, shape, count):
         return None
-    dx = new_planes(align, site)
-    boxes, check = _boxes(align, site, dx.shape, rois, indices)
-    per_element(site, _spread, dx.size, planes(site, align, dy), rois.shape[0], *boxes, dx)
-    dx = from_planes(site, align, dx)
-    site.launches.append(check)
+    tables, words = measure(align, site, shape, [rois, *indices], skip_gaps=False), -(-count // _WORD)
+    bins, masks = (
+        Buffer.new((count, height + width, 2), INT32),
+        Buffer.new((words, batch * height + width), INT32),
+    )
+    readers = Readers(count, bins, words, masks, batch)
+    per_element(site, _find_bins, count * (height + width), tables, readers)
+    per_element(site, _find_boxes, masks.size, tables, readers)
+    sizes = batch, -(-channels // UNROLL), height, width
+    axes = coordinates(sizes, range(4) if align.order == "NCHW" else (0, 2, 3, 1))
+    per_element(site, _spread, math.prod(sizes), axes, _image(align, dy), tables, readers, _image(align, dx))
     return [dx]

@@ -8,10 +8,11 @@ import numpy as np
 
 from recaffe.operators.buffer import Buffer
 from recaffe.operators.cuda.elementwise import apply
-from recaffe.operators.cuda.launch import CUDA, Check, fill, lowered_flag, per_element
+from recaffe.operators.cuda.launch import CUDA, FLAG, fill, per_element
 from recaffe.operators.cuda.movement import forward_of
 from recaffe.operators.cuda.reductions import reduce_axes
-from recaffe.operators.cuda.shapes import ZERO, PerElement, Pointer, Real, f32, larger
+from recaffe.operators.cuda.scalars import ZERO, Pointer, Real, f32, larger
+from recaffe.operators.cuda.templates import PerElement
 from recaffe.operators.dropout import Dropout
 from recaffe.operators.kernel import Site
 from recaffe.operators.losses import LEAST_PROBABILITY
@@ -74,7 +75,7 @@ def _cross_entropy(
 
 @CUDA.kernel("LabelCrossEntropy", "LabelCrossEntropyGradient")
 def cross_entropy(op: Any, site: Site) -> Sequence[Buffer]:
-    (x, labels, *dy), flag = site.inputs, lowered_flag(site)
+    x, labels, *dy = site.inputs
     out = fill(site, Buffer.new(site.outputs[0].shape), 0.0)
     per_element(
         site,
@@ -85,9 +86,8 @@ def cross_entropy(op: Any, site: Site) -> Sequence[Buffer]:
         x.size // labels.size,
         ((dy or [x])[0], bool(dy)),
         out,
-        flag,
+        FLAG,
     )
-    site.launches.append(Check(flag))
     return [out]
 
 

@@ -12,23 +12,23 @@ from helpers import ROOT, net, normal, op
 from samples import samples, with_gradients
 
 from recaffe.operators import OPERATORS, cuda
-from recaffe.operators.cuda import elementwise, emulator
-from recaffe.operators.cuda.shapes import Kernel
-from recaffe.operators.device import Address
+from recaffe.operators.cuda import elementwise, emulator, reductions
+from recaffe.operators.cuda.templates import Kernel
+from recaffe.operators.device import Address, leaves
 from recaffe.runtime import Workspace
 
 pytestmark = pytest.mark.toolchain
 
 
 @pytest.fixture(scope="module")
-def hardware():
-    from recaffe.operators.cuda import hardware
+def compiler():
+    from recaffe.operators.cuda import compiler
 
-    return hardware
+    return compiler
 
 
 @pytest.fixture(scope="module")
-def launches(hardware):
+def launches(compiler):
     """One launch of each kernel for each set of argument types that the samples give it."""
     seen, large = {}, {"x": normal(1, 1, 300, 300), "rois": np.float32([[0, 0, 9, 9]])}
     jobs = [(with_gradients(each), each.feeds) for each in samples(3)]
@@ -37,14 +37,12 @@ def launches(hardware):
     )
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("RECAFFE_GPU", "emulate")
-        patch.setattr(
-            emulator.Emulator,
-            "launch",
-            lambda self, kernel, blocks, given: seen.setdefault(
-                (kernel.name, hardware.type_of(given)), (kernel, given)
-            ),
-        )
-        patch.setattr(cuda.launch.Check, "run", lambda *_: True)
+
+        def record(self, kernel, blocks, threads, given):
+            seen.setdefault((kernel.name, compiler.type_of(given)), (kernel, given))
+            return lambda arrays: None
+
+        patch.setattr(emulator.Emulator, "pack_launch", record)
         for definition, feeds in jobs:
             workspace = Workspace(device="cuda")
             for name, value in feeds.items():
@@ -64,29 +62,26 @@ def test_the_samples_reach_every_kernel(launches):
         value.name for module in modules for value in vars(module).values() if isinstance(value, Kernel)
     }
     defined |= {f"elementwise_apply_{name}" for name in elementwise.FUNCTIONS}
-    defined |= {
-        f"{family}_{kind}" for family in ("launch_merge", "reductions_rows") for kind in ("sum", "max")
-    }
+    defined |= {f"reductions_reduce_{name}" for name in reductions._RULES}
+    defined |= {f"reductions_spread_{name}" for name in reductions._SLOPES}
     assert {kernel.name for kernel, _ in launches} == defined
 
 
 @pytest.mark.parametrize("capability", [(7, 5), (8, 0), (9, 0)], ids=["sm_75", "sm_80", "sm_90"])
-def test_every_kernel_assembles_cleanly(hardware, launches, capability):
+def test_every_kernel_assembles_cleanly(compiler, launches, capability):
     for kernel, arguments in launches:
-        ptx = hardware.compile_ptx(kernel, arguments, capability)
-        code, report = hardware.assemble(ptx, capability)
+        ptx = compiler.compile_ptx(kernel, arguments, capability)
+        code, report = compiler.assemble(ptx, capability)
         assert code.startswith(b"\x7fELF"), kernel.name
         assert set(re.findall(r"(\d+) bytes spill", report)) == {"0"}, f"{kernel.name} spills:\n{report}"
         assert ".f64" not in ptx, f"{kernel.name} uses float64"
         assert ".extern .func" not in ptx, f"{kernel.name} has unresolved symbols"
         # The launch passes the block count and then these, so their sizes must be what the code expects.
         sizes = [
-            8,
-            *(8 if isinstance(leaf, Address) else leaf.itemsize for leaf in hardware.flattened(arguments)),
+            8 if isinstance(leaf, Address) or callable(leaf) else leaf.itemsize for leaf in leaves(arguments)
         ]
-        assert [
-            int(bits) // 8 for bits in re.findall(r"\.param \.[a-z](\d+) [^,\n]*kernel_param_\d+", ptx)
-        ] == sizes, kernel.name
+        declared = re.findall(rf"\.param \.[a-z](\d+) [^,\n]*{kernel.name}_param_\d+", ptx)
+        assert [int(bits) // 8 for bits in declared] == [4, *sizes], kernel.name
 
 
 def test_the_block_reduction_is_right_with_real_threads_and_barriers():

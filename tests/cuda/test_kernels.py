@@ -1,12 +1,14 @@
 """Every GPU kernel against the reference."""
 
+import numba
 import numpy as np
 import pytest
 from helpers import assert_close, net, normal, op, run, workspace_on
-from samples import samples, with_gradients
+from samples import last, samples, with_gradients
 
 from recaffe.operators import OPERATORS
 from recaffe.operators.cuda import CUDA, convolution
+from recaffe.operators.cuda.scalars import Divisor, divide
 from recaffe.runtime import Workspace
 
 FULL, EMPTY = samples(3), samples(0)
@@ -77,6 +79,52 @@ def test_long_reductions(kind, shape):
         compare(net(op(kind, "x", "y")), {"x": x + np.float32(1)}, 3e-7)
 
 
+def test_dividing_by_multiplying_is_exact():
+    compiled = numba.njit(lambda index, by: divide(index, by))
+    rng, top = np.random.RandomState(0), 2**31 - 1
+    for size in [1, 2, 3, 7, 2**16, 2**30 + 1, top, *(2 ** rng.uniform(0, 31, 300)).astype(int).tolist()]:
+        for index in (0, size - 1, size, top, top // size * size, top // size * size - 1, rng.randint(top)):
+            assert compiled(index, Divisor.of(size)) == divmod(index, size)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_reductions_and_norms_of_any_shape(seed):
+    """Which threads share a group, and whether blocks do, follows from the sizes."""
+    rng = np.random.RandomState(seed)
+    sizes = np.exp(rng.dirichlet([0.7] * 3) * np.log(rng.choice([3e3, 4e5]))).astype(int) + np.array(
+        [0, 0, 7]
+    )
+    x, order = normal(*sizes) + np.float32(3), ["NCHW", "NHWC"][seed % 2]
+    feeds = {"x": last(x) if seed % 2 else x, "v": normal(sizes[1]), "mean": normal(sizes[1])}
+    feeds |= {"dy": normal(*feeds["x"].shape, seed=1), "var": abs(feeds["v"])}
+    operators = [
+        op("ReduceSum", "x", "sum", axes=[seed % 3]),
+        op("ReduceMin", "x", "min", axes=[(seed + 1) % 3]),
+        op("InstanceNorm", "x v v", "y y_mean y_rstd", order=order),
+        op("InstanceNormGradient", "x v v dy", "dx ds db", order=order),
+        op("SpatialBN", "x v v mean var", "fixed", order=order, is_test=1),
+        op("SpatialBN", "x v v mean var", "z new_mean new_var z_mean z_rstd", order=order),
+        op("SpatialBNGradient", "x v dy z_mean z_rstd", "dz dzs dzb", order=order),
+    ]
+    assert not any(layer.fell_back for layer in compare(net(*operators), feeds))
+
+
+@pytest.mark.parametrize("order", ["NCHW", "NHWC"])
+def test_a_box_takes_no_nan_from_pixels_that_it_does_not_touch(order):
+    x, arguments = np.full((1, 9, 12, 12), np.nan, "f4"), dict(order=order, pooled_h=2, sampling_ratio=1)
+    x[..., [3, 7], 5] = 1  # the samples fall exactly on these
+    feeds = {"x": last(x) if order == "NHWC" else x, "rois": np.float32([[0, 1, 1, 9, 9]])}
+    assert (on_gpu(net(op("RoIAlign", "x rois", "y", **arguments)), feeds).fetch_blob("y") == 1).all()
+
+
+def test_a_box_is_scaled_and_shifted_in_two_roundings():
+    """A fused multiply-add would give some of these boxes another number of samples."""
+    starts = np.arange(1, 200, dtype="f4")
+    rois = np.column_stack([0 * starts, starts, starts, starts + 20, starts + 30])
+    arguments = dict(spatial_scale=0.1, aligned=1, sampling_ratio=0)
+    compare(net(op("RoIAlign", "x rois", "y", **arguments)), {"x": normal(1, 2, 24, 24), "rois": rois})
+
+
 def test_instance_norm_is_accurate_at_a_large_mean():
     x = normal(2, 3, 150, 150) + np.float32(1000)
     x[0, 0, 0, 0] = 0
@@ -88,26 +136,28 @@ def test_one_huge_box_is_spread_over_many_blocks():
     feeds = {"x": normal(1, 2, 512, 512) + 1, "rois": np.float32([[0, 0, 0, 511, 511]])}
     workspace, steps = on_gpu(net(op("RoIAlign", "x rois", "y", aligned=1)), feeds), []
     workspace.net("net").run(lambda step, seconds: steps.append(step))
-    assert max(getattr(launch, "grid", 0) for launch in steps[0].launches) >= 256
+    threads = max(launch.grid * launch.threads for launch in steps[0].launches)
+    assert 512 * 512 / threads <= 16  # pixels for each
     assert_close(workspace.fetch_blob("y"), run("RoIAlign", *feeds.values(), aligned=1))
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(24))
 def test_random_boxes(seed):
     rng = np.random.RandomState(seed)
-    size, count = rng.randint(1, 90, 2), rng.choice([1, 9])
+    size, count = rng.randint(1, 90, 2), rng.choice([1, 9, 70])
     corners, sides = (
         rng.uniform(-20, size.max(), (count, 2)),
         rng.uniform(0, rng.choice([0, 3, 40, 1e9]), (count, 2)),
     )
     feeds = {
-        "x": normal(2, 3, *size),
+        "x": (last if seed % 3 == 0 else np.asarray)(normal(2, rng.choice([3, 8, 19]), *size)),
         "rois": np.column_stack([rng.randint(2, size=count), corners, corners + sides]).astype("f4"),
     }
     arguments = dict(
         pooled_h=rng.randint(1, 4),
         pooled_w=rng.randint(1, 4),
         aligned=seed % 2,
+        order="NHWC" if seed % 3 == 0 else "NCHW",
         sampling_ratio=rng.choice([0, 0, 2, 5]),
     )
     compare(

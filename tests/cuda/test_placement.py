@@ -88,7 +88,7 @@ def test_a_bad_id_and_lack_of_memory_leave_the_workspace_usable(gpu):
         workspace.FeedBlob("x", -X, core.DeviceOption(caffe2_pb2.CUDA, 99))
     hog = core.Net("hog")
     for index in range(100):
-        hog.ConstantFill([], f"big{index}", shape=[2**31 - 1], device_option=GPU)
+        hog.ConstantFill([], f"big{index}", shape=[2 * 10**9], device_option=GPU)
     with pytest.raises(DeviceError, match=r"ConstantFill .* out of memory"):
         workspace.RunNetOnce(hog)
     workspace.RunOperatorOnce(core.CreateOperator("Relu", "x", "y", device_option=GPU))
@@ -160,9 +160,7 @@ def test_a_training_step_stays_on_the_device_and_follows_the_cpu(emulator):
     first, before = on_cpu.fetch_blob("loss"), emulator.uploaded + emulator.downloaded
     for ws in (on_cpu, on_gpu):
         ws.run_net(model.Name(), 5)
-    assert (
-        emulator.uploaded + emulator.downloaded - before == 5 * 2 * 4
-    )  # the two flags that check the labels
+    assert emulator.uploaded + emulator.downloaded == before
     for name in (*weights, "loss", "var"):
         assert_close(on_gpu.fetch_blob(name), on_cpu.fetch_blob(name), 1e-4, name)
     assert on_gpu.fetch_blob("loss") < first / 2
@@ -201,4 +199,5 @@ def test_the_emulator_refuses_what_a_gpu_would_get_wrong(emulator):
         (other, 1, 4, DeviceError),
     ):
         with pytest.raises(error):
-            emulator.launch(launch._fill, blocks, (count, (Address(array.memory, 0, FLOAT32), np.float32(1))))
+            arguments = count, Address(array, 0, FLOAT32), (np.float32(1),)
+            emulator.submit([emulator.pack_launch(launch._fill, blocks, 256, arguments)], ())

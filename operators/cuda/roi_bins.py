@@ -1,0 +1,173 @@
+"""The tables from which RoIAlign works.
+
+As on the CPU, a bin is (row weights) x (pixels) x (column weights). Each row and each column of bins has a
+span of pixels. Neighbouring spans share at most two, so bin b keeps its taps from (first pixel + 2 b) on.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from recaffe.operators.buffer import Buffer
+from recaffe.operators.cuda.launch import FLAG, per_element, power_of_two
+from recaffe.operators.cuda.scalars import (
+    HALF,
+    INFINITY,
+    ONE,
+    ZERO,
+    Pointer,
+    Real,
+    device_function,
+    f32,
+    narrow,
+    split,
+)
+from recaffe.operators.cuda.templates import PerElement
+from recaffe.operators.kernel import Site
+from recaffe.operators.roi import RoIAlign
+from recaffe.operators.spec import INT32, Shape
+
+# More samples along a box than float32 can number exactly are left to the reference.
+_MOST_SAMPLES = f32(1 << 22)
+
+
+class Boxes(NamedTuple):
+    corners: Pointer
+    pitch: int
+    scale: Real
+    aligned: bool
+    indices: Pointer  # of their images
+    index_pitch: int  # 0 if all are in the first
+    batch: int
+
+
+class Bins(NamedTuple):
+    """The bins along one axis of the image."""
+
+    size: int
+    bins: int
+    ratio: int
+    corner: int  # where a box has its start along this axis
+    spans: Pointer  # for each box and bin: its first pixel, and its number of taps
+    pixels: Pointer  # for each tap
+    weights: Pointer
+
+    @property
+    def most_taps(self) -> int:
+        """In a bin of a box that just covers the image."""
+        return min(-(-self.size // self.bins) + 1, 2 * self.ratio or self.size)
+
+
+class Tables(NamedTuple):
+    images: Pointer  # of each box
+    rows: Bins
+    columns: Bins
+
+
+@device_function
+def span(axis: Bins, roi: int, index: int) -> tuple[int, int, int]:
+    """A bin's first pixel, its number of taps, and where those are kept."""
+    at = narrow(2 * (roi * axis.bins + index))
+    return axis.spans[at], axis.spans[at + 1], kept_at(axis, roi, index, axis.spans[at])
+
+
+@device_function
+def kept_at(axis: Bins, roi: int, index: int, pixel: int) -> int:
+    return narrow(roi * (axis.size + 2 * axis.bins) + 2 * index + pixel)
+
+
+@device_function
+def _scaled(boxes: Boxes, value: Real) -> Real:
+    """The choice keeps the product from fusing with the shift, so it rounds as in the reference."""
+    product = value * boxes.scale
+    return (product if abs(product) < INFINITY else INFINITY) - (HALF if boxes.aligned else ZERO)
+
+
+@device_function
+def _grid(boxes: Boxes, axis: Bins, roi: int) -> tuple[Real, Real, Real, bool]:
+    """Where a box starts, the step between samples, the samples in a bin, and whether all is usable."""
+    low, high = (
+        boxes.corners[roi * boxes.pitch + axis.corner],
+        boxes.corners[roi * boxes.pitch + axis.corner + 2],
+    )
+    start, bins = _scaled(boxes, low), f32(axis.bins)
+    extent = _scaled(boxes, high) - start
+    valid = math.isfinite(extent) and not (boxes.aligned and high < low)
+    extent = extent if boxes.aligned else max(extent, ONE)
+    count = f32(axis.ratio) if axis.ratio else f32(math.ceil(min(extent / bins, _MOST_SAMPLES)))
+    return start, extent / (bins * count), count, valid and count * bins < _MOST_SAMPLES
+
+
+@device_function
+def _sample(start: Real, step: Real, number: int, size: int) -> tuple[int, Real, bool]:
+    """The pixel before a sample, how far it is past that, and whether it counts as inside the image."""
+    at = start + (f32(number) + HALF) * step
+    near = min(max(at, ZERO), f32(size - 1))
+    return min(int(near), size - 1), near - f32(int(near)), -ONE <= at <= f32(size)
+
+
+@device_function
+def _weight(pixel: int, start: Real, step: Real, low: int, high: int, size: int) -> Real:
+    """What the samples from `low` to `high` take from a pixel. Only those near it are visited."""
+    if step > ZERO:
+        nearest, furthest = (f32(pixel - 1) - start) / step - f32(2), (f32(pixel + 1) - start) / step + f32(2)
+        low, high = int(min(max(nearest, f32(low)), f32(high))), int(min(max(furthest, f32(low)), f32(high)))
+    total = ZERO
+    for number in range(low, high):
+        before, past, inside = _sample(start, step, number, size)
+        if inside:
+            total += ONE - past if before == pixel else past if before + 1 == pixel else ZERO
+    return total
+
+
+@PerElement
+def _measure(i: int, lanes: int, boxes: Boxes, tables: Tables, skip_gaps: bool, flag: Pointer) -> None:
+    """With `skip_gaps`, samples that are far apart get two taps each. Otherwise every pixel has one."""
+    rest, lane = split(i, lanes)
+    roi, index = split(rest, tables.rows.bins + tables.columns.bins)
+    if index == lane == 0:
+        image = f32(boxes.indices[roi * boxes.index_pitch]) if boxes.index_pitch else ZERO
+        tables.images[roi] = int(image) if ZERO <= image < f32(boxes.batch) else 0
+        if not ZERO <= image < f32(boxes.batch):
+            flag[0] = 1
+    axis, index = (
+        (tables.rows, index) if index < tables.rows.bins else (tables.columns, index - tables.rows.bins)
+    )
+    start, step, samples, valid = _grid(boxes, axis, roi)
+    if not valid:
+        flag[0] = 1
+    count, first, taps = int(samples) if valid else 0, 0, 0
+    low, high = index * count, (index + 1) * count
+    if count:
+        first = _sample(start, step, low, axis.size)[0]
+        taps = min(_sample(start, step, high - 1, axis.size)[0] + 2, axis.size) - first
+    sparse = skip_gaps and taps > 2 * count
+    taps = 2 * count if sparse else taps
+    if lane == 0:
+        axis.spans[2 * (roi * axis.bins + index)], axis.spans[2 * (roi * axis.bins + index) + 1] = first, taps
+    for tap in range(lane, taps, lanes):
+        pixel, at = first + tap, kept_at(axis, roi, index, first) + tap
+        if sparse:
+            low, high = index * count + (tap >> 1), index * count + (tap >> 1) + 1
+            pixel = _sample(start, step, low, axis.size)[0] + (tap & 1)
+        axis.pixels[at] = min(pixel, axis.size - 1)
+        axis.weights[at] = _weight(pixel, start, step, low, high, axis.size) / samples
+
+
+def measure(op: RoIAlign, site: Site, shape: Shape, given: Sequence[Buffer], skip_gaps: bool) -> Tables:
+    """For an image of `shape`, channels first. `given` is the boxes, and perhaps their batch indices."""
+    rois, *indices = given
+    (count, pitch), axes = rois.shape, []
+    corners = (1, 0) if op.box_order == "xyxy" else (0, 1)
+    for size, bins, ratio, corner in zip(shape[2:], (op.pooled_h, op.pooled_w), op.ratios, corners):
+        spans, taps = Buffer.new((count, bins, 2), INT32), (count, size + 2 * bins)
+        axes.append(
+            Bins(size, bins, ratio, pitch - 4 + corner, spans, Buffer.new(taps, INT32), Buffer.new(taps))
+        )
+    images = (indices[0], 1) if indices else (rois, pitch if pitch == 5 else 0)
+    boxes = Boxes(rois, pitch, op.spatial_scale, op.aligned, *images, shape[0])
+    tables = Tables(Buffer.new((count,), INT32), *axes)
+    lanes = power_of_two(max(axis.most_taps if skip_gaps else axis.size // axis.bins for axis in axes) // 2)
+    threads = count * (op.pooled_h + op.pooled_w) * lanes
+    per_element(site, _measure, threads, lanes, boxes, tables, skip_gaps, FLAG)
+    return tables

@@ -1,0 +1,90 @@
+"""Softmax and LRN, with their gradients."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from recaffe.operators.buffer import Buffer
+from recaffe.operators.cuda.elementwise import apply
+from recaffe.operators.cuda.launch import CUDA, per_element
+from recaffe.operators.cuda.movement import from_planes, planes
+from recaffe.operators.cuda.reductions import reduce_axes
+from recaffe.operators.cuda.scalars import ZERO, Pointer
+from recaffe.operators.cuda.templates import PerElement
+from recaffe.operators.cuda.windows import pixel_of
+from recaffe.operators.kernel import Site
+from recaffe.operators.responses import LRN, Softmax
+from recaffe.operators.spec import Shape, as_matrix
+
+
+@CUDA.kernel("Softmax")
+def softmax(op: Softmax, site: Site) -> Sequence[Buffer]:
+    x = site.inputs[0].reshaped(*as_matrix(site.inputs[0].shape, op.axis))
+    shifted = apply(site, "Sub", x.shape, x, reduce_axes(site, "Max", x, [1]).reshaped(x.shape[0], 1))
+    powers = apply(site, "Exp", x.shape, shifted)
+    y = apply(site, "Div", x.shape, powers, reduce_axes(site, "Sum", powers, [1]).reshaped(x.shape[0], 1))
+    return [y.reshaped(*site.outputs[0].shape)]
+
+
+@CUDA.kernel("SoftmaxGradient")
+def softmax_gradient(op: Any, site: Site) -> Sequence[Buffer]:
+    y, dy = (x.reshaped(*as_matrix(x.shape, op.forward.axis)) for x in site.inputs)
+    average = reduce_axes(site, "Sum", apply(site, "Mul", y.shape, y, dy), [1]).reshaped(y.shape[0], 1)
+    return [
+        apply(site, "Mul", y.shape, y, apply(site, "Sub", y.shape, dy, average)).reshaped(
+            *site.outputs[0].shape
+        )
+    ]
+
+
+@PerElement
+def _local_response(
+    i: int, x: Pointer, shape: Shape, size: int, settings: Any, y: Pointer, scales: Pointer
+) -> None:
+    (alpha, beta, bias), channel, total = settings, pixel_of(i, shape[1], shape[2])[1], ZERO
+    for other in range(max(channel - (size - 1 >> 1), 0), min(channel + (size >> 1) + 1, shape[1])):
+        value = x[i + (other - channel) * shape[2]]
+        total += value * value
+    scales[i] = scale = bias + alpha * total
+    y[i] = x[i] * math.pow(scale, -beta)
+
+
+@PerElement
+def _local_response_back(
+    i: int,
+    x: Pointer,
+    y: Pointer,
+    scales: Pointer,
+    dy: Pointer,
+    shape: Shape,
+    size: int,
+    settings: Any,
+    dx: Pointer,
+) -> None:
+    (alpha, beta, _), channel, total = settings, pixel_of(i, shape[1], shape[2])[1], ZERO
+    for other in range(max(channel - (size >> 1), 0), min(channel + (size - 1 >> 1) + 1, shape[1])):
+        at = i + (other - channel) * shape[2]
+        total += dy[at] * y[at] / scales[at]
+    dx[i] = dy[i] * math.pow(scales[i], -beta) - (alpha + alpha) * beta * x[i] * total
+
+
+def _respond(op: LRN, site: Site) -> tuple[list[Buffer], tuple[Any, ...]]:
+    """x, y and the scales, channels first; and the kernels' settings."""
+    x = planes(site, op, site.inputs[0])
+    settings = (*x.shape[:2], math.prod(x.shape[2:])), op.size, (op.alpha / op.size, op.beta, op.bias)
+    outputs = [Buffer.new(x.shape), Buffer.new(x.shape)]
+    per_element(site, _local_response, x.size, x, *settings, *outputs)
+    return [x, *outputs], settings
+
+
+@CUDA.kernel("LRN")
+def lrn(op: LRN, site: Site) -> Sequence[Buffer]:
+    return [from_planes(site, op, y) for y in _respond(op, site)[0][1 : 2 + any(site.wanted[1:])]]
+
+
+@CUDA.kernel("LRNGradient")
+def lrn_gradient(op: Any, site: Site) -> Sequence[Buffer]:
+    (x, y, scales), settings = _respond(op.forward, site)
+    dy, dx = planes(site, op.forward, site.inputs[2]), Buffer.new(x.shape)
+    per_element(site, _local_response_back, dx.size, x, y, scales, dy, *settings, dx)
+    return [from_planes(site, op.forward, dx)]
