@@ -10,9 +10,10 @@ from typing import Any, Literal
 
 import numpy as np
 
-from recaffe.operators.spec import Array
-from recaffe.proto import OperatorError
+from recaffe.operators.spec import Array, DType
+from recaffe.proto import FormatError, OperatorError, TensorProto
 from recaffe.proto.errors import suggestion
+from recaffe.proto.tensors import numpy_type
 
 # Caffe2's helpers put these on every operator, whether it reads them or not.
 _HARMLESS = frozenset(
@@ -142,3 +143,14 @@ def _to_array(value: Any) -> Any:
 
 def _is_list(value: Any) -> bool:
     return isinstance(value, list | tuple | np.ndarray)
+
+
+def element_type(number_or_name: int | str) -> DType:
+    """The NumPy type that a `to` or `dtype` argument stands for."""
+    try:
+        is_name = isinstance(number_or_name, str)
+        return numpy_type(
+            TensorProto.DataType.Value(str(number_or_name).upper()) if is_name else int(number_or_name)
+        )
+    except (ValueError, FormatError):
+        raise OperatorError(f"{number_or_name!r} is not a tensor data type") from None

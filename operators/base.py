@@ -11,7 +11,7 @@ import numpy as np
 from recaffe.operators.arguments import convert_arguments
 from recaffe.operators.room import require_room
 from recaffe.operators.signature import Signature, by_name
-from recaffe.operators.spec import FLOAT16, FLOAT32, INT64, MOST_AXES, Array, Spec, require
+from recaffe.operators.spec import FLOAT16, FLOAT32, INT64, MOST_AXES, Array, DType, Spec, require
 from recaffe.proto import OperatorError
 
 _AWKWARD = frozenset([FLOAT16, np.dtype(np.uint64)])
@@ -74,6 +74,14 @@ class Operator:
     has_effects: ClassVar[bool] = False
     # It may read only a few rows of its first input, so that is not converted whole if it is float16.
     looks_up: ClassVar[bool] = False
+    # Its first output has the element type of its first input.
+    keeps_type: ClassVar[bool] = False
+    # It treats each sample of its first input on its own, so a batch may run a part at a time.
+    per_sample: ClassVar[bool] = False
+    # It slides a window over an image. The cheap operators after such a layer belong with it.
+    is_layer: ClassVar[bool] = False
+    # Its outputs have a row for each box, and the number of boxes changes from run to run.
+    rows_are_boxes: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
         dataclass(frozen=True, kw_only=True, eq=False)(cls)
@@ -128,6 +136,16 @@ class Operator:
     def flops(self, inputs: Sequence[Spec], outputs: Sequence[Spec]) -> int:
         """Nominal arithmetic, for benchmark figures and for choosing an engine."""
         return max((spec.size for spec in (*inputs, *outputs)), default=0)
+
+    def output_type(self, given: DType | None) -> DType | None:
+        """Its first output's type, from its first input's alone. As in Caffe2, unknown floats are float32."""
+        if given is None and self.keeps_type and self.types == "float":
+            return FLOAT32
+        return given if self.keeps_type else None
+
+    def batched_inputs(self, inputs: Sequence[Spec], y: Spec) -> int:
+        """How many leading inputs have y's batch axis, if it treats each sample on its own. Otherwise 0."""
+        return int(self.per_sample)
 
     def is_identity(self, *inputs: Spec | None) -> bool:
         """Whether the first output is certain to equal the first input. An unknown spec is None."""

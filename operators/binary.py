@@ -13,7 +13,7 @@ from recaffe.operators.checks import require_divisor, require_one_shape
 from recaffe.operators.gradient import Gradient, SecondGradient
 from recaffe.operators.registry import operator, table_row
 from recaffe.operators.shapes import Parted, grads_or_zeros
-from recaffe.operators.spec import Array, Shape, Spec, require, wide
+from recaffe.operators.spec import Array, DType, Shape, Spec, require, wide
 from recaffe.proto import OperatorError
 
 
@@ -79,6 +79,9 @@ class Broadcasting(Operator):
 class Binary(Broadcasting):
     """Arithmetic, which keeps the element type and has gradients."""
 
+    def output_type(self, given: DType | None) -> DType | None:
+        return given
+
     def slopes(self, a: Array, b: Array) -> tuple[Array | int, Array | int]:
         """dy/da and dy/db."""
         raise NotImplementedError
@@ -109,6 +112,9 @@ class Binary(Broadcasting):
 @operator("a b -> y", gradient="dy a b -> da db")
 class Add(Binary):
     """a + b."""
+
+    def batched_inputs(self, inputs: Sequence[Spec], y: Spec) -> int:
+        return len(inputs) if all(x == y for x in inputs) else 0
 
     def apply(self, a: Array, b: Array) -> Array:
         return np.asarray(a + b)
@@ -210,6 +216,11 @@ class Combination(Operator):
 @operator("terms* -> y")
 class Sum(Combination):
     """Add tensors of one shape."""
+
+    keeps_type = True
+
+    def batched_inputs(self, inputs: Sequence[Spec], y: Spec) -> int:
+        return len(inputs) if all(x == y for x in inputs) else 0
 
     def reference(self, *terms: Array) -> Array:
         return functools.reduce(np.add, terms)

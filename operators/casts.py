@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from recaffe.operators.arguments import element_type
 from recaffe.operators.base import Backward, Handle
 from recaffe.operators.registry import operator
 from recaffe.operators.spec import FLOAT16, FLOAT32, Array, DType, Spec, require
 from recaffe.operators.unary import Unary
-from recaffe.proto import FormatError, OperatorError, TensorProto
-from recaffe.proto.tensors import numpy_type
+from recaffe.proto import TensorProto
 
 
 class Conversion(Unary):
@@ -20,6 +20,9 @@ class Conversion(Unary):
     @property
     def target(self) -> DType:
         raise NotImplementedError
+
+    def output_type(self, given: DType | None) -> DType:
+        return self.target
 
     def infer(self, x: Spec) -> Spec:
         require(x.dtype.kind != "O" or self.target.kind == "O", "cannot convert strings to numbers")
@@ -73,14 +76,3 @@ class HalfToFloat(Conversion):
 
     def gradient(self, g: Backward) -> Sequence[Handle]:
         return [g(FloatToHalf(), g.dy)]
-
-
-def element_type(number_or_name: int | str) -> DType:
-    """The NumPy type that a `to` or `dtype` argument stands for."""
-    try:
-        is_name = isinstance(number_or_name, str)
-        return numpy_type(
-            TensorProto.DataType.Value(str(number_or_name).upper()) if is_name else int(number_or_name)
-        )
-    except (ValueError, FormatError):
-        raise OperatorError(f"{number_or_name!r} is not a tensor data type") from None

@@ -16,6 +16,8 @@ _OTHER = {"NCHW": "NHWC", "NHWC": "NCHW"}
 class Convolution(Windowed):
     """What Conv and ConvTranspose share. Each is the other's gradient with respect to its input."""
 
+    per_sample = is_layer = True
+
     group: int = 1
     no_bias: bool = False  # read by the gradient, which is not given the bias
     no_gradient_to_input: bool = False

@@ -130,6 +130,8 @@ class BBoxTransform(Decoding):
     of the photo, or with `apply_scale` in that of the net's input. `batch_splits` counts each image's RoIs.
     """
 
+    rows_are_boxes = True
+
     weights: tuple[float, ...] = (1.0, 1.0, 1.0, 1.0)
     apply_scale: bool = True
     rotated: bool = False

@@ -20,6 +20,8 @@ class Dropout(Operator):
     With `is_test`, y is x and mask is unwritten.
     """
 
+    keeps_type = True
+
     ratio: float = 0.5
     is_test: bool = False
 

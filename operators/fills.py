@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from recaffe.operators.arguments import element_type
 from recaffe.operators.base import NoGradient
-from recaffe.operators.casts import element_type
 from recaffe.operators.registry import operator, table_row
 from recaffe.operators.spec import (
     BOOL,

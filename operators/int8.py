@@ -59,6 +59,7 @@ class Int8(Operator):
     It goes first among a class's bases, so that it can wrap the float twin's methods.
     """
 
+    keeps_type = False
     types = "quantized"
     foldable = False
     rectified: ClassVar[bool] = False  # whether a Relu follows

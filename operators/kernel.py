@@ -9,8 +9,9 @@ import numpy as np
 
 from recaffe.operators.base import Operator
 from recaffe.operators.buffer import Buffer
+from recaffe.operators.quantized import quantization_of
 from recaffe.operators.registry import operator_type
-from recaffe.operators.spec import Array, DType, Spec
+from recaffe.operators.spec import FLOAT32, Array, DType, Spec
 
 # What a layer's kernel can take in after it.
 ADDED_THEN_RELU = ("Sum|Add", "Relu")
@@ -97,12 +98,27 @@ class Kernel:
     # Whether it can take a feeder, given its operator and input specs, and then the feeder's.
     fed_by: Callable[[Any, Sequence[Spec], Any, Sequence[Spec]], bool] | None
 
+    def suits(self, inputs: Sequence[Spec], outputs: Sequence[Spec]) -> bool:
+        """Whether it is for tensors of these sizes and types."""
+        every = [*inputs, *outputs]
+        if not all(0 < spec.size <= self.engine.most_elements for spec in every):
+            return False
+        if any(quantization_of(spec.dtype) for spec in every):
+            return self.engine.takes_quantized and all(
+                x.dtype == FLOAT32 for x in inputs if x.dtype.kind == "f"
+            )
+        floats = [*(spec for spec in every if spec.dtype.kind == "f"), *inputs[:1], *outputs[:1]]
+        numbers = all(spec.dtype.kind in "fiub" for spec in every)
+        return numbers and (self.any_type or all(spec.dtype == FLOAT32 for spec in floats))
+
 
 class Engine:
     """A set of kernels, at most one for each operator type."""
 
-    def __init__(self, name: str, most_elements: float = math.inf) -> None:
-        self.name, self.most_elements = name, most_elements
+    def __init__(self, name: str, most_elements: float = math.inf, takes_quantized: bool = False) -> None:
+        self.name, self.most_elements, self.takes_quantized = name, most_elements, takes_quantized
+        # Copies float32 between any two layouts, for a result that a kernel left as a view.
+        self.copy: Callable[[Site, Buffer, Buffer], object] | None = None
         self.kernels: dict[type[Operator], Kernel] = {}
 
     def kernel(

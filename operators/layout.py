@@ -48,6 +48,8 @@ def other_than_channels(x: Array) -> Shape:
 class Ordered(Operator):
     """An operator on (batch, channels, *space) tensors, or on the same with the channels last."""
 
+    keeps_type = True
+
     order: Literal["NCHW", "NHWC"] = "NCHW"
 
     def split(self, x: Spec, name: str = "x", space: int | None = None) -> tuple[int, int, Shape]:

@@ -15,6 +15,8 @@ from recaffe.operators.spec import FLOAT64, Array, Shape, Spec, as_matrix, requi
 class FC(Operator):
     """x times the transpose of w, plus b. x is flattened to a matrix at `axis`, and w at `axis_w`."""
 
+    keeps_type = True
+
     axis: int = 1
     axis_w: int = 1
 
@@ -67,6 +69,8 @@ class FCTransposed(Operator):
 @operator("a b like? -> y")
 class MatMul(Operator):
     """The product of a and b, each flattened to a matrix and perhaps transposed, in the shape of `like`."""
+
+    keeps_type = True
 
     axis_a: int = 1
     axis_b: int = 1

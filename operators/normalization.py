@@ -45,6 +45,8 @@ class ChannelOperator(Ordered):
 class AffineChannel(ChannelOperator):
     """Scale and shift each channel."""
 
+    per_sample = True
+
     is_learnable: bool = False
 
     def infer(self, x: Spec, scale: Spec, bias: Spec) -> Spec:
@@ -122,6 +124,8 @@ class InstanceNorm(GroupedNorm):
 
     rstd is 1 / sqrt(variance + epsilon).
     """
+
+    per_sample = True
 
     def groups(self, channels: int) -> int:
         return channels

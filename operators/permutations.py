@@ -20,6 +20,7 @@ from recaffe.operators.spec import (
 class Permutation(Operator):
     """An operator that reorders axes."""
 
+    keeps_type = True
     types = "any"
     foldable = True
 

@@ -28,6 +28,8 @@ FREE_TAPS = 4096  # a window of up to this many taps is allowed on any image, ho
 class Pool(Windowed):
     """With `global_pooling` the window is the whole image."""
 
+    per_sample = is_layer = True
+
     global_pooling: bool = False
 
     def geometry(self, size: Shape) -> Window:

@@ -23,6 +23,8 @@ class PSRoIPool(Linear):
     that each output read. A box is rounded to whole pixels before it is scaled, and includes its far corner.
     """
 
+    rows_are_boxes = True
+
     spatial_scale: float = 1.0
     group_size: int = 1
     output_dim: int = 1

@@ -89,6 +89,8 @@ class DistributeFpnProposals(Distributing):
     `restore` is where each RoI is once the levels are concatenated, for BatchPermutation.
     """
 
+    rows_are_boxes = True
+
     def infer(self, rois: Spec) -> tuple[Spec, ...]:
         _require_rois("rois", rois)
         return self.infer_by_running(rois)

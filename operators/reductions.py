@@ -10,7 +10,7 @@ import numpy as np
 from recaffe.operators.base import Operator
 from recaffe.operators.checks import require_size
 from recaffe.operators.registry import operator, table_row, types_derived_from
-from recaffe.operators.spec import Array, Shape, Spec, canonical_axis, require, require_in_range, wide
+from recaffe.operators.spec import Array, DType, Shape, Spec, canonical_axis, require, require_in_range, wide
 
 
 @dataclass(frozen=True)
@@ -61,6 +61,9 @@ REDUCERS = {
 
 class Reduction(Operator):
     """Every reduction works on a matrix with a row for each output and the reduced axes along it."""
+
+    def output_type(self, given: DType | None) -> DType | None:
+        return given
 
     @property
     def kind(self) -> str:

@@ -17,6 +17,8 @@ Terms = list[tuple[Array, Array | None]]
 class Resampling(Ordered, Linear):
     """A subclass says how large the output is, and where along each axis its pixels come from."""
 
+    per_sample = True
+
     def output_size(self, size: Shape, *settings: Spec) -> Shape:
         raise NotImplementedError
 

@@ -23,6 +23,8 @@ from recaffe.operators.unary import Exp
 class LRN(Ordered):
     """Divide by (bias + alpha * the mean square of `size` neighbouring channels) to the power beta."""
 
+    per_sample = True
+
     size: int = 0
     alpha: float = 0.0
     beta: float = 0.0
@@ -60,6 +62,8 @@ class LRN(Ordered):
 @operator("x -> y", gradient="y dy -> dx")
 class Softmax(Operator):
     """exp(x), divided by its sum over the axes from `axis` on."""
+
+    keeps_type = True
 
     axis: int = 1
 

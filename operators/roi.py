@@ -31,6 +31,8 @@ class Candidates(NamedTuple):
 class RoIOperator(Ordered):
     """A row of `rois` is a box, after its image's index unless that is in `batch_indices` or is 0."""
 
+    rows_are_boxes = True
+
     box_columns: ClassVar[int] = 4
 
     pooled_h: int = 1

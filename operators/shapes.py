@@ -26,6 +26,7 @@ from recaffe.operators.spec import (
 class View(Operator):
     """An operator whose first output is its first input in another shape, so a plan moves no data."""
 
+    keeps_type = True
     types = "any"
     foldable = True
 
@@ -235,6 +236,9 @@ class Joint(Ordered):
 @operator("parts* -> y sizes?", aliases=["DepthConcat"])
 class Concat(Joint):
     """Join tensors along an axis. `sizes` records how much each gave."""
+
+    def batched_inputs(self, inputs: Sequence[Spec], y: Spec) -> int:
+        return len(inputs) if self.joint_axis(y.ndim) and not self.add_axis else 0
 
     def infer(self, *parts: Spec) -> tuple[Spec, Spec]:
         axis = self.joint_axis(parts[0].ndim + self.add_axis)

@@ -49,11 +49,9 @@ class Tape(Emitter):
 
 def second_from_rule(op: Operator, v: Mapping[str, Array], given: Mapping[str, Array]) -> dict[str, Array]:
     """`Operator.second` for an operator that has a decomposition."""
-    # These are themselves defined with this module's help.
-    from recaffe.operators.binary import Sum
-    from recaffe.operators.gathering import SparseToDense
+    from recaffe.operators.registry import operator_type  # which derives gradients with this module's help
 
-    tape = Tape(Sum(), SparseToDense())
+    tape = Tape(operator_type("Sum")(), operator_type("SparseToDense")())
     names = [port.name for port in op.signature.inputs if port.name in given]
     traced = {name: Traced(wide(np.asarray(given[name]))) for name in [*names, "dy"]}
     require(op.is_composite, "it has no second gradient with these arguments")

@@ -18,6 +18,8 @@ Function = Callable[[Array], Array]
 class Unary(Operator):
     """An operator that keeps the shape and type of its input."""
 
+    per_sample = True
+    keeps_type = True
     foldable = True
 
     def infer(self, x: Spec) -> Spec:
@@ -153,6 +155,8 @@ class LeakyRelu(Unary):
 @operator("x slope -> y", gradient="y dy x slope -> dx dslope")
 class PRelu(Ordered):
     """LeakyRelu with a learned slope: one for each channel, or one for all."""
+
+    per_sample = True
 
     def infer(self, x: Spec, slope: Spec) -> Spec:
         if slope.size != 1:

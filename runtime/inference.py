@@ -6,17 +6,7 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from recaffe.operators import NeedsData, Spec, require
-from recaffe.operators.binary import Binary, Sum
-from recaffe.operators.casts import Conversion
-from recaffe.operators.dropout import Dropout
 from recaffe.operators.layout import Ordered
-from recaffe.operators.matrix import FC, MatMul
-from recaffe.operators.permutations import Permutation
-from recaffe.operators.reductions import Reduction
-from recaffe.operators.responses import Softmax
-from recaffe.operators.shapes import Joint, View
-from recaffe.operators.spec import FLOAT32, DType
-from recaffe.operators.unary import Unary
 from recaffe.proto import NetDef, OperatorError, RecaffeError
 from recaffe.runtime.actions import Action
 from recaffe.runtime.graph import Graph, Node
@@ -107,14 +97,4 @@ def infer_what_is_known(graph: Graph, strict: bool = False) -> None:
         with contextlib.nullcontext() if strict else contextlib.suppress(RecaffeError):
             infer_node(graph, node)
         if node.outputs and node.outputs[0].spec is None:
-            node.outputs[0].dtype = _output_type(node)
-
-
-def _output_type(node: Node) -> DType | None:
-    """A float operator whose input is of unknown type is taken to work in float32, as Caffe2's did."""
-    op, given = node.op, node.inputs[0].element_type if node.inputs else None
-    if isinstance(op, Conversion):
-        return op.target
-    if isinstance(op, Unary | Ordered | Softmax | FC | MatMul | Dropout) and op.types == "float":
-        return FLOAT32 if given is None else given
-    return given if isinstance(op, View | Permutation | Joint | Binary | Sum | Reduction) else None
+            node.outputs[0].dtype = node.op.output_type(node.inputs[0].element_type if node.inputs else None)

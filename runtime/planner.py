@@ -187,12 +187,10 @@ class Planner:
     def _dense_copy(self, source: Buffer) -> Buffer:
         step, self._gpu = self._helper(Copy(), source), None
         (target,) = step.outputs
-        if self._selector.cpu and source.size and source.dtype == FLOAT32:
-            from recaffe.operators.cpu.elementwise import copy
-
+        if (engine := self._selector.cpu) and engine.copy and source.size and source.dtype == FLOAT32:
             site = Site(self, [source], [target.spec], [True], lambda order: target)
-            copy(site, source, target)
-            step.mode, step.kernel, step.launches = Mode.COMPILED, f"{NUMBA} copy", site.launches
+            engine.copy(site, source, target)
+            step.mode, step.kernel, step.launches = Mode.COMPILED, f"{engine.name} copy", site.launches
         return target
 
     def _helper(self, op: Operator, source: Buffer, dtype: DType | None = None) -> Step:
@@ -209,9 +207,7 @@ def _on_boxes(graph: Graph) -> set[Value]:
     """The values that follow from pooling regions."""
     values: set[Value] = set()
     for node in graph.nodes:
-        if any(port.name == "rois" for port in node.op.signature.inputs) or not values.isdisjoint(
-            node.inputs
-        ):
+        if node.op.rows_are_boxes or not values.isdisjoint(node.inputs):
             values.update(node.outputs)
     return values
 

@@ -1,8 +1,6 @@
 """Choosing the kernel of each node. A node without one runs its reference."""
 
-from recaffe.operators.int8 import Int8, Int8Dequantize
 from recaffe.operators.kernel import Engine, Kernel
-from recaffe.operators.spec import FLOAT32
 from recaffe.runtime.graph import Graph, Node, specs
 from recaffe.runtime.passes import prepare_for_kernels
 from recaffe.runtime.passes.batching import split_batches
@@ -41,16 +39,6 @@ class Selector:
         on_gpu = node.origin.gpu and node.origin.engine != REFERENCE
         engines = [self._gpu if on_gpu else None, self.cpu if node.origin.engine in self._tuned else None]
         kernels = (engine.kernels.get(type(node.op)) for engine in engines if engine)
-        return [kernel for kernel in kernels if kernel and _suits(kernel, node)]
-
-
-def _suits(kernel: Kernel, node: Node) -> bool:
-    inputs, outputs = specs(node.inputs), specs(node.outputs)
-    if not all(0 < spec.size <= kernel.engine.most_elements for spec in inputs + outputs):
-        return False
-    if kernel.engine.name == NUMBA and isinstance(node.op, Int8 | Int8Dequantize):
-        return all(spec.dtype == FLOAT32 for spec in inputs if spec.dtype.kind == "f")
-    if not all(spec.dtype.kind in "fiub" for spec in inputs + outputs):
-        return False
-    floats = [spec for spec in inputs + outputs if spec.dtype.kind == "f"] + inputs[:1] + outputs[:1]
-    return kernel.any_type or all(spec.dtype == FLOAT32 for spec in floats)
+        return [
+            kernel for kernel in kernels if kernel and kernel.suits(specs(node.inputs), specs(node.outputs))
+        ]

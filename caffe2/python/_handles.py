@@ -110,9 +110,7 @@ class _Current:
     """`Workspace.current`, which is read from the class."""
 
     def __get__(self, instance: object, owner: type) -> "Workspace":
-        from caffe2.python import _import_c_extension  # which holds the current one, and imports this module
-
-        return _import_c_extension.current()
+        return NAMED.workspaces[NAMED.current]
 
 
 class Workspace:
@@ -180,3 +178,13 @@ class Workspace:
             self.inner.run_net_once(message)
         else:
             raise ValueError(f"cannot run a {type(obj).__name__}")
+
+
+class _Named:
+    """The workspaces that scripts switch between."""
+
+    def __init__(self) -> None:
+        self.workspaces, self.current = {"default": Workspace()}, "default"
+
+
+NAMED = _Named()

@@ -11,7 +11,7 @@ from caffe2.python._databases import DB as DB
 from caffe2.python._databases import Cursor as Cursor
 from caffe2.python._databases import Mode as Mode
 from caffe2.python._databases import Transaction as Transaction
-from caffe2.python._handles import ENGINES
+from caffe2.python._handles import ENGINES, NAMED
 from caffe2.python._handles import Blob as Blob
 from caffe2.python._handles import Net as Net
 from caffe2.python._handles import TensorCPU as TensorCPU
@@ -27,12 +27,9 @@ from recaffe.runtime.placement import EnginesByDevice
 
 has_hip_support = has_mkldnn = use_mkldnn = has_fbgemm = use_rocm = use_trt = is_asan = False
 
-_workspaces = {"default": Workspace()}
-_current = "default"
-
 
 def current() -> Workspace:
-    return _workspaces[_current]
+    return NAMED.workspaces[NAMED.current]
 
 
 def _text(name: str | bytes) -> str:
@@ -42,22 +39,21 @@ def _text(name: str | bytes) -> str:
 
 
 def current_workspace() -> str:
-    return _current
+    return NAMED.current
 
 
 def workspaces() -> list[str]:
-    return list(_workspaces)
+    return list(NAMED.workspaces)
 
 
 def switch_workspace(name: str | bytes, create_if_missing: bool | None = None) -> None:
-    global _current
-    if _text(name) not in _workspaces:
+    if _text(name) not in NAMED.workspaces:
         if not create_if_missing:
             raise WorkspaceError(
                 f"there is no workspace {_text(name)!r}; pass create_if_missing=True to make it"
             )
-        _workspaces[_text(name)] = Workspace()
-    _current = _text(name)
+        NAMED.workspaces[_text(name)] = Workspace()
+    NAMED.current = _text(name)
 
 
 def reset_workspace(root_folder: str | None = None) -> bool:

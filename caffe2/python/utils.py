@@ -1,15 +1,20 @@
 """Conversions between protobuf messages and Python values."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from google.protobuf.message import Message
 
+from caffe2.proto import caffe2_pb2
+from caffe2.python._nets import Net
+from caffe2.python._references import BlobReference, ScopedName
+from caffe2.python.scope import DeviceScope
 from recaffe.operators import Array
 from recaffe.operators.layout import channels_first, channels_last
 from recaffe.proto import (
     Argument,
+    DeviceOption,
     FormatError,
     OperatorDef,
     TensorProto,
@@ -19,9 +24,6 @@ from recaffe.proto import (
     to_tensor_proto,
 )
 from recaffe.proto.files import parse, read_file, write_file
-
-if TYPE_CHECKING:
-    from caffe2.python.core import BlobReference, Net
 
 __all__ = [
     "ITERATION_MUTEX_NAME",
@@ -121,16 +123,15 @@ def raiseIfNotEqual(a: Any, b: Any, msg: str) -> None:
 
 
 def BuildUniqueMutexIter(
-    init_net: "Net", net: "Net", iter: str | None = None, iter_mutex: str | None = None, iter_val: int = 0
-) -> "BlobReference":
+    init_net: Net, net: Net, iter: str | None = None, iter_mutex: str | None = None, iter_val: int = 0
+) -> BlobReference:
     """The iteration counter that all optimizers share. The first call adds the operators that keep it."""
-    from caffe2.python import core  # which imports this module
-
     name = iter or OPTIMIZER_ITERATION_NAME
-    for known in (name, core.ScopedName(name)):
+    for known in (name, ScopedName(name)):
         if init_net.BlobIsDefined(known):
             return init_net.GetBlobRef(known)
-    with core.DeviceScope(core.DeviceOption(core.caffe2_pb2.CPU, extra_info=["device_type_override:cpu"])):
+    cpu = DeviceOption(device_type=caffe2_pb2.CPU, device_id=0, extra_info=["device_type_override:cpu"])
+    with DeviceScope(cpu):
         count: BlobReference = init_net.ConstantFill(
             [], name, shape=[1], value=iter_val, dtype=TensorProto.INT64
         )

@@ -10,10 +10,11 @@ from recaffe.operators.buffer import Buffer, merged
 from recaffe.operators.cuda.launch import CUDA, mapped, per_element
 from recaffe.operators.cuda.scalars import ZERO, Divisor, Pointer, Real, divide, narrow, split
 from recaffe.operators.cuda.templates import Map, PerElement
+from recaffe.operators.int8 import Int8
 from recaffe.operators.kernel import Site
 from recaffe.operators.layout import Ordered
 from recaffe.operators.permutations import Permutation
-from recaffe.operators.registry import types_derived_from
+from recaffe.operators.registry import operator_type, types_derived_from
 from recaffe.operators.shapes import Concat, Split, View
 from recaffe.operators.spec import INT32, Array, Shape
 
@@ -66,7 +67,7 @@ def forward_of(op: Any) -> Any:
 
 def _unquantized(base: type[Operator]) -> list[str]:
     """Quantized tensors stay on the CPU, where the rest of their operators run."""
-    return [name for name in types_derived_from(base) if not name.startswith("Int8")]
+    return [name for name in types_derived_from(base) if not issubclass(operator_type(name), Int8)]
 
 
 @CUDA.kernel(*_unquantized(View), any_type=True)

@@ -3,20 +3,11 @@
 import itertools
 from collections.abc import Sequence
 
-from recaffe.operators.binary import Add, Sum
-from recaffe.operators.convolution import Convolution
-from recaffe.operators.normalization import AffineChannel, InstanceNorm
-from recaffe.operators.pooling import Pool
-from recaffe.operators.resampling import Resampling
-from recaffe.operators.responses import LRN
 from recaffe.operators.shapes import Concat, Split
 from recaffe.operators.spec import FLOAT32
-from recaffe.operators.unary import PRelu, Unary
 from recaffe.runtime.graph import Graph, Node, Value, specs
 from recaffe.runtime.inference import infer_node
 
-_LAYERS = (Convolution, Pool)
-_ON_ONE_TENSOR = (*_LAYERS, Unary, PRelu, AffineChannel, InstanceNorm, LRN, Resampling)
 _MOST_PARTS = 64  # each is planned separately
 
 
@@ -27,12 +18,8 @@ def _batched(node: Node) -> list[Value]:
         return []
     if node.origin.gpu or not node.runs_with(node):
         return []
-    if isinstance(op, Concat):
-        return node.inputs if op.joint_axis(y.ndim) and not op.add_axis else []
-    if isinstance(op, Sum | Add):
-        return node.inputs if all(x.spec == y for x in node.inputs) else []
-    plain = isinstance(op, _ON_ONE_TENSOR) and all(x.constant is not None for x in node.inputs[1:])
-    return node.inputs[:1] if plain else []
+    count = op.batched_inputs(specs(node.inputs), y)
+    return node.inputs[:count] if all(x.constant is not None for x in node.inputs[count:]) else []
 
 
 def _largest(nodes: Sequence[Node]) -> int:
@@ -48,7 +35,7 @@ def split_batches(graph: Graph, cache_bytes: int) -> None:
         nodes = list(group)
         large = [k for k, node in enumerate(nodes) if batch > 1 and _largest([node]) > cache_bytes / 2]
         # The run ends just before a layer, so that it does not part one from its Relu.
-        layers = [k for k, node in enumerate(nodes) if isinstance(node.op, _LAYERS)]
+        layers = [k for k, node in enumerate(nodes) if node.op.is_layer]
         stop = next((k for k in layers if k > max(large, default=-1)), len(nodes))
         if large and sum(k < stop for k in layers) > 1:
             parts = min(batch, _MOST_PARTS, -(-4 * _largest(nodes[:stop]) // cache_bytes))
