@@ -3,11 +3,11 @@
 import importlib
 import pkgutil
 
-from recaffe.operators.cpu import target as target
+from recaffe.operators.cpu.jit import target as target
 from recaffe.operators.cpu.launch import NUMBA
 from recaffe.operators.cpu.threads import set_thread_count, thread_count
 
 __all__ = ["NUMBA", "set_thread_count", "thread_count"]
 
-for _module in pkgutil.iter_modules(__path__):
-    importlib.import_module(f"{__name__}.{_module.name}")
+for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
+    importlib.import_module(_module.name)

@@ -3,8 +3,10 @@
 import itertools
 import sys
 
-from recaffe.operators.cpu import elementwise, gemm, reductions, roi_sampling, windows, winograd
-from recaffe.operators.cpu.compiler import Routine
+from recaffe.operators.cpu import elementwise, gemm, reductions
+from recaffe.operators.cpu.conv import depthwise, winograd
+from recaffe.operators.cpu.jit.compiler import Routine
+from recaffe.operators.cpu.roi import sampling
 
 
 def all_routines() -> list[Routine]:
@@ -13,7 +15,7 @@ def all_routines() -> list[Routine]:
     routines = [value for module in modules for value in vars(module).values() if isinstance(value, Routine)]
     routines += map(gemm.multiplying, (False, True))
     routines += map(elementwise.mapping, elementwise.FUNCTIONS)
-    routines += map(roi_sampling.largest_sample, ("max", "max_corner"))
+    routines += map(sampling.largest_sample, ("max", "max_corner"))
     for make in (reductions.down_columns, reductions.along_rows, reductions.finishing):
         routines += map(make, reductions.RULES)
     for kernel, tiles in winograd.TILES.items():
@@ -21,4 +23,4 @@ def all_routines() -> list[Routine]:
         routines += (winograd.transform_gradient(tile, kernel) for tile in tiles)
         routines += (winograd.transform_output(tile, kernel) for tile in tiles)
     geometries = itertools.product(("depthwise", "max", "mean"), range(1, 8), (1, 2, 3), [1])
-    return list(dict.fromkeys([*routines, *itertools.starmap(windows.sliding, geometries)]))
+    return list(dict.fromkeys([*routines, *itertools.starmap(depthwise.sliding, geometries)]))

@@ -10,20 +10,9 @@ import numpy as np
 from recaffe.operators.activations import Gelu
 from recaffe.operators.binary import Binary
 from recaffe.operators.buffer import Buffer, merged
-from recaffe.operators.cpu.compiler import Routine, inline
-from recaffe.operators.cpu.functions import erfc, exp, expm1, log, tanh
-from recaffe.operators.cpu.launch import (
-    NUMBA,
-    Pointer,
-    crossed,
-    cut,
-    filled,
-    launch,
-    row_offsets,
-    task_count,
-)
-from recaffe.operators.cpu.target import LANES
-from recaffe.operators.cpu.vector import (
+from recaffe.operators.cpu.jit.compiler import Routine, inline
+from recaffe.operators.cpu.jit.target import LANES
+from recaffe.operators.cpu.jit.vector import (
     Floats,
     Ints,
     Vector,
@@ -38,6 +27,17 @@ from recaffe.operators.cpu.vector import (
     store,
     transpose_square,
     where_positive,
+)
+from recaffe.operators.cpu.jit.vector_math import erfc, exp, expm1, log, tanh
+from recaffe.operators.cpu.launch import (
+    NUMBA,
+    Pointer,
+    crossed,
+    cut,
+    filled,
+    launch,
+    row_offsets,
+    task_count,
 )
 from recaffe.operators.kernel import Site
 from recaffe.operators.layout import Ordered

@@ -9,10 +9,19 @@ from typing import Any
 import numpy as np
 
 from recaffe.operators.buffer import ALIGNMENT, Buffer
-from recaffe.operators.cpu.compiler import Routine
 from recaffe.operators.cpu.elementwise import dense
+from recaffe.operators.cpu.jit.compiler import Routine
+from recaffe.operators.cpu.jit.vector import (
+    WIDE,
+    Floats,
+    Int32s,
+    advance,
+    load_wide,
+    prefetch,
+    splat_wide,
+    store,
+)
 from recaffe.operators.cpu.launch import NUMBA, UNPLANNED, cut, filled, launch, task_count
-from recaffe.operators.cpu.vector import WIDE, Floats, Int32s, advance, load_wide, prefetch, splat_wide, store
 from recaffe.operators.kernel import Site
 from recaffe.operators.registry import operator_type
 from recaffe.operators.segments import SegmentReduction

@@ -19,8 +19,10 @@ from numba.core import cgutils
 
 from recaffe.operators.activations import Clip, ReluN
 from recaffe.operators.buffer import Buffer, aligned_empty, offsets, round_up
-from recaffe.operators.cpu.compiler import Call, Routine
 from recaffe.operators.cpu.elementwise import apply, copy, in_rows, reshaped
+from recaffe.operators.cpu.jit.compiler import Call, Routine
+from recaffe.operators.cpu.jit.target import CACHE_BYTES, LANES, PANEL, TILE_ROWS
+from recaffe.operators.cpu.jit.vector import I64, Floats, Ints, Simd, advance, instruction
 from recaffe.operators.cpu.launch import (
     Pointer,
     crossed,
@@ -29,8 +31,6 @@ from recaffe.operators.cpu.launch import (
     row_offsets,
     task_count,
 )
-from recaffe.operators.cpu.target import CACHE_BYTES, LANES, PANEL, TILE_ROWS
-from recaffe.operators.cpu.vector import I64, Floats, Ints, Simd, advance, instruction
 from recaffe.operators.kernel import Site
 from recaffe.operators.spec import FLOAT32, Array, Shape
 

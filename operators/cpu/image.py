@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 
 from recaffe.operators.buffer import Buffer
-from recaffe.operators.cpu.compiler import Call, Routine
 from recaffe.operators.cpu.elementwise import apply, in_rows, reshaped
+from recaffe.operators.cpu.jit.compiler import Call, Routine
+from recaffe.operators.cpu.jit.target import LANES
+from recaffe.operators.cpu.jit.vector import OUTSIDE, Floats, Ints, at_least, load, splat, store
 from recaffe.operators.cpu.launch import (
     NUMBA,
     Pointer,
@@ -20,8 +22,6 @@ from recaffe.operators.cpu.launch import (
     row_offsets,
     task_count,
 )
-from recaffe.operators.cpu.target import LANES
-from recaffe.operators.cpu.vector import OUTSIDE, Floats, Ints, at_least, load, splat, store
 from recaffe.operators.kernel import Site
 from recaffe.operators.layout import Ordered, channels_first, channels_last
 from recaffe.operators.resampling import PadImage, Selection

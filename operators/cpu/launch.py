@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from recaffe.operators.buffer import ALIGNMENT, Block, Buffer, offsets, round_up
-from recaffe.operators.cpu.compiler import OFFSET_BITS, Call
+from recaffe.operators.cpu.jit.compiler import OFFSET_BITS, Call
 from recaffe.operators.kernel import Engine, Site
 from recaffe.operators.spec import FLOAT32, Array, DType, Shape, Spec
 

@@ -6,23 +6,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from recaffe.operators.buffer import Buffer, round_up
-from recaffe.operators.cpu.compiler import Routine, inline
+from recaffe.operators.cpu.channels_last_norms import normalize_pixels
 from recaffe.operators.cpu.elementwise import apply, dense, in_rows
-from recaffe.operators.cpu.functions import exp, log
 from recaffe.operators.cpu.image import from_pixels, output_pixels, pixels
-from recaffe.operators.cpu.launch import (
-    NUMBA,
-    Pointer,
-    cut,
-    launch,
-    row_offsets,
-    scratch,
-    task_count,
-)
-from recaffe.operators.cpu.pixel_norms import normalize_pixels
-from recaffe.operators.cpu.reductions import reduce_axes
-from recaffe.operators.cpu.target import LANES, SHARED_CACHE_BYTES
-from recaffe.operators.cpu.vector import (
+from recaffe.operators.cpu.jit.compiler import Routine, inline
+from recaffe.operators.cpu.jit.target import LANES, SHARED_CACHE_BYTES
+from recaffe.operators.cpu.jit.vector import (
     WIDE,
     Floats,
     Ints,
@@ -44,6 +33,17 @@ from recaffe.operators.cpu.vector import (
     total,
     widen,
 )
+from recaffe.operators.cpu.jit.vector_math import exp, log
+from recaffe.operators.cpu.launch import (
+    NUMBA,
+    Pointer,
+    cut,
+    launch,
+    row_offsets,
+    scratch,
+    task_count,
+)
+from recaffe.operators.cpu.reductions import reduce_axes
 from recaffe.operators.gradient import Gradient
 from recaffe.operators.kernel import ADDED_THEN_RELU, Site
 from recaffe.operators.normalization import GroupedNorm, InstanceNorm, LayerNorm

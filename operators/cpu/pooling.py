@@ -5,15 +5,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from recaffe.operators.buffer import Buffer
-from recaffe.operators.cpu.compiler import Routine
-from recaffe.operators.cpu.convolution import can_feed, fed_source
+from recaffe.operators.cpu.conv.depthwise import WIDEST, Slide
+from recaffe.operators.cpu.conv.forward import can_feed, fed_source
 from recaffe.operators.cpu.elementwise import apply, dense, in_rows
 from recaffe.operators.cpu.gemm import Epilogue
 from recaffe.operators.cpu.image import from_pixels, output_pixels, pixel_taps, pixels
-from recaffe.operators.cpu.launch import NUMBA, Pointer, crossed, cut, filled, launch, row_offsets, task_count
-from recaffe.operators.cpu.reductions import reduce_axes
-from recaffe.operators.cpu.target import LANES
-from recaffe.operators.cpu.vector import (
+from recaffe.operators.cpu.jit.compiler import Routine
+from recaffe.operators.cpu.jit.target import LANES
+from recaffe.operators.cpu.jit.vector import (
     Floats,
     Ints,
     advance,
@@ -24,7 +23,8 @@ from recaffe.operators.cpu.vector import (
     store,
     where_positive,
 )
-from recaffe.operators.cpu.windows import WIDEST, Slide
+from recaffe.operators.cpu.launch import NUMBA, Pointer, crossed, cut, filled, launch, row_offsets, task_count
+from recaffe.operators.cpu.reductions import reduce_axes
 from recaffe.operators.gradient import Gradient
 from recaffe.operators.kernel import Site
 from recaffe.operators.pooling import AveragePool, Pool

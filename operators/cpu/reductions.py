@@ -11,11 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from recaffe.operators.buffer import Buffer, round_up
-from recaffe.operators.cpu.compiler import Routine, inline
 from recaffe.operators.cpu.elementwise import apply, dense, reshaped
-from recaffe.operators.cpu.launch import NUMBA, Pointer, crossed, cut, filled, launch, scratch, task_count
-from recaffe.operators.cpu.target import LANES
-from recaffe.operators.cpu.vector import (
+from recaffe.operators.cpu.jit.compiler import Routine, inline
+from recaffe.operators.cpu.jit.target import LANES
+from recaffe.operators.cpu.jit.vector import (
     Doubles,
     Floats,
     Vector,
@@ -32,6 +31,7 @@ from recaffe.operators.cpu.vector import (
     store,
     widen,
 )
+from recaffe.operators.cpu.launch import NUMBA, Pointer, crossed, cut, filled, launch, scratch, task_count
 from recaffe.operators.gradient import Gradient
 from recaffe.operators.kernel import Site
 from recaffe.operators.reductions import REDUCTIONS, Reduction

@@ -17,9 +17,9 @@ from llvmlite import ir
 from numba import types
 
 from recaffe.operators.buffer import address_of, aligned_empty
-from recaffe.operators.cpu import target
-from recaffe.operators.cpu.compiler import Routine, inline
-from recaffe.operators.cpu.vector import I32, I64, Ints, Simd, instruction
+from recaffe.operators.cpu.jit import target
+from recaffe.operators.cpu.jit.compiler import Routine, inline
+from recaffe.operators.cpu.jit.vector import I32, I64, Ints, Simd, instruction
 from recaffe.operators.spec import INT64
 from recaffe.proto import RecaffeError
 

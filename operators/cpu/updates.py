@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from recaffe.operators.buffer import ALIGNMENT, Buffer
-from recaffe.operators.cpu.compiler import Routine, inline
 from recaffe.operators.cpu.elementwise import apply, dense
+from recaffe.operators.cpu.jit.compiler import Routine, inline
+from recaffe.operators.cpu.jit.target import LANES
+from recaffe.operators.cpu.jit.vector import Doubles, Floats, Ints, Vector, load, splat, sqrt, store
 from recaffe.operators.cpu.launch import NUMBA, Pointer, cut, filled, launch, task_count
 from recaffe.operators.cpu.reductions import reduce_axes
-from recaffe.operators.cpu.target import LANES
-from recaffe.operators.cpu.vector import Doubles, Floats, Ints, Vector, load, splat, sqrt, store
 from recaffe.operators.kernel import Site
 from recaffe.operators.spec import FLOAT32, INT64
 from recaffe.operators.statistics import SumSqrElements

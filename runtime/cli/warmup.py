@@ -23,7 +23,7 @@ def execute(options: argparse.Namespace) -> int:
     from rich.progress import track
 
     from recaffe.operators.cpu.catalogue import all_routines
-    from recaffe.operators.cpu.compiler import kernel_folder
+    from recaffe.operators.cpu.jit.compiler import kernel_folder
 
     routines = all_routines()
     for routine in track(routines, "Compiling", transient=True):

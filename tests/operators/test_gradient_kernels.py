@@ -6,7 +6,7 @@ from guarded import check_bounds
 from helpers import ENGINES, assert_close, kernels, net, normal, op, positive, run, workspace_on
 
 from caffe2.python import core
-from recaffe.operators.cpu import winograd, winograd_gradient
+from recaffe.operators.cpu.conv import winograd, winograd_gradient
 
 
 def gradients_agree(kind, *inputs, outputs="y", **arguments):

@@ -10,9 +10,9 @@ from helpers import ENGINES, ROOT, assert_close, kernels, net, normal, op, run, 
 from samples import samples, with_gradients
 
 from recaffe.operators.buffer import Buffer
-from recaffe.operators.cpu import winograd
 from recaffe.operators.cpu.catalogue import all_routines
-from recaffe.operators.cpu.compiler import Call, Routine
+from recaffe.operators.cpu.conv import winograd
+from recaffe.operators.cpu.jit.compiler import Call, Routine
 
 
 def agree(kind, *inputs, tolerance=2e-5, **arguments):
@@ -172,7 +172,7 @@ def test_the_cache_is_announced_used_and_mended(tmp_path):
 def test_a_processor_without_wide_vectors_gives_the_same_answers():
     code = """
 from helpers import *
-from recaffe.operators.cpu.target import LANES
+from recaffe.operators.cpu.jit.target import LANES
 x, w, v = normal(2, 19, 14, 15), normal(21, 19, 3, 3), normal(19)
 assert LANES == 4
 for kind, inputs, arguments in [
@@ -205,10 +205,13 @@ from numba import config, njit
 njit(lambda: None)  # numba sets itself up for the real processor first.
 triple = mock.patch.object(llvm, "get_process_triple", lambda: {triple!r})
 with triple, mock.patch.object(config, "CPU_FEATURES", {features!r}):
-    from recaffe.operators.cpu import gemm, target, windows, winograd
+    from recaffe.operators.cpu import gemm
+    from recaffe.operators.cpu.jit import target
+    from recaffe.operators.cpu.conv import depthwise
+    from recaffe.operators.cpu.conv import winograd
 llvm.initialize_all_targets(), llvm.initialize_all_asmprinters()
 machine = llvm.Target.from_triple({triple!r}).create_target_machine({cpu!r}, {features!r})
-for routine in (gemm.multiplying(False), winograd.transform_input(6), windows.sliding("depthwise", 3, 1, 1)):
+for routine in (gemm.multiplying(False), winograd.transform_input(6), depthwise.sliding("depthwise", 3, 1, 1)):
     module = routine.module()
     module.triple, module.data_layout = {triple!r}, str(machine.target_data)
     assert re.search({instruction!r}, machine.emit_assembly(module)), routine.name

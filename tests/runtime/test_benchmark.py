@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from helpers import net, normal, op, workspace_on
 
-from recaffe.operators.cpu import target
+from recaffe.operators.cpu.jit import target
 
 
 @pytest.fixture

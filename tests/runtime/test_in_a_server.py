@@ -15,7 +15,7 @@ import pytest
 from helpers import assert_close, kernels, net, normal, op, run, workspace_on
 
 from caffe2.python import brew, model_helper, optimizer, workspace
-from recaffe.operators.cpu import compiler
+from recaffe.operators.cpu.jit import compiler
 from recaffe.operators.cpu.threads import Pool
 from recaffe.runtime import Predictor, weights
 from recaffe.runtime.demo import detector_head, detector_inputs

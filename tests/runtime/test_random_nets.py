@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from helpers import assert_close, net, op, workspace_on
 
-from recaffe.operators.cpu import convolution, target
+from recaffe.operators.cpu.conv import forward
+from recaffe.operators.cpu.jit import target
 
 
 class RandomNet:
@@ -128,7 +129,7 @@ def test_the_plan_equals_the_reference_on_every_blob(seed, monkeypatch):
         seed % 2
     ):  # with tiny caches, these small nets are cut into bands and parts of the batch as large ones are
         monkeypatch.setattr(target, "SHARED_CACHE_BYTES", 4000)
-        monkeypatch.setattr(convolution, "CACHE_BYTES", 8000)
+        monkeypatch.setattr(forward, "CACHE_BYTES", 8000)
     model = RandomNet(seed)
     rng, definition = model.rng, net(*model.operators)
     plain, tuned = workspaces = [workspace_on(engine, **model.weights) for engine in ("REFERENCE", "NUMBA")]

@@ -19,8 +19,8 @@ from numba import types
 
 from recaffe.operators.buffer import address_of
 from recaffe.operators.code_cache import cache_folder, cached_code
-from recaffe.operators.cpu import target
-from recaffe.operators.cpu.vector import DOUBLE, FLOAT, I32, I64, Doubles, Floats, Int32s, Ints
+from recaffe.operators.cpu.jit import target
+from recaffe.operators.cpu.jit.vector import DOUBLE, FLOAT, I32, I64, Doubles, Floats, Int32s, Ints
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -67,9 +67,8 @@ class Routine:
 
     def __init__(self, function: Callable[..., Any], *variant: object) -> None:
         self.function = function
-        self.name = "_".join(
-            [function.__module__.rpartition(".")[2], function.__name__.strip("_"), *map(str, variant)]
-        )
+        module = function.__module__.removeprefix("recaffe.operators.cpu.").split(".")
+        self.name = "_".join([*module, function.__name__.strip("_"), *map(str, variant)])
         hints = typing.get_type_hints(function)
         self.returns = hints.pop("return") is not type(None)
         self.parameters = list(hints.values())

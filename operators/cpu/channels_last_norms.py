@@ -6,22 +6,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from recaffe.operators.buffer import Buffer
-from recaffe.operators.cpu.compiler import Routine
 from recaffe.operators.cpu.elementwise import dense, in_rows
 from recaffe.operators.cpu.gemm import Epilogue
 from recaffe.operators.cpu.image import from_pixels, output_pixels, pixels
-from recaffe.operators.cpu.launch import (
-    NUMBA,
-    Pointer,
-    crossed,
-    cut,
-    launch,
-    row_offsets,
-    task_count,
-)
-from recaffe.operators.cpu.reductions import reduce_axes
-from recaffe.operators.cpu.target import LANES
-from recaffe.operators.cpu.vector import (
+from recaffe.operators.cpu.jit.compiler import Routine
+from recaffe.operators.cpu.jit.target import LANES
+from recaffe.operators.cpu.jit.vector import (
     WIDE,
     Floats,
     Ints,
@@ -35,6 +25,16 @@ from recaffe.operators.cpu.vector import (
     store,
     widen,
 )
+from recaffe.operators.cpu.launch import (
+    NUMBA,
+    Pointer,
+    crossed,
+    cut,
+    launch,
+    row_offsets,
+    task_count,
+)
+from recaffe.operators.cpu.reductions import reduce_axes
 from recaffe.operators.gradient import Gradient
 from recaffe.operators.kernel import ADDED_THEN_RELU, Site
 from recaffe.operators.normalization import InstanceNorm, SpatialBN

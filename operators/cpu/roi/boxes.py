@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from recaffe.operators.buffer import Buffer
-from recaffe.operators.cpu.compiler import inline
 from recaffe.operators.cpu.elementwise import dense
+from recaffe.operators.cpu.jit.compiler import inline
+from recaffe.operators.cpu.jit.vector import Floats, load, store
 from recaffe.operators.cpu.launch import Pointer, filled
-from recaffe.operators.cpu.vector import Floats, load, store
 from recaffe.operators.kernel import Site
 from recaffe.operators.roi import RoIOperator
 from recaffe.operators.spec import FLOAT32

@@ -10,9 +10,9 @@ from llvmlite import ir
 from numba import types
 
 from recaffe.operators.buffer import Buffer
-from recaffe.operators.cpu.compiler import inline
-from recaffe.operators.cpu.target import PAIR_PRODUCTS
-from recaffe.operators.cpu.vector import (
+from recaffe.operators.cpu.jit.compiler import inline
+from recaffe.operators.cpu.jit.target import PAIR_PRODUCTS
+from recaffe.operators.cpu.jit.vector import (
     DOUBLE,
     FLOAT,
     I32,

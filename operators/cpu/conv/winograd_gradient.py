@@ -9,12 +9,12 @@ import math
 import numpy as np
 
 from recaffe.operators.buffer import Buffer, round_up
-from recaffe.operators.cpu import winograd
+from recaffe.operators.cpu.conv import winograd
 from recaffe.operators.cpu.gemm import sum_over_rows
 from recaffe.operators.cpu.image import Source
+from recaffe.operators.cpu.jit.target import CACHE_BYTES, LANES, PANEL
 from recaffe.operators.cpu.launch import Pointer, cut, filled, launch
 from recaffe.operators.cpu.reductions import reduce_axes
-from recaffe.operators.cpu.target import CACHE_BYTES, LANES, PANEL
 from recaffe.operators.kernel import Site
 from recaffe.operators.layout import Window
 

@@ -15,10 +15,9 @@ from numba.core import cgutils
 
 from recaffe.operators.buffer import Buffer
 from recaffe.operators.convolution import Conv, ConvTranspose
-from recaffe.operators.cpu.compiler import Routine, inline
 from recaffe.operators.cpu.gemm import Weights, pack, split_product
 from recaffe.operators.cpu.image import pixel_taps
-from recaffe.operators.cpu.integers import (
+from recaffe.operators.cpu.int8.vector import (
     Bytes,
     flush,
     larger,
@@ -30,9 +29,9 @@ from recaffe.operators.cpu.integers import (
     store_shorts,
     zeros,
 )
-from recaffe.operators.cpu.launch import NUMBA, Pointer, cut, launch, row_offsets, scratch, task_count
-from recaffe.operators.cpu.target import LANES, PANEL, TILE_ROWS
-from recaffe.operators.cpu.vector import (
+from recaffe.operators.cpu.jit.compiler import Routine, inline
+from recaffe.operators.cpu.jit.target import LANES, PANEL, TILE_ROWS
+from recaffe.operators.cpu.jit.vector import (
     I32,
     I64,
     WIDE,
@@ -45,6 +44,7 @@ from recaffe.operators.cpu.vector import (
     load,
     load_wide,
 )
+from recaffe.operators.cpu.launch import NUMBA, Pointer, cut, launch, row_offsets, scratch, task_count
 from recaffe.operators.int8 import Int8AveragePool, Int8MaxPool, Int8ResizeNearest, Product
 from recaffe.operators.kernel import Site
 from recaffe.operators.layout import Window, channels_last

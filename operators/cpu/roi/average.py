@@ -11,14 +11,11 @@ from typing import Any
 import numpy as np
 
 from recaffe.operators.buffer import Buffer, round_up
-from recaffe.operators.cpu.compiler import Routine, inline
 from recaffe.operators.cpu.elementwise import dense, transpose, transpose_matrix
 from recaffe.operators.cpu.image import from_pixels, pixels
-from recaffe.operators.cpu.launch import NUMBA, Pointer, crossed, cut, launch, scratch, task_count
-from recaffe.operators.cpu.roi_boxes import aligned_box, box_arguments, grid, sample_run
-from recaffe.operators.cpu.roi_sampling import align_by_samples
-from recaffe.operators.cpu.target import CACHE_BYTES, LANES, SHARED_CACHE_BYTES
-from recaffe.operators.cpu.vector import (
+from recaffe.operators.cpu.jit.compiler import Routine, inline
+from recaffe.operators.cpu.jit.target import CACHE_BYTES, LANES, SHARED_CACHE_BYTES
+from recaffe.operators.cpu.jit.vector import (
     WIDE,
     Floats,
     Int32s,
@@ -32,6 +29,9 @@ from recaffe.operators.cpu.vector import (
     store,
     stream,
 )
+from recaffe.operators.cpu.launch import NUMBA, Pointer, crossed, cut, launch, scratch, task_count
+from recaffe.operators.cpu.roi.boxes import aligned_box, box_arguments, grid, sample_run
+from recaffe.operators.cpu.roi.sampling import align_by_samples
 from recaffe.operators.gradient import Gradient
 from recaffe.operators.kernel import Site
 from recaffe.operators.roi import RoIAlign

@@ -5,8 +5,16 @@ from typing import Any
 
 from llvmlite import ir
 
-from recaffe.operators.cpu.compiler import inline
-from recaffe.operators.cpu.vector import I32, Simd, Vector, instruction, like_first, magnitude, where_positive
+from recaffe.operators.cpu.jit.compiler import inline
+from recaffe.operators.cpu.jit.vector import (
+    I32,
+    Simd,
+    Vector,
+    instruction,
+    like_first,
+    magnitude,
+    where_positive,
+)
 
 
 @instruction(like_first)

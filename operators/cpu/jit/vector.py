@@ -14,7 +14,7 @@ from numba import extending, types
 from numba.core import cgutils
 from numba.core.typing import templates
 
-from recaffe.operators.cpu.target import FREE_MASKS, LANES
+from recaffe.operators.cpu.jit.target import FREE_MASKS, LANES
 
 I32, I64, FLOAT, DOUBLE = ir.IntType(32), ir.IntType(64), ir.FloatType(), ir.DoubleType()
 

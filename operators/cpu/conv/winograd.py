@@ -16,22 +16,12 @@ from numba.core import cgutils
 from numpy.polynomial import polynomial
 
 from recaffe.operators.buffer import Buffer, aligned_empty, round_up
-from recaffe.operators.cpu.compiler import Routine
 from recaffe.operators.cpu.elementwise import reshaped
 from recaffe.operators.cpu.gemm import Epilogue, Weights, multiply, pack
 from recaffe.operators.cpu.image import Source
-from recaffe.operators.cpu.launch import (
-    Pointer,
-    crossed,
-    cut,
-    filled,
-    launch,
-    row_offsets,
-    scratch,
-    task_count,
-)
-from recaffe.operators.cpu.target import CACHE_BYTES, LANES, PANEL, SHARED_CACHE_BYTES, TILE_ROWS
-from recaffe.operators.cpu.vector import (
+from recaffe.operators.cpu.jit.compiler import Routine
+from recaffe.operators.cpu.jit.target import CACHE_BYTES, LANES, PANEL, SHARED_CACHE_BYTES, TILE_ROWS
+from recaffe.operators.cpu.jit.vector import (
     I64,
     WIDE,
     Floats,
@@ -43,6 +33,16 @@ from recaffe.operators.cpu.vector import (
     splat_wide,
     store,
     total,
+)
+from recaffe.operators.cpu.launch import (
+    Pointer,
+    crossed,
+    cut,
+    filled,
+    launch,
+    row_offsets,
+    scratch,
+    task_count,
 )
 from recaffe.operators.kernel import Site
 from recaffe.operators.layout import Window

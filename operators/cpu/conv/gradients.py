@@ -11,12 +11,15 @@ import numpy as np
 
 from recaffe.operators.buffer import Buffer, offsets, round_up
 from recaffe.operators.convolution import Conv, Convolution
-from recaffe.operators.cpu import winograd_gradient
-from recaffe.operators.cpu.compiler import Call, Routine
-from recaffe.operators.cpu.convolution import as_filters, convolve, padded, spread, stage, window_views
+from recaffe.operators.cpu.conv import winograd_gradient
+from recaffe.operators.cpu.conv.direct import padded, stage, window_views
+from recaffe.operators.cpu.conv.forward import as_filters, convolve, spread
 from recaffe.operators.cpu.elementwise import in_rows
 from recaffe.operators.cpu.gemm import Epilogue, sum_over_rows
 from recaffe.operators.cpu.image import Source, from_pixels, pixels
+from recaffe.operators.cpu.jit.compiler import Call, Routine
+from recaffe.operators.cpu.jit.target import CACHE_BYTES, LANES, PANEL
+from recaffe.operators.cpu.jit.vector import WIDE, Floats, Ints, load, load_wide, splat_wide, store
 from recaffe.operators.cpu.launch import (
     NUMBA,
     Pointer,
@@ -28,8 +31,6 @@ from recaffe.operators.cpu.launch import (
     task_count,
 )
 from recaffe.operators.cpu.reductions import reduce_axes
-from recaffe.operators.cpu.target import CACHE_BYTES, LANES, PANEL
-from recaffe.operators.cpu.vector import WIDE, Floats, Ints, load, load_wide, splat_wide, store
 from recaffe.operators.gradient import Gradient
 from recaffe.operators.kernel import Site
 from recaffe.operators.layout import Window

@@ -11,13 +11,11 @@ from typing import Any
 import numpy as np
 
 from recaffe.operators.buffer import Buffer
-from recaffe.operators.cpu.compiler import Routine, inline
 from recaffe.operators.cpu.elementwise import dense
 from recaffe.operators.cpu.image import from_pixels, pixels
-from recaffe.operators.cpu.launch import NUMBA, Pointer, cut, launch, scratch, task_count
-from recaffe.operators.cpu.roi_boxes import aligned_box, box_arguments, grid, sample_run, scaled_box
-from recaffe.operators.cpu.target import LANES
-from recaffe.operators.cpu.vector import (
+from recaffe.operators.cpu.jit.compiler import Routine, inline
+from recaffe.operators.cpu.jit.target import LANES
+from recaffe.operators.cpu.jit.vector import (
     Floats,
     Int32s,
     Vector,
@@ -29,6 +27,8 @@ from recaffe.operators.cpu.vector import (
     total,
     where_positive,
 )
+from recaffe.operators.cpu.launch import NUMBA, Pointer, cut, launch, scratch, task_count
+from recaffe.operators.cpu.roi.boxes import aligned_box, box_arguments, grid, sample_run, scaled_box
 from recaffe.operators.kernel import Site
 from recaffe.operators.roi import RoIAlign, RoIAlignRotated, RoIOperator, RoIPool
 from recaffe.operators.spec import INT32

@@ -10,13 +10,13 @@ from numba import types
 from numba.core import cgutils
 
 from recaffe.operators.buffer import Buffer
-from recaffe.operators.cpu.compiler import Call, Routine
 from recaffe.operators.cpu.elementwise import apply, dense
 from recaffe.operators.cpu.gemm import Epilogue
 from recaffe.operators.cpu.image import Source, tap_table
+from recaffe.operators.cpu.jit.compiler import Call, Routine
+from recaffe.operators.cpu.jit.target import CACHE_BYTES, WINDOW_LANES
+from recaffe.operators.cpu.jit.vector import I64, Floats, Ints, Simd, advance, instruction
 from recaffe.operators.cpu.launch import Pointer, cut, filled, launch, row_offsets, scratch, task_count
-from recaffe.operators.cpu.target import CACHE_BYTES, WINDOW_LANES
-from recaffe.operators.cpu.vector import I64, Floats, Ints, Simd, advance, instruction
 from recaffe.operators.kernel import Site
 from recaffe.operators.layout import Window
 from recaffe.operators.spec import Array

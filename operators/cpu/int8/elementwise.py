@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 
 from recaffe.operators.buffer import Buffer
-from recaffe.operators.cpu.compiler import Routine
 from recaffe.operators.cpu.elementwise import dense
-from recaffe.operators.cpu.integers import (
+from recaffe.operators.cpu.int8.vector import (
     Bytes,
     as_floats,
     load_bytes,
@@ -21,8 +20,9 @@ from recaffe.operators.cpu.integers import (
     store_bytes,
     store_rescaled,
 )
+from recaffe.operators.cpu.jit.compiler import Routine
+from recaffe.operators.cpu.jit.vector import WIDE, Doubles, Floats, load_wide, store
 from recaffe.operators.cpu.launch import NUMBA, Pointer, cut, launch, task_count
-from recaffe.operators.cpu.vector import WIDE, Doubles, Floats, load_wide, store
 from recaffe.operators.int8 import Int8RoIAlign, Weighted
 from recaffe.operators.kernel import Site
 from recaffe.operators.quantized import Rescale, quantization

@@ -1,0 +1,1 @@
+"""Convolution by each method, and its gradients."""

@@ -1,0 +1,130 @@
+"""Direct convolution: one matrix product that reads the windows where they lie."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from recaffe.operators.buffer import Buffer, offsets, round_up
+from recaffe.operators.cpu.gemm import Epilogue, Weights, multiply, split_product
+from recaffe.operators.cpu.image import Source
+from recaffe.operators.cpu.jit.compiler import Call, Routine
+from recaffe.operators.cpu.jit.target import LANES, PANEL
+from recaffe.operators.cpu.jit.vector import Floats, Ints, at_least, load, splat, store
+from recaffe.operators.cpu.launch import Pointer, launch, row_offsets, scratch
+from recaffe.operators.kernel import Site
+from recaffe.operators.layout import Window
+from recaffe.operators.spec import Array, Shape
+
+
+def padded(source: Source, window: Window) -> Source:
+    """The part of the padded image that the windows cover."""
+    return source.through([np.arange(reach) - before for reach, before in zip(window.reach, window.before)])
+
+
+def window_views(image: Buffer, window: Window) -> tuple[Buffer, Buffer]:
+    """A view of each window's first pixel, and a view of the first window."""
+    spatial = image.strides[1:-1]
+    starts = [step * stride for step, stride in zip(window.stride, spatial)]
+    taps = [step * stride for step, stride in zip(window.dilation, spatial)]
+    corners = image.view((image.shape[0], *window.output, 1), (image.strides[0], *starts, 1))
+    return corners, image.view((*window.kernel, image.shape[-1]), (*taps, 1))
+
+
+def stage(site: Site, source: Source, first: Array, last: Array) -> tuple[Call, Pointer]:
+    """Have each task copy pixels `first` to `last` into scratch space, padding and all.
+
+    Gives that call, and where the whole image would start if it were there.
+    """
+    band = scratch(site, (last - first).max() + 1, source.channels)
+    return source.gather(site, first, last - first + 1, band), Pointer(band, -first * source.channels)
+
+
+def convolve(site: Site, source: Source, window: Window, filters: Buffer, out: Epilogue) -> None:
+    """One matrix product, with a row for each output pixel."""
+    weights, row_bytes = (
+        Weights.pack(site, filters),
+        4 * source.channels * min(math.prod(window.stride), window.taps),
+    )
+    tasks = split_product(site, out.y.size // out.y.shape[-1], row_bytes, weights)
+    launch(site, *product_calls(site, source, window, filters.shape[1:-2], weights, out, tasks))
+    site.label = "direct"
+
+
+def product_calls(
+    site: Site, source: Source, window: Window, kernel: Shape, weights: Weights, out: Epilogue,
+    tasks: Sequence[Any], own_rows: bool = False,
+) -> list[Call]:  # fmt: skip
+    """The calls of a direct convolution. With `own_rows`, y holds only the task's own rows."""
+    source, (row, count, column, width) = padded(source, window), tasks
+    view, channels = source.direct(), source.channels
+    corners, taps = window_views(view or Buffer.new((source.x.shape[0], *source.size, channels)), window)
+    if view is None:
+        starts, span = offsets(corners.shape, corners.strides), offsets(window.kernel, taps.strides)[-1]
+        first, last = starts[row] // channels, (starts[row + count - 1] + span) // channels
+        *calls, x = stage(site, source, first, last)
+    else:
+        calls, x = [], Pointer(view)
+    rows, taps = (
+        Pointer(row_offsets(site, corners), row),
+        taps.view((*kernel, channels // weights.groups), taps.strides),
+    )
+    return [
+        *calls,
+        multiply(site, x, rows, taps, weights, out, (0 if own_rows else row, count, column, width)),
+    ]
+
+
+def has_few_outputs(window: Window, outputs: int) -> bool:
+    """Whether most of a vector would be wasted, and the taps along a row can fill it."""
+    width = window.kernel[-1]
+    return 2 * outputs <= LANES and width > 1 and window.stride[-1] == 1 and width * outputs <= 2 * PANEL
+
+
+@Routine
+def _add_shifted(
+    count: int, outputs: int, sums: Floats, starts: Ints, pitch: int, taps: int, step: int,
+    bias: Floats, has_bias: bool, y: Floats, y_rows: Ints, extra: Floats,
+    extra_rows: Ints, has_extra: bool, floor: float,
+) -> None:  # fmt: skip
+    start = load(bias, 0, outputs) if has_bias else splat(0.0)
+    for pixel in range(count):
+        value = start + load(extra, extra_rows[pixel], outputs) if has_extra else start
+        for tap in range(taps):
+            value += load(sums, starts[pixel] * pitch + tap * step)
+        store(y, y_rows[pixel], at_least(value, floor), outputs)
+
+
+def convolve_few_outputs(site: Site, source: Source, window: Window, filters: Buffer, out: Epilogue) -> None:
+    """Give each tap along a row its own columns of the product, then add those up, shifted into line."""
+    source, channels, rank = padded(source, window), source.channels, len(window.size)
+    width, outputs = window.kernel[-1], filters.shape[-1]
+    moved = filters.transpose((*range(rank), rank + 1, rank, rank + 2))
+    weights = Weights.pack(site, moved, column_axes=2)
+    image = Buffer.new((source.x.shape[0], *source.size, channels))
+    # Every pixel along a row of the padded image starts a window that is one pixel wide.
+    narrow = replace(window, output=(*window.output[:-1], source.size[-1]), kernel=(*window.kernel[:-1], 1))
+    corners, taps = window_views(image, narrow)
+    grid = Buffer.new(corners.shape)[..., : window.output[-1], :]
+    rows = offsets(grid.shape, grid.strides)
+    row, count = split_product(site, len(rows), channels + 2 * weights.columns, replace(weights, columns=1))[
+        :2
+    ]
+    first, last = rows[row], rows[row + count - 1] + (width - 1) * window.dilation[-1]
+    starts, span = offsets(corners.shape, corners.strides), offsets(narrow.kernel, taps.strides)[-1]
+    gather, x = stage(site, source, starts[first] // channels, (starts[last] + span) // channels)
+    pitch = round_up(weights.columns, LANES)
+    sums = scratch(site, (last - first).max() + 2, pitch)  # with a spare row, as whole vectors are read
+    tasks = 0, last - first + 1, 0, weights.columns
+    product = multiply(
+        site, x, Pointer(row_offsets(site, corners), first), taps, weights, Epilogue(sums), tasks
+    )
+    read = Pointer(sums, -first * pitch), Pointer(row_offsets(site, grid), row), pitch
+    add = _add_shifted(
+        count, outputs, *read, width, window.dilation[-1] * pitch + outputs, *out.arguments(site, row, 0)
+    )
+    launch(site, gather, product, add)
+    out.cap(site)
+    site.label = "few outputs"

@@ -1,0 +1,149 @@
+"""Conv and ConvTranspose: choosing a method for each layer."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from recaffe.operators.buffer import Buffer
+from recaffe.operators.convolution import Conv, ConvTranspose
+from recaffe.operators.cpu.conv import direct, winograd
+from recaffe.operators.cpu.conv.depthwise import WIDEST, Producer, depthwise
+from recaffe.operators.cpu.gemm import Epilogue, Weights
+from recaffe.operators.cpu.image import READING, Source, accepts, from_pixels, output_pixels, pixels
+from recaffe.operators.cpu.jit.compiler import Call
+from recaffe.operators.cpu.jit.target import CACHE_BYTES
+from recaffe.operators.cpu.launch import NUMBA
+from recaffe.operators.cpu.threads import thread_count
+from recaffe.operators.kernel import ADDED_THEN_RELU, Site
+from recaffe.operators.layout import Ordered, Window, channels_last
+from recaffe.operators.spec import Array, Spec
+
+
+def can_feed(reader: Any, reader_inputs: Sequence[Spec], op: Any, inputs: Sequence[Spec]) -> bool:
+    """Whether a pool or depthwise layer should compute its input band by band, from the Conv before it.
+
+    That pays when the image between them would not stay in the cores' own caches.
+    """
+    between = reader_inputs[0]
+    if not isinstance(op, Conv) or op.group != 1 or op.order != reader.order or between.ndim != 4:
+        return False
+    _, channels, size = reader.split(between)
+    if isinstance(reader, Conv) and not 1 < reader.group == channels == reader_inputs[1].shape[0]:
+        return False
+    kernel = reader.split(reader_inputs[1])[2] if isinstance(reader, Conv) else reader.geometry(size).kernel
+    band_bytes = 4 * channels * size[1] * 2 * kernel[0]
+    window = op.geometry(op.split(inputs[0])[2], op.split(inputs[1])[2])
+    is_direct = not winograd.suits(window, op.split(inputs[0])[1]) and not direct.has_few_outputs(
+        window, channels
+    )
+    fits = max(band_bytes, inputs[1].nbytes) <= CACHE_BYTES
+    return is_direct and fits and kernel[1] <= WIDEST and between.nbytes > CACHE_BYTES * thread_count()
+
+
+def fed_source(reader: Ordered, site: Site) -> tuple[Source, Producer | None]:
+    """A layer's input and, if that is never stored, how to compute part of it."""
+    if site.feeder is None:
+        return Source.of(reader, site), None
+    op, own = site.feeder
+    source, w = Source.of(op, own), pixels(op, own.inputs[1])
+    window = op.geometry(source.size, w.shape[1:-1])
+    weights, image = (
+        Weights.pack(site, as_filters(w, 1)),
+        Buffer.new((source.x.shape[0], *window.output, w.shape[0])),
+    )
+    out = Epilogue.of(own, image, own.inputs[2:], partial(pixels, op))
+
+    def produce(first: Array, count: Array, band: Buffer) -> Sequence[Call]:
+        tasks = first, count, 0, weights.columns
+        return direct.product_calls(
+            site, source, window, window.kernel, weights, replace(out, y=band), tasks, own_rows=True
+        )
+
+    return Source.whole(image), produce
+
+
+@NUMBA.kernel("Conv", before=READING, after=("Sum|Add", "Relu|ReluN|Clip"), accepts=accepts, fed_by=can_feed)
+def conv(op: Conv, site: Site) -> Sequence[Buffer]:
+    (source, producer), w = fed_source(op, site), pixels(op, site.inputs[1])
+    out = Epilogue.of(site, output_pixels(op, site), site.inputs[2:], partial(pixels, op))
+    window = op.geometry(source.size, w.shape[1:-1])
+    # In training, rounding decides which side of a Relu a value falls on, and such differences grow.
+    convolve(site, source, window, as_filters(w, op.group), out, producer, exact=not site.plan.is_steady(w))
+    return [from_pixels(op, out.y)]
+
+
+@NUMBA.kernel("ConvTranspose", after=ADDED_THEN_RELU)
+def conv_transpose(op: ConvTranspose, site: Site) -> Sequence[Buffer]:
+    source, w = Source.of(op, site), pixels(op, site.inputs[1])
+    out = Epilogue.of(site, output_pixels(op, site), site.inputs[2:], partial(pixels, op))
+    spread(site, source.plain(site), op.geometry(source.size, w.shape[1:-1]), w, op.group, out)
+    return [from_pixels(op, out.y)]
+
+
+def convolve(
+    site: Site, source: Source, window: Window, filters: Buffer, out: Epilogue,
+    producer: Producer | None = None, exact: bool = False,
+) -> None:  # fmt: skip
+    """Convolve by whichever method is quickest."""
+    groups, outputs = filters.shape[0], filters.shape[-1]
+    if not filters.size:
+        direct.convolve(site, source, window, filters, out)
+    elif 1 < groups == source.channels and outputs == 1 and window.kernel[-1] <= WIDEST:
+        depthwise(site, source.plain(site), window, filters[..., 0, 0], out, producer)
+    elif groups == 1 and direct.has_few_outputs(window, outputs):
+        direct.convolve_few_outputs(site, source, window, filters, out)
+    elif groups == 1 and (tile := winograd.best_tile(site, window, source.x, filters[0], exact)):
+        winograd.convolve(site, source.plain(site), window, filters[0], out, tile)
+    else:
+        direct.convolve(site, source, window, filters, out)
+
+
+def as_filters(w: Buffer, groups: int) -> Buffer:
+    """From (outputs, *kernel, channels of a group) to (groups, *kernel, channels, outputs of a group)."""
+    return channels_last(w.reshaped(groups, w.shape[0] // groups, *w.shape[1:]))
+
+
+def spread(site: Site, source: Source, window: Window, w: Buffer, groups: int, out: Epilogue) -> None:
+    """The transposed convolution, as an ordinary one for each phase of the stride.
+
+    w is (channels, *kernel, outputs of a group).
+    """
+    rank = len(window.size)
+    filters = w.reshaped(groups, w.shape[0] // groups, *w.shape[1:]).transpose(
+        (0, *range(2, 2 + rank), 1, 2 + rank)
+    )
+    for phase in itertools.product(*(range(min(s, n)) for s, n in zip(window.stride, window.size))):
+        taps, dilation, before = zip(
+            *map(_phase_taps, phase, window.kernel, window.stride, window.dilation, window.before)
+        )
+        chosen, where = (
+            filters[(slice(None), *taps)],
+            (slice(None), *map(slice, phase, window.size, window.stride)),
+        )
+        part = replace(out, y=out.y[where], extra=out.extra and out.extra[where])
+        kernel = tuple(max(n, 1) for n in chosen.shape[1:-2])
+        convolve(
+            site,
+            source,
+            Window(source.size, part.y.shape[1:-1], kernel, (1,) * rank, dilation, before),
+            chosen,
+            part,
+        )
+
+
+def _phase_taps(phase: int, kernel: int, stride: int, dilation: int, pad: int) -> tuple[slice, int, int]:
+    """Along one axis: the taps that reach this phase of the output, and the dilation and padding they
+    act with.
+    """
+    reaching = [tap for tap in range(kernel) if (phase + pad - tap * dilation) % stride == 0]
+    if not reaching:
+        return slice(0), 1, 0
+    common = math.gcd(stride, dilation)
+    return (
+        slice(reaching[-1], None, -(stride // common)),
+        dilation // common,
+        (reaching[-1] * dilation - phase - pad) // stride,
+    )

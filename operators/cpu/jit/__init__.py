@@ -1,0 +1,1 @@
+"""From numba functions on pointers and vectors to machine code."""
