@@ -9,7 +9,7 @@ from recaffe.operators.buffer import Buffer
 from recaffe.operators.cpu.elementwise import dense, in_rows
 from recaffe.operators.cpu.gemm import Epilogue
 from recaffe.operators.cpu.image import from_pixels, output_pixels, pixels
-from recaffe.operators.cpu.jit.compiler import Routine
+from recaffe.operators.cpu.jit.compiler import Microkernel
 from recaffe.operators.cpu.jit.target import LANES
 from recaffe.operators.cpu.jit.vector import (
     WIDE,
@@ -28,11 +28,11 @@ from recaffe.operators.cpu.jit.vector import (
 from recaffe.operators.cpu.launch import (
     NUMBA,
     Pointer,
-    crossed,
-    cut,
     launch,
     row_offsets,
+    split_range,
     task_count,
+    task_grid,
 )
 from recaffe.operators.cpu.reductions import reduce_axes
 from recaffe.operators.gradient import Gradient
@@ -41,7 +41,7 @@ from recaffe.operators.normalization import InstanceNorm, SpatialBN
 from recaffe.operators.spec import Array
 
 
-@Routine
+@Microkernel
 def _pixel_moments(count: int, channels: int, x: Floats, rows: Ints, out: Floats) -> None:
     """For each channel of some pixels: a centre, and the sums of the distances from it and of their
     squares.
@@ -60,7 +60,7 @@ def _pixel_moments(count: int, channels: int, x: Floats, rows: Ints, out: Floats
         store(out, 2 * channels + c, spread, left)
 
 
-@Routine
+@Microkernel
 def _merge_moments(
     parts: int, counts: Ints, channels: int, moments: Floats, scale: Floats, bias: Floats, epsilon: float,
     means: Floats, rstds: Floats, variances: Floats, gains: Floats, shifts: Floats,
@@ -85,10 +85,10 @@ def _merge_moments(
         store(shifts, c, load(bias, c, left) - narrow((mean - widen(narrow(mean))) * gain), left)
 
 
-@Routine
+@Microkernel
 def _normalize_pixels(
     count: int, channels: int, x: Floats, rows: Ints, means: Floats, gains: Floats, shifts: Floats,
-    y: Floats, y_rows: Ints, extra: Floats, extra_rows: Ints, has_extra: bool, floor: float,
+    y: Floats, y_rows: Ints, residual: Floats, residual_rows: Ints, has_residual: bool, floor: float,
 ) -> None:  # fmt: skip
     for pixel in range(count):
         for c in range(0, channels, LANES):
@@ -96,14 +96,14 @@ def _normalize_pixels(
             value = (load(x, rows[pixel] + c, left) - load(means, c, left)) * load(gains, c, left) + load(
                 shifts, c, left
             )
-            if has_extra:
-                value += load(extra, extra_rows[pixel] + c, left)
+            if has_residual:
+                value += load(residual, residual_rows[pixel] + c, left)
             store(y, y_rows[pixel] + c, at_least(value, floor), left)
 
 
 def _parts(site: Site, pixels: int) -> tuple[Array, Array]:
     """Runs of pixels that are short enough to be summed in float32."""
-    return cut(pixels, max(-(-pixels // 256), min(pixels // 32, site.plan.threads)))
+    return split_range(pixels, max(-(-pixels // 256), min(pixels // 32, site.plan.threads)))
 
 
 def normalize_pixels(
@@ -113,7 +113,7 @@ def normalize_pixels(
     channels = x.shape[-1]
     size, rows = x.size // (batch * channels), row_offsets(site, x)
     starts, counts = _parts(site, size)
-    sample, _, start, count = crossed(cut(batch, batch), (starts, counts))
+    sample, _, start, count = task_grid(split_range(batch, batch), (starts, counts))
     moments = Buffer.new((batch, len(starts), 3, channels))
     own = Pointer(moments, np.arange(len(sample)) * 3 * channels)
     launch(site, _pixel_moments(count, channels, x, Pointer(rows, sample * size + start), own))
@@ -127,7 +127,9 @@ def normalize_pixels(
     )
 
     out = Epilogue.of(site, output_pixels(op, site), (), functools.partial(pixels, op))
-    sample, _, start, count = crossed(cut(batch, batch), cut(size, -(-task_count(site, x.size / 4) // batch)))
+    sample, _, start, count = task_grid(
+        split_range(batch, batch), split_range(size, -(-task_count(site, x.size / 4) // batch))
+    )
     row, factors = sample * size + start, [Pointer(b, sample * channels) for b in (means, gains, shifts)]
     launch(
         site,
@@ -137,8 +139,8 @@ def normalize_pixels(
     return [from_pixels(op, out.y), means, rstds, variances]
 
 
-@Routine
-def _follow(
+@Microkernel
+def _update_running_statistics(
     channels: int, share: float, unbias: float, batch_mean: Floats, batch_var: Floats,
     mean: Floats, var: Floats, new_mean: Floats, new_var: Floats,
 ) -> None:  # fmt: skip
@@ -160,11 +162,11 @@ def batch_norm(op: SpatialBN, site: Site) -> Sequence[Buffer] | None:
     y, mean, rstd, variance = normalize_pixels(op, site, x, scale, bias, 1)
     updated, count = [Buffer.new(b.shape) for b in running], x.size // scale.size
     settings = 1 - op.momentum, count / max(count - 1, 1)
-    launch(site, _follow(scale.size, *settings, mean, variance, *running, *updated))
+    launch(site, _update_running_statistics(scale.size, *settings, mean, variance, *running, *updated))
     return [y, *updated, *(b.reshaped(*running[0].shape) for b in (mean, rstd))]
 
 
-@Routine
+@Microkernel
 def _gradient_sums(
     count: int, channels: int, x: Floats, rows: Ints, dy: Floats, dy_rows: Ints, mean: Floats, rstd: Floats,
     sums: Floats,
@@ -180,7 +182,7 @@ def _gradient_sums(
         store(sums, channels + c, plain, left)
 
 
-@Routine
+@Microkernel
 def _input_gradient(
     count: int, channels: int, x: Floats, rows: Ints, dy: Floats, dy_rows: Ints, mean: Floats, rstd: Floats,
     scale: Floats, sums: Floats, share: float, dx: Floats,
@@ -213,7 +215,7 @@ def batch_norm_gradient(op: Gradient, site: Site) -> Sequence[Buffer] | None:
     parts = Buffer.new((len(row), 2 * channels))
     launch(site, _gradient_sums(count, *read(row), Pointer(parts, np.arange(len(row)) * 2 * channels)))
     sums = reduce_axes(site, "Sum", parts, [0])
-    row, count = cut(size, task_count(site, x.size / 2))
+    row, count = split_range(size, task_count(site, x.size / 2))
     launch(site, _input_gradient(count, *read(row), scale, sums, 1 / size, Pointer(dx, row * channels)))
     site.label = "pixels"
     return [

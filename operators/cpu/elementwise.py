@@ -10,7 +10,7 @@ import numpy as np
 from recaffe.operators.activations import Gelu
 from recaffe.operators.binary import Binary
 from recaffe.operators.buffer import Buffer, merged
-from recaffe.operators.cpu.jit.compiler import Routine, inline
+from recaffe.operators.cpu.jit.compiler import Microkernel, inline
 from recaffe.operators.cpu.jit.target import LANES
 from recaffe.operators.cpu.jit.vector import (
     Floats,
@@ -32,12 +32,12 @@ from recaffe.operators.cpu.jit.vector_math import erfc, exp, expm1, log, tanh
 from recaffe.operators.cpu.launch import (
     NUMBA,
     Pointer,
-    crossed,
-    cut,
     filled,
     launch,
     row_offsets,
+    split_range,
     task_count,
+    task_grid,
 )
 from recaffe.operators.kernel import Site
 from recaffe.operators.layout import Ordered
@@ -81,7 +81,7 @@ def _operand(row: Floats, step: int, index: int, count: int) -> Vector:
 
 
 @functools.cache
-def mapping(name: str) -> Routine:
+def map_microkernel(name: str) -> Microkernel:
     function = inline(FUNCTIONS[name])
 
     def apply(
@@ -102,7 +102,7 @@ def mapping(name: str) -> Routine:
                 )
                 store(out, i, at_least(value, floor), left)
 
-    return Routine(apply, name)
+    return Microkernel(apply, name)
 
 
 @inline
@@ -113,7 +113,7 @@ def transpose_matrix(x: Floats, x_pitch: int, y: Floats, y_pitch: int, rows: int
             transpose_square(source, x_pitch, target, y_pitch, rows - i, columns - j)
 
 
-@Routine
+@Microkernel
 def transpose(
     count: int,
     rows: int,
@@ -131,7 +131,7 @@ def transpose(
             transpose_matrix(source, x_pitch, target, y_pitch, rows, min(columns - j, 4 * LANES))
 
 
-@Routine
+@Microkernel
 def _copy_strided(
     rows: int, width: int, x: Floats, x_rows: Ints, x_step: int, y: Floats, y_rows: Ints, y_step: int
 ) -> None:
@@ -143,8 +143,9 @@ def _copy_strided(
 def _grid(site: Site, rows: int, width: int, cycles: float) -> list[Any]:
     """Tasks over rows, which are cut as well if there are too few of them."""
     tasks = task_count(site, cycles)
-    return crossed(
-        cut(rows, tasks), cut(width, 1 if rows >= 2 * tasks else -(-tasks // math.gcd(rows, tasks)), LANES)
+    return task_grid(
+        split_range(rows, tasks),
+        split_range(width, 1 if rows >= 2 * tasks else -(-tasks // math.gcd(rows, tasks)), LANES),
     )
 
 
@@ -162,7 +163,7 @@ def apply(site: Site, name: str, y: Buffer, *operands: Buffer, floor: float = -n
         step = min(view.strides[-1], 1) if width > 1 else 0
         arguments += [Pointer(view, column * step), Pointer(row_offsets(site, view), row), step]
     target = Pointer(out, column), Pointer(row_offsets(site, out), row)
-    launch(site, mapping(name)(count, length, floor, *target, *(arguments * 3)[:9]))
+    launch(site, map_microkernel(name)(count, length, floor, *target, *(arguments * 3)[:9]))
 
 
 def copy(site: Site, x: Buffer, y: Buffer) -> Buffer:
@@ -178,11 +179,11 @@ def copy(site: Site, x: Buffer, y: Buffer) -> Buffer:
         tasks = task_count(site, x.size / 2)
         parts = -(-tasks // math.prod(outer))
         cuts = (
-            (cut(rows, parts, LANES), cut(columns, 1))
+            (split_range(rows, parts, LANES), split_range(columns, 1))
             if rows > columns
-            else (cut(rows, 1), cut(columns, parts, LANES))
+            else (split_range(rows, 1), split_range(columns, parts, LANES))
         )
-        first, count, i, height, j, width = crossed(cut(math.prod(outer), tasks), *cuts)
+        first, count, i, height, j, width = task_grid(split_range(math.prod(outer), tasks), *cuts)
         x_pitch, y_pitch = source.strides[-2], target.strides[-1]
         read = Pointer(source, i * x_pitch + j), Pointer(row_offsets(site, source[..., 0]), first), x_pitch
         write = Pointer(target, j * y_pitch + i), Pointer(row_offsets(site, target[..., 0]), first), y_pitch

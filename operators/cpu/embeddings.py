@@ -10,7 +10,7 @@ import numpy as np
 
 from recaffe.operators.buffer import ALIGNMENT, Buffer
 from recaffe.operators.cpu.elementwise import dense
-from recaffe.operators.cpu.jit.compiler import Routine
+from recaffe.operators.cpu.jit.compiler import Microkernel
 from recaffe.operators.cpu.jit.vector import (
     WIDE,
     Floats,
@@ -21,7 +21,7 @@ from recaffe.operators.cpu.jit.vector import (
     splat_wide,
     store,
 )
-from recaffe.operators.cpu.launch import NUMBA, UNPLANNED, cut, filled, launch, task_count
+from recaffe.operators.cpu.launch import NUMBA, UNPLANNED, filled, launch, split_range, task_count
 from recaffe.operators.kernel import Site
 from recaffe.operators.registry import operator_type
 from recaffe.operators.segments import SegmentReduction
@@ -34,7 +34,7 @@ _ROWS_AHEAD = 64
 _CYCLES_PER_LINE = 16
 
 
-@Routine
+@Microkernel
 def _sum_segments(
     first: int, stop: int, segments: int, lengths: Int32s, count: int, is_long: bool, indices: Int32s,
     weights: Floats, weight_step: int, height: int, width: int, table: Floats, is_mean: bool, y: Floats,
@@ -84,13 +84,13 @@ def sum_segments(op: SegmentReduction, site: Site) -> Sequence[Buffer] | None:
         return None
     y = Buffer.new(site.outputs[0].shape)
     lines = indices.size * -(-y.size // (lengths.size * _LINE))
-    first, many = cut(lengths.size, task_count(site, lines * _CYCLES_PER_LINE))
+    first, many = split_range(lengths.size, task_count(site, lines * _CYCLES_PER_LINE))
     launch(site, _sum_segments(first, first + many, *arguments, y))
     site.label = "prefetched rows"
     return [y]
 
 
-def _sum_now(
+def _sum_unplanned(
     op: SegmentReduction, inputs: Sequence[Array], outputs: Sequence[Spec]
 ) -> Sequence[Array] | None:
     if not inputs[0].size or any(x.dtype != FLOAT32 for x in inputs[:-2]):
@@ -99,4 +99,4 @@ def _sum_now(
     return None if arguments is None or _sum_segments.run(0, len(y), *arguments, y) else [y]
 
 
-UNPLANNED.update(dict.fromkeys(map(operator_type, _TYPES), _sum_now))
+UNPLANNED.update(dict.fromkeys(map(operator_type, _TYPES), _sum_unplanned))

@@ -1,6 +1,6 @@
 """The matrix product under every convolution and fully connected layer.
 
-    y[row] = max(bias + extra[row] + sum over runs of x[row + run] . w, floor)
+    y[row] = max(bias + residual[row] + sum over runs of x[row + run] . w, floor)
 
 Rows and runs are tables of offsets, so the same code reads a matrix or the windows of an image,
 with no im2col. The weights are packed in panels, in the order in which they are read.
@@ -20,16 +20,16 @@ from numba.core import cgutils
 from recaffe.operators.activations import Clip, ReluN
 from recaffe.operators.buffer import Buffer, aligned_empty, offsets, round_up
 from recaffe.operators.cpu.elementwise import apply, copy, in_rows, reshaped
-from recaffe.operators.cpu.jit.compiler import Call, Routine
+from recaffe.operators.cpu.jit.compiler import Invocation, Microkernel
 from recaffe.operators.cpu.jit.target import CACHE_BYTES, LANES, PANEL, TILE_ROWS
 from recaffe.operators.cpu.jit.vector import I64, Floats, Ints, Simd, advance, instruction
 from recaffe.operators.cpu.launch import (
     Pointer,
-    crossed,
-    cut,
     filled,
     row_offsets,
+    split_range,
     task_count,
+    task_grid,
 )
 from recaffe.operators.kernel import Site
 from recaffe.operators.spec import FLOAT32, Array, Shape
@@ -42,7 +42,7 @@ _LINE = 16  # floats in a cache line
 def _emit_tile(simd: Simd, rows: int, vectors: int, pitch: Any, *arguments: Any) -> None:
     """One tile of outputs, whose sums stay in registers from the bias to the store."""
     x, x_rows, runs, run_count, w, ahead, step, bias, y, y_rows, *ending = arguments
-    extra, extra_rows, has_extra, floor, ceiling, last = ending
+    residual, residual_rows, has_residual, floor, ceiling, last = ending
     b, columns = simd.builder, range(vectors)
     counts = [None] * (vectors - 1) + [last]
     start = [simd.load(simd.at(bias, v * LANES), counts[v]) for v in columns]
@@ -53,10 +53,10 @@ def _emit_tile(simd: Simd, rows: int, vectors: int, pitch: Any, *arguments: Any)
         for r, line in itertools.product(range(rows), range(0, vectors * LANES, _LINE)):
             simd.prefetch(simd.at(simd.at(tensor, simd.read(table, r)), line), 2)
 
-    adding = b.icmp_signed("!=", has_extra, I64(0))
+    adding = b.icmp_signed("!=", has_residual, I64(0))
     fetch(y, y_rows)
     with b.if_then(adding):
-        fetch(extra, extra_rows)
+        fetch(residual, residual_rows)
     cursor, upcoming = cgutils.alloca_once_value(b, w), cgutils.alloca_once_value(b, ahead)
     with cgutils.for_range(b, run_count) as run:
         first, stop = (simd.read(runs, b.add(b.shl(run.index, I64(1)), I64(side))) for side in (0, 1))
@@ -72,7 +72,7 @@ def _emit_tile(simd: Simd, rows: int, vectors: int, pitch: Any, *arguments: Any)
             b.store(simd.at(b.load(upcoming), step), upcoming)
     with b.if_then(adding):
         for r, row in enumerate(sums):
-            source = simd.at(extra, simd.read(extra_rows, r))
+            source = simd.at(residual, simd.read(residual_rows, r))
             for v, total in enumerate(row):
                 b.store(b.fadd(b.load(total), simd.load(simd.at(source, v * LANES), counts[v])), total)
     with b.if_then(b.fcmp_ordered("<", ceiling, ceiling.type(math.inf)), likely=False):
@@ -99,7 +99,7 @@ def _emit_tiles(simd: Simd, spaced: bool, rows: Any, vectors: Any, pitch: Any, *
 
 
 @functools.cache
-def multiplying(spaced: bool) -> Routine:
+def gemm_microkernel(spaced: bool) -> Microkernel:
     """If `spaced`, the values of a run lie `pitch` apart, and otherwise side by side."""
 
     @instruction(types.void)
@@ -109,7 +109,7 @@ def multiplying(spaced: bool) -> Routine:
     def product(
         count: int, columns: int, x: Floats, x_rows: Ints, runs: Ints, run_count: int, pitch: int,
         w: Floats, zeros: Floats, bias: Floats, has_bias: bool,
-        y: Floats, y_rows: Ints, extra: Floats, extra_rows: Ints, has_extra: bool,
+        y: Floats, y_rows: Ints, residual: Floats, residual_rows: Ints, has_residual: bool,
         floor: float, ceiling: float, groups: int, x_step: int, w_step: int, y_step: int,
     ) -> None:  # fmt: skip
         for group in range(groups):
@@ -122,7 +122,7 @@ def multiplying(spaced: bool) -> Routine:
                 # While these weights are in use, the tiles between them fetch the next ones from memory.
                 step = min(_LINE, -(-vectors * LANES // tiles))
                 start, target = advance(bias, at) if has_bias else zeros, advance(y, at)
-                carry, carry_rows, has_carry = advance(extra, at), extra_rows, has_extra
+                carry, carry_rows, has_carry = advance(residual, at), residual_rows, has_residual
                 run = 0
                 while True:
                     first, depth = run, 0
@@ -144,11 +144,11 @@ def multiplying(spaced: bool) -> Routine:
                     if run == run_count:
                         break
 
-    return Routine(product, spaced)
+    return Microkernel(product, spaced)
 
 
 @dataclass(frozen=True)
-class Weights:
+class PackedWeights:
     """A packed matrix for each group."""
 
     panels: Buffer
@@ -157,7 +157,7 @@ class Weights:
     columns: int
 
     @classmethod
-    def pack(cls, site: Site, w: Buffer, column_axes: int = 1) -> "Weights":
+    def pack(cls, site: Site, w: Buffer, column_axes: int = 1) -> "PackedWeights":
         """From a view of shape (groups, *depth, *columns).
 
         Steady weights are packed once, others on each run.
@@ -205,11 +205,11 @@ def _fill_panels(assign: Callable[[Any, Any], object], w: Any, panels: Any) -> N
 
 @dataclass(frozen=True)
 class Epilogue:
-    """Where sums go, and what happens to them on the way. y and extra have a row for each row of sums."""
+    """Where sums go, and what happens to them on the way. y and residual have a row for each row of sums."""
 
     y: Buffer
     bias: Buffer | None = None
-    extra: Buffer | None = None
+    residual: Buffer | None = None
     floor: float = -np.inf
     ceiling: float = np.inf  # a method that cannot apply it as it goes calls `cap`
 
@@ -227,12 +227,14 @@ class Epilogue:
             apply(site, "Min", self.y, self.y, filled(site, self.ceiling, 1).reshaped())
 
     def arguments(self, site: Site, row: Any, column: Any) -> list[Any]:
-        """bias, has_bias, y, y_rows, extra, extra_rows, has_extra and floor, for a routine."""
-        extra = self.extra or self.y
+        """bias, has_bias, y, y_rows, residual, residual_rows, has_residual and floor, for a microkernel."""
+        residual = self.residual or self.y
         ends = [
-            part for b in (self.y, extra) for part in (Pointer(b, column), Pointer(row_offsets(site, b), row))
+            part
+            for b in (self.y, residual)
+            for part in (Pointer(b, column), Pointer(row_offsets(site, b), row))
         ]
-        return [Pointer(self.bias or self.y, column), bool(self.bias), *ends, bool(self.extra), self.floor]
+        return [Pointer(self.bias or self.y, column), bool(self.bias), *ends, bool(self.residual), self.floor]
 
 
 def _bounds(site: Site) -> tuple[float, float]:
@@ -249,15 +251,15 @@ def run_table(shape: Shape, strides: Shape) -> Array:
     length = sizes.pop()
     while sizes and (sizes[-1] == 1 or steps[len(sizes) - 1] == length):
         length *= sizes.pop()
-    starts, lengths = cut(length, -(-length // _DEPTH))
+    starts, lengths = split_range(length, -(-length // _DEPTH))
     starts = np.add.outer(offsets(sizes, steps), starts)
     return np.stack([starts, starts + lengths], -1).reshape(-1, 2)
 
 
 def multiply(
-    site: Site, x: Pointer, x_rows: Pointer, window: Buffer, w: Weights, out: Epilogue, tasks: Sequence[Any],
+    site: Site, x: Pointer, x_rows: Pointer, window: Buffer, w: PackedWeights, out: Epilogue, tasks: Sequence[Any],
     steps: tuple[int, int] | None = None, local: bool = False,
-) -> Call:  # fmt: skip
+) -> Invocation:  # fmt: skip
     """A call for `tasks`: first rows, row counts, first columns and column counts.
 
     `window` is what one row reads for one group. `steps` is how far apart groups lie in x and in y, by
@@ -268,7 +270,7 @@ def multiply(
     x_step, y_step = steps or (window.shape[-1], w.columns)
     read = x, x_rows, runs, runs.shape[0], 1, Pointer(w.panels, column * w.depth), filled(site, 0, PANEL)
     groups = w.groups, x_step, w.panels.size // w.groups, y_step
-    return multiplying(False)(
+    return gemm_microkernel(False)(
         count, width, *read, *out.arguments(site, row, 0 if local else column), out.ceiling, *groups
     )
 
@@ -276,17 +278,17 @@ def multiply(
 def sum_over_rows(
     site: Site, count: int, columns: Any, x: Sequence[Any], panels: Buffer, y: Pointer, groups: int,
     steps: Sequence[Any],
-) -> Call:  # fmt: skip
+) -> Invocation:  # fmt: skip
     """A call for a product whose sums run down the columns of x, as those of a filter's gradient do.
 
-    `x` is the routine's arguments from x to pitch. `steps` is how far apart groups lie in x, panels and y.
+    `x` is the microkernel's arguments from x to pitch. `steps` is how far apart groups lie in x, panels and y.
     """
     zeros, rows = filled(site, 0, PANEL), site.plan.table(offsets, (count,), y.buffer.shape[-1:])
     write = zeros, False, y, rows, y, rows, False, -np.inf, np.inf
-    return multiplying(True)(count, columns, *x, panels, zeros, *write, groups, *steps)
+    return gemm_microkernel(True)(count, columns, *x, panels, zeros, *write, groups, *steps)
 
 
-def split_product(site: Site, rows: int, row_bytes: float, w: Weights) -> list[Array]:
+def split_product(site: Site, rows: int, row_bytes: float, w: PackedWeights) -> list[Array]:
     """Tasks for a product whose input takes `row_bytes` for each row."""
     threads, panels, tile = (
         site.plan.threads,
@@ -301,7 +303,11 @@ def split_product(site: Site, rows: int, row_bytes: float, w: Weights) -> list[A
         parts = max(n for n in range(1, min(tasks, panels) + 1) if n == 1 or n % threads == 0 or n == tasks)
         if panels % threads and panels < 4 * threads and rows >= 2 * tile:
             parts, blocks = panels, round_up(blocks, threads)
-        column, width, row, count = crossed(cut(w.columns, parts, PANEL), cut(rows, blocks, tile))
+        column, width, row, count = task_grid(
+            split_range(w.columns, parts, PANEL), split_range(rows, blocks, tile)
+        )
         return [row, count, column, width]
     blocks = max(blocks, min(tasks, max(threads, rows // (8 * tile))))
-    return crossed(cut(rows, round_up(blocks, threads) if blocks > 1 else 1, tile), cut(w.columns, 1))
+    return task_grid(
+        split_range(rows, round_up(blocks, threads) if blocks > 1 else 1, tile), split_range(w.columns, 1)
+    )

@@ -9,17 +9,17 @@ import numpy as np
 
 from recaffe.operators.buffer import Buffer
 from recaffe.operators.cpu.elementwise import apply, in_rows, reshaped
-from recaffe.operators.cpu.jit.compiler import Call, Routine
+from recaffe.operators.cpu.jit.compiler import Invocation, Microkernel
 from recaffe.operators.cpu.jit.target import LANES
 from recaffe.operators.cpu.jit.vector import OUTSIDE, Floats, Ints, at_least, load, splat, store
 from recaffe.operators.cpu.launch import (
     NUMBA,
     Pointer,
-    cut,
     filled,
     last_axis_order,
     launch,
     row_offsets,
+    split_range,
     task_count,
 )
 from recaffe.operators.kernel import Site
@@ -27,8 +27,8 @@ from recaffe.operators.layout import Ordered, channels_first, channels_last
 from recaffe.operators.resampling import PadImage, Selection
 from recaffe.operators.spec import Array, Shape
 
-# What a kernel that reads through a `Source` can take in.
-READING = ("AffineChannel", "Relu", "ResizeNearest", "UpsampleNearest", "PadImage")
+# What a kernel that reads through an `ImageView` can take in.
+PROLOGUE = ("AffineChannel", "Relu", "ResizeNearest", "UpsampleNearest", "PadImage")
 
 
 def pixels(op: Ordered, x: Buffer) -> Buffer:
@@ -44,7 +44,7 @@ def output_pixels(op: Ordered, site: Site) -> Buffer:
     return pixels(op, site.output(last_axis_order(site.outputs[0].ndim, 1 if op.order == "NCHW" else -1)))
 
 
-@Routine
+@Microkernel
 def _gather(
     count: int, channels: int, x: Floats, sources: Ints, step: int, fill: float,
     affine: bool, scale: Floats, bias: Floats, floor: float, y: Floats, y_rows: Ints,
@@ -66,7 +66,7 @@ def _gather(
 
 
 @dataclass(frozen=True)
-class Source:
+class ImageView:
     """An image as its reader sees it: x scaled, shifted and rectified, then resized and padded."""
 
     x: Buffer  # (batch, *space, channels)
@@ -76,11 +76,11 @@ class Source:
     fill: float = 0.0
 
     @classmethod
-    def whole(cls, x: Buffer) -> "Source":
+    def whole(cls, x: Buffer) -> "ImageView":
         return cls(x, tuple(tuple(range(n)) for n in x.shape[1:-1]))
 
     @classmethod
-    def of(cls, op: Ordered, site: Site) -> "Source":
+    def of(cls, op: Ordered, site: Site) -> "ImageView":
         """The first input, through the parts that were fused in front of the operator."""
         x, affine = pixels(op, site.inputs[0]), next((part for part in site.before if part.others), None)
         vectors = (
@@ -104,7 +104,7 @@ class Source:
     def changes_values(self) -> bool:
         return bool(self.affine) or self.floor > -np.inf
 
-    def through(self, positions: Sequence[Array]) -> "Source":
+    def through(self, positions: Sequence[Array]) -> "ImageView":
         """The image whose pixels are those at `positions` in this one. Any out of range are padding."""
         maps = [
             np.append(old, -1)[np.where((new >= 0) & (new < len(old)), new, -1)]
@@ -119,13 +119,13 @@ class Source:
             return None
         return self.x[(slice(None), *(slice(m[0], m[-1] + 1) for m in self.maps))]
 
-    def plain(self, site: Site) -> "Source":
+    def plain(self, site: Site) -> "ImageView":
         """The same image, for a reader that can follow the maps but do no more."""
         if not self.changes_values:
             return replace(self, x=in_rows(site, self.x))
         x = Buffer.new(self.x.shape)
         apply(site, "Affine" if self.affine else "Copy", x, self.x, *self.affine, floor=self.floor)
-        return Source(x, self.maps, fill=self.fill)
+        return ImageView(x, self.maps, fill=self.fill)
 
     def axis_offsets(self, axis: int, positions: Array) -> Array:
         """Where along one axis of x the pixels at `positions` are; OUTSIDE for padding."""
@@ -134,7 +134,7 @@ class Source:
         ]
         return np.where(at < 0, OUTSIDE, at * self.x.strides[1 + axis])
 
-    def gather(self, site: Site, first: Any, count: Any, y: Buffer, y_first: Any = 0) -> Call:
+    def gather(self, site: Site, first: Any, count: Any, y: Buffer, y_first: Any = 0) -> Invocation:
         """A call that writes `count` pixels, from number `first` in row order, to the rows of y."""
         x = self.x if self.channels <= 4 and not self.changes_values else in_rows(site, self.x)
         sources = site.plan.table(_pixel_offsets, x.shape[0], self.maps, x.strides[:-1])
@@ -144,7 +144,7 @@ class Source:
         return _gather(count, self.channels, *read, bool(self.affine), scale, bias, self.floor, *write)
 
     def write(self, site: Site, y: Buffer) -> Buffer:
-        first, count = cut(y.size // self.channels, task_count(site, y.size / 4))
+        first, count = split_range(y.size // self.channels, task_count(site, y.size / 4))
         launch(site, self.gather(site, first, count, y, first))
         return y
 
@@ -175,7 +175,7 @@ def pixel_taps(x: Buffer, positions: Iterable[Array]) -> Array:
 
 
 def accepts(op: Ordered, part: Any, others: int) -> bool:
-    """Whether a neighbour of the right type can be part of this operator's `Source`."""
+    """Whether a neighbour of the right type can be part of this operator's `ImageView`."""
     same_order = getattr(part, "order", op.order) == op.order
     pads_with_zero = not isinstance(part, PadImage) or part.mode != "constant" or part.value == 0
     return same_order and pads_with_zero and not (isinstance(part, Selection) and others)
@@ -185,7 +185,7 @@ def accepts(op: Ordered, part: Any, others: int) -> bool:
 def select_pixels(op: Selection, site: Site) -> Sequence[Buffer] | None:
     if len(site.inputs) > 1:
         return None
-    source = Source.of(op, site)
+    source = ImageView.of(op, site)
     source = replace(
         source.through(op.sources(source.size)), fill=op.value if isinstance(op, PadImage) else 0
     )

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from recaffe.operators.buffer import ALIGNMENT, Block, Buffer, offsets, round_up
-from recaffe.operators.cpu.jit.compiler import OFFSET_BITS, Call
+from recaffe.operators.cpu.jit.compiler import OFFSET_BITS, Invocation
 from recaffe.operators.kernel import Engine, Site
 from recaffe.operators.spec import FLOAT32, Array, DType, Shape, Spec
 
@@ -33,7 +33,7 @@ class Pointer(NamedTuple):
 
 
 class Launch(NamedTuple):
-    calls: Sequence[Call]
+    calls: Sequence[Invocation]
 
     def blocks(self) -> Iterator[Block]:
         for call in self.calls:
@@ -42,11 +42,13 @@ class Launch(NamedTuple):
                     yield (argument if isinstance(argument, Buffer) else argument.buffer).block
 
     def encode(self, slot: Callable[[Block], int]) -> Array:
-        """A row for each task: for each call the routine's address, a count, and that many arguments."""
+        """A row for each task: for each call the microkernel's address, a count, and that many arguments."""
         words: list[Any] = []
-        for routine, arguments in self.calls:
-            words += [routine.address, len(arguments)]
-            words += [_word(argument, kind, slot) for argument, kind in zip(arguments, routine.parameters)]
+        for microkernel, arguments in self.calls:
+            words += [microkernel.address, len(arguments)]
+            words += [
+                _word(argument, kind, slot) for argument, kind in zip(arguments, microkernel.parameters)
+            ]
         table = np.zeros(
             (max(len(word) if isinstance(word, np.ndarray) else 1 for word in words), len(words) + 1),
             np.int64,
@@ -65,7 +67,7 @@ def _word(argument: Any, kind: type, slot: Callable[[Block], int]) -> Any:
     return (slot(buffer.block) << OFFSET_BITS) + (buffer.offset + shift) * buffer.dtype.itemsize
 
 
-def launch(site: Site, *calls: Call) -> None:
+def launch(site: Site, *calls: Invocation) -> None:
     site.launches.append(Launch(calls))
 
 
@@ -85,7 +87,7 @@ def task_count(site: Site, cycles: float) -> int:
     return threads * int(np.clip(cycles / (threads * 20 * _TASK_CYCLES), 1, 4))
 
 
-def cut(total: int, parts: int, multiple: int = 1) -> tuple[Array, Array]:
+def split_range(total: int, parts: int, multiple: int = 1) -> tuple[Array, Array]:
     """The starts and lengths of up to `parts` nearly equal pieces, starting at multiples of `multiple`."""
     units = -(-total // multiple)
     parts = max(1, min(parts, units))
@@ -93,7 +95,7 @@ def cut(total: int, parts: int, multiple: int = 1) -> tuple[Array, Array]:
     return edges[:-1], np.diff(edges)
 
 
-def crossed(*cuts: tuple[Array, Array]) -> list[Array]:
+def task_grid(*cuts: tuple[Array, Array]) -> list[Array]:
     """The starts and lengths of each cut, for a task for every combination. The last varies fastest."""
     grid = np.indices([len(starts) for starts, _ in cuts]).reshape(len(cuts), -1)
     return [part[index] for pair, index in zip(cuts, grid) for part in pair]

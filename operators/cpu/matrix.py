@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from recaffe.operators.buffer import Buffer
 from recaffe.operators.cpu.elementwise import in_rows, reshaped
-from recaffe.operators.cpu.gemm import Epilogue, Weights, multiply, split_product
+from recaffe.operators.cpu.gemm import Epilogue, PackedWeights, multiply, split_product
 from recaffe.operators.cpu.launch import NUMBA, Pointer, launch, row_offsets
 from recaffe.operators.cpu.reductions import reduce_axes
 from recaffe.operators.gradient import Gradient
@@ -19,9 +19,9 @@ def _matrix(site: Site, x: Buffer, axis: int, transposed: bool = False) -> Buffe
 
 def _product(site: Site, x: Buffer, w: Buffer, bias: Sequence[Buffer] = ()) -> Buffer:
     """x @ w + bias, and whatever was fused after the operator."""
-    x, weights = in_rows(site, x), Weights.pack(site, w.reshaped(1, *w.shape))
+    x, weights = in_rows(site, x), PackedWeights.pack(site, w.reshaped(1, *w.shape))
     y = Buffer.new((x.shape[0], w.shape[1]))
-    out = Epilogue.of(site, y, bias, lambda extra: reshaped(site, extra, *y.shape))
+    out = Epilogue.of(site, y, bias, lambda residual: reshaped(site, residual, *y.shape))
     tasks = split_product(site, x.shape[0], 4 * x.shape[1], weights)
     rows = Pointer(row_offsets(site, x), tasks[0])
     launch(site, multiply(site, Pointer(x), rows, x[0], weights, out, tasks))

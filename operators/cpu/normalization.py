@@ -9,7 +9,7 @@ from recaffe.operators.buffer import Buffer, round_up
 from recaffe.operators.cpu.channels_last_norms import normalize_pixels
 from recaffe.operators.cpu.elementwise import apply, dense, in_rows
 from recaffe.operators.cpu.image import from_pixels, output_pixels, pixels
-from recaffe.operators.cpu.jit.compiler import Routine, inline
+from recaffe.operators.cpu.jit.compiler import Microkernel, inline
 from recaffe.operators.cpu.jit.target import LANES, SHARED_CACHE_BYTES
 from recaffe.operators.cpu.jit.vector import (
     WIDE,
@@ -37,10 +37,10 @@ from recaffe.operators.cpu.jit.vector_math import exp, log
 from recaffe.operators.cpu.launch import (
     NUMBA,
     Pointer,
-    cut,
     launch,
     row_offsets,
     scratch,
+    split_range,
     task_count,
 )
 from recaffe.operators.cpu.reductions import reduce_axes
@@ -106,7 +106,7 @@ def _write_normalized(
         _write(y, i, value, size - i, streaming)
 
 
-@Routine
+@Microkernel
 def _normalize_groups(
     first: int, count: int, groups: int, planes: int, size: int, x: Floats, scale: Floats, bias: Floats,
     epsilon: float, floor: float, y: Floats, streaming: bool, means: Floats, rstds: Floats,
@@ -121,7 +121,7 @@ def _normalize_groups(
     fence()
 
 
-@Routine
+@Microkernel
 def _normalize_rows(
     count: int, size: int, x: Floats, affine: bool, scale: Floats, bias: Floats, epsilon: float,
     y: Floats, means: Floats, stds: Floats,
@@ -148,7 +148,7 @@ def grouped_norm(op: GroupedNorm, site: Site) -> Sequence[Buffer]:
         return normalize_pixels(op, site, pixels(op, site.inputs[0]), scale, bias, batch)
     groups, y, added = op.groups(channels), Buffer.new(x.shape), site.added
     means, rstds = Buffer.new((batch, groups)), Buffer.new((batch, groups))
-    first, count = cut(batch * groups, task_count(site, x.size / 2))
+    first, count = split_range(batch * groups, task_count(site, x.size / 2))
     shape, floor = (groups, channels // groups, x.size // (batch * channels)), site.floor(site.after)
     write = -np.inf if added else floor, y, _streams(y, shape[2]), means, rstds
     launch(site, _normalize_groups(first, count, *shape, dense(site, x), scale, bias, op.epsilon, *write))
@@ -163,7 +163,7 @@ def layer_norm(op: LayerNorm, site: Site) -> Sequence[Buffer]:
     x, *affine = _vectors(site, site.inputs)
     rows, size = as_matrix(x.shape, op.axis)
     y, means, stds = (Buffer.new(spec.shape) for spec in site.outputs)
-    row, count = cut(rows, task_count(site, x.size / 2))
+    row, count = split_range(rows, task_count(site, x.size / 2))
     write = Pointer(y, row * size), Pointer(means, row), Pointer(stds, row)
     launch(
         site,
@@ -174,7 +174,7 @@ def layer_norm(op: LayerNorm, site: Site) -> Sequence[Buffer]:
     return [y, means, stds]
 
 
-@Routine
+@Microkernel
 def _norm_backward(
     first: int, count: int, channels: int, size: int, x: Floats, scale: Floats, dy: Floats, epsilon: float,
     dx: Floats, streaming: bool, dscales: Floats, dbiases: Floats,
@@ -212,7 +212,7 @@ def instance_norm_gradient(op: Gradient, site: Site) -> Sequence[Buffer]:
         Buffer.new(x.shape),
         [Buffer.new(x.shape[:2]) for _ in range(2)],
     )
-    (first, count), size = cut(planes, task_count(site, x.size)), x.size // planes
+    (first, count), size = split_range(planes, task_count(site, x.size)), x.size // planes
     write = dx, _streams(dx, size), *sums
     launch(site, _norm_backward(first, count, x.shape[1], size, x, scale, dy, norm.epsilon, *write))
     totals = [
@@ -223,7 +223,7 @@ def instance_norm_gradient(op: Gradient, site: Site) -> Sequence[Buffer]:
     return [norm.from_nchw(dx), *totals]
 
 
-@Routine
+@Microkernel
 def _local_response(
     count: int, channels: int, x: Floats, rows: Ints, size: int, alpha: float, beta: float, bias: float,
     squares: Floats, pitch: int, y: Floats, y_rows: Ints,
@@ -257,7 +257,7 @@ def lrn(op: LRN, site: Site) -> Sequence[Buffer] | None:
         return None
     x, y = in_rows(site, pixels(op, site.inputs[0])), output_pixels(op, site)
     channels = x.shape[-1]
-    row, count = cut(x.size // channels, task_count(site, x.size))
+    row, count = split_range(x.size // channels, task_count(site, x.size))
     pitch = round_up(channels, WIDE) + round_up(op.size, LANES)
     read, write = ((b, Pointer(row_offsets(site, b), row)) for b in (x, y))
     settings = op.size, op.alpha / op.size, op.beta, op.bias
@@ -265,7 +265,7 @@ def lrn(op: LRN, site: Site) -> Sequence[Buffer] | None:
     return [from_pixels(op, y)]
 
 
-@Routine
+@Microkernel
 def _softmax(count: int, size: int, x: Floats, y: Floats) -> None:
     for at in range(0, count * size, size):
         largest = splat(-np.inf)
@@ -288,6 +288,6 @@ def _softmax(count: int, size: int, x: Floats, y: Floats) -> None:
 def softmax(op: Softmax, site: Site) -> Sequence[Buffer]:
     x, y = dense(site, site.inputs[0]), Buffer.new(site.inputs[0].shape)
     rows, size = as_matrix(x.shape, op.axis)
-    row, count = cut(rows, task_count(site, 2 * x.size))
+    row, count = split_range(rows, task_count(site, 2 * x.size))
     launch(site, _softmax(count, size, Pointer(x, row * size), Pointer(y, row * size)))
     return [y]

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from recaffe.operators.buffer import Buffer
-from recaffe.operators.cpu.conv.depthwise import WIDEST, Slide
-from recaffe.operators.cpu.conv.forward import can_feed, fed_source
+from recaffe.operators.cpu.conv.depthwise import WIDEST, SlidingWindow
+from recaffe.operators.cpu.conv.forward import can_fuse_producer, fused_input
 from recaffe.operators.cpu.elementwise import apply, dense, in_rows
 from recaffe.operators.cpu.gemm import Epilogue
 from recaffe.operators.cpu.image import from_pixels, output_pixels, pixel_taps, pixels
-from recaffe.operators.cpu.jit.compiler import Routine
+from recaffe.operators.cpu.jit.compiler import Microkernel
 from recaffe.operators.cpu.jit.target import LANES
 from recaffe.operators.cpu.jit.vector import (
     Floats,
@@ -23,16 +23,25 @@ from recaffe.operators.cpu.jit.vector import (
     store,
     where_positive,
 )
-from recaffe.operators.cpu.launch import NUMBA, Pointer, crossed, cut, filled, launch, row_offsets, task_count
+from recaffe.operators.cpu.launch import (
+    NUMBA,
+    Pointer,
+    filled,
+    launch,
+    row_offsets,
+    split_range,
+    task_count,
+    task_grid,
+)
 from recaffe.operators.cpu.reductions import reduce_axes
 from recaffe.operators.gradient import Gradient
 from recaffe.operators.kernel import Site
 from recaffe.operators.pooling import AveragePool, Pool
 
 
-@NUMBA.kernel("MaxPool", "AveragePool", fed_by=can_feed)
+@NUMBA.kernel("MaxPool", "AveragePool", fed_by=can_fuse_producer)
 def pool(op: Pool, site: Site) -> Sequence[Buffer] | None:
-    source, producer = fed_source(op, site)
+    source, producer = fused_input(op, site)
     window = op.geometry(source.size)
     if op.is_whole_image(window) and not producer:
         kind = "Mean" if isinstance(op, AveragePool) else "Max"
@@ -44,16 +53,16 @@ def pool(op: Pool, site: Site) -> Sequence[Buffer] | None:
     y = output_pixels(op, site)
     if isinstance(op, AveragePool):
         factors = Buffer.holding(np.broadcast_to(1 / op.counts(window), y.shape[:-1]).astype(np.float32))
-        slide = Slide("mean", window, factors, filled(site, 0, source.channels), Epilogue(y))
+        slide = SlidingWindow("mean", window, factors, filled(site, 0, source.channels), Epilogue(y))
     else:
         lowest = filled(site, -np.inf, source.channels)
-        slide = Slide("max", window, lowest, lowest, Epilogue(y))
+        slide = SlidingWindow("max", window, lowest, lowest, Epilogue(y))
     slide.run(site, source.plain(site), producer)
     return [from_pixels(op, y)]
 
 
-@Routine
-def _hand_back(
+@Microkernel
+def _pool_backward(
     samples: int, channels: int, windows: int, taps: int, table: Ints, is_max: bool, factors: Floats,
     x: Floats, dy: Floats, dy_rows: Ints, dx: Floats, size: int, pitch: int,
 ) -> None:  # fmt: skip
@@ -92,12 +101,16 @@ def pool_gradient(op: Gradient, site: Site) -> Sequence[Buffer]:
         return [from_pixels(layer, dx)]
     batch, channels, size = x.shape[0], x.shape[-1], dx.strides[0]
     tasks = task_count(site, dy.size * window.taps / 2)
-    sample, count, column, width = crossed(cut(batch, tasks), cut(channels, -(-tasks // batch), LANES))
+    sample, count, column, width = task_grid(
+        split_range(batch, tasks), split_range(channels, -(-tasks // batch), LANES)
+    )
     table, factors = (
         Buffer.holding(pixel_taps(dx[:1], map(window.positions, range(dx.ndim - 2)))),
         Buffer.holding(shares.astype(np.float32)),
     )
     image, grads = (Pointer(b, sample * size + column) for b in (dense(site, x) if is_max else dx, dx))
     read = image, Pointer(dy, column), Pointer(row_offsets(site, dy), sample * shares.size)
-    launch(site, _hand_back(count, width, *table.shape, table, is_max, factors, *read, grads, size, channels))
+    launch(
+        site, _pool_backward(count, width, *table.shape, table, is_max, factors, *read, grads, size, channels)
+    )
     return [from_pixels(layer, dx)]

@@ -12,7 +12,7 @@ import numpy as np
 
 from recaffe.operators.buffer import Buffer, round_up
 from recaffe.operators.cpu.elementwise import apply, dense, reshaped
-from recaffe.operators.cpu.jit.compiler import Routine, inline
+from recaffe.operators.cpu.jit.compiler import Microkernel, inline
 from recaffe.operators.cpu.jit.target import LANES
 from recaffe.operators.cpu.jit.vector import (
     Doubles,
@@ -31,7 +31,16 @@ from recaffe.operators.cpu.jit.vector import (
     store,
     widen,
 )
-from recaffe.operators.cpu.launch import NUMBA, Pointer, crossed, cut, filled, launch, scratch, task_count
+from recaffe.operators.cpu.launch import (
+    NUMBA,
+    Pointer,
+    filled,
+    launch,
+    scratch,
+    split_range,
+    task_count,
+    task_grid,
+)
 from recaffe.operators.gradient import Gradient
 from recaffe.operators.kernel import Site
 from recaffe.operators.reductions import REDUCTIONS, Reduction
@@ -40,7 +49,7 @@ from recaffe.operators.spec import FLOAT64
 _STRIP = 2048  # columns at a time, so that their totals stay in the first-level cache
 
 
-class Rule(NamedTuple):
+class Reducer(NamedTuple):
     start: float
     enter: Callable[[Vector], Vector]
     merge: Callable[[Vector, Vector], Vector]
@@ -55,19 +64,24 @@ def _add(a: Vector, b: Vector) -> Vector:
     return a + b
 
 
-RULES = {
-    "Sum": Rule(0.0, _same, _add, _same),
-    "Max": Rule(-np.inf, _same, lambda a, b: maximum(a, b), _same),
-    "Min": Rule(np.inf, _same, lambda a, b: minimum(a, b), _same),
-    "L1": Rule(0.0, lambda x: magnitude(x), _add, _same),
-    "L2": Rule(0.0, lambda x: x * x, _add, lambda x: sqrt(x)),
+REDUCERS = {
+    "Sum": Reducer(0.0, _same, _add, _same),
+    "Max": Reducer(-np.inf, _same, lambda a, b: maximum(a, b), _same),
+    "Min": Reducer(np.inf, _same, lambda a, b: minimum(a, b), _same),
+    "L1": Reducer(0.0, lambda x: magnitude(x), _add, _same),
+    "L2": Reducer(0.0, lambda x: x * x, _add, lambda x: sqrt(x)),
 }
 
 
 @functools.cache
 def _compiled(kind: str) -> tuple[Any, ...]:
-    rule = RULES[kind]
-    start, enter, merge, leave = rule.start, inline(rule.enter), inline(rule.merge), inline(rule.leave)
+    reducer = REDUCERS[kind]
+    start, enter, merge, leave = (
+        reducer.start,
+        inline(reducer.enter),
+        inline(reducer.merge),
+        inline(reducer.leave),
+    )
 
     @inline
     def of_four(x: Floats, at: int, step: int, count: int) -> Vector:
@@ -80,7 +94,7 @@ def _compiled(kind: str) -> tuple[Any, ...]:
 
 
 @functools.cache
-def down_columns(kind: str) -> Routine:
+def down_columns(kind: str) -> Microkernel:
     start, enter, merge, _, of_four = _compiled(kind)
 
     def columns(rows: int, width: int, x: Floats, pitch: int, tail: int, totals: Doubles) -> None:
@@ -97,11 +111,11 @@ def down_columns(kind: str) -> Routine:
             for i in range(0, width, LANES):
                 store(totals, i, merge(load(totals, i), widen(enter(load(x, row * pitch + i, width - i)))))
 
-    return Routine(columns, kind)
+    return Microkernel(columns, kind)
 
 
 @functools.cache
-def finishing(kind: str) -> Routine:
+def merge_totals(kind: str) -> Microkernel:
     start, _, merge, leave, _ = _compiled(kind)
 
     def finish(
@@ -115,11 +129,11 @@ def finishing(kind: str) -> Routine:
                     value = merge(value, load(totals, part * pitch + fold * width + i, width - i))
             store(y, i, narrow(leave(value) / count), width - i)
 
-    return Routine(finish, kind)
+    return Microkernel(finish, kind)
 
 
 @functools.cache
-def along_rows(kind: str) -> Routine:
+def along_rows(kind: str) -> Microkernel:
     start, enter, merge, leave, of_four = _compiled(kind)
 
     def rows(height: int, width: int, x: Floats, pitch: int, count: int, y: Floats, spare: Doubles) -> None:
@@ -136,7 +150,7 @@ def along_rows(kind: str) -> Routine:
                 value, half = merge(value, load(spare, half, half)), half // 2
             y[row] = lane(leave(value), 0) / count
 
-    return Routine(rows, kind)
+    return Microkernel(rows, kind)
 
 
 def _reduce_middle(site: Site, kind: str, x: Buffer, y: Buffer) -> None:
@@ -145,7 +159,7 @@ def _reduce_middle(site: Site, kind: str, x: Buffer, y: Buffer) -> None:
     kind, count = ("Sum", length) if kind == "Mean" else (kind, 1)
     tasks = task_count(site, x.size / 4)
     if inner == 1 and x.runs_along(1) and outer >= tasks:
-        row, height = cut(outer, tasks)
+        row, height = split_range(outer, tasks)
         spare = scratch(site, 2 * LANES, dtype=FLOAT64)
         launch(
             site,
@@ -155,14 +169,14 @@ def _reduce_middle(site: Site, kind: str, x: Buffer, y: Buffer) -> None:
         )
     elif inner >= 256 * tasks or (outer >= tasks and (inner >= LANES or length < 256)):
         strips = max(-(-inner // _STRIP), -(-tasks // outer))
-        index, _, column, width = crossed(cut(outer, outer), cut(inner, strips, LANES))
+        index, _, column, width = task_grid(split_range(outer, outer), split_range(inner, strips, LANES))
         totals = scratch(site, round_up(int(width.max()), LANES), dtype=FLOAT64)
         launch(
             site,
             down_columns(kind)(
                 length, width, Pointer(x, index * x.strides[0] + column), x.strides[1], 0, totals
             ),
-            finishing(kind)(1, 0, 1, width, totals, count, Pointer(y, index * inner + column)),
+            merge_totals(kind)(1, 0, 1, width, totals, count, Pointer(y, index * inner + column)),
         )
     else:
         _reduce_tall(site, kind, x, y, count, -(-tasks // outer))
@@ -176,7 +190,7 @@ def _reduce_tall(site: Site, kind: str, x: Buffer, y: Buffer, count: int, parts:
         folds = LANES // math.gcd(inner, LANES)
         folds *= max(1, min(1024 // (folds * inner), length // (64 * folds * parts)))
     width, pitch = folds * inner, folds * x.strides[1]
-    index, _, row, rows = crossed(cut(outer, outer), cut(length // folds, parts))
+    index, _, row, rows = task_grid(split_range(outer, outer), split_range(length // folds, parts))
     parts = len(index) // outer
     totals = Buffer.new((outer * parts, round_up(width, LANES)), FLOAT64)
     tail = np.where(row + rows == length // folds, length % folds * inner, 0)
@@ -186,7 +200,7 @@ def _reduce_tall(site: Site, kind: str, x: Buffer, y: Buffer, count: int, parts:
     own = index * parts * totals.shape[1]
     launch(
         site,
-        finishing(kind)(
+        merge_totals(kind)(
             parts, totals.shape[1], folds, inner, Pointer(totals, own), count, Pointer(y, index * inner)
         ),
     )
@@ -223,7 +237,7 @@ def reduce(op: Reduction, site: Site) -> Sequence[Buffer] | None:
 
 
 @NUMBA.kernel(*(f"Reduce{end}{kind}Gradient" for end in ("Front", "Back", "") for kind in ("Sum", "Mean")))
-def spread_gradient(op: Gradient, site: Site) -> Sequence[Buffer] | None:
+def reduce_gradient(op: Gradient, site: Site) -> Sequence[Buffer] | None:
     assert isinstance(op.forward, Reduction)
     if "lengths" in op.named(site.inputs):
         return None

@@ -18,7 +18,7 @@ from numba import types
 
 from recaffe.operators.buffer import address_of, aligned_empty
 from recaffe.operators.cpu.jit import target
-from recaffe.operators.cpu.jit.compiler import Routine, inline
+from recaffe.operators.cpu.jit.compiler import Microkernel, inline
 from recaffe.operators.cpu.jit.vector import I32, I64, Ints, Simd, instruction
 from recaffe.operators.spec import INT64
 from recaffe.proto import RecaffeError
@@ -109,7 +109,7 @@ def _work(state: Ints, thread: int, threads: int) -> int:
     return done
 
 
-@Routine
+@Microkernel
 def _serve(shared: int, thread: int, threads: int) -> None:
     state, idle = _words(shared), 0
     while idle < _IDLE_SPINS and not _peek(state, _STOP):
@@ -117,7 +117,7 @@ def _serve(shared: int, thread: int, threads: int) -> None:
         _pause(idle)
 
 
-@Routine
+@Microkernel
 def _run(launches: int, count: int, blocks: int, scratch: int, pitch: int, shared: int, threads: int) -> int:
     """Run launches in order. Gives the number completed, which is fewer if one declined its data."""
     state = _words(shared)

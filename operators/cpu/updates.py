@@ -1,6 +1,6 @@
 """The optimizers' steps, each in one pass over its tensors.
 
-A routine takes a length, a bit for each output that is wanted, its outputs, its tensors, and its settings.
+A microkernel takes a length, a bit for each output that is wanted, its outputs, its tensors, and its settings.
 """
 
 import math
@@ -11,10 +11,10 @@ import numpy as np
 
 from recaffe.operators.buffer import ALIGNMENT, Buffer
 from recaffe.operators.cpu.elementwise import apply, dense
-from recaffe.operators.cpu.jit.compiler import Routine, inline
+from recaffe.operators.cpu.jit.compiler import Microkernel, inline
 from recaffe.operators.cpu.jit.target import LANES
 from recaffe.operators.cpu.jit.vector import Doubles, Floats, Ints, Vector, load, splat, sqrt, store
-from recaffe.operators.cpu.launch import NUMBA, Pointer, cut, filled, launch, task_count
+from recaffe.operators.cpu.launch import NUMBA, Pointer, filled, launch, split_range, task_count
 from recaffe.operators.cpu.reductions import reduce_axes
 from recaffe.operators.kernel import Site
 from recaffe.operators.spec import FLOAT32, INT64
@@ -28,15 +28,15 @@ def _put(wanted: int, y: Floats, index: int, value: Vector, count: int) -> None:
         store(y, index, value, count)
 
 
-@Routine
-def _weigh(n: int, y: Floats, a: Floats, b: Floats, a_weight: Floats, b_weight: Floats) -> None:
+@Microkernel
+def _axpby(n: int, y: Floats, a: Floats, b: Floats, a_weight: Floats, b_weight: Floats) -> None:
     u, v = splat(a_weight[0]), splat(b_weight[0])
     for i in range(0, n, LANES):
         store(y, i, load(a, i, n - i) * u + load(b, i, n - i) * v, n - i)
 
 
-@Routine
-def _descend(
+@Microkernel
+def _momentum_sgd(
     n: int, wanted: int, steps: Floats, new_moment: Floats, new_param: Floats,
     grad: Floats, moment: Floats, param: Floats, lr: Floats, momentum: float, nesterov: bool,
 ) -> None:  # fmt: skip
@@ -51,7 +51,7 @@ def _descend(
         _put(wanted & 4, new_param, i, load(param, i, left) - step, left)
 
 
-@Routine
+@Microkernel
 def _adagrad(
     n: int, wanted: int, new_param: Floats, new_moment: Floats, rates: Floats, updates: Floats,
     param: Floats, moment: Floats, grad: Floats,
@@ -79,7 +79,7 @@ def _power(base: float, exponent: int) -> float:
     return result
 
 
-@Routine
+@Microkernel
 def _adam(
     n: int, wanted: int, new_param: Floats, new_first: Floats, new_second: Floats, directions: Floats,
     param: Floats, first: Floats, second: Floats, grad: Floats,
@@ -102,7 +102,7 @@ def _adam(
     return False
 
 
-@Routine
+@Microkernel
 def _rms_prop(
     n: int, wanted: int, steps: Floats, new_squares: Floats, new_moment: Floats,
     grad: Floats, squares: Floats, moment: Floats, lr: Floats, gain: float, momentum: float, epsilon: float,
@@ -121,11 +121,11 @@ def _rms_prop(
 def _shares(site: Site, tensors: int) -> tuple[Any, Any]:
     """Each task's start and length. No two of them write to one cache line."""
     size = site.outputs[0].size
-    return cut(size, task_count(site, 3 * tensors * size / LANES), ALIGNMENT // FLOAT32.itemsize)
+    return split_range(size, task_count(site, 3 * tensors * size / LANES), ALIGNMENT // FLOAT32.itemsize)
 
 
 def _update(
-    site: Site, routine: Routine, outputs: int, tensors: Sequence[Buffer], *settings: Any
+    site: Site, microkernel: Microkernel, outputs: int, tensors: Sequence[Buffer], *settings: Any
 ) -> Sequence[Buffer]:
     """The results are dense, as a blob has to be, so an input in another layout is made dense too."""
     ys = [Buffer.new(site.outputs[0].shape) for _ in range(outputs)]
@@ -135,7 +135,7 @@ def _update(
     sources = [Pointer(dense(site, x), start) for x in tensors]
     # An output that is not wanted is never written, so any address will do for it.
     targets = [Pointer(y, start) if is_wanted else sources[0] for y, is_wanted in zip(ys, wanted)]
-    launch(site, routine(length, bits, *targets, *sources, *settings))
+    launch(site, microkernel(length, bits, *targets, *sources, *settings))
     return ys
 
 
@@ -147,9 +147,9 @@ def weighted_sum(op: Any, site: Site) -> Sequence[Buffer]:
         return [y]
     start, length = _shares(site, len(terms) + 1)
     total, first, *others = (Pointer(dense(site, x), start) for x in (y, *terms))
-    calls = [_weigh(length, total, first, others[0], *weights[:2])]
+    calls = [_axpby(length, total, first, others[0], *weights[:2])]
     for x, weight in zip(others[1:], weights[2:]):
-        calls.append(_weigh(length, total, total, x, filled(site, 1, 1), weight))
+        calls.append(_axpby(length, total, total, x, filled(site, 1, 1), weight))
     launch(site, *calls)
     return [y]
 
@@ -157,7 +157,7 @@ def weighted_sum(op: Any, site: Site) -> Sequence[Buffer]:
 @NUMBA.kernel("MomentumSGD", "MomentumSGDUpdate")
 def momentum_sgd(op: WithMomentum, site: Site) -> Sequence[Buffer]:
     grad, moment, lr, *param = site.inputs
-    return _update(site, _descend, 3, [grad, moment, *(param or [moment])], lr, op.momentum, op.nesterov)
+    return _update(site, _momentum_sgd, 3, [grad, moment, *(param or [moment])], lr, op.momentum, op.nesterov)
 
 
 @NUMBA.kernel("Adagrad")

@@ -22,13 +22,13 @@ def execute(options: argparse.Namespace) -> int:
     # These take a while to import, and other commands may not need them.
     from rich.progress import track
 
-    from recaffe.operators.cpu.catalogue import all_routines
+    from recaffe.operators.cpu.catalogue import all_microkernels
     from recaffe.operators.cpu.jit.compiler import kernel_folder
 
-    routines = all_routines()
-    for routine in track(routines, "Compiling", transient=True):
-        routine.address  # noqa: B018
-        if not os.access(kernel_folder() / f"{routine.name}.o", os.R_OK):
+    microkernels = all_microkernels()
+    for microkernel in track(microkernels, "Compiling", transient=True):
+        microkernel.address  # noqa: B018
+        if not os.access(kernel_folder() / f"{microkernel.name}.o", os.R_OK):
             raise RecaffeError(f"cannot write to {kernel_folder()}; name another folder in RECAFFE_CACHE_DIR")
-    print(f"{len(routines)} kernels are ready in {kernel_folder()}")
+    print(f"{len(microkernels)} kernels are ready in {kernel_folder()}")
     return 0

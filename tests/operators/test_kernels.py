@@ -10,9 +10,9 @@ from helpers import ENGINES, ROOT, assert_close, kernels, net, normal, op, run, 
 from samples import samples, with_gradients
 
 from recaffe.operators.buffer import Buffer
-from recaffe.operators.cpu.catalogue import all_routines
+from recaffe.operators.cpu.catalogue import all_microkernels
 from recaffe.operators.cpu.conv import winograd
-from recaffe.operators.cpu.jit.compiler import Call, Routine
+from recaffe.operators.cpu.jit.compiler import Invocation, Microkernel
 
 
 def agree(kind, *inputs, tolerance=2e-5, **arguments):
@@ -211,21 +211,23 @@ with triple, mock.patch.object(config, "CPU_FEATURES", {features!r}):
     from recaffe.operators.cpu.conv import winograd
 llvm.initialize_all_targets(), llvm.initialize_all_asmprinters()
 machine = llvm.Target.from_triple({triple!r}).create_target_machine({cpu!r}, {features!r})
-for routine in (gemm.multiplying(False), winograd.transform_input(6), depthwise.sliding("depthwise", 3, 1, 1)):
-    module = routine.module()
+for microkernel in (gemm.gemm_microkernel(False), winograd.transform_input(6), depthwise.window_microkernel("depthwise", 3, 1, 1)):
+    module = microkernel.module()
     module.triple, module.data_layout = {triple!r}, str(machine.target_data)
-    assert re.search({instruction!r}, machine.emit_assembly(module)), routine.name
+    assert re.search({instruction!r}, machine.emit_assembly(module)), microkernel.name
 """
     python(code)
 
 
-def test_warmup_knows_every_routine_that_a_typical_net_needs(monkeypatch):
+def test_warmup_knows_every_microkernel_that_a_typical_net_needs(monkeypatch):
     used = set()
-    monkeypatch.setattr(Routine, "__call__", lambda self, *arguments: used.add(self) or Call(self, arguments))
+    monkeypatch.setattr(
+        Microkernel, "__call__", lambda self, *arguments: used.add(self) or Invocation(self, arguments)
+    )
     for each in samples(3):
         workspace_on("NUMBA", **each.feeds).run_net_once(with_gradients(each))
     convolved(normal(1, 32, 24, 24), normal(32, 32, 3, 3))
-    assert len(used) > 40 and used <= set(all_routines())
+    assert len(used) > 40 and used <= set(all_microkernels())
 
 
 @pytest.mark.parametrize("clip", [op("ReluN", "s", "y", n=2.0), op("Clip", "s", "y", min=-1.0, max=3.0)])

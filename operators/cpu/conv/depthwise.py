@@ -12,11 +12,19 @@ from numba.core import cgutils
 from recaffe.operators.buffer import Buffer
 from recaffe.operators.cpu.elementwise import apply, dense
 from recaffe.operators.cpu.gemm import Epilogue
-from recaffe.operators.cpu.image import Source, tap_table
-from recaffe.operators.cpu.jit.compiler import Call, Routine
+from recaffe.operators.cpu.image import ImageView, tap_table
+from recaffe.operators.cpu.jit.compiler import Invocation, Microkernel
 from recaffe.operators.cpu.jit.target import CACHE_BYTES, WINDOW_LANES
 from recaffe.operators.cpu.jit.vector import I64, Floats, Ints, Simd, advance, instruction
-from recaffe.operators.cpu.launch import Pointer, cut, filled, launch, row_offsets, scratch, task_count
+from recaffe.operators.cpu.launch import (
+    Pointer,
+    filled,
+    launch,
+    row_offsets,
+    scratch,
+    split_range,
+    task_count,
+)
 from recaffe.operators.kernel import Site
 from recaffe.operators.layout import Window
 from recaffe.operators.spec import Array
@@ -26,7 +34,7 @@ _BLOCK = 7
 WIDEST = 64  # a row of the window is unrolled, so a wider one would take too long to compile
 
 # Gives the calls that compute runs of an image's pixels, from their firsts and counts, into a buffer.
-Producer = Callable[[Array, Array, Buffer], Sequence[Call]]
+Producer = Callable[[Array, Array, Buffer], Sequence[Invocation]]
 
 
 def _block(width: int) -> int:
@@ -35,7 +43,7 @@ def _block(width: int) -> int:
 
 
 @functools.cache
-def sliding(kind: str, width: int, stride: int, dilation: int) -> Routine:
+def window_microkernel(kind: str, width: int, stride: int, dilation: int) -> Microkernel:
     """For "depthwise", "max" or "mean" windows with this geometry along a row."""
     block = _block(width)
 
@@ -109,10 +117,10 @@ def sliding(kind: str, width: int, stride: int, dilation: int) -> Routine:
                         return True
         return False
 
-    return Routine(slide, kind, width, stride, dilation)
+    return Microkernel(slide, kind, width, stride, dilation)
 
 
-class Slide(NamedTuple):
+class SlidingWindow(NamedTuple):
     """One pass of a window. The last spatial axis makes the columns, and all before it make the rows."""
 
     kind: str
@@ -121,14 +129,14 @@ class Slide(NamedTuple):
     start: Buffer
     out: Epilogue
 
-    def run(self, site: Site, source: Source, producer: Producer | None = None) -> None:
+    def run(self, site: Site, source: ImageView, producer: Producer | None = None) -> None:
         """With a producer, the image is never stored: each task computes the band that it reads."""
         ys, x = self._row_table(source), source.x
         tasks, pitch = task_count(site, self.out.y.size * self.window.taps / 16), x.strides[-3]
-        calls: Sequence[Call] = ()
+        calls: Sequence[Invocation] = ()
         if producer:
             tasks = site.plan.threads * math.ceil(x.spec.nbytes / (CACHE_BYTES * site.plan.threads))
-        row, count = cut(len(ys), tasks)
+        row, count = split_range(len(ys), tasks)
         if producer:
             bands = [
                 ys[start : start + n][ys[start : start + n] >= 0] // pitch for start, n in zip(row, count)
@@ -147,12 +155,14 @@ class Slide(NamedTuple):
         )
         site.label = f"direct and {self.kind}" if producer else self.kind
 
-    def _row_table(self, source: Source) -> Array:
+    def _row_table(self, source: ImageView) -> Array:
         """For each row of the output, where each row of its windows is."""
         axes = (source.axis_offsets(k, self.window.positions(k)) for k in range(len(self.window.size) - 1))
         return tap_table(np.arange(source.x.shape[0]) * source.x.strides[0], axes)
 
-    def _call(self, site: Site, source: Source, x: Pointer, ys: Array, row: Array, count: Array) -> Call:
+    def _call(
+        self, site: Site, source: ImageView, x: Pointer, ys: Array, row: Array, count: Array
+    ) -> Invocation:
         window, y, columns = self.window, self.out.y, self.window.output[-1]
         reach = window.reach[-1] + _BLOCK * window.stride[-1]
         xs = source.axis_offsets(len(window.size) - 1, np.arange(reach) - window.before[-1])
@@ -160,18 +170,20 @@ class Slide(NamedTuple):
         neutral = filled(site, -np.inf if self.kind == "max" else 0, WINDOW_LANES)
         factors = Pointer(self.w, row * columns if self.kind == "mean" else 0)
         write = self.out.floor, self.out.ceiling, y, Pointer(row_offsets(site, y[..., 0]), row), y.strides[-2]
-        routine = sliding(self.kind, window.kernel[-1], window.stride[-1], window.dilation[-1])
-        return routine(count, columns, source.channels, *read, neutral, factors, self.start, *write)
+        microkernel = window_microkernel(self.kind, window.kernel[-1], window.stride[-1], window.dilation[-1])
+        return microkernel(count, columns, source.channels, *read, neutral, factors, self.start, *write)
 
 
 def depthwise(
-    site: Site, source: Source, window: Window, w: Buffer, out: Epilogue, producer: Producer | None
+    site: Site, source: ImageView, window: Window, w: Buffer, out: Epilogue, producer: Producer | None
 ) -> None:
     """w is (channels, *kernel)."""
     taps = w.transpose((*range(1, w.ndim), 0))
     taps = site.plan.prepared(np.asarray, taps) if site.plan.is_steady(taps) else dense(site, taps)
     start = out.bias or filled(site, 0, source.channels)
-    Slide("depthwise", window, taps, start, Epilogue(out.y) if out.extra else out).run(site, source, producer)
-    if out.extra:
-        apply(site, "Add", out.y, out.y, out.extra, floor=out.floor)
+    SlidingWindow("depthwise", window, taps, start, Epilogue(out.y) if out.residual else out).run(
+        site, source, producer
+    )
+    if out.residual:
+        apply(site, "Add", out.y, out.y, out.residual, floor=out.floor)
         out.cap(site)

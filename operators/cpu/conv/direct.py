@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from recaffe.operators.buffer import Buffer, offsets, round_up
-from recaffe.operators.cpu.gemm import Epilogue, Weights, multiply, split_product
-from recaffe.operators.cpu.image import Source
-from recaffe.operators.cpu.jit.compiler import Call, Routine
+from recaffe.operators.cpu.gemm import Epilogue, PackedWeights, multiply, split_product
+from recaffe.operators.cpu.image import ImageView
+from recaffe.operators.cpu.jit.compiler import Invocation, Microkernel
 from recaffe.operators.cpu.jit.target import LANES, PANEL
 from recaffe.operators.cpu.jit.vector import Floats, Ints, at_least, load, splat, store
 from recaffe.operators.cpu.launch import Pointer, launch, row_offsets, scratch
@@ -19,7 +19,7 @@ from recaffe.operators.layout import Window
 from recaffe.operators.spec import Array, Shape
 
 
-def padded(source: Source, window: Window) -> Source:
+def padded(source: ImageView, window: Window) -> ImageView:
     """The part of the padded image that the windows cover."""
     return source.through([np.arange(reach) - before for reach, before in zip(window.reach, window.before)])
 
@@ -33,7 +33,7 @@ def window_views(image: Buffer, window: Window) -> tuple[Buffer, Buffer]:
     return corners, image.view((*window.kernel, image.shape[-1]), (*taps, 1))
 
 
-def stage(site: Site, source: Source, first: Array, last: Array) -> tuple[Call, Pointer]:
+def stage(site: Site, source: ImageView, first: Array, last: Array) -> tuple[Invocation, Pointer]:
     """Have each task copy pixels `first` to `last` into scratch space, padding and all.
 
     Gives that call, and where the whole image would start if it were there.
@@ -42,10 +42,10 @@ def stage(site: Site, source: Source, first: Array, last: Array) -> tuple[Call, 
     return source.gather(site, first, last - first + 1, band), Pointer(band, -first * source.channels)
 
 
-def convolve(site: Site, source: Source, window: Window, filters: Buffer, out: Epilogue) -> None:
+def convolve(site: Site, source: ImageView, window: Window, filters: Buffer, out: Epilogue) -> None:
     """One matrix product, with a row for each output pixel."""
     weights, row_bytes = (
-        Weights.pack(site, filters),
+        PackedWeights.pack(site, filters),
         4 * source.channels * min(math.prod(window.stride), window.taps),
     )
     tasks = split_product(site, out.y.size // out.y.shape[-1], row_bytes, weights)
@@ -54,9 +54,9 @@ def convolve(site: Site, source: Source, window: Window, filters: Buffer, out: E
 
 
 def product_calls(
-    site: Site, source: Source, window: Window, kernel: Shape, weights: Weights, out: Epilogue,
+    site: Site, source: ImageView, window: Window, kernel: Shape, weights: PackedWeights, out: Epilogue,
     tasks: Sequence[Any], own_rows: bool = False,
-) -> list[Call]:  # fmt: skip
+) -> list[Invocation]:  # fmt: skip
     """The calls of a direct convolution. With `own_rows`, y holds only the task's own rows."""
     source, (row, count, column, width) = padded(source, window), tasks
     view, channels = source.direct(), source.channels
@@ -83,26 +83,28 @@ def has_few_outputs(window: Window, outputs: int) -> bool:
     return 2 * outputs <= LANES and width > 1 and window.stride[-1] == 1 and width * outputs <= 2 * PANEL
 
 
-@Routine
+@Microkernel
 def _add_shifted(
     count: int, outputs: int, sums: Floats, starts: Ints, pitch: int, taps: int, step: int,
-    bias: Floats, has_bias: bool, y: Floats, y_rows: Ints, extra: Floats,
-    extra_rows: Ints, has_extra: bool, floor: float,
+    bias: Floats, has_bias: bool, y: Floats, y_rows: Ints, residual: Floats,
+    residual_rows: Ints, has_residual: bool, floor: float,
 ) -> None:  # fmt: skip
     start = load(bias, 0, outputs) if has_bias else splat(0.0)
     for pixel in range(count):
-        value = start + load(extra, extra_rows[pixel], outputs) if has_extra else start
+        value = start + load(residual, residual_rows[pixel], outputs) if has_residual else start
         for tap in range(taps):
             value += load(sums, starts[pixel] * pitch + tap * step)
         store(y, y_rows[pixel], at_least(value, floor), outputs)
 
 
-def convolve_few_outputs(site: Site, source: Source, window: Window, filters: Buffer, out: Epilogue) -> None:
+def convolve_few_outputs(
+    site: Site, source: ImageView, window: Window, filters: Buffer, out: Epilogue
+) -> None:
     """Give each tap along a row its own columns of the product, then add those up, shifted into line."""
     source, channels, rank = padded(source, window), source.channels, len(window.size)
     width, outputs = window.kernel[-1], filters.shape[-1]
     moved = filters.transpose((*range(rank), rank + 1, rank, rank + 2))
-    weights = Weights.pack(site, moved, column_axes=2)
+    weights = PackedWeights.pack(site, moved, column_axes=2)
     image = Buffer.new((source.x.shape[0], *source.size, channels))
     # Every pixel along a row of the padded image starts a window that is one pixel wide.
     narrow = replace(window, output=(*window.output[:-1], source.size[-1]), kernel=(*window.kernel[:-1], 1))

@@ -11,9 +11,9 @@ from recaffe.operators.buffer import Buffer
 from recaffe.operators.convolution import Conv, ConvTranspose
 from recaffe.operators.cpu.conv import direct, winograd
 from recaffe.operators.cpu.conv.depthwise import WIDEST, Producer, depthwise
-from recaffe.operators.cpu.gemm import Epilogue, Weights
-from recaffe.operators.cpu.image import READING, Source, accepts, from_pixels, output_pixels, pixels
-from recaffe.operators.cpu.jit.compiler import Call
+from recaffe.operators.cpu.gemm import Epilogue, PackedWeights
+from recaffe.operators.cpu.image import PROLOGUE, ImageView, accepts, from_pixels, output_pixels, pixels
+from recaffe.operators.cpu.jit.compiler import Invocation
 from recaffe.operators.cpu.jit.target import CACHE_BYTES
 from recaffe.operators.cpu.launch import NUMBA
 from recaffe.operators.cpu.threads import thread_count
@@ -22,7 +22,7 @@ from recaffe.operators.layout import Ordered, Window, channels_last
 from recaffe.operators.spec import Array, Spec
 
 
-def can_feed(reader: Any, reader_inputs: Sequence[Spec], op: Any, inputs: Sequence[Spec]) -> bool:
+def can_fuse_producer(reader: Any, reader_inputs: Sequence[Spec], op: Any, inputs: Sequence[Spec]) -> bool:
     """Whether a pool or depthwise layer should compute its input band by band, from the Conv before it.
 
     That pays when the image between them would not stay in the cores' own caches.
@@ -43,31 +43,33 @@ def can_feed(reader: Any, reader_inputs: Sequence[Spec], op: Any, inputs: Sequen
     return is_direct and fits and kernel[1] <= WIDEST and between.nbytes > CACHE_BYTES * thread_count()
 
 
-def fed_source(reader: Ordered, site: Site) -> tuple[Source, Producer | None]:
+def fused_input(reader: Ordered, site: Site) -> tuple[ImageView, Producer | None]:
     """A layer's input and, if that is never stored, how to compute part of it."""
     if site.feeder is None:
-        return Source.of(reader, site), None
+        return ImageView.of(reader, site), None
     op, own = site.feeder
-    source, w = Source.of(op, own), pixels(op, own.inputs[1])
+    source, w = ImageView.of(op, own), pixels(op, own.inputs[1])
     window = op.geometry(source.size, w.shape[1:-1])
     weights, image = (
-        Weights.pack(site, as_filters(w, 1)),
+        PackedWeights.pack(site, as_filters(w, 1)),
         Buffer.new((source.x.shape[0], *window.output, w.shape[0])),
     )
     out = Epilogue.of(own, image, own.inputs[2:], partial(pixels, op))
 
-    def produce(first: Array, count: Array, band: Buffer) -> Sequence[Call]:
+    def produce(first: Array, count: Array, band: Buffer) -> Sequence[Invocation]:
         tasks = first, count, 0, weights.columns
         return direct.product_calls(
             site, source, window, window.kernel, weights, replace(out, y=band), tasks, own_rows=True
         )
 
-    return Source.whole(image), produce
+    return ImageView.whole(image), produce
 
 
-@NUMBA.kernel("Conv", before=READING, after=("Sum|Add", "Relu|ReluN|Clip"), accepts=accepts, fed_by=can_feed)
+@NUMBA.kernel(
+    "Conv", before=PROLOGUE, after=("Sum|Add", "Relu|ReluN|Clip"), accepts=accepts, fed_by=can_fuse_producer
+)
 def conv(op: Conv, site: Site) -> Sequence[Buffer]:
-    (source, producer), w = fed_source(op, site), pixels(op, site.inputs[1])
+    (source, producer), w = fused_input(op, site), pixels(op, site.inputs[1])
     out = Epilogue.of(site, output_pixels(op, site), site.inputs[2:], partial(pixels, op))
     window = op.geometry(source.size, w.shape[1:-1])
     # In training, rounding decides which side of a Relu a value falls on, and such differences grow.
@@ -77,14 +79,14 @@ def conv(op: Conv, site: Site) -> Sequence[Buffer]:
 
 @NUMBA.kernel("ConvTranspose", after=ADDED_THEN_RELU)
 def conv_transpose(op: ConvTranspose, site: Site) -> Sequence[Buffer]:
-    source, w = Source.of(op, site), pixels(op, site.inputs[1])
+    source, w = ImageView.of(op, site), pixels(op, site.inputs[1])
     out = Epilogue.of(site, output_pixels(op, site), site.inputs[2:], partial(pixels, op))
-    spread(site, source.plain(site), op.geometry(source.size, w.shape[1:-1]), w, op.group, out)
+    convolve_transposed(site, source.plain(site), op.geometry(source.size, w.shape[1:-1]), w, op.group, out)
     return [from_pixels(op, out.y)]
 
 
 def convolve(
-    site: Site, source: Source, window: Window, filters: Buffer, out: Epilogue,
+    site: Site, source: ImageView, window: Window, filters: Buffer, out: Epilogue,
     producer: Producer | None = None, exact: bool = False,
 ) -> None:  # fmt: skip
     """Convolve by whichever method is quickest."""
@@ -106,7 +108,9 @@ def as_filters(w: Buffer, groups: int) -> Buffer:
     return channels_last(w.reshaped(groups, w.shape[0] // groups, *w.shape[1:]))
 
 
-def spread(site: Site, source: Source, window: Window, w: Buffer, groups: int, out: Epilogue) -> None:
+def convolve_transposed(
+    site: Site, source: ImageView, window: Window, w: Buffer, groups: int, out: Epilogue
+) -> None:
     """The transposed convolution, as an ordinary one for each phase of the stride.
 
     w is (channels, *kernel, outputs of a group).
@@ -123,7 +127,7 @@ def spread(site: Site, source: Source, window: Window, w: Buffer, groups: int, o
             filters[(slice(None), *taps)],
             (slice(None), *map(slice, phase, window.size, window.stride)),
         )
-        part = replace(out, y=out.y[where], extra=out.extra and out.extra[where])
+        part = replace(out, y=out.y[where], residual=out.residual and out.residual[where])
         kernel = tuple(max(n, 1) for n in chosen.shape[1:-2])
         convolve(
             site,

@@ -13,22 +13,22 @@ from recaffe.operators.buffer import Buffer, offsets, round_up
 from recaffe.operators.convolution import Conv, Convolution
 from recaffe.operators.cpu.conv import winograd_gradient
 from recaffe.operators.cpu.conv.direct import padded, stage, window_views
-from recaffe.operators.cpu.conv.forward import as_filters, convolve, spread
+from recaffe.operators.cpu.conv.forward import as_filters, convolve, convolve_transposed
 from recaffe.operators.cpu.elementwise import in_rows
 from recaffe.operators.cpu.gemm import Epilogue, sum_over_rows
-from recaffe.operators.cpu.image import Source, from_pixels, pixels
-from recaffe.operators.cpu.jit.compiler import Call, Routine
+from recaffe.operators.cpu.image import ImageView, from_pixels, pixels
+from recaffe.operators.cpu.jit.compiler import Invocation, Microkernel
 from recaffe.operators.cpu.jit.target import CACHE_BYTES, LANES, PANEL
 from recaffe.operators.cpu.jit.vector import WIDE, Floats, Ints, load, load_wide, splat_wide, store
 from recaffe.operators.cpu.launch import (
     NUMBA,
     Pointer,
-    crossed,
-    cut,
     launch,
     row_offsets,
     scratch,
+    split_range,
     task_count,
+    task_grid,
 )
 from recaffe.operators.cpu.reductions import reduce_axes
 from recaffe.operators.gradient import Gradient
@@ -54,18 +54,18 @@ def convolution_gradient(op: Gradient, site: Site) -> Sequence[Buffer]:
             filters = winograd_gradient.filter_gradient(site, in_rows(site, image), window, small, tile)
             site.label = f"winograd {tile}x{tile}"
         else:
-            filters = _filter_gradient(site, Source.whole(image), window, small, layer.group)
+            filters = _filter_gradient(site, ImageView.whole(image), window, small, layer.group)
             site.label = "direct"
         grads["dw"] = filters.transpose((filters.ndim - 1, *range(filters.ndim - 1)))
     if "dx" in wanted and is_conv:
-        spread(site, Source.whole(dy), window, w, layer.group, Epilogue(grads["dx"]))
+        convolve_transposed(site, ImageView.whole(dy), window, w, layer.group, Epilogue(grads["dx"]))
     elif "dx" in wanted:
-        convolve(site, Source.whole(dy), window, as_filters(w, layer.group), Epilogue(grads["dx"]))
+        convolve(site, ImageView.whole(dy), window, as_filters(w, layer.group), Epilogue(grads["dx"]))
     names = [port.name for port in op.signature.outputs]
     return [grads[name] if name == "db" else from_pixels(layer, grads[name]) for name in names]
 
 
-def _filter_gradient(site: Site, source: Source, window: Window, dy: Buffer, groups: int) -> Buffer:
+def _filter_gradient(site: Site, source: ImageView, window: Window, dy: Buffer, groups: int) -> Buffer:
     """As (*kernel, channels of a group, outputs). Tasks take rows of pixels; their sums are added last."""
     source, channels, outputs = padded(source, window), source.channels, dy.shape[-1]
     view = source.direct()
@@ -73,8 +73,8 @@ def _filter_gradient(site: Site, source: Source, window: Window, dy: Buffer, gro
     taps = taps[..., : channels // groups]
     starts, width = offsets(corners.shape[:-2], corners.strides[:-2]), window.output[-1]
     rows, columns = _split(site, len(starts), width, taps.size, channels, outputs, groups)
-    row, count, column, length = crossed(rows, columns)
-    calls: list[Call] = []
+    row, count, column, length = task_grid(rows, columns)
+    calls: list[Invocation] = []
     if view is None:
         span = (width - 1) * corners.strides[-2] + offsets(window.kernel, taps.strides)[-1]
         gather, x = stage(site, source, starts[row] // channels, (starts[row + count - 1] + span) // channels)
@@ -109,13 +109,13 @@ def _split(
     tasks = task_count(site, rows * width * taps * outputs / LANES / 2)
     parts = min(max(tasks, math.ceil(8 * values / CACHE_BYTES)), max(1, values // (2 * taps * outputs)))
     parts = round_up(parts, site.plan.threads) if parts >= min(tasks, 2) and tasks > 1 else parts
-    return [cut(rows, parts), cut(outputs // groups, -(-tasks // parts), PANEL)]
+    return [split_range(rows, parts), split_range(outputs // groups, -(-tasks // parts), PANEL)]
 
 
 def _sum_products(
     site: Site, image: Sequence[object], grads: Sequence[Pointer], depth: Array, length: Array, groups: int,
     own: Pointer,
-) -> list[Call]:  # fmt: skip
+) -> list[Invocation]:  # fmt: skip
     """Each task packs its part of dy as if it were weights, and multiplies."""
     sums, outputs = own.buffer[0], own.buffer.shape[-1]
     taps, group_size = sums.size // outputs, depth * (-(-length // LANES) * LANES)
@@ -126,7 +126,7 @@ def _sum_products(
     ]
 
 
-@Routine
+@Microkernel
 def _pack_rows(
     count: int, columns: int, groups: int, step: int, x: Floats, rows: Ints, panels: Floats
 ) -> None:
@@ -139,7 +139,7 @@ def _pack_rows(
                     at += LANES
 
 
-@Routine
+@Microkernel
 def _sum_taps(
     count: int, channels: int, x: Floats, taps: Ints, runs: Ints, run_count: int, pitch: int,
     dy: Floats, dy_rows: Ints, sums: Floats,

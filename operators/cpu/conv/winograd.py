@@ -17,9 +17,9 @@ from numpy.polynomial import polynomial
 
 from recaffe.operators.buffer import Buffer, aligned_empty, round_up
 from recaffe.operators.cpu.elementwise import reshaped
-from recaffe.operators.cpu.gemm import Epilogue, Weights, multiply, pack
-from recaffe.operators.cpu.image import Source
-from recaffe.operators.cpu.jit.compiler import Routine
+from recaffe.operators.cpu.gemm import Epilogue, PackedWeights, multiply, pack
+from recaffe.operators.cpu.image import ImageView
+from recaffe.operators.cpu.jit.compiler import Microkernel
 from recaffe.operators.cpu.jit.target import CACHE_BYTES, LANES, PANEL, SHARED_CACHE_BYTES, TILE_ROWS
 from recaffe.operators.cpu.jit.vector import (
     I64,
@@ -36,13 +36,13 @@ from recaffe.operators.cpu.jit.vector import (
 )
 from recaffe.operators.cpu.launch import (
     Pointer,
-    crossed,
-    cut,
     filled,
     launch,
     row_offsets,
     scratch,
+    split_range,
     task_count,
+    task_grid,
 )
 from recaffe.operators.kernel import Site
 from recaffe.operators.layout import Window
@@ -85,7 +85,7 @@ def _combine(simd: Simd, coefficients: Array, vectors: Sequence[Any]) -> Any:
     return simd.fma(rest[0][1], simd.splat(rest[0][0]), total) if rest else total
 
 
-def _sandwich(
+def _transform_2d(
     simd: Simd, matrix: Array, read: Callable[[int, int], Any], write: Callable[[int, int, Any], None]
 ) -> None:
     """matrix @ tile @ matrix.T, where each entry of the tile is a vector of channels."""
@@ -104,17 +104,17 @@ def _pixel_pointers(simd: Simd, x: Any, ys: Any, xs: Any, size: int, outside: An
 
 
 @functools.cache
-def transform_input(size: int) -> Routine:
+def transform_input(size: int) -> Microkernel:
     return _transform(matrices(size - 2, 3)[0], size)  # which depends on the size alone
 
 
 @functools.cache
-def transform_gradient(tile: int, kernel: int) -> Routine:
+def transform_gradient(tile: int, kernel: int) -> Microkernel:
     """The adjoint of `transform_output`."""
     return _transform(matrices(tile, kernel)[2].T, tile, kernel)
 
 
-def _transform(matrix: Array, *variant: int) -> Routine:
+def _transform(matrix: Array, *variant: int) -> Microkernel:
     """From tiles of pixels to planes."""
     size, side = matrix.shape
 
@@ -123,7 +123,7 @@ def _transform(matrix: Array, *variant: int) -> Routine:
         b, sources = simd.builder, _pixel_pointers(simd, x, ys, xs, side, zeros)
         with cgutils.for_range_slice(b, I64(0), channels, I64(LANES)) as (c, _):
             left, target = b.sub(channels, c), simd.at(v, c)
-            _sandwich(
+            _transform_2d(
                 simd,
                 matrix,
                 lambda i, j: simd.load(simd.at(sources[i][j], c), left),
@@ -146,23 +146,23 @@ def _transform(matrix: Array, *variant: int) -> Routine:
                 plane,
             )
 
-    return Routine(inputs, *variant)
+    return Microkernel(inputs, *variant)
 
 
 @functools.cache
-def transform_output(tile: int, kernel: int) -> Routine:
+def transform_output(tile: int, kernel: int) -> Microkernel:
     matrix, size = matrices(tile, kernel)[2], tile + kernel - 1
 
     @instruction(types.boolean)
     def one_tile(simd: Simd, sums: Any, plane: Any, channels: Any, bias: Any, floor: Any, *ends: Any) -> Any:
-        b, (y, ys, xs, spare, extra, extra_ys, extra_xs, zeros, has_extra) = simd.builder, ends
+        b, (y, ys, xs, spare, residual, residual_ys, residual_xs, zeros, has_residual) = simd.builder, ends
         targets = _pixel_pointers(simd, y, ys, xs, tile, spare)
-        extras = _pixel_pointers(simd, extra, extra_ys, extra_xs, tile, zeros)
+        residuals = _pixel_pointers(simd, residual, residual_ys, residual_xs, tile, zeros)
         poison = cgutils.alloca_once_value(b, simd.splat(0.0))  # turns NaN if any output is not finite
         with cgutils.for_range_slice(b, I64(0), channels, I64(LANES)) as (c, _):
             left, source, values = b.sub(channels, c), simd.at(sums, c), {}
             start = simd.load(simd.at(bias, c), left)
-            _sandwich(
+            _transform_2d(
                 simd,
                 matrix,
                 lambda i, j: simd.load(simd.at(source, b.mul(plane, I64(i * size + j))), left),
@@ -171,13 +171,15 @@ def transform_output(tile: int, kernel: int) -> Routine:
             b.store(
                 simd.fma(functools.reduce(b.fadd, values.values()), simd.splat(0.0), b.load(poison)), poison
             )
-            with b.if_else(b.icmp_signed("==", has_extra, I64(0))) as branches:
+            with b.if_else(b.icmp_signed("==", has_residual, I64(0))) as branches:
                 for adding, branch in enumerate(branches):
                     with branch:
                         for (i, j), value in values.items():
                             value = b.fadd(value, start)
                             value = (
-                                b.fadd(value, simd.load(simd.at(extras[i][j], c), left)) if adding else value
+                                b.fadd(value, simd.load(simd.at(residuals[i][j], c), left))
+                                if adding
+                                else value
                             )
                             simd.store(
                                 simd.at(targets[i][j], c), simd.at_least(value, simd.splat(floor)), left
@@ -188,7 +190,7 @@ def transform_output(tile: int, kernel: int) -> Routine:
         first: int, count: int, across: int, channels: int, sums: Floats,
         pitch: int, plane: int, bias: Floats,
         floor: float, y: Floats, ys: Ints, xs: Ints, spare: Floats,
-        extra: Floats, extra_ys: Ints, extra_xs: Ints, zeros: Floats, has_extra: bool,
+        residual: Floats, residual_ys: Ints, residual_xs: Ints, zeros: Floats, has_residual: bool,
     ) -> bool:  # fmt: skip
         for index in range(count):
             row, column = divmod(first + index, across)
@@ -196,27 +198,29 @@ def transform_output(tile: int, kernel: int) -> Routine:
             if one_tile(
                 advance(sums, index * pitch), plane, channels, bias,
                 floor, y, advance(ys, i), advance(xs, j), spare,
-                extra, advance(extra_ys, i), advance(extra_xs, j), zeros, has_extra,
+                residual, advance(residual_ys, i), advance(residual_xs, j), zeros, has_residual,
             ):  # fmt: skip
                 return True  # the transforms would spread a NaN or infinity over the whole tile
         return False
 
-    return Routine(outputs, tile, kernel)
+    return Microkernel(outputs, tile, kernel)
 
 
-def tap_mixtures(tile: int, kernel: int) -> Array:
+def filter_transform(tile: int, kernel: int) -> Array:
     """How much of each tap goes into each plane of the transformed weights."""
     return np.kron(*[matrices(tile, kernel)[1]] * 2).astype(np.float32)
 
 
 def _transformed(w: Array, tile: int) -> Array:
-    taps, mixtures = pack(w, (len(w) ** 2, *w.shape[2:])), tap_mixtures(tile, len(w))
+    taps, mixtures = pack(w, (len(w) ** 2, *w.shape[2:])), filter_transform(tile, len(w))
     planes = aligned_empty((len(mixtures), taps.shape[1]))
     return np.einsum("pt,tk->pk", mixtures, taps, out=planes)  # BLAS would leave its threads spinning
 
 
-@Routine
-def _mix(count: int, rows: int, terms: int, mixtures: Floats, x: Floats, pitch: int, y: Floats) -> bool:
+@Microkernel
+def _mix_planes(
+    count: int, rows: int, terms: int, mixtures: Floats, x: Floats, pitch: int, y: Floats
+) -> bool:
     poison = splat_wide(0.0)
     for i in range(0, count, WIDE):
         for row in range(rows):
@@ -228,23 +232,23 @@ def _mix(count: int, rows: int, terms: int, mixtures: Floats, x: Floats, pitch: 
     return bool(total(poison) != 0)  # something was not finite
 
 
-def mixed(site: Site, mixtures: Array, x: Buffer) -> Buffer:
+def mix_planes(site: Site, mixtures: Array, x: Buffer) -> Buffer:
     """mixtures @ x, for a small matrix and a dense, wide one."""
     y = Buffer.new((len(mixtures), x.shape[1]))
-    first, count = cut(x.shape[1], task_count(site, x.size * len(mixtures) / LANES), WIDE)
+    first, count = split_range(x.shape[1], task_count(site, x.size * len(mixtures) / LANES), WIDE)
     read = Buffer.holding(mixtures), Pointer(x, first), x.shape[1]
-    launch(site, _mix(count, *mixtures.shape, *read, Pointer(y, first)))
+    launch(site, _mix_planes(count, *mixtures.shape, *read, Pointer(y, first)))
     return y
 
 
-def _weights(site: Site, w: Buffer, tile: int) -> Weights:
+def _weights(site: Site, w: Buffer, tile: int) -> PackedWeights:
     """Steady weights are transformed once, and those that are being trained on each run."""
     kernel, _, channels, outputs = w.shape
     planes = (tile + kernel - 1) ** 2
     if site.plan.is_steady(w):
-        return Weights(site.plan.prepared(_transformed, w, tile), planes, channels, outputs)
-    taps = Weights.pack(site, reshaped(site, w, kernel * kernel, channels, outputs)).panels
-    return Weights(mixed(site, tap_mixtures(tile, kernel), taps), planes, channels, outputs)
+        return PackedWeights(site.plan.prepared(_transformed, w, tile), planes, channels, outputs)
+    taps = PackedWeights.pack(site, reshaped(site, w, kernel * kernel, channels, outputs)).panels
+    return PackedWeights(mix_planes(site, filter_transform(tile, kernel), taps), planes, channels, outputs)
 
 
 def suits(window: Window, channels: int) -> bool:
@@ -278,7 +282,7 @@ def best_tile(site: Site, window: Window, x: Buffer, w: Buffer, exact: bool) -> 
     return min(costs, key=costs.__getitem__)
 
 
-def _split(site: Site, tiles: int, tile_bytes: int, w: Weights) -> list[Array]:
+def _split(site: Site, tiles: int, tile_bytes: int, w: PackedWeights) -> list[Array]:
     """Blocks of tiles whose scratch space fits the cache, but which are long enough to repay reading w."""
     threads, rows = site.plan.threads, TILE_ROWS[min(-(-w.columns // LANES), len(TILE_ROWS)) - 1]
     cached = w.nbytes < CACHE_BYTES * 5 // 4
@@ -290,14 +294,17 @@ def _split(site: Site, tiles: int, tile_bytes: int, w: Weights) -> list[Array]:
         and panels % threads == 0
         and (blocks % threads or tiles < 4 * rows * threads)
     ):
-        column, width, first, count = crossed(cut(w.columns, threads, PANEL), cut(tiles, blocks))
+        column, width, first, count = task_grid(
+            split_range(w.columns, threads, PANEL), split_range(tiles, blocks)
+        )
         return [first, count, column, width]
-    return crossed(
-        cut(tiles, round_up(blocks, threads), rows if blocks > 4 * threads else 1), cut(w.columns, 1)
+    return task_grid(
+        split_range(tiles, round_up(blocks, threads), rows if blocks > 4 * threads else 1),
+        split_range(w.columns, 1),
     )
 
 
-def tile_tables(image: Source, starts: Sequence[Array], size: int) -> list[Buffer]:
+def tile_tables(image: ImageView, starts: Sequence[Array], size: int) -> list[Buffer]:
     """Where the rows of each row of tiles are, through the whole batch, and the columns of each column."""
     ys, xs = (image.axis_offsets(axis, np.add.outer(at, np.arange(size))) for axis, at in enumerate(starts))
     return [
@@ -314,7 +321,7 @@ def planes_for(site: Site, size: int, counts: Array, length: int) -> Buffer:
     return scratch(site, size * size * plane).view((size * size, rows, length), (plane, pitch, 1))
 
 
-def convolve(site: Site, source: Source, window: Window, w: Buffer, out: Epilogue, tile: int) -> None:
+def convolve(site: Site, source: ImageView, window: Window, w: Buffer, out: Epilogue, tile: int) -> None:
     """w is (kernel, kernel, channels, outputs)."""
     kernel, _, channels, outputs = w.shape
     size, corners = tile + kernel - 1, [np.arange(0, n, tile) for n in window.output]
@@ -323,13 +330,13 @@ def convolve(site: Site, source: Source, window: Window, w: Buffer, out: Epilogu
     first, count, column, width = _split(site, tiles, 4 * size * size * (channels + outputs), weights)
 
     def end(y: Buffer) -> list[Any]:
-        return [Pointer(y, column), *tile_tables(Source.whole(y), corners, tile)]
+        return [Pointer(y, column), *tile_tables(ImageView.whole(y), corners, tile)]
 
     v, sums = (planes_for(site, size, count, length) for length in (channels, int(width.max())))
     zeros = filled(site, 0, max(channels, outputs))
     tables = tile_tables(source, [at - before for at, before in zip(corners, window.before)], size)
     steps, rows = (v.strides[0], sums.strides[0]), Pointer(row_offsets(site, v[0]))
-    write = *end(out.y), scratch(site, outputs), *end(out.extra or out.y), zeros, bool(out.extra)
+    write = *end(out.y), scratch(site, outputs), *end(out.residual or out.y), zeros, bool(out.residual)
     launch(
         site,
         transform_input(size)(

@@ -11,9 +11,9 @@ import numpy as np
 from recaffe.operators.buffer import Buffer, round_up
 from recaffe.operators.cpu.conv import winograd
 from recaffe.operators.cpu.gemm import sum_over_rows
-from recaffe.operators.cpu.image import Source
+from recaffe.operators.cpu.image import ImageView
 from recaffe.operators.cpu.jit.target import CACHE_BYTES, LANES, PANEL
-from recaffe.operators.cpu.launch import Pointer, cut, filled, launch
+from recaffe.operators.cpu.launch import Pointer, filled, launch, split_range
 from recaffe.operators.cpu.reductions import reduce_axes
 from recaffe.operators.kernel import Site
 from recaffe.operators.layout import Window
@@ -46,14 +46,14 @@ def filter_gradient(site: Site, x: Buffer, window: Window, dy: Buffer, tile: int
     """As (kernel, kernel, channels, outputs)."""
     kernel, channels, outputs = window.kernel[0], x.shape[-1], dy.shape[-1]
     size, corners = tile + kernel - 1, [np.arange(0, n, tile) for n in window.output]
-    first, count = cut(*_tasks(site, window, x, dy, tile))
+    first, count = split_range(*_tasks(site, window, x, dy, tile))
     v, u = (winograd.planes_for(site, size, count, length) for length in (channels, outputs))
     tiles, zeros = (first, count, len(corners[1])), filled(site, 0, max(channels, outputs))
     starts = [at - before for at, before in zip(corners, window.before)]
-    read = x, *winograd.tile_tables(Source.whole(x), starts, size), zeros
+    read = x, *winograd.tile_tables(ImageView.whole(x), starts, size), zeros
     calls = [winograd.transform_input(size)(*tiles, channels, *read, v, v.strides[1], v.strides[0])]
     tables, transform = (
-        winograd.tile_tables(Source.whole(dy), corners, tile),
+        winograd.tile_tables(ImageView.whole(dy), corners, tile),
         winograd.transform_gradient(tile, kernel),
     )
     for column in range(0, outputs, PANEL):  # it takes the place of packed weights
@@ -66,5 +66,5 @@ def filter_gradient(site: Site, x: Buffer, window: Window, dy: Buffer, tile: int
     steps = v.strides[0], u.strides[0], sums.strides[1]
     launch(site, *calls, sum_over_rows(site, channels, outputs, image, u, own, size * size, steps))
     total = reduce_axes(site, "Sum", sums, [0]).reshaped(size * size, channels * outputs)
-    taps = winograd.mixed(site, winograd.tap_mixtures(tile, kernel).T, total)
+    taps = winograd.mix_planes(site, winograd.filter_transform(tile, kernel).T, total)
     return taps.reshaped(kernel, kernel, channels, outputs)

@@ -20,9 +20,9 @@ from recaffe.operators.cpu.int8.vector import (
     store_bytes,
     store_rescaled,
 )
-from recaffe.operators.cpu.jit.compiler import Routine
+from recaffe.operators.cpu.jit.compiler import Microkernel
 from recaffe.operators.cpu.jit.vector import WIDE, Doubles, Floats, load_wide, store
-from recaffe.operators.cpu.launch import NUMBA, Pointer, cut, launch, task_count
+from recaffe.operators.cpu.launch import NUMBA, Pointer, launch, split_range, task_count
 from recaffe.operators.int8 import Int8RoIAlign, Weighted
 from recaffe.operators.kernel import Site
 from recaffe.operators.quantized import Rescale, quantization
@@ -33,20 +33,20 @@ from recaffe.operators.spec import Array, Spec
 _ROUNDER = 1.5 * 2**23  # adding it to a float32 leaves no room for a fraction
 
 
-@Routine
+@Microkernel
 def _quantize(count: int, x: Floats, scale: float, zero: int, y: Bytes) -> None:
     for i in range(0, count, WIDE):
         rounded = load_wide(x, i, count - i) / scale + _ROUNDER
         store_bytes(y, i, rounded + (zero - _ROUNDER), np.float32(0), count - i)
 
 
-@Routine
+@Microkernel
 def _dequantize(count: int, x: Bytes, scale: float, zero: int, y: Floats) -> None:
     for i in range(0, count, WIDE):
         store(y, i, as_floats(load_bytes(x, i, count - i) - zero) * scale, count - i)
 
 
-@Routine
+@Microkernel
 def _add(
     count: int, a: Bytes, a_zero: int, a_weight: int, b: Bytes, b_zero: int, b_weight: int,
     rule: Doubles, y: Bytes,
@@ -59,7 +59,7 @@ def _add(
 
 
 def _tasks(site: Site, size: int) -> tuple[Array, Array]:
-    return cut(size, task_count(site, size / 2), WIDE)
+    return split_range(size, task_count(site, size / 2), WIDE)
 
 
 def _quantized(site: Site, x: Buffer) -> Buffer:

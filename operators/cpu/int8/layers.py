@@ -15,13 +15,13 @@ from numba.core import cgutils
 
 from recaffe.operators.buffer import Buffer
 from recaffe.operators.convolution import Conv, ConvTranspose
-from recaffe.operators.cpu.gemm import Weights, pack, split_product
+from recaffe.operators.cpu.gemm import PackedWeights, pack, split_product
 from recaffe.operators.cpu.image import pixel_taps
 from recaffe.operators.cpu.int8.vector import (
     Bytes,
-    flush,
-    larger,
+    integer_max,
     load_bytes,
+    overlap_tail,
     pair_products,
     read_rescale,
     rescale_table,
@@ -29,7 +29,7 @@ from recaffe.operators.cpu.int8.vector import (
     store_shorts,
     zeros,
 )
-from recaffe.operators.cpu.jit.compiler import Routine, inline
+from recaffe.operators.cpu.jit.compiler import Microkernel, inline
 from recaffe.operators.cpu.jit.target import LANES, PANEL, TILE_ROWS
 from recaffe.operators.cpu.jit.vector import (
     I32,
@@ -44,7 +44,7 @@ from recaffe.operators.cpu.jit.vector import (
     load,
     load_wide,
 )
-from recaffe.operators.cpu.launch import NUMBA, Pointer, cut, launch, row_offsets, scratch, task_count
+from recaffe.operators.cpu.launch import NUMBA, Pointer, launch, row_offsets, scratch, split_range, task_count
 from recaffe.operators.int8 import Int8AveragePool, Int8MaxPool, Int8ResizeNearest, Product
 from recaffe.operators.kernel import Site
 from recaffe.operators.layout import Window, channels_last
@@ -81,7 +81,7 @@ def _tile(simd: Simd, vectors: Any, *arguments: Any) -> None:
 
 
 @inline
-def _stage(
+def _im2col(
     count: int, x: Bytes, first: int, channels: int, zero: int, sources: Ints, taps: int,
     rows: Int32s, depth: int,
 ) -> None:  # fmt: skip
@@ -90,12 +90,12 @@ def _stage(
         for tap in range(taps):
             source, target = sources[pixel * taps + tap], 2 * pixel * depth + tap * channels
             for start in range(0, channels, WIDE):
-                c = flush(start, channels, WIDE)
+                c = overlap_tail(start, channels, WIDE)
                 values = zeros() if source < 0 else load_bytes(x, source + first + c, channels) - zero
                 store_shorts(rows, target + c, values)
 
 
-@Routine
+@Microkernel
 def _multiply(
     count: int, x: Bytes, channels: int, zero: int, sources: Ints, taps: int, bias: Int32s, rule: Doubles,
     y: Bytes, y_rows: Ints, columns: int, w: Int32s, depth: int, groups: int, w_step: int, y_step: int,
@@ -103,7 +103,7 @@ def _multiply(
 ) -> None:  # fmt: skip
     rescale = read_rescale(rule)
     for group in range(groups):
-        _stage(count, x, group * channels, channels, zero, sources, taps, rows, depth)
+        _im2col(count, x, group * channels, channels, zero, sources, taps, rows, depth)
         for column in range(0, columns, PANEL):
             width, at = min(PANEL, columns - column), group * y_step + column
             vectors = -(-width // LANES)
@@ -117,7 +117,7 @@ def _multiply(
                     sums,
                 )
                 for start in range(0, width, LANES):
-                    c = flush(start, width, LANES)
+                    c = overlap_tail(start, width, LANES)
                     biases = load(bias, at + c, width)
                     for r in range(min(height, count - top)):
                         store_rescaled(
@@ -125,7 +125,7 @@ def _multiply(
                         )
 
 
-@Routine
+@Microkernel
 def _slide(
     count: int, x: Bytes, channels: int, zero: int, sources: Ints, taps: int, bias: Int32s, rule: Doubles,
     y: Bytes, w: Int32s, w_step: int, largest: bool,
@@ -134,14 +134,14 @@ def _slide(
     rescale = read_rescale(rule)
     for pixel in range(count):
         for start in range(0, channels, WIDE):
-            c = flush(start, channels, WIDE)
+            c = overlap_tail(start, channels, WIDE)
             sums = load_wide(bias, c, channels)
             for tap in range(taps):
                 source = sources[pixel * taps + tap]
                 if source >= 0:
                     values = load_bytes(x, source + c, channels) - zero
                     sums = (
-                        larger(sums, values)
+                        integer_max(sums, values)
                         if largest
                         else sums + values * load_wide(w, tap * w_step + c, channels)
                     )
@@ -166,7 +166,7 @@ class _Layer(NamedTuple):
         return self.y.size // self.y.shape[-1]
 
     def _reading(self, row: Array, channels: int, column: Any = 0) -> list[Any]:
-        """x, channels, zero, sources, taps, bias and rule, for a routine."""
+        """x, channels, zero, sources, taps, bias and rule, for a microkernel."""
         table = Buffer.holding(pixel_taps(self.x, self.positions))
         zero, sources = quantization(self.x.dtype).zero_point, Pointer(table, row * self.taps)
         return [
@@ -183,7 +183,7 @@ class _Layer(NamedTuple):
         """`filters` is (groups, *kernel, channels, outputs). Of its taps, all or only some are read."""
         groups, *_, channels, outputs = filters.shape
         depth = -(-self.taps * channels // 2)
-        w = Weights(site.plan.prepared(_packed, filters, taps), groups, depth, outputs)
+        w = PackedWeights(site.plan.prepared(_packed, filters, taps), groups, depth, outputs)
         row, count, column, width = split_product(site, self.pixels, 4 * depth, w)
         write = Pointer(self.y, column), Pointer(row_offsets(site, self.y), row), width
         weights = Pointer(w.panels, column * depth), depth, groups, w.panels.size // groups, outputs
@@ -194,7 +194,7 @@ class _Layer(NamedTuple):
     def slide(self, site: Site, w: Buffer | None) -> None:
         """w is (taps, channels). Without it, take the largest."""
         channels = self.y.shape[-1]
-        row, count = cut(self.pixels, task_count(site, self.y.size * (self.taps + 4) / LANES))
+        row, count = split_range(self.pixels, task_count(site, self.y.size * (self.taps + 4) / LANES))
         weights = w or self.bias, w.strides[0] if w else 0, w is None
         launch(site, _slide(count, *self._reading(row, channels), Pointer(self.y, row * channels), *weights))
         site.label = "int8 windows"
@@ -219,7 +219,7 @@ def _fits(terms: int, bias: Buffer) -> bool:
     return terms * 255**2 + int(np.abs(np.asarray(bias.block.array, np.int64)).max()) < 2**31
 
 
-def _same(site: Site, value: int, count: int) -> Buffer:
+def _filled(site: Site, value: int, count: int) -> Buffer:
     return site.plan.table(np.full, count, value, INT32)
 
 
@@ -238,7 +238,7 @@ def _phases(window: Window, axis: int) -> Iterator[tuple[slice, Array, Array]]:
         yield slice(phase, None, stride), taps, own[:, taps]
 
 
-def _spread(site: Site, layer: _Layer, window: Window, w: Buffer, groups: int) -> None:
+def _convolve_transposed(site: Site, layer: _Layer, window: Window, w: Buffer, groups: int) -> None:
     """The transposed convolution. w is (channels, *kernel, outputs of a group)."""
     rank = len(window.size)
     filters = w.reshaped(groups, w.shape[0] // groups, *w.shape[1:])
@@ -257,12 +257,12 @@ def product(op: Any, site: Site) -> Sequence[Buffer] | None:
     if getattr(op, "order", "NHWC") != "NHWC" or not all(map(site.plan.is_steady, (w, *b))):
         return None
     outputs = y.shape[-1]
-    bias = site.plan.prepared(integers, b[0]) if b else _same(site, 0, outputs)
+    bias = site.plan.prepared(integers, b[0]) if b else _filled(site, 0, outputs)
     if not _fits(w.size // outputs, bias):
         return None
     layer = _Layer(x, y, (), bias, op.rescale(x.dtype, w.dtype))
     if isinstance(op, ConvTranspose):
-        _spread(site, layer, op.geometry(x.shape[1:-1], w.shape[1:-1]), w, op.group)
+        _convolve_transposed(site, layer, op.geometry(x.shape[1:-1], w.shape[1:-1]), w, op.group)
     elif isinstance(op, Conv):
         layer = layer._replace(positions=_positions(op.geometry(x.shape[1:-1], w.shape[1:-1])))
         if 1 < op.group == x.shape[-1] == outputs:
@@ -287,12 +287,12 @@ def pool(op: Int8AveragePool | Int8MaxPool | Int8ResizeNearest, site: Site) -> S
         positions = [along[:, None] for along in op.sources(size)]
     else:
         positions = _positions(op.geometry(size))
-    layer = _Layer(x, y, positions, _same(site, -256, channels), Rescale.to(y.dtype, 1.0, op.rectified))
+    layer = _Layer(x, y, positions, _filled(site, -256, channels), Rescale.to(y.dtype, 1.0, op.rectified))
     if not isinstance(op, Int8AveragePool):
         layer.slide(site, None)
     elif layer.taps * 255 < 2**31:
-        layer = layer._replace(bias=_same(site, 0, channels), rescale=op.rescale(x.dtype, layer.taps))
-        layer.slide(site, _same(site, 1, channels).broadcast_to((layer.taps, channels)))
+        layer = layer._replace(bias=_filled(site, 0, channels), rescale=op.rescale(x.dtype, layer.taps))
+        layer.slide(site, _filled(site, 1, channels).broadcast_to((layer.taps, channels)))
     else:
         return None
     return [y]

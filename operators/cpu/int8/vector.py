@@ -1,6 +1,6 @@
 """Vector instructions for quantized tensors.
 
-A routine takes their memory as `Bytes`, which only `load_bytes` and `store_bytes` may index.
+A microkernel takes their memory as `Bytes`, which only `load_bytes` and `store_bytes` may index.
 """
 
 from typing import Any
@@ -74,7 +74,7 @@ def _as_doubles(simd: Simd, integers: Any) -> Any:
 
 
 @instruction(like_first)
-def larger(simd: Simd, a: Any, b: Any) -> Any:
+def integer_max(simd: Simd, a: Any, b: Any) -> Any:
     return simd.builder.select(simd.builder.icmp_signed(">", a, b), a, b)
 
 
@@ -96,7 +96,7 @@ def pair_products(simd: Simd, a: Any, b: Any) -> Any:
 
 
 @inline
-def flush(start: int, count: int, lanes: int) -> int:
+def overlap_tail(start: int, count: int, lanes: int) -> int:
     """Move a row's last vector back to overlap the one before, as few processors can mask bytes."""
     return max(0, min(start, count - lanes))
 

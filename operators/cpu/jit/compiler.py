@@ -50,17 +50,17 @@ _lock = threading.RLock()
 
 
 def inline(function: F) -> F:
-    """Compile a helper into the routines that call it."""
+    """Compile a helper into the microkernels that call it."""
     return numba.njit(forceinline=True, **_OPTIONS)(function)  # type: ignore[no-any-return]
 
 
-class Call(NamedTuple):
-    routine: "Routine"
+class Invocation(NamedTuple):
+    microkernel: "Microkernel"
     arguments: tuple[Any, ...]
 
 
-class Routine:
-    """A serial numba function on pointers and numbers. Calling it only records a `Call` for a launch.
+class Microkernel:
+    """A serial numba function on pointers and numbers. Calling it only records an `Invocation` for a launch.
 
     It may return True to decline its data, and the operator's reference then takes over.
     """
@@ -74,9 +74,9 @@ class Routine:
         self.parameters = list(hints.values())
         self._frame = struct.Struct("".join("d" if kind is float else "q" for kind in self.parameters))
 
-    def __call__(self, *arguments: Any) -> Call:
+    def __call__(self, *arguments: Any) -> Invocation:
         assert len(arguments) == len(self.parameters), f"{self.name} takes {len(self.parameters)} arguments"
-        return Call(self, arguments)
+        return Invocation(self, arguments)
 
     def run(self, *arguments: Any) -> bool:
         """Call it now, on this thread, with contiguous arrays for its pointers. Gives whether it declined."""

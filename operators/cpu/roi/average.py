@@ -13,7 +13,7 @@ import numpy as np
 from recaffe.operators.buffer import Buffer, round_up
 from recaffe.operators.cpu.elementwise import dense, transpose, transpose_matrix
 from recaffe.operators.cpu.image import from_pixels, pixels
-from recaffe.operators.cpu.jit.compiler import Routine, inline
+from recaffe.operators.cpu.jit.compiler import Microkernel, inline
 from recaffe.operators.cpu.jit.target import CACHE_BYTES, LANES, SHARED_CACHE_BYTES
 from recaffe.operators.cpu.jit.vector import (
     WIDE,
@@ -29,7 +29,7 @@ from recaffe.operators.cpu.jit.vector import (
     store,
     stream,
 )
-from recaffe.operators.cpu.launch import NUMBA, Pointer, crossed, cut, launch, scratch, task_count
+from recaffe.operators.cpu.launch import NUMBA, Pointer, launch, scratch, split_range, task_count, task_grid
 from recaffe.operators.cpu.roi.boxes import aligned_box, box_arguments, grid, sample_run
 from recaffe.operators.cpu.roi.sampling import align_by_samples
 from recaffe.operators.gradient import Gradient
@@ -88,8 +88,8 @@ def _axis_taps(
     return False
 
 
-@Routine
-def _measure(
+@Microkernel
+def _list_taps(
     count: int, boxes: Floats, box_pitch: int, swap: int, images: Floats, image_pitch: int, scale: float,
     aligned: bool, batch: int, height: int, width: int, down: int, across: int, ratio_h: int, ratio_w: int,
     records: Int32s, weights: Floats, pitch: int, spare: Floats,
@@ -168,7 +168,7 @@ def _pool_plane(
 
 
 @inline
-def _survey(
+def _bounding_box(
     records: Int32s, pitch: int, first: int, stop: int, down: int, across: int, channels: int
 ) -> tuple[int, ...]:
     """The rectangle that some boxes read, and whether rearranging it would be quicker than going plane
@@ -199,7 +199,7 @@ def _write_box(pooled: Floats, bins: int, channels: int, y: Floats, streaming: b
         stream(y, i, load(spare, i))
 
 
-@Routine
+@Microkernel
 def _align_planes(
     count: int, records: Int32s, weights: Floats, pitch: int, down: int, across: int,
     x: Floats, channels: int, height: int, width: int, own_channels: int,
@@ -213,7 +213,9 @@ def _align_planes(
         while stop < count and records[stop * pitch] == image:
             stop += 1
         source = advance(x, image * channels * plane)
-        top, bottom, left, right, rearrange = _survey(records, pitch, first, stop, down, across, own_channels)
+        top, bottom, left, right, rearrange = _bounding_box(
+            records, pitch, first, stop, down, across, own_channels
+        )
         row_pitch = (right - left) * step
         origin = advance(staged, -top * row_pitch - left * step)
         for row in range(top, bottom if rearrange else top):
@@ -233,7 +235,7 @@ def _align_planes(
     fence()
 
 
-@Routine
+@Microkernel
 def _align_pixels(
     count: int, records: Int32s, weights: Floats, pitch: int, down: int,
     across: int, x: Floats, image_pitch: int,
@@ -262,10 +264,10 @@ def _records(
     )
     pitch = round_up(_BINS + sum(bins) + 3 + int(most), LANES)
     records, weights = Buffer.new((count, pitch), INT32), Buffer.new((count, pitch))
-    first, share = cut(count, task_count(site, 60 * count * sum(bins)))
+    first, share = split_range(count, task_count(site, 60 * count * sum(bins)))
     settings = op.spatial_scale, op.aligned, *x.shape[:3], *bins, *op.ratios
     write = Pointer(records, first * pitch), Pointer(weights, first * pitch), pitch, scratch(site, LANES)
-    launch(site, _measure(share, *box_arguments(op, site, rois, indices, first), *settings, *write))
+    launch(site, _list_taps(share, *box_arguments(op, site, rois, indices, first), *settings, *write))
     return records, weights
 
 
@@ -289,7 +291,7 @@ def roi_align(op: RoIAlign, site: Site) -> Sequence[Buffer] | None:
         )
 
     if channels > 1 and x.runs_along(-1):
-        y, (first, share) = Buffer.new((count, op.pooled_h, op.pooled_w, channels)), cut(count, tasks)
+        y, (first, share) = Buffer.new((count, op.pooled_h, op.pooled_w, channels)), split_range(count, tasks)
         launch(
             site,
             _align_pixels(
@@ -301,8 +303,14 @@ def roi_align(op: RoIAlign, site: Site) -> Sequence[Buffer] | None:
     # Each task rearranges its own channels, so boxes are shared out only to give every thread work.
     threads, blocks = min(tasks, site.plan.threads), -(-channels // WIDE)
     parts = threads // math.gcd(blocks, threads) if blocks < 4 * threads else 1
-    by_channel = cut(channels, blocks, WIDE) if count >= 2 * parts else cut(channels, max(blocks, tasks))
-    channel, own_channels, first, share = crossed(by_channel, cut(count, parts if count >= 2 * parts else 1))
+    by_channel = (
+        split_range(channels, blocks, WIDE)
+        if count >= 2 * parts
+        else split_range(channels, max(blocks, tasks))
+    )
+    channel, own_channels, first, share = task_grid(
+        by_channel, split_range(count, parts if count >= 2 * parts else 1)
+    )
     x, y = dense(site, x.transpose((0, 3, 1, 2))), Buffer.new((count, channels, op.pooled_h, op.pooled_w))
     staged = scratch(site, min(height * width, _STAGED_PIXELS), WIDE)
     spare = scratch(site, max(2 * bins * WIDE, width + LANES))
@@ -314,8 +322,8 @@ def roi_align(op: RoIAlign, site: Site) -> Sequence[Buffer] | None:
     return [op.from_nchw(y)]
 
 
-@Routine
-def _spread(
+@Microkernel
+def _align_backward(
     count: int, records: Int32s, weights: Floats, pitch: int, down: int,
     across: int, dy: Floats, channels: int,
     image: int, top: int, rows: int, width: int, own_channels: int, band: Floats, step: int,
@@ -351,8 +359,8 @@ def roi_align_gradient(op: Gradient, site: Site) -> Sequence[Buffer] | None:
         -(-height * width * 4 * LANES // CACHE_BYTES),
         -(-task_count(site, x.size + dy.size) // (batch * blocks)),
     )
-    image, _, channel, own_channels, top, rows = crossed(
-        cut(batch, batch), cut(channels, blocks, LANES), cut(height, bands)
+    image, _, channel, own_channels, top, rows = task_grid(
+        split_range(batch, batch), split_range(channels, blocks, LANES), split_range(height, bands)
     )
     band, dx = scratch(site, rows.max(), width, LANES), Buffer.new((batch, channels, height, width))
     boxes = rois.shape[0], records, weights, records.shape[1], align.pooled_h, align.pooled_w
@@ -360,7 +368,9 @@ def roi_align_gradient(op: Gradient, site: Site) -> Sequence[Buffer] | None:
     target = Pointer(dx, (image * channels + channel) * plane + top * width)
     launch(
         site,
-        _spread(*boxes, Pointer(dy, channel), channels, image, top, rows, width, own_channels, band, LANES),
+        _align_backward(
+            *boxes, Pointer(dy, channel), channels, image, top, rows, width, own_channels, band, LANES
+        ),
         transpose(1, rows * width, own_channels, band, origin, LANES, target, origin, plane),
     )
     return [align.from_nchw(dx)]

@@ -13,7 +13,7 @@ import numpy as np
 from recaffe.operators.buffer import Buffer
 from recaffe.operators.cpu.elementwise import dense
 from recaffe.operators.cpu.image import from_pixels, pixels
-from recaffe.operators.cpu.jit.compiler import Routine, inline
+from recaffe.operators.cpu.jit.compiler import Microkernel, inline
 from recaffe.operators.cpu.jit.target import LANES
 from recaffe.operators.cpu.jit.vector import (
     Floats,
@@ -27,7 +27,7 @@ from recaffe.operators.cpu.jit.vector import (
     total,
     where_positive,
 )
-from recaffe.operators.cpu.launch import NUMBA, Pointer, cut, launch, scratch, task_count
+from recaffe.operators.cpu.launch import NUMBA, Pointer, launch, scratch, split_range, task_count
 from recaffe.operators.cpu.roi.boxes import aligned_box, box_arguments, grid, sample_run, scaled_box
 from recaffe.operators.kernel import Site
 from recaffe.operators.roi import RoIAlign, RoIAlignRotated, RoIOperator, RoIPool
@@ -79,7 +79,7 @@ def _sampler(mode: str) -> Any:
 
 
 @functools.cache
-def largest_sample(mode: str) -> Routine:
+def largest_sample(mode: str) -> Microkernel:
     take, outside_is_zero = _sampler(mode), mode == "max_corner"
 
     def align(
@@ -111,13 +111,13 @@ def largest_sample(mode: str) -> Routine:
                         store(out, c, maximum(load(out, c, channels - c), splat(0.0)), channels - c)
         return False
 
-    return Routine(align, mode)
+    return Microkernel(align, mode)
 
 
 _add_sample = _sampler("avg")
 
 
-@Routine
+@Microkernel
 def _align_rotated(
     count: int, boxes: Floats, box_pitch: int, swap: int, images: Floats, image_pitch: int, scale: float,
     x: Floats, batch: int, height: int, width: int, channels: int, down: int, across: int, y: Floats,
@@ -168,7 +168,7 @@ def _align_rotated(
 
 
 @inline
-def _whole(value: float, away: bool) -> float:
+def _rounded(value: float, away: bool) -> float:
     exact = np.float64(value)
     return np.trunc(exact + math.copysign(0.5, exact)) if away else np.rint(exact)  # type: ignore[no-any-return]
 
@@ -184,7 +184,7 @@ def _bin_range(start: float, extent: float, index: int, bins: int, size: int, aw
     return int(min(max(np.floor(first) + start, 0), size)), int(min(max(np.ceil(stop) + start, 0), size))
 
 
-@Routine
+@Microkernel
 def _pool(
     count: int, boxes: Floats, box_pitch: int, swap: int, images: Floats, image_pitch: int, scale: float,
     x: Floats, batch: int, height: int, width: int, channels: int, down: int, across: int, y: Floats,
@@ -197,12 +197,12 @@ def _pool(
             return True
         source, top, left = (
             advance(x, int(image) * height * width * channels),
-            _whole(y1, away),
-            _whole(x1, away),
+            _rounded(y1, away),
+            _rounded(x1, away),
         )
         tall, wide = (
-            max(_whole(y2, away) - top + inclusive, 1.0),
-            max(_whole(x2, away) - left + inclusive, 1.0),
+            max(_rounded(y2, away) - top + inclusive, 1.0),
+            max(_rounded(x2, away) - left + inclusive, 1.0),
         )
         for index in range(down * across):
             first_row, stop_row = _bin_range(top, tall, index // across, down, height, away)
@@ -230,16 +230,16 @@ def _pool(
 
 
 def _launch(
-    op: RoIOperator, site: Site, routine: Routine, settings: Callable[[Any], Sequence[Any]]
+    op: RoIOperator, site: Site, microkernel: Microkernel, settings: Callable[[Any], Sequence[Any]]
 ) -> Buffer:
-    """`settings` gives the routine's own arguments, from each task's offset in the output."""
+    """`settings` gives the microkernel's own arguments, from each task's offset in the output."""
     x, rois, *indices = site.inputs
     x, bins = dense(site, pixels(op, x)), (op.pooled_h, op.pooled_w)
     y = Buffer.new((rois.shape[0], *bins, x.shape[-1]))
-    first, count = cut(rois.shape[0], task_count(site, 2 * y.size))
+    first, count = split_range(rois.shape[0], task_count(site, 2 * y.size))
     boxes, start = box_arguments(op, site, rois, indices, first), first * y.strides[0]
     write = Pointer(y, start), scratch(site, LANES)
-    launch(site, routine(count, *boxes, op.spatial_scale, x, *x.shape, *bins, *write, *settings(start)))
+    launch(site, microkernel(count, *boxes, op.spatial_scale, x, *x.shape, *bins, *write, *settings(start)))
     site.label = "samples"
     return from_pixels(op, y)
 
