@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -29,10 +30,16 @@ from recaffe.operators.cpu.launch import (
     NUMBA,
     Pointer,
     launch,
-    row_offsets,
     split_range,
     task_count,
     task_grid,
+)
+from recaffe.operators.cpu.records import (
+    Affine,
+    EpilogueParams,
+    Rows,
+    Statistics,
+    rows_of,
 )
 from recaffe.operators.cpu.reductions import reduce_axes
 from recaffe.operators.gradient import Gradient
@@ -41,19 +48,32 @@ from recaffe.operators.normalization import InstanceNorm, SpatialBN
 from recaffe.operators.spec import Array
 
 
+class _Coefficients(NamedTuple):
+    """y = (x - mean) * gain + shift, for each channel."""
+
+    means: Floats
+    gains: Floats
+    shifts: Floats
+
+
+class _Moments(NamedTuple):
+    means: Floats
+    variances: Floats
+
+
 @Microkernel
-def _pixel_moments(count: int, channels: int, x: Floats, rows: Ints, out: Floats) -> None:
+def _pixel_moments(count: int, channels: int, x: Rows, out: Floats) -> None:
     """For each channel of some pixels: a centre, and the sums of the distances from it and of their
     squares.
     """
     for c in range(0, channels, WIDE):
         left, sums = channels - c, splat_wide(0.0)
         for pixel in range(count):
-            sums += load_wide(x, rows[pixel] + c, left)
+            sums += load_wide(x.data, x.offsets[pixel] + c, left)
         centre = sums / count
         sums = spread = splat_wide(0.0)
         for pixel in range(count):
-            offset = load_wide(x, rows[pixel] + c, left) - centre
+            offset = load_wide(x.data, x.offsets[pixel] + c, left) - centre
             sums, spread = sums + offset, spread + offset * offset
         store(out, c, centre, left)
         store(out, channels + c, sums, left)
@@ -62,9 +82,10 @@ def _pixel_moments(count: int, channels: int, x: Floats, rows: Ints, out: Floats
 
 @Microkernel
 def _merge_moments(
-    parts: int, counts: Ints, channels: int, moments: Floats, scale: Floats, bias: Floats, epsilon: float,
-    means: Floats, rstds: Floats, variances: Floats, gains: Floats, shifts: Floats,
+    parts: int, counts: Ints, channels: int, moments: Floats, affine: Affine, epsilon: float,
+    out: _Coefficients, rstds: Floats, variances: Floats,
 ) -> None:  # fmt: skip
+    (scale, bias), (means, gains, shifts) = affine, out
     for c in range(0, channels, LANES):
         left, size = channels - c, 0
         origin = widen(load(moments, c, left))
@@ -87,18 +108,18 @@ def _merge_moments(
 
 @Microkernel
 def _normalize_pixels(
-    count: int, channels: int, x: Floats, rows: Ints, means: Floats, gains: Floats, shifts: Floats,
-    y: Floats, y_rows: Ints, residual: Floats, residual_rows: Ints, has_residual: bool, floor: float,
-) -> None:  # fmt: skip
+    count: int, channels: int, x: Rows, coefficients: _Coefficients, out: EpilogueParams
+) -> None:
+    """Of the epilogue, it applies the residual and the floor."""
+    means, gains, shifts = coefficients
     for pixel in range(count):
         for c in range(0, channels, LANES):
             left = channels - c
-            value = (load(x, rows[pixel] + c, left) - load(means, c, left)) * load(gains, c, left) + load(
-                shifts, c, left
-            )
-            if has_residual:
-                value += load(residual, residual_rows[pixel] + c, left)
-            store(y, y_rows[pixel] + c, at_least(value, floor), left)
+            centred = load(x.data, x.offsets[pixel] + c, left) - load(means, c, left)
+            value = centred * load(gains, c, left) + load(shifts, c, left)
+            if out.has_residual:
+                value += load(out.residual.data, out.residual.offsets[pixel] + c, left)
+            store(out.y.data, out.y.offsets[pixel] + c, at_least(value, out.clamp.floor), left)
 
 
 def _parts(site: Site, pixels: int) -> tuple[Array, Array]:
@@ -111,29 +132,43 @@ def normalize_pixels(
 ) -> list[Buffer]:
     """The output, the means, 1 / the deviations and the variances, for `batch` equal runs of pixels."""
     channels = x.shape[-1]
-    size, rows = x.size // (batch * channels), row_offsets(site, x)
+    size = x.size // (batch * channels)
     starts, counts = _parts(site, size)
     sample, _, start, count = task_grid(split_range(batch, batch), (starts, counts))
     moments = Buffer.new((batch, len(starts), 3, channels))
     own = Pointer(moments, np.arange(len(sample)) * 3 * channels)
-    launch(site, _pixel_moments(count, channels, x, Pointer(rows, sample * size + start), own))
+    launch(site, _pixel_moments(count, channels, x=rows_of(site, x, sample * size + start), out=own))
 
-    means, rstds, variances, gains, shifts = statistics = [Buffer.new((batch, channels)) for _ in range(5)]
+    means, rstds, variances, gains, shifts = (Buffer.new((batch, channels)) for _ in range(5))
+
+    def coefficients(sample: Array) -> _Coefficients:
+        at = sample * channels
+        return _Coefficients(means=Pointer(means, at), gains=Pointer(gains, at), shifts=Pointer(shifts, at))
+
     each = np.arange(batch)
-    read = len(starts), Buffer.holding(counts), channels, Pointer(moments, each * moments.strides[0])
-    launch(
-        site,
-        _merge_moments(*read, scale, bias, op.epsilon, *(Pointer(b, each * channels) for b in statistics)),
+    merge = _merge_moments(
+        parts=len(starts),
+        counts=Buffer.holding(counts),
+        channels=channels,
+        moments=Pointer(moments, each * moments.strides[0]),
+        affine=Affine(scale=scale, bias=bias),
+        epsilon=op.epsilon,
+        out=coefficients(each),
+        rstds=Pointer(rstds, each * channels),
+        variances=Pointer(variances, each * channels),
     )
+    launch(site, merge)
 
     out = Epilogue.of(site, output_pixels(op, site), (), functools.partial(pixels, op))
     sample, _, start, count = task_grid(
         split_range(batch, batch), split_range(size, -(-task_count(site, x.size / 4) // batch))
     )
-    row, factors = sample * size + start, [Pointer(b, sample * channels) for b in (means, gains, shifts)]
+    row = sample * size + start
     launch(
         site,
-        _normalize_pixels(count, channels, x, Pointer(rows, row), *factors, *out.arguments(site, row, 0)[2:]),
+        _normalize_pixels(
+            count, channels, rows_of(site, x, row), coefficients(sample), out.params(site, row)
+        ),
     )
     site.label = "pixels"
     return [from_pixels(op, out.y), means, rstds, variances]
@@ -141,13 +176,11 @@ def normalize_pixels(
 
 @Microkernel
 def _update_running_statistics(
-    channels: int, share: float, unbias: float, batch_mean: Floats, batch_var: Floats,
-    mean: Floats, var: Floats, new_mean: Floats, new_var: Floats,
-) -> None:  # fmt: skip
-    """Move the running statistics towards those of the batch."""
+    channels: int, share: float, unbias: float, batch: _Moments, old: _Moments, new: _Moments
+) -> None:
     for c in range(channels):
-        new_mean[c] = mean[c] + share * (batch_mean[c] - mean[c])
-        new_var[c] = var[c] + share * (batch_var[c] * unbias - var[c])
+        new.means[c] = old.means[c] + share * (batch.means[c] - old.means[c])
+        new.variances[c] = old.variances[c] + share * (batch.variances[c] * unbias - old.variances[c])
 
 
 @NUMBA.kernel("SpatialBN", after=ADDED_THEN_RELU)
@@ -161,39 +194,53 @@ def batch_norm(op: SpatialBN, site: Site) -> Sequence[Buffer] | None:
     )
     y, mean, rstd, variance = normalize_pixels(op, site, x, scale, bias, 1)
     updated, count = [Buffer.new(b.shape) for b in running], x.size // scale.size
-    settings = 1 - op.momentum, count / max(count - 1, 1)
-    launch(site, _update_running_statistics(scale.size, *settings, mean, variance, *running, *updated))
+    update = _update_running_statistics(
+        channels=scale.size,
+        share=1 - op.momentum,
+        unbias=count / max(count - 1, 1),
+        batch=_Moments(means=mean, variances=variance),
+        old=_Moments(means=running[0], variances=running[1]),
+        new=_Moments(means=updated[0], variances=updated[1]),
+    )
+    launch(site, update)
     return [y, *updated, *(b.reshaped(*running[0].shape) for b in (mean, rstd))]
 
 
 @Microkernel
-def _gradient_sums(
-    count: int, channels: int, x: Floats, rows: Ints, dy: Floats, dy_rows: Ints, mean: Floats, rstd: Floats,
-    sums: Floats,
-) -> None:  # fmt: skip
+def _gradient_sums(count: int, channels: int, x: Rows, dy: Rows, saved: Statistics, sums: Floats) -> None:
     """Some pixels' shares of the gradients of the scale and the bias."""
     for c in range(0, channels, WIDE):
         left = channels - c
-        centre, weighted, plain = load_wide(mean, c, left), splat_wide(0.0), splat_wide(0.0)
+        centre, weighted, plain = load_wide(saved.means, c, left), splat_wide(0.0), splat_wide(0.0)
         for pixel in range(count):
-            grad = load_wide(dy, dy_rows[pixel] + c, left)
-            weighted, plain = weighted + grad * (load_wide(x, rows[pixel] + c, left) - centre), plain + grad
-        store(sums, c, weighted * load_wide(rstd, c, left), left)
+            grad = load_wide(dy.data, dy.offsets[pixel] + c, left)
+            weighted, plain = (
+                weighted + grad * (load_wide(x.data, x.offsets[pixel] + c, left) - centre),
+                plain + grad,
+            )
+        store(sums, c, weighted * load_wide(saved.rstds, c, left), left)
         store(sums, channels + c, plain, left)
 
 
 @Microkernel
 def _input_gradient(
-    count: int, channels: int, x: Floats, rows: Ints, dy: Floats, dy_rows: Ints, mean: Floats, rstd: Floats,
-    scale: Floats, sums: Floats, share: float, dx: Floats,
-) -> None:  # fmt: skip
+    count: int,
+    channels: int,
+    x: Rows,
+    dy: Rows,
+    saved: Statistics,
+    scale: Floats,
+    sums: Floats,
+    share: float,
+    dx: Floats,
+) -> None:
     for pixel in range(count):
         for c in range(0, channels, LANES):
             left = channels - c
-            inverse = load(rstd, c, left)
-            unit = (load(x, rows[pixel] + c, left) - load(mean, c, left)) * inverse
+            inverse = load(saved.rstds, c, left)
+            unit = (load(x.data, x.offsets[pixel] + c, left) - load(saved.means, c, left)) * inverse
             common = unit * (load(sums, c, left) * share) + load(sums, channels + c, left) * share
-            grad = load(dy, dy_rows[pixel] + c, left) - common
+            grad = load(dy.data, dy.offsets[pixel] + c, left) - common
             store(dx, pixel * channels + c, grad * inverse * load(scale, c, left), left)
 
 
@@ -207,16 +254,26 @@ def batch_norm_gradient(op: Gradient, site: Site) -> Sequence[Buffer] | None:
     scale, mean, rstd = (dense(site, site.inputs[k]) for k in (1, 3, 4))
     channels, size, dx = scale.size, x.size // scale.size, Buffer.new(x.shape)
 
-    def read(row: Array) -> list[object]:
-        tensors = [part for b in (x, dy) for part in (b, Pointer(row_offsets(site, b), row))]
-        return [channels, *tensors, mean, rstd]
+    def read(row: Array) -> dict[str, object]:
+        saved = Statistics(means=mean, rstds=rstd)
+        return {
+            "channels": channels,
+            "x": rows_of(site, x, row),
+            "dy": rows_of(site, dy, row),
+            "saved": saved,
+        }
 
     row, count = _parts(site, size)
     parts = Buffer.new((len(row), 2 * channels))
-    launch(site, _gradient_sums(count, *read(row), Pointer(parts, np.arange(len(row)) * 2 * channels)))
+    launch(site, _gradient_sums(count, **read(row), sums=Pointer(parts, np.arange(len(row)) * 2 * channels)))
     sums = reduce_axes(site, "Sum", parts, [0])
     row, count = split_range(size, task_count(site, x.size / 2))
-    launch(site, _input_gradient(count, *read(row), scale, sums, 1 / size, Pointer(dx, row * channels)))
+    launch(
+        site,
+        _input_gradient(
+            count, **read(row), scale=scale, sums=sums, share=1 / size, dx=Pointer(dx, row * channels)
+        ),
+    )
     site.label = "pixels"
     return [
         from_pixels(norm, dx),

@@ -14,7 +14,6 @@ from recaffe.operators.cpu.jit.compiler import Microkernel, inline
 from recaffe.operators.cpu.jit.target import LANES
 from recaffe.operators.cpu.jit.vector import (
     Floats,
-    Ints,
     Vector,
     advance,
     at_least,
@@ -38,6 +37,12 @@ from recaffe.operators.cpu.launch import (
     split_range,
     task_count,
     task_grid,
+)
+from recaffe.operators.cpu.records import (
+    Rows,
+    StridedRows,
+    rows_of,
+    strided_rows_of,
 )
 from recaffe.operators.kernel import Site
 from recaffe.operators.layout import Ordered
@@ -85,20 +90,18 @@ def map_microkernel(name: str) -> Microkernel:
     function = inline(FUNCTIONS[name])
 
     def apply(
-        rows: int, width: int, floor: float, y: Floats, y_rows: Ints,
-        a: Floats, a_rows: Ints, a_step: int,
-        b: Floats, b_rows: Ints, b_step: int,
-        c: Floats, c_rows: Ints, c_step: int,
-    ) -> None:  # fmt: skip
+        rows: int, width: int, floor: float, y: Rows, a: StridedRows, b: StridedRows, c: StridedRows
+    ) -> None:
+        """Each operand's step is 1, or 0 to broadcast."""
         for row in range(rows):
-            out, first = advance(y, y_rows[row]), advance(a, a_rows[row])
-            second, third = advance(b, b_rows[row]), advance(c, c_rows[row])
+            out, first = advance(y.data, y.offsets[row]), advance(a.data, a.offsets[row])
+            second, third = advance(b.data, b.offsets[row]), advance(c.data, c.offsets[row])
             for i in range(0, width, LANES):
                 left = width - i
                 value = function(
-                    _operand(first, a_step, i, left),
-                    _operand(second, b_step, i, left),
-                    _operand(third, c_step, i, left),
+                    _operand(first, a.step, i, left),
+                    _operand(second, b.step, i, left),
+                    _operand(third, c.step, i, left),
                 )
                 store(out, i, at_least(value, floor), left)
 
@@ -114,30 +117,22 @@ def transpose_matrix(x: Floats, x_pitch: int, y: Floats, y_pitch: int, rows: int
 
 
 @Microkernel
-def transpose(
-    count: int,
-    rows: int,
-    columns: int,
-    x: Floats,
-    x_at: Ints,
-    x_pitch: int,
-    y: Floats,
-    y_at: Ints,
-    y_pitch: int,
-) -> None:
+def transpose(count: int, rows: int, columns: int, x: StridedRows, y: StridedRows) -> None:
+    """`count` matrices, which start at the offsets, and whose rows are a step apart."""
     for index in range(count):
         for j in range(0, columns, 4 * LANES):  # a strip at a time, so that y is written in order
-            source, target = advance(x, x_at[index] + j), advance(y, y_at[index] + j * y_pitch)
-            transpose_matrix(source, x_pitch, target, y_pitch, rows, min(columns - j, 4 * LANES))
+            source, target = (
+                advance(x.data, x.offsets[index] + j),
+                advance(y.data, y.offsets[index] + j * y.step),
+            )
+            transpose_matrix(source, x.step, target, y.step, rows, min(columns - j, 4 * LANES))
 
 
 @Microkernel
-def _copy_strided(
-    rows: int, width: int, x: Floats, x_rows: Ints, x_step: int, y: Floats, y_rows: Ints, y_step: int
-) -> None:
+def _copy_strided(rows: int, width: int, x: StridedRows, y: StridedRows) -> None:
     for row in range(rows):
         for i in range(width):
-            y[y_rows[row] + i * y_step] = x[x_rows[row] + i * x_step]
+            y.data[y.offsets[row] + i * y.step] = x.data[x.offsets[row] + i * x.step]
 
 
 def _grid(site: Site, rows: int, width: int, cycles: float) -> list[Any]:
@@ -156,14 +151,23 @@ def apply(site: Site, name: str, y: Buffer, *operands: Buffer, floor: float = -n
         out, *views = (view.reshaped(*view.shape, 1) for view in (out, *views))
     rows, width = out.size // out.shape[-1], out.shape[-1]
     row, count, column, length = _grid(site, rows, width, 3 * rows * -(-width // LANES) * (1 + len(views)))
-    arguments: list[Any] = []
+    sources = []
     for view in views:
         if view.strides[-1] and not view.runs_along(-1):
             view = copy(site, view, Buffer.new(view.shape))
         step = min(view.strides[-1], 1) if width > 1 else 0
-        arguments += [Pointer(view, column * step), Pointer(row_offsets(site, view), row), step]
-    target = Pointer(out, column), Pointer(row_offsets(site, out), row)
-    launch(site, map_microkernel(name)(count, length, floor, *target, *(arguments * 3)[:9]))
+        sources.append(strided_rows_of(site, view, row, column, step))
+    a, b, c = (sources * 3)[:3]
+    launch(
+        site, map_microkernel(name)(count, length, floor, y=rows_of(site, out, row, column), a=a, b=b, c=c)
+    )
+
+
+def _matrices(site: Site, x: Buffer, first: Any, shift: Any, pitch: int) -> StridedRows:
+    """The matrices in the last two axes, for `transpose`."""
+    return StridedRows(
+        data=Pointer(x, shift), offsets=Pointer(row_offsets(site, x[..., 0]), first), step=pitch
+    )
 
 
 def copy(site: Site, x: Buffer, y: Buffer) -> Buffer:
@@ -184,17 +188,13 @@ def copy(site: Site, x: Buffer, y: Buffer) -> Buffer:
             else (split_range(rows, 1), split_range(columns, parts, LANES))
         )
         first, count, i, height, j, width = task_grid(split_range(math.prod(outer), tasks), *cuts)
-        x_pitch, y_pitch = source.strides[-2], target.strides[-1]
-        read = Pointer(source, i * x_pitch + j), Pointer(row_offsets(site, source[..., 0]), first), x_pitch
-        write = Pointer(target, j * y_pitch + i), Pointer(row_offsets(site, target[..., 0]), first), y_pitch
-        launch(site, transpose(count, height, width, *read, *write))
+        read = _matrices(site, source, first, i * source.strides[-2] + j, source.strides[-2])
+        write = _matrices(site, target, first, j * target.strides[-1] + i, target.strides[-1])
+        launch(site, transpose(count=count, rows=height, columns=width, x=read, y=write))
     else:
         row, count, column, length = _grid(site, x.size // source.shape[-1], source.shape[-1], 2 * x.size)
-        ends = [
-            (Pointer(b, column * b.strides[-1]), Pointer(row_offsets(site, b), row), b.strides[-1])
-            for b in (source, target)
-        ]
-        launch(site, _copy_strided(count, length, *ends[0], *ends[1]))
+        read, write = (strided_rows_of(site, b, row, column, b.strides[-1]) for b in (source, target))
+        launch(site, _copy_strided(rows=count, width=length, x=read, y=write))
     return y
 
 

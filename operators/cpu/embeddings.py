@@ -4,7 +4,7 @@ The time goes on waiting for memory, so each row is asked for well before its tu
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -34,12 +34,32 @@ _ROWS_AHEAD = 64
 _CYCLES_PER_LINE = 16
 
 
+class _Lookups(NamedTuple):
+    number: int
+    indices: Int32s
+    is_long: bool
+    weights: Floats
+    weight_step: int
+
+
+class _Segments(NamedTuple):
+    number: int
+    lengths: Int32s
+    is_mean: bool
+
+
+class _Table(NamedTuple):
+    data: Floats
+    height: int
+    width: int
+
+
 @Microkernel
 def _sum_segments(
-    first: int, stop: int, segments: int, lengths: Int32s, count: int, is_long: bool, indices: Int32s,
-    weights: Floats, weight_step: int, height: int, width: int, table: Floats, is_mean: bool, y: Floats,
-) -> bool:  # fmt: skip
+    first: int, stop: int, segments: _Segments, lookups: _Lookups, table: _Table, y: Floats
+) -> bool:
     """Segments `first` to `stop`. It declines an index outside the table, or lengths that do not add up."""
+    (count, indices, is_long, weights, weight_step), lengths, width = lookups, segments.lengths, table.width
     start, step = 0, 1 + is_long  # an int64 index is read in halves
     for segment in range(first):
         start += lengths[segment]
@@ -48,11 +68,11 @@ def _sum_segments(
         if not 0 <= start <= end <= count:
             return True
         for at in range(start, end):
-            if not 0 <= indices[at * step] < height or (is_long and indices[2 * at + 1]):
+            if not 0 <= indices[at * step] < table.height or (is_long and indices[2 * at + 1]):
                 return True
-        factor = 1 / max(end - start, 1) if is_mean else 1.0
+        factor = 1 / max(end - start, 1) if segments.is_mean else 1.0
         for column in range(0, width, WIDE):
-            part, left, sums = advance(table, column), min(width - column, WIDE), splat_wide(0.0)
+            part, left, sums = advance(table.data, column), min(width - column, WIDE), splat_wide(0.0)
             for at in range(start, end):
                 # A prefetch never faults, so this index can wait for its check.
                 later = indices[min(at + _ROWS_AHEAD, count - 1) * step] * width
@@ -61,17 +81,25 @@ def _sum_segments(
                 sums += load_wide(part, indices[at * step] * width, left) * weights[at * weight_step]
             store(y, segment * width + column, sums * factor, left)
         start = end
-    return stop == segments and start != count
+    return stop == segments.number and start != count
 
 
-def _arguments(op: SegmentReduction, inputs: Sequence[Any], one: Any) -> tuple[Any, ...] | None:
-    """Those between the segments and y, from dense buffers or arrays. `one` holds a weight of 1."""
+def _arguments(op: SegmentReduction, inputs: Sequence[Any], one: Any) -> dict[str, Any] | None:
+    """The microkernel's records, from dense buffers or arrays. `one` holds a weight of 1."""
     table, *weights, indices, lengths = inputs
     if lengths.dtype != INT32 or indices.dtype not in (INT32, INT64):
         return None
-    looked_up = lengths.size, lengths, indices.size, indices.dtype == INT64, indices
-    source = table.shape[0], table.size // table.shape[0], table
-    return *looked_up, *(weights or [one]), len(weights), *source, op.kind == "Mean"
+    return {
+        "segments": _Segments(number=lengths.size, lengths=lengths, is_mean=op.kind == "Mean"),
+        "lookups": _Lookups(
+            number=indices.size,
+            indices=indices,
+            is_long=indices.dtype == INT64,
+            weights=weights[0] if weights else one,
+            weight_step=len(weights),
+        ),
+        "table": _Table(data=table, height=table.shape[0], width=table.size // table.shape[0]),
+    }
 
 
 @NUMBA.kernel(*_TYPES)
@@ -85,7 +113,7 @@ def sum_segments(op: SegmentReduction, site: Site) -> Sequence[Buffer] | None:
     y = Buffer.new(site.outputs[0].shape)
     lines = indices.size * -(-y.size // (lengths.size * _LINE))
     first, many = split_range(lengths.size, task_count(site, lines * _CYCLES_PER_LINE))
-    launch(site, _sum_segments(first, first + many, *arguments, y))
+    launch(site, _sum_segments(first, first + many, y=y, **arguments))
     site.label = "prefetched rows"
     return [y]
 
@@ -96,7 +124,7 @@ def _sum_unplanned(
     if not inputs[0].size or any(x.dtype != FLOAT32 for x in inputs[:-2]):
         return None
     arguments, y = _arguments(op, inputs, _ONE), np.empty(outputs[0].shape, FLOAT32)
-    return None if arguments is None or _sum_segments.run(0, len(y), *arguments, y) else [y]
+    return None if arguments is None or _sum_segments.run(0, len(y), y=y, **arguments) else [y]
 
 
 UNPLANNED.update(dict.fromkeys(map(operator_type, _TYPES), _sum_unplanned))

@@ -6,30 +6,36 @@ Rows and runs are tables of offsets, so the same code reads a matrix or the wind
 with no im2col. The weights are packed in panels, in the order in which they are read.
 """
 
+import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import types
-from numba.core import cgutils
 
 from recaffe.operators.activations import Clip, ReluN
 from recaffe.operators.buffer import Buffer, aligned_empty, offsets, round_up
 from recaffe.operators.cpu.elementwise import apply, copy, in_rows, reshaped
-from recaffe.operators.cpu.jit.compiler import Invocation, Microkernel
+from recaffe.operators.cpu.jit.compiler import Invocation, Microkernel, inline
 from recaffe.operators.cpu.jit.target import CACHE_BYTES, LANES, PANEL, TILE_ROWS
-from recaffe.operators.cpu.jit.vector import I64, Floats, Ints, Simd, advance, instruction
+from recaffe.operators.cpu.jit.vector import FLOAT, I64, Floats, Ints, Simd, TaskInt, advance, instruction
 from recaffe.operators.cpu.launch import (
     Pointer,
     filled,
-    row_offsets,
     split_range,
     task_count,
     task_grid,
+)
+from recaffe.operators.cpu.records import (
+    Clamp,
+    EpilogueParams,
+    Groups,
+    Rows,
+    rows_of,
 )
 from recaffe.operators.kernel import Site
 from recaffe.operators.spec import FLOAT32, Array, Shape
@@ -39,53 +45,78 @@ _DEPTH = CACHE_BYTES // (4 * 4 * PANEL)
 _LINE = 16  # floats in a cache line
 
 
-def _emit_tile(simd: Simd, rows: int, vectors: int, pitch: Any, *arguments: Any) -> None:
-    """One tile of outputs, whose sums stay in registers from the bias to the store."""
-    x, x_rows, runs, run_count, w, ahead, step, bias, y, y_rows, *ending = arguments
-    residual, residual_rows, has_residual, floor, ceiling, last = ending
-    b, columns = simd.builder, range(vectors)
-    counts = [None] * (vectors - 1) + [last]
-    start = [simd.load(simd.at(bias, v * LANES), counts[v]) for v in columns]
-    sums = [[cgutils.alloca_once_value(b, value) for value in start] for _ in range(rows)]
-    sources = [simd.at(x, simd.read(x_rows, r)) for r in range(rows)]
+class IndirectMatrix(NamedTuple):
+    """The left operand. Each row is made of the same runs of values, measured from the row's start."""
 
-    def fetch(tensor: Any, table: Any) -> None:
-        for r, line in itertools.product(range(rows), range(0, vectors * LANES, _LINE)):
-            simd.prefetch(simd.at(simd.at(tensor, simd.read(table, r)), line), 2)
+    rows: Rows
+    runs: Ints  # the start and the stop of each
+    run_count: TaskInt
+    pitch: int  # between the values of a run
 
-    adding = b.icmp_signed("!=", has_residual, I64(0))
-    fetch(y, y_rows)
-    with b.if_then(adding):
-        fetch(residual, residual_rows)
-    cursor, upcoming = cgutils.alloca_once_value(b, w), cgutils.alloca_once_value(b, ahead)
-    with cgutils.for_range(b, run_count) as run:
-        first, stop = (simd.read(runs, b.add(b.shl(run.index, I64(1)), I64(side))) for side in (0, 1))
-        with cgutils.for_range(b, stop, first) as k:
-            weights = [simd.load(simd.at(b.load(cursor), v * LANES)) for v in columns]
+
+class _Panel(NamedTuple):
+    """The weights that a tile reads, and those that it prefetches, `step` apart."""
+
+    data: Floats
+    ahead: Floats
+    step: int
+
+
+def _emit_sums(simd: Simd, sums: list[list[Any]], x: IndirectMatrix, w: _Panel, spaced: bool) -> None:
+    b, vectors = simd.builder, len(sums[0])
+    sources = [_row(simd, x.rows, r) for r in range(len(sums))]
+    cursor, upcoming = simd.variable(w.data), simd.variable(w.ahead)
+    with simd.loop(I64(0), x.run_count) as run:
+        first, stop = (simd.read(x.runs, b.add(b.shl(run, I64(1)), I64(side))) for side in (0, 1))
+        with simd.loop(first, stop) as k:
+            weights = [simd.load(simd.at(b.load(cursor), v * LANES)) for v in range(vectors)]
             simd.prefetch(b.load(upcoming), 2)
-            at = k.index if pitch is None else b.add(first, b.mul(b.sub(k.index, first), pitch))
+            at = b.add(first, b.mul(b.sub(k, first), x.pitch)) if spaced else k
             for source, row in zip(sources, sums):
                 value = simd.splat(simd.read(source, at))
                 for weight, total in zip(weights, row):
                     b.store(simd.fma(value, weight, b.load(total)), total)
             b.store(simd.at(b.load(cursor), vectors * LANES), cursor)
-            b.store(simd.at(b.load(upcoming), step), upcoming)
+            b.store(simd.at(b.load(upcoming), w.step), upcoming)
+
+
+def _row(simd: Simd, rows: Rows, index: int) -> Any:
+    return simd.at(rows.data, simd.read(rows.offsets, index))
+
+
+@contextlib.contextmanager
+def _tile_of_sums(simd: Simd, rows: int, vectors: int, last: Any, out: EpilogueParams) -> Iterator[Any]:
+    """Sums that stay in registers from the bias to the store. The last vector has `last` lanes."""
+    b, counts = simd.builder, [None] * (vectors - 1) + [last]
+    start = [simd.load(simd.at(out.bias, v * LANES), counts[v]) for v in range(vectors)]
+    sums = [[simd.variable(value) for value in start] for _ in range(rows)]
+
+    def prefetch(tensor: Rows) -> None:
+        for r, line in itertools.product(range(rows), range(0, vectors * LANES, _LINE)):
+            simd.prefetch(simd.at(_row(simd, tensor, r), line), 2)
+
+    adding = b.icmp_signed("!=", out.has_residual, I64(0))
+    prefetch(out.y)
+    with b.if_then(adding):
+        prefetch(out.residual)
+    yield sums
     with b.if_then(adding):
         for r, row in enumerate(sums):
-            source = simd.at(residual, simd.read(residual_rows, r))
+            source = _row(simd, out.residual, r)
             for v, total in enumerate(row):
                 b.store(b.fadd(b.load(total), simd.load(simd.at(source, v * LANES), counts[v])), total)
-    with b.if_then(b.fcmp_ordered("<", ceiling, ceiling.type(math.inf)), likely=False):
+    floor, ceiling = out.clamp
+    with b.if_then(b.fcmp_ordered("<", ceiling, FLOAT(math.inf)), likely=False):
         for total in itertools.chain(*sums):
             b.store(simd.at_most(b.load(total), simd.splat(ceiling)), total)
     for r, row in enumerate(sums):
-        target = simd.at(y, simd.read(y_rows, r))
+        target = _row(simd, out.y, r)
         for v, total in enumerate(row):
             simd.store(simd.at(target, v * LANES), simd.at_least(b.load(total), simd.splat(floor)), counts[v])
 
 
-def _emit_tiles(simd: Simd, spaced: bool, rows: Any, vectors: Any, pitch: Any, *arguments: Any) -> None:
-    """Jump to the code for a tile of this size."""
+def _each_tile_size(simd: Simd, rows: Any, vectors: Any) -> Iterator[tuple[int, int]]:
+    """Emit a jump to the code for a tile of this size. The caller emits that code for each size in turn."""
     b = simd.builder
     done = b.append_basic_block()
     choice = b.switch(b.add(b.mul(vectors, I64(max(TILE_ROWS))), rows), done)
@@ -93,55 +124,70 @@ def _emit_tiles(simd: Simd, spaced: bool, rows: Any, vectors: Any, pitch: Any, *
         for height in range(1, most + 1):
             b.position_at_end(b.append_basic_block())
             choice.add_case(I64(width * max(TILE_ROWS) + height), b.block)
-            _emit_tile(simd, height, width, pitch if spaced else None, *arguments)
+            yield height, width
             b.branch(done)
     b.position_at_end(done)
 
 
+@inline
+def _rows_from(rows: Rows, row: int, column: int) -> Rows:
+    return Rows(data=advance(rows.data, column), offsets=advance(rows.offsets, row))
+
+
+@inline
+def _unclamped() -> Clamp:
+    infinity: Any = np.float32(np.inf)
+    return Clamp(floor=-infinity, ceiling=infinity)
+
+
 @functools.cache
 def gemm_microkernel(spaced: bool) -> Microkernel:
-    """If `spaced`, the values of a run lie `pitch` apart, and otherwise side by side."""
+    """Unless `spaced`, the values of a run lie side by side, whatever the pitch."""
 
     @instruction(types.void)
-    def one_tile(simd: Simd, *arguments: Any) -> None:
-        _emit_tiles(simd, spaced, *arguments)
+    def one_tile(
+        simd: Simd, rows: Any, vectors: Any, last: Any, x: IndirectMatrix, w: _Panel, out: EpilogueParams
+    ) -> None:
+        for height, width in _each_tile_size(simd, rows, vectors):
+            with _tile_of_sums(simd, height, width, last, out) as sums:
+                _emit_sums(simd, sums, x, w, spaced)
 
     def product(
-        count: int, columns: int, x: Floats, x_rows: Ints, runs: Ints, run_count: int, pitch: int,
-        w: Floats, zeros: Floats, bias: Floats, has_bias: bool,
-        y: Floats, y_rows: Ints, residual: Floats, residual_rows: Ints, has_residual: bool,
-        floor: float, ceiling: float, groups: int, x_step: int, w_step: int, y_step: int,
+        rows: int, columns: int, x: IndirectMatrix, w: Floats, zeros: Floats, out: EpilogueParams,
+        groups: Groups,
     ) -> None:  # fmt: skip
-        for group in range(groups):
-            panel, source = advance(w, group * w_step), advance(x, group * x_step)
+        runs = x.runs
+        for group in range(groups.number):
+            panel, source = advance(w, group * groups.w_step), _rows_from(x.rows, 0, group * groups.x_step)
             for column in range(0, columns, PANEL):
-                width, at = min(PANEL, columns - column), group * y_step + column
+                width, at = min(PANEL, columns - column), group * groups.y_step + column
                 vectors = -(-width // LANES)
-                tiles = -(-count // TILE_ROWS[vectors - 1])
-                height, taller = divmod(count, tiles)
+                tiles, last = -(-rows // TILE_ROWS[vectors - 1]), width - (vectors - 1) * LANES
+                height, taller = divmod(rows, tiles)
                 # While these weights are in use, the tiles between them fetch the next ones from memory.
                 step = min(_LINE, -(-vectors * LANES // tiles))
-                start, target = advance(bias, at) if has_bias else zeros, advance(y, at)
-                carry, carry_rows, has_carry = advance(residual, at), residual_rows, has_residual
-                run = 0
+                bias, y = advance(out.bias, at) if out.has_bias else zeros, _rows_from(out.y, 0, at)
+                carry, has_carry, run = _rows_from(out.residual, 0, at), out.has_residual, 0
                 while True:
                     first, depth = run, 0
-                    while run < run_count and depth < _DEPTH * 3 // 4:
+                    while run < x.run_count and depth < _DEPTH * 3 // 4:
                         depth, run = depth + runs[2 * run + 1] - runs[2 * run], run + 1
                     following = advance(panel, depth * vectors * LANES)
-                    least = floor if run == run_count else np.float32(-np.inf)
-                    most = ceiling if run == run_count else np.float32(np.inf)
+                    clamp = out.clamp if run == x.run_count else _unclamped()
                     for tile in range(tiles):
                         row = tile * height + min(tile, taller)
-                        one_tile(
-                            height + (tile < taller), vectors, pitch, source,
-                            advance(x_rows, row), advance(runs, 2 * first),
-                            run - first, panel, advance(following, tile * depth * step), step, start,
-                            target, advance(y_rows, row), carry, advance(carry_rows, row), has_carry, least,
-                            most, width - (vectors - 1) * LANES,
+                        left = IndirectMatrix(
+                            rows=_rows_from(source, row, 0), runs=advance(runs, 2 * first),
+                            run_count=run - first, pitch=x.pitch,
                         )  # fmt: skip
-                    panel, start, carry, carry_rows, has_carry = following, zeros, target, y_rows, True
-                    if run == run_count:
+                        right = _Panel(data=panel, ahead=advance(following, tile * depth * step), step=step)
+                        ending = EpilogueParams(
+                            y=_rows_from(y, row, 0), bias=bias, has_bias=True,
+                            residual=_rows_from(carry, row, 0), has_residual=has_carry, clamp=clamp,
+                        )  # fmt: skip
+                        one_tile(height + (tile < taller), vectors, last, left, right, ending)
+                    panel, bias, carry, has_carry = following, zeros, y, True
+                    if run == x.run_count:
                         break
 
     return Microkernel(product, spaced)
@@ -205,7 +251,7 @@ def _fill_panels(assign: Callable[[Any, Any], object], w: Any, panels: Any) -> N
 
 @dataclass(frozen=True)
 class Epilogue:
-    """Where sums go, and what happens to them on the way. y and residual have a row for each row of sums."""
+    """Where sums go, and what happens to them on the way. y and residual have the sums' rows."""
 
     y: Buffer
     bias: Buffer | None = None
@@ -226,15 +272,21 @@ class Epilogue:
         if self.ceiling < np.inf:
             apply(site, "Min", self.y, self.y, filled(site, self.ceiling, 1).reshaped())
 
-    def arguments(self, site: Site, row: Any, column: Any) -> list[Any]:
-        """bias, has_bias, y, y_rows, residual, residual_rows, has_residual and floor, for a microkernel."""
-        residual = self.residual or self.y
-        ends = [
-            part
-            for b in (self.y, residual)
-            for part in (Pointer(b, column), Pointer(row_offsets(site, b), row))
-        ]
-        return [Pointer(self.bias or self.y, column), bool(self.bias), *ends, bool(self.residual), self.floor]
+    @property
+    def clamp(self) -> Clamp:
+        return Clamp(floor=self.floor, ceiling=self.ceiling)
+
+    def params(self, site: Site, row: Any, column: Any = 0) -> EpilogueParams:
+        """For tasks that start at this row and column."""
+        y = rows_of(site, self.y, row, column)
+        return EpilogueParams(
+            y=y,
+            bias=Pointer(self.bias or self.y, column),
+            has_bias=bool(self.bias),
+            residual=rows_of(site, self.residual, row, column) if self.residual else y,
+            has_residual=bool(self.residual),
+            clamp=self.clamp,
+        )
 
 
 def _bounds(site: Site) -> tuple[float, float]:
@@ -257,7 +309,7 @@ def run_table(shape: Shape, strides: Shape) -> Array:
 
 
 def multiply(
-    site: Site, x: Pointer, x_rows: Pointer, window: Buffer, w: PackedWeights, out: Epilogue, tasks: Sequence[Any],
+    site: Site, x: Rows, window: Buffer, w: PackedWeights, out: Epilogue, tasks: Sequence[Any],
     steps: tuple[int, int] | None = None, local: bool = False,
 ) -> Invocation:  # fmt: skip
     """A call for `tasks`: first rows, row counts, first columns and column counts.
@@ -268,24 +320,30 @@ def multiply(
     row, count, column, width = tasks
     runs = site.plan.table(run_table, window.shape, window.strides)
     x_step, y_step = steps or (window.shape[-1], w.columns)
-    read = x, x_rows, runs, runs.shape[0], 1, Pointer(w.panels, column * w.depth), filled(site, 0, PANEL)
-    groups = w.groups, x_step, w.panels.size // w.groups, y_step
     return gemm_microkernel(False)(
-        count, width, *read, *out.arguments(site, row, 0 if local else column), out.ceiling, *groups
+        rows=count,
+        columns=width,
+        x=IndirectMatrix(rows=x, runs=runs, run_count=runs.shape[0], pitch=1),
+        w=Pointer(w.panels, column * w.depth),
+        zeros=filled(site, 0, PANEL),
+        out=out.params(site, row, 0 if local else column),
+        groups=Groups(number=w.groups, x_step=x_step, w_step=w.panels.size // w.groups, y_step=y_step),
     )
 
 
 def sum_over_rows(
-    site: Site, count: int, columns: Any, x: Sequence[Any], panels: Buffer, y: Pointer, groups: int,
-    steps: Sequence[Any],
-) -> Invocation:  # fmt: skip
-    """A call for a product whose sums run down the columns of x, as those of a filter's gradient do.
-
-    `x` is the microkernel's arguments from x to pitch. `steps` is how far apart groups lie in x, panels and y.
-    """
-    zeros, rows = filled(site, 0, PANEL), site.plan.table(offsets, (count,), y.buffer.shape[-1:])
-    write = zeros, False, y, rows, y, rows, False, -np.inf, np.inf
-    return gemm_microkernel(True)(count, columns, *x, panels, zeros, *write, groups, *steps)
+    site: Site, rows: int, columns: Any, x: IndirectMatrix, panels: Buffer, y: Pointer, groups: Groups
+) -> Invocation:
+    """A call for a product whose sums run down the columns of x, as those of a filter's gradient do."""
+    zeros = filled(site, 0, PANEL)
+    sums = Rows(data=y, offsets=site.plan.table(offsets, (rows,), y.buffer.shape[-1:]))
+    unclamped = Clamp(floor=-np.inf, ceiling=np.inf)
+    out = EpilogueParams(
+        y=sums, bias=zeros, has_bias=False, residual=sums, has_residual=False, clamp=unclamped
+    )
+    return gemm_microkernel(True)(
+        rows=rows, columns=columns, x=x, w=panels, zeros=zeros, out=out, groups=groups
+    )
 
 
 def split_product(site: Site, rows: int, row_bytes: float, w: PackedWeights) -> list[Array]:

@@ -11,16 +11,21 @@ from recaffe.operators.buffer import Buffer
 from recaffe.operators.cpu.elementwise import apply, in_rows, reshaped
 from recaffe.operators.cpu.jit.compiler import Invocation, Microkernel
 from recaffe.operators.cpu.jit.target import LANES
-from recaffe.operators.cpu.jit.vector import OUTSIDE, Floats, Ints, at_least, load, splat, store
+from recaffe.operators.cpu.jit.vector import OUTSIDE, at_least, load, splat, store
 from recaffe.operators.cpu.launch import (
     NUMBA,
     Pointer,
     filled,
     last_axis_order,
     launch,
-    row_offsets,
     split_range,
     task_count,
+)
+from recaffe.operators.cpu.records import (
+    Affine,
+    Rows,
+    StridedRows,
+    rows_of,
 )
 from recaffe.operators.kernel import Site
 from recaffe.operators.layout import Ordered, channels_first, channels_last
@@ -46,23 +51,29 @@ def output_pixels(op: Ordered, site: Site) -> Buffer:
 
 @Microkernel
 def _gather(
-    count: int, channels: int, x: Floats, sources: Ints, step: int, fill: float,
-    affine: bool, scale: Floats, bias: Floats, floor: float, y: Floats, y_rows: Ints,
-) -> None:  # fmt: skip
+    count: int,
+    channels: int,
+    x: StridedRows,
+    fill: float,
+    affine: Affine,
+    is_affine: bool,
+    floor: float,
+    y: Rows,
+) -> None:
     for pixel in range(count):
-        source, target = sources[pixel], y_rows[pixel]
+        source, target = x.offsets[pixel], y.offsets[pixel]
         if source < 0:
             for c in range(0, channels, LANES):
-                store(y, target + c, splat(fill), channels - c)
-        elif step != 1:  # the planes of a photo
+                store(y.data, target + c, splat(fill), channels - c)
+        elif x.step != 1:  # the planes of a photo
             for c in range(min(channels, 4)):
-                y[target + c] = x[source + c * step]
+                y.data[target + c] = x.data[source + c * x.step]
         else:
             for c in range(0, channels, LANES):
-                value = load(x, source + c, channels - c)
-                if affine:
-                    value = value * load(scale, c, channels - c) + load(bias, c, channels - c)
-                store(y, target + c, at_least(value, floor), channels - c)
+                value = load(x.data, source + c, channels - c)
+                if is_affine:
+                    value = value * load(affine.scale, c, channels - c) + load(affine.bias, c, channels - c)
+                store(y.data, target + c, at_least(value, floor), channels - c)
 
 
 @dataclass(frozen=True)
@@ -139,9 +150,17 @@ class ImageView:
         x = self.x if self.channels <= 4 and not self.changes_values else in_rows(site, self.x)
         sources = site.plan.table(_pixel_offsets, x.shape[0], self.maps, x.strides[:-1])
         scale, bias = self.affine or [filled(site, 0, 1)] * 2
-        read = x, Pointer(sources, first), 1 if x.runs_along(-1) else x.strides[-1], self.fill
-        write = y, Pointer(row_offsets(site, y), y_first)
-        return _gather(count, self.channels, *read, bool(self.affine), scale, bias, self.floor, *write)
+        step = 1 if x.runs_along(-1) else x.strides[-1]
+        return _gather(
+            count=count,
+            channels=self.channels,
+            x=StridedRows(data=x, offsets=Pointer(sources, first), step=step),
+            fill=self.fill,
+            affine=Affine(scale=scale, bias=bias),
+            is_affine=bool(self.affine),
+            floor=self.floor,
+            y=rows_of(site, y, y_first),
+        )
 
     def write(self, site: Site, y: Buffer) -> Buffer:
         first, count = split_range(y.size // self.channels, task_count(site, y.size / 4))

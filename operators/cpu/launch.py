@@ -47,7 +47,7 @@ class Launch(NamedTuple):
         for microkernel, arguments in self.calls:
             words += [microkernel.address, len(arguments)]
             words += [
-                _word(argument, kind, slot) for argument, kind in zip(arguments, microkernel.parameters)
+                _word(argument, kind, slot) for argument, kind in zip(arguments, microkernel.word_kinds)
             ]
         table = np.zeros(
             (max(len(word) if isinstance(word, np.ndarray) else 1 for word in words), len(words) + 1),
@@ -58,10 +58,10 @@ class Launch(NamedTuple):
         return table
 
 
-def _word(argument: Any, kind: type, slot: Callable[[Block], int]) -> Any:
+def _word(argument: Any, kind: Any, slot: Callable[[Block], int]) -> Any:
     if kind is float:
         return np.float64(argument).view(np.int64)
-    if kind in (int, bool):
+    if kind is int:
         return argument
     buffer, shift = (argument, 0) if isinstance(argument, Buffer) else argument
     return (slot(buffer.block) << OFFSET_BITS) + (buffer.offset + shift) * buffer.dtype.itemsize

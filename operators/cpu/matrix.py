@@ -5,7 +5,10 @@ from collections.abc import Sequence
 from recaffe.operators.buffer import Buffer
 from recaffe.operators.cpu.elementwise import in_rows, reshaped
 from recaffe.operators.cpu.gemm import Epilogue, PackedWeights, multiply, split_product
-from recaffe.operators.cpu.launch import NUMBA, Pointer, launch, row_offsets
+from recaffe.operators.cpu.launch import NUMBA, launch
+from recaffe.operators.cpu.records import (
+    rows_of,
+)
 from recaffe.operators.cpu.reductions import reduce_axes
 from recaffe.operators.gradient import Gradient
 from recaffe.operators.kernel import ADDED_THEN_RELU, Site
@@ -23,8 +26,7 @@ def _product(site: Site, x: Buffer, w: Buffer, bias: Sequence[Buffer] = ()) -> B
     y = Buffer.new((x.shape[0], w.shape[1]))
     out = Epilogue.of(site, y, bias, lambda residual: reshaped(site, residual, *y.shape))
     tasks = split_product(site, x.shape[0], 4 * x.shape[1], weights)
-    rows = Pointer(row_offsets(site, x), tasks[0])
-    launch(site, multiply(site, Pointer(x), rows, x[0], weights, out, tasks))
+    launch(site, multiply(site, rows_of(site, x, tasks[0]), x[0], weights, out, tasks))
     site.label = "gemm"
     return y
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,7 +15,6 @@ from recaffe.operators.cpu.jit.target import LANES, SHARED_CACHE_BYTES
 from recaffe.operators.cpu.jit.vector import (
     WIDE,
     Floats,
-    Ints,
     Vector,
     advance,
     at_least,
@@ -38,10 +38,17 @@ from recaffe.operators.cpu.launch import (
     NUMBA,
     Pointer,
     launch,
-    row_offsets,
     scratch,
     split_range,
     task_count,
+)
+from recaffe.operators.cpu.records import (
+    Affine,
+    Matrix,
+    Output,
+    Rows,
+    Statistics,
+    rows_of,
 )
 from recaffe.operators.cpu.reductions import reduce_axes
 from recaffe.operators.gradient import Gradient
@@ -87,9 +94,9 @@ def _write(y: Floats, index: int, value: Vector, count: int, streaming: bool) ->
         store(y, index, value, count)
 
 
-def _streams(y: Buffer, plane: int) -> bool:
-    """Whether y is too large to stay in cache, and each of its planes is whole, aligned vectors."""
-    return y.spec.nbytes > SHARED_CACHE_BYTES and plane % WIDE == 0
+def _output(y: Buffer, plane: int) -> Output:
+    """It is streamed if it is too large to stay in cache, and each plane is whole, aligned vectors."""
+    return Output(data=y, streaming=y.spec.nbytes > SHARED_CACHE_BYTES and plane % WIDE == 0)
 
 
 @inline
@@ -106,34 +113,40 @@ def _write_normalized(
         _write(y, i, value, size - i, streaming)
 
 
+class _Grouping(NamedTuple):
+    groups: int  # in a sample
+    planes: int  # in a group
+    size: int  # of a plane
+
+
 @Microkernel
 def _normalize_groups(
-    first: int, count: int, groups: int, planes: int, size: int, x: Floats, scale: Floats, bias: Floats,
-    epsilon: float, floor: float, y: Floats, streaming: bool, means: Floats, rstds: Floats,
+    first: int, count: int, grouping: _Grouping, x: Floats, affine: Affine, epsilon: float, floor: float,
+    y: Output, statistics: Statistics,
 ) -> None:  # fmt: skip
+    groups, planes, size = grouping
     for index in range(first, first + count):
         mean, rstd = _moments(advance(x, index * planes * size), planes * size, epsilon)
-        means[index], rstds[index] = mean, rstd
+        statistics.means[index], statistics.rstds[index] = mean, rstd
         for plane in range(planes):
             at, channel = (index * planes + plane) * size, index % groups * planes + plane
-            gain, out = rstd * scale[channel], advance(y, at)
-            _write_normalized(advance(x, at), size, mean, gain, bias[channel], floor, out, streaming)
+            gain, bias, out = rstd * affine.scale[channel], affine.bias[channel], advance(y.data, at)
+            _write_normalized(advance(x, at), size, mean, gain, bias, floor, out, y.streaming)
     fence()
 
 
 @Microkernel
 def _normalize_rows(
-    count: int, size: int, x: Floats, affine: bool, scale: Floats, bias: Floats, epsilon: float,
+    count: int, size: int, x: Floats, affine: Affine, is_affine: bool, epsilon: float,
     y: Floats, means: Floats, stds: Floats,
 ) -> None:  # fmt: skip
     for row in range(count):
         mean, rstd = _moments(advance(x, row * size), size, epsilon)
         means[row], stds[row], out = mean, 1 / rstd, advance(y, row * size)
         _write_normalized(advance(x, row * size), size, mean, rstd, 0.0, -np.inf, out, False)
-        for i in range(0, size if affine else 0, LANES):
-            store(
-                out, i, load(out, i, size - i) * load(scale, i, size - i) + load(bias, i, size - i), size - i
-            )
+        for i in range(0, size if is_affine else 0, LANES):
+            left = size - i
+            store(out, i, load(out, i, left) * load(affine.scale, i, left) + load(affine.bias, i, left), left)
 
 
 def _vectors(site: Site, buffers: Sequence[Buffer]) -> list[Buffer]:
@@ -149,9 +162,19 @@ def grouped_norm(op: GroupedNorm, site: Site) -> Sequence[Buffer]:
     groups, y, added = op.groups(channels), Buffer.new(x.shape), site.added
     means, rstds = Buffer.new((batch, groups)), Buffer.new((batch, groups))
     first, count = split_range(batch * groups, task_count(site, x.size / 2))
-    shape, floor = (groups, channels // groups, x.size // (batch * channels)), site.floor(site.after)
-    write = -np.inf if added else floor, y, _streams(y, shape[2]), means, rstds
-    launch(site, _normalize_groups(first, count, *shape, dense(site, x), scale, bias, op.epsilon, *write))
+    size, floor = x.size // (batch * channels), site.floor(site.after)
+    call = _normalize_groups(
+        first=first,
+        count=count,
+        grouping=_Grouping(groups=groups, planes=channels // groups, size=size),
+        x=dense(site, x),
+        affine=Affine(scale=scale, bias=bias),
+        epsilon=op.epsilon,
+        floor=-np.inf if added else floor,
+        y=_output(y, size),
+        statistics=Statistics(means=means, rstds=rstds),
+    )
+    launch(site, call)
     if added:
         apply(site, "Add", y, y, op.to_nchw(added), floor=floor)
     site.label = "planes"
@@ -164,21 +187,29 @@ def layer_norm(op: LayerNorm, site: Site) -> Sequence[Buffer]:
     rows, size = as_matrix(x.shape, op.axis)
     y, means, stds = (Buffer.new(spec.shape) for spec in site.outputs)
     row, count = split_range(rows, task_count(site, x.size / 2))
-    write = Pointer(y, row * size), Pointer(means, row), Pointer(stds, row)
-    launch(
-        site,
-        _normalize_rows(
-            count, size, Pointer(x, row * size), bool(affine), *(affine or [x, x]), op.epsilon, *write
-        ),
+    scale, bias = affine or [x, x]
+    call = _normalize_rows(
+        count=count,
+        size=size,
+        x=Pointer(x, row * size),
+        affine=Affine(scale=scale, bias=bias),
+        is_affine=bool(affine),
+        epsilon=op.epsilon,
+        y=Pointer(y, row * size),
+        means=Pointer(means, row),
+        stds=Pointer(stds, row),
     )
+    launch(site, call)
     return [y, means, stds]
 
 
 @Microkernel
 def _norm_backward(
-    first: int, count: int, channels: int, size: int, x: Floats, scale: Floats, dy: Floats, epsilon: float,
-    dx: Floats, streaming: bool, dscales: Floats, dbiases: Floats,
+    first: int, count: int, grouping: _Grouping, x: Floats, scale: Floats, dy: Floats, epsilon: float,
+    dx: Output, grads: Affine,
 ) -> None:  # fmt: skip
+    """Each group is one plane. `grads` takes each plane's share of the parameters' gradients."""
+    channels, _, size = grouping
     for plane in range(first, first + count):
         at = plane * size
         mean, rstd = _moments(advance(x, at), size, epsilon)
@@ -192,13 +223,13 @@ def _norm_backward(
                 sums, products = sums + grad, products + grad * (load_wide(x, i, at + size - i) - centre)
             plain, weighted = plain + total(sums), weighted + total(products)
         weighted = (weighted - (mean - np.float64(centre)) * plain) * rstd
-        dscales[plane], dbiases[plane], gain = weighted, plain, rstd * scale[plane % channels]
+        grads.scale[plane], grads.bias[plane], gain = weighted, plain, rstd * scale[plane % channels]
         slope = -weighted * rstd / size
         average = plain / size + slope * (mean - centre)
         for i in range(at, at + size, WIDE):
             left = at + size - i
             rest = load_wide(dy, i, left) - average + (load_wide(x, i, left) - centre) * slope
-            _write(dx, i, rest * gain, left, streaming)
+            _write(dx.data, i, rest * gain, left, dx.streaming)
     fence()
 
 
@@ -213,8 +244,18 @@ def instance_norm_gradient(op: Gradient, site: Site) -> Sequence[Buffer]:
         [Buffer.new(x.shape[:2]) for _ in range(2)],
     )
     (first, count), size = split_range(planes, task_count(site, x.size)), x.size // planes
-    write = dx, _streams(dx, size), *sums
-    launch(site, _norm_backward(first, count, x.shape[1], size, x, scale, dy, norm.epsilon, *write))
+    call = _norm_backward(
+        first=first,
+        count=count,
+        grouping=_Grouping(groups=x.shape[1], planes=1, size=size),
+        x=x,
+        scale=scale,
+        dy=dy,
+        epsilon=norm.epsilon,
+        dx=_output(dx, size),
+        grads=Affine(scale=sums[0], bias=sums[1]),
+    )
+    launch(site, call)
     totals = [
         reduce_axes(site, "Sum", part, [0]).reshaped(*spec.shape)
         for part, spec in zip(sums, site.outputs[1:])
@@ -223,32 +264,37 @@ def instance_norm_gradient(op: Gradient, site: Site) -> Sequence[Buffer]:
     return [norm.from_nchw(dx), *totals]
 
 
+class _LRNParams(NamedTuple):
+    size: int
+    alpha: float  # over the size
+    beta: float
+    bias: float
+
+
 @Microkernel
-def _local_response(
-    count: int, channels: int, x: Floats, rows: Ints, size: int, alpha: float, beta: float, bias: float,
-    squares: Floats, pitch: int, y: Floats, y_rows: Ints,
-) -> None:  # fmt: skip
+def _lrn(count: int, channels: int, x: Rows, params: _LRNParams, space: Matrix, y: Rows) -> None:
     """Several pixels are squared before any is summed, as a load just after overlapping stores would
     stall.
     """
+    (size, alpha, beta, bias), (squares, pitch) = params, space
     for i in range(0, 8 * pitch, LANES):
         store(squares, i, splat(0.0))
     for first in range(0, count, 8):
         for pixel in range(first, min(first + 8, count)):
             for c in range(0, channels, LANES):
-                value = load(x, rows[pixel] + c, channels - c)
+                value = load(x.data, x.offsets[pixel] + c, channels - c)
                 store(squares, (pixel - first) * pitch + (size - 1) // 2 + c, value * value)
         for pixel in range(first, min(first + 8, count)):
             for c in range(0, channels, WIDE):
                 sums = splat_wide(0.0)
                 for k in range(size):
                     sums += load_wide(squares, (pixel - first) * pitch + c + k)
-                base, value = sums * alpha + bias, load_wide(x, rows[pixel] + c, channels - c)
+                base, value = sums * alpha + bias, load_wide(x.data, x.offsets[pixel] + c, channels - c)
                 if beta == 0.75:  # nearly every net's choice
                     value /= sqrt(base * sqrt(base))
                 else:
                     value *= exp(log(base) * -beta)
-                store(y, y_rows[pixel] + c, value, channels - c)
+                store(y.data, y.offsets[pixel] + c, value, channels - c)
 
 
 @NUMBA.kernel("LRN")
@@ -259,9 +305,12 @@ def lrn(op: LRN, site: Site) -> Sequence[Buffer] | None:
     channels = x.shape[-1]
     row, count = split_range(x.size // channels, task_count(site, x.size))
     pitch = round_up(channels, WIDE) + round_up(op.size, LANES)
-    read, write = ((b, Pointer(row_offsets(site, b), row)) for b in (x, y))
-    settings = op.size, op.alpha / op.size, op.beta, op.bias
-    launch(site, _local_response(count, channels, *read, *settings, scratch(site, 8 * pitch), pitch, *write))
+    params = _LRNParams(size=op.size, alpha=op.alpha / op.size, beta=op.beta, bias=op.bias)
+    space = Matrix(data=scratch(site, 8 * pitch), pitch=pitch)
+    launch(
+        site,
+        _lrn(count, channels, x=rows_of(site, x, row), params=params, space=space, y=rows_of(site, y, row)),
+    )
     return [from_pixels(op, y)]
 
 

@@ -1,6 +1,7 @@
 """MaxPool and AveragePool, and their gradients."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,7 +15,6 @@ from recaffe.operators.cpu.jit.compiler import Microkernel
 from recaffe.operators.cpu.jit.target import LANES
 from recaffe.operators.cpu.jit.vector import (
     Floats,
-    Ints,
     advance,
     load,
     magnitude,
@@ -28,10 +28,14 @@ from recaffe.operators.cpu.launch import (
     Pointer,
     filled,
     launch,
-    row_offsets,
     split_range,
     task_count,
     task_grid,
+)
+from recaffe.operators.cpu.records import (
+    Rows,
+    TapTable,
+    rows_of,
 )
 from recaffe.operators.cpu.reductions import reduce_axes
 from recaffe.operators.gradient import Gradient
@@ -61,22 +65,31 @@ def pool(op: Pool, site: Site) -> Sequence[Buffer] | None:
     return [from_pixels(op, y)]
 
 
+class _Windows(NamedTuple):
+    """Those of one sample."""
+
+    number: int
+    table: TapTable
+    factors: Floats
+    is_max: bool
+
+
 @Microkernel
 def _pool_backward(
-    samples: int, channels: int, windows: int, taps: int, table: Ints, is_max: bool, factors: Floats,
-    x: Floats, dy: Floats, dy_rows: Ints, dx: Floats, size: int, pitch: int,
-) -> None:  # fmt: skip
+    samples: int, channels: int, windows: _Windows, x: Floats, dy: Rows, dx: Floats, size: int, pitch: int
+) -> None:
     """Add each window's gradient to its pixels. x and dx are dense, with `size` values in a sample."""
+    number, (table, taps), factors, is_max = windows
     for sample in range(samples):
         image, grads = advance(x, sample * size), advance(dx, sample * size)
         for at in range(0, size, pitch):
             for c in range(0, channels, LANES):
                 store(grads, at + c, splat(0.0), channels - c)
-        for window in range(windows):
+        for window in range(number):
             places = advance(table, window * taps)
             for c in range(0, channels, LANES):
                 left, top = channels - c, splat(-np.inf)
-                grad = load(dy, dy_rows[sample * windows + window] + c, left) * factors[window]
+                grad = load(dy.data, dy.offsets[sample * number + window] + c, left) * factors[window]
                 for tap in range(taps if is_max else 0):
                     if places[tap] >= 0:
                         top = maximum(top, load(image, places[tap] + c, left))
@@ -104,13 +117,14 @@ def pool_gradient(op: Gradient, site: Site) -> Sequence[Buffer]:
     sample, count, column, width = task_grid(
         split_range(batch, tasks), split_range(channels, -(-tasks // batch), LANES)
     )
-    table, factors = (
-        Buffer.holding(pixel_taps(dx[:1], map(window.positions, range(dx.ndim - 2)))),
-        Buffer.holding(shares.astype(np.float32)),
+    table = Buffer.holding(pixel_taps(dx[:1], map(window.positions, range(dx.ndim - 2))))
+    windows = _Windows(
+        number=table.shape[0],
+        table=TapTable(offsets=table, taps=table.shape[1]),
+        factors=Buffer.holding(shares.astype(np.float32)),
+        is_max=is_max,
     )
     image, grads = (Pointer(b, sample * size + column) for b in (dense(site, x) if is_max else dx, dx))
-    read = image, Pointer(dy, column), Pointer(row_offsets(site, dy), sample * shares.size)
-    launch(
-        site, _pool_backward(count, width, *table.shape, table, is_max, factors, *read, grads, size, channels)
-    )
+    rows = rows_of(site, dy, sample * shares.size, column)
+    launch(site, _pool_backward(count, width, windows, x=image, dy=rows, dx=grads, size=size, pitch=channels))
     return [from_pixels(layer, dx)]

@@ -1,11 +1,8 @@
-"""The optimizers' steps, each in one pass over its tensors.
-
-A microkernel takes a length, a bit for each output that is wanted, its outputs, its tensors, and its settings.
-"""
+"""The optimizers' steps, each in one pass over its tensors."""
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,10 +19,44 @@ from recaffe.operators.statistics import SumSqrElements
 from recaffe.operators.updates import Adagrad, Adam, RmsProp, WithMomentum
 
 
+class _Result(NamedTuple):
+    """An output. One that is not wanted is never written, so any address will do for it."""
+
+    data: Floats
+    wanted: bool
+
+
+class _AdagradParams(NamedTuple):
+    lr: Floats
+    epsilon: float
+    decay: float
+    weight_decay: float
+
+
+class _AdamParams(NamedTuple):
+    lr: Floats
+    iteration: Ints
+    betas: Doubles
+    epsilon: float
+
+
+class _RmsPropParams(NamedTuple):
+    lr: Floats
+    gain: float
+    momentum: float
+    epsilon: float
+
+
+class _MomentumParams(NamedTuple):
+    lr: Floats
+    momentum: float
+    nesterov: bool
+
+
 @inline
-def _put(wanted: int, y: Floats, index: int, value: Vector, count: int) -> None:
-    if wanted:
-        store(y, index, value, count)
+def _put(y: _Result, index: int, value: Vector, count: int) -> None:
+    if y.wanted:
+        store(y.data, index, value, count)
 
 
 @Microkernel
@@ -37,26 +68,27 @@ def _axpby(n: int, y: Floats, a: Floats, b: Floats, a_weight: Floats, b_weight: 
 
 @Microkernel
 def _momentum_sgd(
-    n: int, wanted: int, steps: Floats, new_moment: Floats, new_param: Floats,
-    grad: Floats, moment: Floats, param: Floats, lr: Floats, momentum: float, nesterov: bool,
+    n: int, steps: _Result, new_moment: _Result, new_param: _Result,
+    grad: Floats, moment: Floats, param: Floats, params: _MomentumParams,
 ) -> None:  # fmt: skip
+    lr, momentum, nesterov = params
     rate = splat(lr[0])
     for i in range(0, n, LANES):
         left = n - i
         old = load(moment, i, left)
         new = old * momentum + rate * load(grad, i, left)
         step = new * (1 + momentum) - old * momentum if nesterov else new
-        _put(wanted & 1, steps, i, step, left)
-        _put(wanted & 2, new_moment, i, new, left)
-        _put(wanted & 4, new_param, i, load(param, i, left) - step, left)
+        _put(steps, i, step, left)
+        _put(new_moment, i, new, left)
+        _put(new_param, i, load(param, i, left) - step, left)
 
 
 @Microkernel
 def _adagrad(
-    n: int, wanted: int, new_param: Floats, new_moment: Floats, rates: Floats, updates: Floats,
-    param: Floats, moment: Floats, grad: Floats,
-    lr: Floats, epsilon: float, decay: float, weight_decay: float,
+    n: int, new_param: _Result, new_moment: _Result, rates: _Result, updates: _Result,
+    param: Floats, moment: Floats, grad: Floats, params: _AdagradParams,
 ) -> None:  # fmt: skip
+    lr, epsilon, decay, weight_decay = params
     base = splat(lr[0])
     for i in range(0, n, LANES):
         left = n - i
@@ -64,10 +96,10 @@ def _adagrad(
         slope = load(grad, i, left) + old * weight_decay
         squares = load(moment, i, left) * decay + slope * slope
         rate = base / (sqrt(squares) + epsilon)
-        _put(wanted & 1, new_param, i, old + rate * slope, left)
-        _put(wanted & 2, new_moment, i, squares, left)
-        _put(wanted & 4, rates, i, rate, left)
-        _put(wanted & 8, updates, i, rate * slope, left)
+        _put(new_param, i, old + rate * slope, left)
+        _put(new_moment, i, squares, left)
+        _put(rates, i, rate, left)
+        _put(updates, i, rate * slope, left)
 
 
 @inline
@@ -81,10 +113,10 @@ def _power(base: float, exponent: int) -> float:
 
 @Microkernel
 def _adam(
-    n: int, wanted: int, new_param: Floats, new_first: Floats, new_second: Floats, directions: Floats,
-    param: Floats, first: Floats, second: Floats, grad: Floats,
-    lr: Floats, count: Ints, betas: Doubles, epsilon: float,
+    n: int, new_param: _Result, new_first: _Result, new_second: _Result, directions: _Result,
+    param: Floats, first: Floats, second: Floats, grad: Floats, params: _AdamParams,
 ) -> bool:  # fmt: skip
+    lr, count, betas, epsilon = params
     if count[0] < 0:
         return True
     beta1, beta2, rate = betas[0], betas[1], splat(lr[0])
@@ -95,27 +127,28 @@ def _adam(
         mean = load(first, i, left) * beta1 + slope * (1 - beta1)
         square = load(second, i, left) * beta2 + slope * slope * (1 - beta2)
         direction = mean * correction / (sqrt(square) + epsilon)
-        _put(wanted & 1, new_param, i, load(param, i, left) + rate * direction, left)
-        _put(wanted & 2, new_first, i, mean, left)
-        _put(wanted & 4, new_second, i, square, left)
-        _put(wanted & 8, directions, i, direction, left)
+        _put(new_param, i, load(param, i, left) + rate * direction, left)
+        _put(new_first, i, mean, left)
+        _put(new_second, i, square, left)
+        _put(directions, i, direction, left)
     return False
 
 
 @Microkernel
 def _rms_prop(
-    n: int, wanted: int, steps: Floats, new_squares: Floats, new_moment: Floats,
-    grad: Floats, squares: Floats, moment: Floats, lr: Floats, gain: float, momentum: float, epsilon: float,
+    n: int, steps: _Result, new_squares: _Result, new_moment: _Result,
+    grad: Floats, squares: Floats, moment: Floats, params: _RmsPropParams,
 ) -> None:  # fmt: skip
+    lr, gain, momentum, epsilon = params
     rate = splat(lr[0])
     for i in range(0, n, LANES):
         left = n - i
         slope, old = load(grad, i, left), load(squares, i, left)
         mean = old + (slope * slope - old) * gain
         step = load(moment, i, left) * momentum + rate * slope / sqrt(mean + epsilon)
-        _put(wanted & 1, steps, i, step, left)
-        _put(wanted & 2, new_squares, i, mean, left)
-        _put(wanted & 4, new_moment, i, step, left)
+        _put(steps, i, step, left)
+        _put(new_squares, i, mean, left)
+        _put(new_moment, i, step, left)
 
 
 def _shares(site: Site, tensors: int) -> tuple[Any, Any]:
@@ -125,17 +158,21 @@ def _shares(site: Site, tensors: int) -> tuple[Any, Any]:
 
 
 def _update(
-    site: Site, microkernel: Microkernel, outputs: int, tensors: Sequence[Buffer], *settings: Any
+    site: Site, microkernel: Microkernel, outputs: int, params: object, **tensors: Buffer
 ) -> Sequence[Buffer]:
-    """The results are dense, as a blob has to be, so an input in another layout is made dense too."""
+    """The microkernel takes a length, and then the outputs in the operator's order.
+
+    The results are dense, as a blob has to be, so an input in another layout is made dense too.
+    """
     ys = [Buffer.new(site.outputs[0].shape) for _ in range(outputs)]
     wanted = [*site.wanted, *[False] * (outputs - len(site.wanted))]
-    bits = sum(is_wanted << index for index, is_wanted in enumerate(wanted))
     start, length = _shares(site, len(tensors) + sum(wanted))
-    sources = [Pointer(dense(site, x), start) for x in tensors]
-    # An output that is not wanted is never written, so any address will do for it.
-    targets = [Pointer(y, start) if is_wanted else sources[0] for y, is_wanted in zip(ys, wanted)]
-    launch(site, microkernel(length, bits, *targets, *sources, *settings))
+    sources = {name: Pointer(dense(site, x), start) for name, x in tensors.items()}
+    results = [
+        _Result(data=Pointer(y, start) if is_wanted else sources["grad"], wanted=is_wanted)
+        for y, is_wanted in zip(ys, wanted)
+    ]
+    launch(site, microkernel(length, *results, **sources, params=params))
     return ys
 
 
@@ -157,28 +194,34 @@ def weighted_sum(op: Any, site: Site) -> Sequence[Buffer]:
 @NUMBA.kernel("MomentumSGD", "MomentumSGDUpdate")
 def momentum_sgd(op: WithMomentum, site: Site) -> Sequence[Buffer]:
     grad, moment, lr, *param = site.inputs
-    return _update(site, _momentum_sgd, 3, [grad, moment, *(param or [moment])], lr, op.momentum, op.nesterov)
+    params = _MomentumParams(lr=lr, momentum=op.momentum, nesterov=op.nesterov)
+    return _update(
+        site, _momentum_sgd, 3, params, grad=grad, moment=moment, param=param[0] if param else moment
+    )
 
 
 @NUMBA.kernel("Adagrad")
 def adagrad(op: Adagrad, site: Site) -> Sequence[Buffer]:
-    *tensors, lr = site.inputs
-    return _update(site, _adagrad, 4, tensors, lr, op.epsilon, op.decay, op.weight_decay)
+    param, moment, grad, lr = site.inputs
+    params = _AdagradParams(lr=lr, epsilon=op.epsilon, decay=op.decay, weight_decay=op.weight_decay)
+    return _update(site, _adagrad, 4, params, param=param, moment=moment, grad=grad)
 
 
 @NUMBA.kernel("Adam")
 def adam(op: Adam, site: Site) -> Sequence[Buffer] | None:
-    *tensors, lr, count = site.inputs
+    param, first, second, grad, lr, count = site.inputs
     if count.dtype != INT64:
         return None
     betas = site.plan.table(np.array, (op.beta1, op.beta2), np.float64)  # 1 - beta needs more than float32
-    return _update(site, _adam, 4, tensors, lr, count, betas, op.epsilon)
+    params = _AdamParams(lr=lr, iteration=count, betas=betas, epsilon=op.epsilon)
+    return _update(site, _adam, 4, params, param=param, first=first, second=second, grad=grad)
 
 
 @NUMBA.kernel("RmsProp")
 def rms_prop(op: RmsProp, site: Site) -> Sequence[Buffer]:
-    *tensors, lr = site.inputs
-    return _update(site, _rms_prop, 3, tensors, lr, 1 - op.decay, op.momentum, op.epsilon)
+    grad, squares, moment, lr = site.inputs
+    params = _RmsPropParams(lr=lr, gain=1 - op.decay, momentum=op.momentum, epsilon=op.epsilon)
+    return _update(site, _rms_prop, 3, params, grad=grad, squares=squares, moment=moment)
 
 
 @NUMBA.kernel("SumSqrElements")

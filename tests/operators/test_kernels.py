@@ -12,7 +12,7 @@ from samples import samples, with_gradients
 from recaffe.operators.buffer import Buffer
 from recaffe.operators.cpu.catalogue import all_microkernels
 from recaffe.operators.cpu.conv import winograd
-from recaffe.operators.cpu.jit.compiler import Invocation, Microkernel
+from recaffe.operators.cpu.jit.compiler import Microkernel
 
 
 def agree(kind, *inputs, tolerance=2e-5, **arguments):
@@ -211,7 +211,8 @@ with triple, mock.patch.object(config, "CPU_FEATURES", {features!r}):
     from recaffe.operators.cpu.conv import winograd
 llvm.initialize_all_targets(), llvm.initialize_all_asmprinters()
 machine = llvm.Target.from_triple({triple!r}).create_target_machine({cpu!r}, {features!r})
-for microkernel in (gemm.gemm_microkernel(False), winograd.transform_input(6), depthwise.window_microkernel("depthwise", 3, 1, 1)):
+window = depthwise.window_microkernel("depthwise", 3, 1, 1)
+for microkernel in (gemm.gemm_microkernel(False), winograd.transform_input(6), window):
     module = microkernel.module()
     module.triple, module.data_layout = {triple!r}, str(machine.target_data)
     assert re.search({instruction!r}, machine.emit_assembly(module)), microkernel.name
@@ -221,9 +222,8 @@ for microkernel in (gemm.gemm_microkernel(False), winograd.transform_input(6), d
 
 def test_warmup_knows_every_microkernel_that_a_typical_net_needs(monkeypatch):
     used = set()
-    monkeypatch.setattr(
-        Microkernel, "__call__", lambda self, *arguments: used.add(self) or Invocation(self, arguments)
-    )
+    call = Microkernel.__call__
+    monkeypatch.setattr(Microkernel, "__call__", lambda self, *a, **k: used.add(self) or call(self, *a, **k))
     for each in samples(3):
         workspace_on("NUMBA", **each.feeds).run_net_once(with_gradients(each))
     convolved(normal(1, 32, 24, 24), normal(32, 32, 3, 3))

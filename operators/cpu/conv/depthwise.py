@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numba import types
-from numba.core import cgutils
 
 from recaffe.operators.buffer import Buffer
 from recaffe.operators.cpu.elementwise import apply, dense
@@ -15,15 +14,21 @@ from recaffe.operators.cpu.gemm import Epilogue
 from recaffe.operators.cpu.image import ImageView, tap_table
 from recaffe.operators.cpu.jit.compiler import Invocation, Microkernel
 from recaffe.operators.cpu.jit.target import CACHE_BYTES, WINDOW_LANES
-from recaffe.operators.cpu.jit.vector import I64, Floats, Ints, Simd, advance, instruction
+from recaffe.operators.cpu.jit.vector import BIT, I64, Floats, Simd, advance, instruction
 from recaffe.operators.cpu.launch import (
     Pointer,
     filled,
     launch,
-    row_offsets,
     scratch,
     split_range,
     task_count,
+)
+from recaffe.operators.cpu.records import (
+    Clamp,
+    Matrix,
+    PaddedImage,
+    StridedRows,
+    strided_rows_of,
 )
 from recaffe.operators.kernel import Site
 from recaffe.operators.layout import Window
@@ -37,6 +42,12 @@ WIDEST = 64  # a row of the window is unrolled, so a wider one would take too lo
 Producer = Callable[[Array, Array, Buffer], Sequence[Invocation]]
 
 
+class _Filter(NamedTuple):
+    height: int  # the rows of a window
+    w: Floats  # for a mean, each output pixel's factor; for a convolution, each tap's weights
+    start: Floats  # of each channel's sum
+
+
 def _block(width: int) -> int:
     """Very wide windows are unrolled enough without it."""
     return _BLOCK if width <= 9 else 1
@@ -48,15 +59,15 @@ def window_microkernel(kind: str, width: int, stride: int, dilation: int) -> Mic
     block = _block(width)
 
     def take_row(
-        simd: Simd, line: Any, xs: Any, neutral: Any, w: Any, channels: Any, left: Any, sums: list[Any]
+        simd: Simd, x: PaddedImage, line: Any, w: Any, channels: Any, left: Any, sums: list[Any]
     ) -> Any:
         """Merge one row of the image into each pixel's sum. Says whether the row has a NaN."""
         b, columns = simd.builder, {}
 
         def column(index: int) -> Any:
             if index not in columns:
-                at = simd.read(xs, index)
-                source = b.select(b.icmp_signed("<", at, I64(0)), neutral, simd.at(line, at))
+                at = simd.read(x.xs, index)
+                source = b.select(b.icmp_signed("<", at, I64(0)), x.padding, simd.at(line, at))
                 columns[index] = simd.load(source, left, WINDOW_LANES)
             return columns[index]
 
@@ -71,19 +82,23 @@ def window_microkernel(kind: str, width: int, stride: int, dilation: int) -> Mic
         return simd.any_nan(list(columns.values()))
 
     @instruction(types.boolean)
-    def one_block(simd: Simd, x: Any, ys: Any, taps: Any, xs: Any, neutral: Any, w: Any, *rest: Any) -> Any:
-        b, (channels, left, start, floor, ceiling, y, pitch, count) = simd.builder, rest
-        sums = [cgutils.alloca_once_value(b, simd.load(start, left, WINDOW_LANES)) for _ in range(block)]
-        declined = cgutils.alloca_once_value(b, cgutils.false_bit)
-        with (
-            cgutils.for_range(b, taps) as tap,
-            b.if_then(b.icmp_signed(">=", simd.read(ys, tap.index), I64(0))),
-        ):
-            line, weights = (
-                simd.at(x, simd.read(ys, tap.index)),
-                simd.at(w, b.mul(tap.index, b.mul(channels, I64(width)))),
-            )
-            has_nan = take_row(simd, line, xs, neutral, weights, channels, left, sums)
+    def one_block(
+        simd: Simd,
+        x: PaddedImage,
+        window: _Filter,
+        channels: Any,
+        left: Any,
+        clamp: Clamp,
+        y: Matrix,
+        count: Any,
+    ) -> Any:
+        b, (height, w, start), (floor, ceiling) = simd.builder, window, clamp
+        sums = [simd.variable(simd.load(start, left, WINDOW_LANES)) for _ in range(block)]
+        declined = simd.variable(BIT(0))
+        with simd.loop(I64(0), height) as tap, b.if_then(b.icmp_signed(">=", simd.read(x.ys, tap), I64(0))):
+            line = simd.at(x.data, simd.read(x.ys, tap))
+            weights = simd.at(w, b.mul(tap, b.mul(channels, I64(width))))
+            has_nan = take_row(simd, x, line, weights, channels, left, sums)
             if kind == "max":  # the processor's quick maximum would lose a NaN
                 b.store(b.or_(b.load(declined), has_nan), declined)
         for pixel, total in enumerate(sums):
@@ -95,25 +110,23 @@ def window_microkernel(kind: str, width: int, stride: int, dilation: int) -> Mic
                 value = simd.at_least(value, simd.splat(floor, WINDOW_LANES))
                 if kind == "depthwise":
                     value = simd.at_most(value, simd.splat(ceiling, WINDOW_LANES))
-                simd.store(simd.at(y, b.mul(pitch, I64(pixel))), value, left)
+                simd.store(simd.at(y.data, b.mul(y.pitch, I64(pixel))), value, left)
         return b.load(declined)
 
     averages = kind == "mean"
 
     def slide(
-        rows: int, columns: int, channels: int, x: Floats, ys: Ints, taps: int, xs: Ints, neutral: Floats,
-        w: Floats, start: Floats, floor: float, ceiling: float, y: Floats, y_rows: Ints, pitch: int,
-    ) -> bool:  # fmt: skip
-        """For a mean, w holds each output pixel's factor; for a convolution, each tap's weights."""
+        rows: int, columns: int, channels: int, x: PaddedImage, window: _Filter, clamp: Clamp, y: StridedRows
+    ) -> bool:
         for row in range(rows):
             for j in range(0, columns, block):
                 for c in range(0, channels, WINDOW_LANES):
-                    if one_block(
-                        advance(x, c), advance(ys, row * taps), taps, advance(xs, j * stride), neutral,
-                        advance(w, row * columns + j if averages else c),
-                        channels, channels - c, advance(start, c),
-                        floor, ceiling, advance(y, y_rows[row] + j * pitch + c), pitch, columns - j,
-                    ):  # fmt: skip
+                    ys, xs = advance(x.ys, row * window.height), advance(x.xs, j * stride)
+                    part = PaddedImage(data=advance(x.data, c), ys=ys, xs=xs, padding=x.padding)
+                    w = advance(window.w, row * columns + j if averages else c)
+                    own = _Filter(height=window.height, w=w, start=advance(window.start, c))
+                    out = Matrix(data=advance(y.data, y.offsets[row] + j * y.step + c), pitch=y.step)
+                    if one_block(part, own, channels, channels - c, clamp, out, columns - j):
                         return True
         return False
 
@@ -166,12 +179,19 @@ class SlidingWindow(NamedTuple):
         window, y, columns = self.window, self.out.y, self.window.output[-1]
         reach = window.reach[-1] + _BLOCK * window.stride[-1]
         xs = source.axis_offsets(len(window.size) - 1, np.arange(reach) - window.before[-1])
-        read = x, Pointer(Buffer.holding(ys), row * ys.shape[1]), ys.shape[1], Buffer.holding(xs)
         neutral = filled(site, -np.inf if self.kind == "max" else 0, WINDOW_LANES)
-        factors = Pointer(self.w, row * columns if self.kind == "mean" else 0)
-        write = self.out.floor, self.out.ceiling, y, Pointer(row_offsets(site, y[..., 0]), row), y.strides[-2]
-        microkernel = window_microkernel(self.kind, window.kernel[-1], window.stride[-1], window.dilation[-1])
-        return microkernel(count, columns, source.channels, *read, neutral, factors, self.start, *write)
+        height, factors = ys.shape[1], Pointer(self.w, row * columns if self.kind == "mean" else 0)
+        return window_microkernel(self.kind, window.kernel[-1], window.stride[-1], window.dilation[-1])(
+            rows=count,
+            columns=columns,
+            channels=source.channels,
+            x=PaddedImage(
+                data=x, ys=Pointer(Buffer.holding(ys), row * height), xs=Buffer.holding(xs), padding=neutral
+            ),
+            window=_Filter(height=height, w=factors, start=self.start),
+            clamp=self.out.clamp,
+            y=strided_rows_of(site, y[..., 0], row, 0, y.strides[-2]),
+        )
 
 
 def depthwise(

@@ -12,8 +12,13 @@ from recaffe.operators.cpu.gemm import Epilogue, PackedWeights, multiply, split_
 from recaffe.operators.cpu.image import ImageView
 from recaffe.operators.cpu.jit.compiler import Invocation, Microkernel
 from recaffe.operators.cpu.jit.target import LANES, PANEL
-from recaffe.operators.cpu.jit.vector import Floats, Ints, at_least, load, splat, store
+from recaffe.operators.cpu.jit.vector import Ints, at_least, load, splat, store
 from recaffe.operators.cpu.launch import Pointer, launch, row_offsets, scratch
+from recaffe.operators.cpu.records import (
+    EpilogueParams,
+    Matrix,
+    Rows,
+)
 from recaffe.operators.kernel import Site
 from recaffe.operators.layout import Window
 from recaffe.operators.spec import Array, Shape
@@ -67,14 +72,9 @@ def product_calls(
         *calls, x = stage(site, source, first, last)
     else:
         calls, x = [], Pointer(view)
-    rows, taps = (
-        Pointer(row_offsets(site, corners), row),
-        taps.view((*kernel, channels // weights.groups), taps.strides),
-    )
-    return [
-        *calls,
-        multiply(site, x, rows, taps, weights, out, (0 if own_rows else row, count, column, width)),
-    ]
+    rows = Rows(data=x, offsets=Pointer(row_offsets(site, corners), row))
+    taps = taps.view((*kernel, channels // weights.groups), taps.strides)
+    return [*calls, multiply(site, rows, taps, weights, out, (0 if own_rows else row, count, column, width))]
 
 
 def has_few_outputs(window: Window, outputs: int) -> bool:
@@ -85,16 +85,15 @@ def has_few_outputs(window: Window, outputs: int) -> bool:
 
 @Microkernel
 def _add_shifted(
-    count: int, outputs: int, sums: Floats, starts: Ints, pitch: int, taps: int, step: int,
-    bias: Floats, has_bias: bool, y: Floats, y_rows: Ints, residual: Floats,
-    residual_rows: Ints, has_residual: bool, floor: float,
-) -> None:  # fmt: skip
-    start = load(bias, 0, outputs) if has_bias else splat(0.0)
+    count: int, outputs: int, sums: Matrix, starts: Ints, taps: int, step: int, out: EpilogueParams
+) -> None:
+    """It leaves the ceiling to the caller."""
+    start, residual = load(out.bias, 0, outputs) if out.has_bias else splat(0.0), out.residual
     for pixel in range(count):
-        value = start + load(residual, residual_rows[pixel], outputs) if has_residual else start
+        value = start + load(residual.data, residual.offsets[pixel], outputs) if out.has_residual else start
         for tap in range(taps):
-            value += load(sums, starts[pixel] * pitch + tap * step)
-        store(y, y_rows[pixel], at_least(value, floor), outputs)
+            value += load(sums.data, starts[pixel] * sums.pitch + tap * step)
+        store(out.y.data, out.y.offsets[pixel], at_least(value, out.clamp.floor), outputs)
 
 
 def convolve_few_outputs(
@@ -120,12 +119,16 @@ def convolve_few_outputs(
     pitch = round_up(weights.columns, LANES)
     sums = scratch(site, (last - first).max() + 2, pitch)  # with a spare row, as whole vectors are read
     tasks = 0, last - first + 1, 0, weights.columns
-    product = multiply(
-        site, x, Pointer(row_offsets(site, corners), first), taps, weights, Epilogue(sums), tasks
-    )
-    read = Pointer(sums, -first * pitch), Pointer(row_offsets(site, grid), row), pitch
+    windows = Rows(data=x, offsets=Pointer(row_offsets(site, corners), first))
+    product = multiply(site, windows, taps, weights, Epilogue(sums), tasks)
     add = _add_shifted(
-        count, outputs, *read, width, window.dilation[-1] * pitch + outputs, *out.arguments(site, row, 0)
+        count=count,
+        outputs=outputs,
+        sums=Matrix(data=Pointer(sums, -first * pitch), pitch=pitch),
+        starts=Pointer(row_offsets(site, grid), row),
+        taps=width,
+        step=window.dilation[-1] * pitch + outputs,
+        out=out.params(site, row),
     )
     launch(site, gather, product, add)
     out.cap(site)

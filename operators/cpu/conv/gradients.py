@@ -15,20 +15,24 @@ from recaffe.operators.cpu.conv import winograd_gradient
 from recaffe.operators.cpu.conv.direct import padded, stage, window_views
 from recaffe.operators.cpu.conv.forward import as_filters, convolve, convolve_transposed
 from recaffe.operators.cpu.elementwise import in_rows
-from recaffe.operators.cpu.gemm import Epilogue, sum_over_rows
+from recaffe.operators.cpu.gemm import Epilogue, IndirectMatrix, sum_over_rows
 from recaffe.operators.cpu.image import ImageView, from_pixels, pixels
 from recaffe.operators.cpu.jit.compiler import Invocation, Microkernel
 from recaffe.operators.cpu.jit.target import CACHE_BYTES, LANES, PANEL
-from recaffe.operators.cpu.jit.vector import WIDE, Floats, Ints, load, load_wide, splat_wide, store
+from recaffe.operators.cpu.jit.vector import WIDE, Floats, load, load_wide, splat_wide, store
 from recaffe.operators.cpu.launch import (
     NUMBA,
     Pointer,
     launch,
-    row_offsets,
     scratch,
     split_range,
     task_count,
     task_grid,
+)
+from recaffe.operators.cpu.records import (
+    Groups,
+    Rows,
+    rows_of,
 )
 from recaffe.operators.cpu.reductions import reduce_axes
 from recaffe.operators.gradient import Gradient
@@ -83,15 +87,15 @@ def _filter_gradient(site: Site, source: ImageView, window: Window, dy: Buffer, 
         x = Pointer(view)
     sums = Buffer.new((len(rows[0]), *taps.shape, outputs))
     own = Pointer(sums, np.searchsorted(rows[0], row) * sums.strides[0] + column)
-    runs = (
-        Pointer(Buffer.holding(np.stack([starts, starts + width], -1)), 2 * row),
-        count,
-        corners.strides[-2],
+    image = IndirectMatrix(
+        rows=Rows(data=x, offsets=site.plan.table(offsets, taps.shape, taps.strides)),
+        runs=Pointer(Buffer.holding(np.stack([starts, starts + width], -1)), 2 * row),
+        run_count=count,
+        pitch=corners.strides[-2],
     )
-    image = x, site.plan.table(offsets, taps.shape, taps.strides), *runs
-    grads = Pointer(dy, column), Pointer(row_offsets(site, dy), row * width)
+    grads = rows_of(site, dy, row * width, column)
     if groups == channels == outputs:
-        calls.append(_sum_taps(window.taps, channels, *image, *grads, own))
+        calls.append(_sum_taps(taps=window.taps, channels=channels, x=image, dy=grads, sums=own))
     else:
         calls += _sum_products(site, image, grads, count * width, length, groups, own)
     launch(site, *calls)
@@ -113,46 +117,41 @@ def _split(
 
 
 def _sum_products(
-    site: Site, image: Sequence[object], grads: Sequence[Pointer], depth: Array, length: Array, groups: int,
-    own: Pointer,
-) -> list[Invocation]:  # fmt: skip
+    site: Site, image: IndirectMatrix, grads: Rows, depth: Array, length: Array, groups: int, own: Pointer
+) -> list[Invocation]:
     """Each task packs its part of dy as if it were weights, and multiplies."""
     sums, outputs = own.buffer[0], own.buffer.shape[-1]
     taps, group_size = sums.size // outputs, depth * (-(-length // LANES) * LANES)
-    panels, steps = scratch(site, groups * group_size.max()), (sums.shape[-2], group_size, outputs // groups)
+    panels = scratch(site, groups * group_size.max())
+    each = Groups(number=groups, x_step=sums.shape[-2], w_step=group_size, y_step=outputs // groups)
     return [
-        _pack_rows(depth, length, groups, outputs // groups, *grads, panels),
-        sum_over_rows(site, taps, length, image, panels, own, groups, steps),
+        _pack_rows(count=depth, columns=length, groups=each, dy=grads, panels=panels),
+        sum_over_rows(site, taps, length, image, panels, own, each),
     ]
 
 
 @Microkernel
-def _pack_rows(
-    count: int, columns: int, groups: int, step: int, x: Floats, rows: Ints, panels: Floats
-) -> None:
+def _pack_rows(count: int, columns: int, groups: Groups, dy: Rows, panels: Floats) -> None:
     at = 0
-    for group in range(groups):
+    for group in range(groups.number):
         for first in range(0, columns, PANEL):
             for row in range(count):
                 for c in range(first, min(first + PANEL, columns), LANES):
-                    store(panels, at, load(x, rows[row] + group * step + c, columns - c))
+                    store(panels, at, load(dy.data, dy.offsets[row] + group * groups.y_step + c, columns - c))
                     at += LANES
 
 
 @Microkernel
-def _sum_taps(
-    count: int, channels: int, x: Floats, taps: Ints, runs: Ints, run_count: int, pitch: int,
-    dy: Floats, dy_rows: Ints, sums: Floats,
-) -> None:  # fmt: skip
+def _sum_taps(taps: int, channels: int, x: IndirectMatrix, dy: Rows, sums: Floats) -> None:
     """For a depthwise layer, whose channels stay apart."""
-    width = runs[1] - runs[0]
+    width = x.runs[1] - x.runs[0]
     for c in range(0, channels, WIDE):
-        for tap in range(count):
+        for tap in range(taps):
             total = splat_wide(0.0)
-            for run in range(run_count):
-                at, line = runs[2 * run] + taps[tap] + c, splat_wide(0.0)
+            for run in range(x.run_count):
+                at, line = x.runs[2 * run] + x.rows.offsets[tap] + c, splat_wide(0.0)
                 for i in range(width):
-                    grad = load_wide(dy, dy_rows[run * width + i] + c, channels - c)
-                    line += load_wide(x, at + i * pitch, channels - c) * grad
+                    grad = load_wide(dy.data, dy.offsets[run * width + i] + c, channels - c)
+                    line += load_wide(x.rows.data, at + i * x.pitch, channels - c) * grad
                 total += line
             store(sums, tap * channels + c, total, channels - c)

@@ -8,25 +8,24 @@ back, all in its own scratch space.
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import types
-from numba.core import cgutils
 from numpy.polynomial import polynomial
 
 from recaffe.operators.buffer import Buffer, aligned_empty, round_up
 from recaffe.operators.cpu.elementwise import reshaped
 from recaffe.operators.cpu.gemm import Epilogue, PackedWeights, multiply, pack
 from recaffe.operators.cpu.image import ImageView
-from recaffe.operators.cpu.jit.compiler import Microkernel
+from recaffe.operators.cpu.jit.compiler import Microkernel, inline
 from recaffe.operators.cpu.jit.target import CACHE_BYTES, LANES, PANEL, SHARED_CACHE_BYTES, TILE_ROWS
 from recaffe.operators.cpu.jit.vector import (
     I64,
     WIDE,
     Floats,
-    Ints,
     Simd,
+    TaskInt,
     advance,
     instruction,
     load_wide,
@@ -38,11 +37,15 @@ from recaffe.operators.cpu.launch import (
     Pointer,
     filled,
     launch,
-    row_offsets,
     scratch,
     split_range,
     task_count,
     task_grid,
+)
+from recaffe.operators.cpu.records import (
+    Matrix,
+    PaddedImage,
+    rows_of,
 )
 from recaffe.operators.kernel import Site
 from recaffe.operators.layout import Window
@@ -55,6 +58,32 @@ TILES = {3: (2, 3, 4), 5: (2, 4)}
 # The cost model, in cycles. One core transforms a vector of a tile; all together bring in a byte of weights.
 TRANSFORM_CYCLES, _CACHED_BYTE_CYCLES, MEMORY_BYTE_CYCLES = 7, 0.05, 0.14
 _USUAL_BOXES = 32
+
+
+class Tiles(NamedTuple):
+    """A task's run of tiles, counted row by row through the whole batch."""
+
+    first: TaskInt
+    number: TaskInt
+    across: int
+
+
+class Planes(NamedTuple):
+    """Transformed tiles: entry p of tile i is a row of channels at `data[p * plane + i * pitch]`."""
+
+    data: Floats
+    pitch: int
+    plane: int
+
+
+class _TileEpilogue(NamedTuple):
+    """y = max(sums + bias + residual, floor). What falls outside the image is written to y's padding."""
+
+    y: PaddedImage
+    bias: Floats
+    residual: PaddedImage
+    has_residual: bool
+    floor: float
 
 
 @functools.cache
@@ -97,10 +126,17 @@ def _transform_2d(
             write(i, j, _combine(simd, row, [column[i] for column in half]))
 
 
-def _pixel_pointers(simd: Simd, x: Any, ys: Any, xs: Any, size: int, outside: Any) -> list[list[Any]]:
-    b = simd.builder
+def _pixel_pointers(simd: Simd, image: PaddedImage, size: int) -> list[list[Any]]:
+    b, (x, ys, xs, padding) = simd.builder, image
     at = [[b.add(simd.read(ys, i), simd.read(xs, j)) for j in range(size)] for i in range(size)]
-    return [[b.select(b.icmp_signed("<", k, I64(0)), outside, simd.at(x, k)) for k in row] for row in at]
+    return [[b.select(b.icmp_signed("<", k, I64(0)), padding, simd.at(x, k)) for k in row] for row in at]
+
+
+@inline
+def _from_pixel(image: PaddedImage, i: int, j: int) -> PaddedImage:
+    return PaddedImage(
+        data=image.data, ys=advance(image.ys, i), xs=advance(image.xs, j), padding=image.padding
+    )
 
 
 @functools.cache
@@ -119,9 +155,9 @@ def _transform(matrix: Array, *variant: int) -> Microkernel:
     size, side = matrix.shape
 
     @instruction(types.void)
-    def one_tile(simd: Simd, x: Any, ys: Any, xs: Any, zeros: Any, channels: Any, v: Any, plane: Any) -> None:
-        b, sources = simd.builder, _pixel_pointers(simd, x, ys, xs, side, zeros)
-        with cgutils.for_range_slice(b, I64(0), channels, I64(LANES)) as (c, _):
+    def one_tile(simd: Simd, x: PaddedImage, channels: Any, v: Any, plane: Any) -> None:
+        b, sources = simd.builder, _pixel_pointers(simd, x, side)
+        with simd.loop(I64(0), channels, LANES) as c:
             left, target = b.sub(channels, c), simd.at(v, c)
             _transform_2d(
                 simd,
@@ -130,20 +166,11 @@ def _transform(matrix: Array, *variant: int) -> Microkernel:
                 lambda i, j, value: simd.store(simd.at(target, b.mul(plane, I64(i * size + j))), value),
             )
 
-    def inputs(
-        first: int, count: int, across: int, channels: int, x: Floats, ys: Ints, xs: Ints, zeros: Floats,
-        v: Floats, pitch: int, plane: int,
-    ) -> None:  # fmt: skip
-        for index in range(count):
-            row, column = divmod(first + index, across)
+    def inputs(tiles: Tiles, channels: int, x: PaddedImage, v: Planes) -> None:
+        for index in range(tiles.number):
+            row, column = divmod(tiles.first + index, tiles.across)
             one_tile(
-                x,
-                advance(ys, row * side),
-                advance(xs, column * side),
-                zeros,
-                channels,
-                advance(v, index * pitch),
-                plane,
+                _from_pixel(x, row * side, column * side), channels, advance(v.data, index * v.pitch), v.plane
             )
 
     return Microkernel(inputs, *variant)
@@ -154,12 +181,11 @@ def transform_output(tile: int, kernel: int) -> Microkernel:
     matrix, size = matrices(tile, kernel)[2], tile + kernel - 1
 
     @instruction(types.boolean)
-    def one_tile(simd: Simd, sums: Any, plane: Any, channels: Any, bias: Any, floor: Any, *ends: Any) -> Any:
-        b, (y, ys, xs, spare, residual, residual_ys, residual_xs, zeros, has_residual) = simd.builder, ends
-        targets = _pixel_pointers(simd, y, ys, xs, tile, spare)
-        residuals = _pixel_pointers(simd, residual, residual_ys, residual_xs, tile, zeros)
-        poison = cgutils.alloca_once_value(b, simd.splat(0.0))  # turns NaN if any output is not finite
-        with cgutils.for_range_slice(b, I64(0), channels, I64(LANES)) as (c, _):
+    def one_tile(simd: Simd, sums: Any, plane: Any, channels: Any, out: _TileEpilogue) -> Any:
+        b, (y, bias, residual, has_residual, floor) = simd.builder, out
+        targets, residuals = _pixel_pointers(simd, y, tile), _pixel_pointers(simd, residual, tile)
+        poison = simd.variable(simd.splat(0.0))  # turns NaN if any output is not finite
+        with simd.loop(I64(0), channels, LANES) as c:
             left, source, values = b.sub(channels, c), simd.at(sums, c), {}
             start = simd.load(simd.at(bias, c), left)
             _transform_2d(
@@ -186,20 +212,15 @@ def transform_output(tile: int, kernel: int) -> Microkernel:
                             )
         return simd.any_nan([b.load(poison)])
 
-    def outputs(
-        first: int, count: int, across: int, channels: int, sums: Floats,
-        pitch: int, plane: int, bias: Floats,
-        floor: float, y: Floats, ys: Ints, xs: Ints, spare: Floats,
-        residual: Floats, residual_ys: Ints, residual_xs: Ints, zeros: Floats, has_residual: bool,
-    ) -> bool:  # fmt: skip
-        for index in range(count):
-            row, column = divmod(first + index, across)
+    def outputs(tiles: Tiles, channels: int, sums: Planes, out: _TileEpilogue) -> bool:
+        for index in range(tiles.number):
+            row, column = divmod(tiles.first + index, tiles.across)
             i, j = row * tile, column * tile
-            if one_tile(
-                advance(sums, index * pitch), plane, channels, bias,
-                floor, y, advance(ys, i), advance(xs, j), spare,
-                residual, advance(residual_ys, i), advance(residual_xs, j), zeros, has_residual,
-            ):  # fmt: skip
+            own = _TileEpilogue(
+                y=_from_pixel(out.y, i, j), bias=out.bias, residual=_from_pixel(out.residual, i, j),
+                has_residual=out.has_residual, floor=out.floor,
+            )  # fmt: skip
+            if one_tile(advance(sums.data, index * sums.pitch), sums.plane, channels, own):
                 return True  # the transforms would spread a NaN or infinity over the whole tile
         return False
 
@@ -218,16 +239,14 @@ def _transformed(w: Array, tile: int) -> Array:
 
 
 @Microkernel
-def _mix_planes(
-    count: int, rows: int, terms: int, mixtures: Floats, x: Floats, pitch: int, y: Floats
-) -> bool:
+def _mix_planes(count: int, rows: int, terms: int, mixtures: Floats, x: Matrix, y: Floats) -> bool:
     poison = splat_wide(0.0)
     for i in range(0, count, WIDE):
         for row in range(rows):
             value = splat_wide(0.0)
             for term in range(terms):
-                value += load_wide(x, term * pitch + i, count - i) * mixtures[row * terms + term]
-            store(y, row * pitch + i, value, count - i)
+                value += load_wide(x.data, term * x.pitch + i, count - i) * mixtures[row * terms + term]
+            store(y, row * x.pitch + i, value, count - i)
             poison += value * 0
     return bool(total(poison) != 0)  # something was not finite
 
@@ -236,8 +255,11 @@ def mix_planes(site: Site, mixtures: Array, x: Buffer) -> Buffer:
     """mixtures @ x, for a small matrix and a dense, wide one."""
     y = Buffer.new((len(mixtures), x.shape[1]))
     first, count = split_range(x.shape[1], task_count(site, x.size * len(mixtures) / LANES), WIDE)
-    read = Buffer.holding(mixtures), Pointer(x, first), x.shape[1]
-    launch(site, _mix_planes(count, *mixtures.shape, *read, Pointer(y, first)))
+    (rows, terms), source = mixtures.shape, Matrix(data=Pointer(x, first), pitch=x.shape[1])
+    launch(
+        site,
+        _mix_planes(count, rows, terms, mixtures=Buffer.holding(mixtures), x=source, y=Pointer(y, first)),
+    )
     return y
 
 
@@ -304,13 +326,19 @@ def _split(site: Site, tiles: int, tile_bytes: int, w: PackedWeights) -> list[Ar
     )
 
 
-def tile_tables(image: ImageView, starts: Sequence[Array], size: int) -> list[Buffer]:
-    """Where the rows of each row of tiles are, through the whole batch, and the columns of each column."""
+def tiled(
+    image: ImageView, starts: Sequence[Array], size: int, padding: Buffer, column: Any = 0
+) -> PaddedImage:
+    """With the rows of each row of tiles in turn, through the whole batch, and likewise the columns."""
     ys, xs = (image.axis_offsets(axis, np.add.outer(at, np.arange(size))) for axis, at in enumerate(starts))
-    return [
-        Buffer.holding(np.add.outer(np.arange(image.x.shape[0]) * image.x.strides[0], ys)),
-        Buffer.holding(xs),
-    ]
+    ys = np.add.outer(np.arange(image.x.shape[0]) * image.x.strides[0], ys)
+    return PaddedImage(
+        data=Pointer(image.x, column), ys=Buffer.holding(ys), xs=Buffer.holding(xs), padding=padding
+    )
+
+
+def as_planes(space: Buffer) -> Planes:
+    return Planes(data=space, pitch=space.strides[1], plane=space.strides[0])
 
 
 def planes_for(site: Site, size: int, counts: Array, length: int) -> Buffer:
@@ -326,45 +354,27 @@ def convolve(site: Site, source: ImageView, window: Window, w: Buffer, out: Epil
     kernel, _, channels, outputs = w.shape
     size, corners = tile + kernel - 1, [np.arange(0, n, tile) for n in window.output]
     weights = _weights(site, w, tile)
-    across, tiles = len(corners[1]), source.x.shape[0] * len(corners[0]) * len(corners[1])
-    first, count, column, width = _split(site, tiles, 4 * size * size * (channels + outputs), weights)
-
-    def end(y: Buffer) -> list[Any]:
-        return [Pointer(y, column), *tile_tables(ImageView.whole(y), corners, tile)]
-
+    number = source.x.shape[0] * len(corners[0]) * len(corners[1])
+    first, count, column, width = _split(site, number, 4 * size * size * (channels + outputs), weights)
+    tiles, zeros = (
+        Tiles(first=first, number=count, across=len(corners[1])),
+        filled(site, 0, max(channels, outputs)),
+    )
     v, sums = (planes_for(site, size, count, length) for length in (channels, int(width.max())))
-    zeros = filled(site, 0, max(channels, outputs))
-    tables = tile_tables(source, [at - before for at, before in zip(corners, window.before)], size)
-    steps, rows = (v.strides[0], sums.strides[0]), Pointer(row_offsets(site, v[0]))
-    write = *end(out.y), scratch(site, outputs), *end(out.residual or out.y), zeros, bool(out.residual)
+    x = tiled(source, [at - before for at, before in zip(corners, window.before)], size, zeros)
+    ending = _TileEpilogue(
+        y=tiled(ImageView.whole(out.y), corners, tile, scratch(site, outputs), column),
+        bias=Pointer(out.bias or zeros, column),
+        residual=tiled(ImageView.whole(out.residual or out.y), corners, tile, zeros, column),
+        has_residual=bool(out.residual),
+        floor=out.floor,
+    )
+    tasks, steps = (0, count, column, width), (v.strides[0], sums.strides[0])
     launch(
         site,
-        transform_input(size)(
-            first, count, across, channels, source.x, *tables, zeros, v, v.strides[1], steps[0]
-        ),
-        multiply(
-            site,
-            Pointer(v),
-            rows,
-            v[0, 0],
-            weights,
-            Epilogue(sums[0]),
-            (0, count, column, width),
-            steps,
-            local=True,
-        ),
-        transform_output(tile, kernel)(
-            first,
-            count,
-            across,
-            width,
-            sums,
-            sums.strides[1],
-            steps[1],
-            Pointer(out.bias or zeros, column),
-            out.floor,
-            *write,
-        ),
+        transform_input(size)(tiles=tiles, channels=channels, x=x, v=as_planes(v)),
+        multiply(site, rows_of(site, v[0]), v[0, 0], weights, Epilogue(sums[0]), tasks, steps, local=True),
+        transform_output(tile, kernel)(tiles=tiles, channels=width, sums=as_planes(sums), out=ending),
     )
     out.cap(site)
     site.label = f"winograd {tile}x{tile}"

@@ -10,10 +10,14 @@ import numpy as np
 
 from recaffe.operators.buffer import Buffer, round_up
 from recaffe.operators.cpu.conv import winograd
-from recaffe.operators.cpu.gemm import sum_over_rows
+from recaffe.operators.cpu.gemm import IndirectMatrix, sum_over_rows
 from recaffe.operators.cpu.image import ImageView
 from recaffe.operators.cpu.jit.target import CACHE_BYTES, LANES, PANEL
 from recaffe.operators.cpu.launch import Pointer, filled, launch, split_range
+from recaffe.operators.cpu.records import (
+    Groups,
+    Rows,
+)
 from recaffe.operators.cpu.reductions import reduce_axes
 from recaffe.operators.kernel import Site
 from recaffe.operators.layout import Window
@@ -48,23 +52,32 @@ def filter_gradient(site: Site, x: Buffer, window: Window, dy: Buffer, tile: int
     size, corners = tile + kernel - 1, [np.arange(0, n, tile) for n in window.output]
     first, count = split_range(*_tasks(site, window, x, dy, tile))
     v, u = (winograd.planes_for(site, size, count, length) for length in (channels, outputs))
-    tiles, zeros = (first, count, len(corners[1])), filled(site, 0, max(channels, outputs))
-    starts = [at - before for at, before in zip(corners, window.before)]
-    read = x, *winograd.tile_tables(ImageView.whole(x), starts, size), zeros
-    calls = [winograd.transform_input(size)(*tiles, channels, *read, v, v.strides[1], v.strides[0])]
-    tables, transform = (
-        winograd.tile_tables(ImageView.whole(dy), corners, tile),
-        winograd.transform_gradient(tile, kernel),
+    tiles = winograd.Tiles(first=first, number=count, across=len(corners[1]))
+    zeros, starts = (
+        filled(site, 0, max(channels, outputs)),
+        [at - pad for at, pad in zip(corners, window.before)],
     )
+    image, grads = (
+        winograd.tiled(ImageView.whole(x), starts, size, zeros),
+        winograd.tiled(ImageView.whole(dy), corners, tile, zeros),
+    )
+    calls = [winograd.transform_input(size)(tiles=tiles, channels=channels, x=image, v=winograd.as_planes(v))]
     for column in range(0, outputs, PANEL):  # it takes the place of packed weights
-        width = min(PANEL, outputs - column)
-        write = Pointer(u, column * count), round_up(width, LANES), u.strides[0]
-        calls.append(transform(*tiles, width, Pointer(dy, column), *tables, zeros, *write))
+        width, part = min(PANEL, outputs - column), grads._replace(data=Pointer(dy, column))
+        panel = winograd.Planes(
+            data=Pointer(u, column * count), pitch=round_up(width, LANES), plane=u.strides[0]
+        )
+        calls.append(winograd.transform_gradient(tile, kernel)(tiles=tiles, channels=width, x=part, v=panel))
     sums, task = Buffer.new((len(first), size * size, channels, outputs)), np.arange(len(first))
-    runs = Pointer(Buffer.holding(np.stack([0 * count, count], -1)), 2 * task), 1, v.strides[1]
-    image, own = (v, site.plan.table(np.arange, channels), *runs), Pointer(sums, task * sums.strides[0])
-    steps = v.strides[0], u.strides[0], sums.strides[1]
-    launch(site, *calls, sum_over_rows(site, channels, outputs, image, u, own, size * size, steps))
+    by_channel = IndirectMatrix(
+        rows=Rows(data=v, offsets=site.plan.table(np.arange, channels)),
+        runs=Pointer(Buffer.holding(np.stack([0 * count, count], -1)), 2 * task),
+        run_count=1,
+        pitch=v.strides[1],
+    )
+    planes = Groups(number=size * size, x_step=v.strides[0], w_step=u.strides[0], y_step=sums.strides[1])
+    own = Pointer(sums, task * sums.strides[0])
+    launch(site, *calls, sum_over_rows(site, channels, outputs, by_channel, u, own, planes))
     total = reduce_axes(site, "Sum", sums, [0]).reshaped(size * size, channels * outputs)
     taps = winograd.mix_planes(site, winograd.filter_transform(tile, kernel).T, total)
     return taps.reshaped(kernel, kernel, channels, outputs)

@@ -5,7 +5,7 @@ Every quantized buffer in a plan is dense, as no kernel makes any other kind.
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -46,15 +46,19 @@ def _dequantize(count: int, x: Bytes, scale: float, zero: int, y: Floats) -> Non
         store(y, i, as_floats(load_bytes(x, i, count - i) - zero) * scale, count - i)
 
 
+class _Term(NamedTuple):
+    data: Bytes
+    zero: int
+    weight: int
+
+
 @Microkernel
-def _add(
-    count: int, a: Bytes, a_zero: int, a_weight: int, b: Bytes, b_zero: int, b_weight: int,
-    rule: Doubles, y: Bytes,
-) -> None:  # fmt: skip
+def _add(count: int, a: _Term, b: _Term, rule: Doubles, y: Bytes) -> None:
     rescale = read_rescale(rule)
     for i in range(0, count, WIDE):
         left = count - i
-        sums = (load_bytes(a, i, left) - a_zero) * a_weight + (load_bytes(b, i, left) - b_zero) * b_weight
+        sums = (load_bytes(a.data, i, left) - a.zero) * a.weight
+        sums += (load_bytes(b.data, i, left) - b.zero) * b.weight
         store_rescaled(y, i, sums, rescale, left)
 
 
@@ -77,8 +81,11 @@ def _dequantized(site: Site, x: Buffer) -> Buffer:
 
 def _added(site: Site, terms: Sequence[Buffer], weights: Sequence[int], rescale: Rescale) -> Buffer:
     y, (first, count) = Buffer.new(terms[0].shape, site.outputs[0].dtype), _tasks(site, terms[0].size)
-    a, b = ((Pointer(x, first), quantization(x.dtype).zero_point, w) for x, w in zip(terms, weights))
-    launch(site, _add(count, *a, *b, rescale_table(rescale), Pointer(y, first)))
+    a, b = (
+        _Term(data=Pointer(x, first), zero=quantization(x.dtype).zero_point, weight=w)
+        for x, w in zip(terms, weights)
+    )
+    launch(site, _add(count, a, b, rule=rescale_table(rescale), y=Pointer(y, first)))
     return y
 
 

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numba import types
-from numba.core import cgutils
 
 from recaffe.operators.buffer import Buffer
 from recaffe.operators.convolution import Conv, ConvTranspose
@@ -45,6 +44,10 @@ from recaffe.operators.cpu.jit.vector import (
     load_wide,
 )
 from recaffe.operators.cpu.launch import NUMBA, Pointer, launch, row_offsets, scratch, split_range, task_count
+from recaffe.operators.cpu.records import (
+    Groups,
+    TapTable,
+)
 from recaffe.operators.int8 import Int8AveragePool, Int8MaxPool, Int8ResizeNearest, Product
 from recaffe.operators.kernel import Site
 from recaffe.operators.layout import Window, channels_last
@@ -55,16 +58,32 @@ from recaffe.operators.spec import INT32, Array, Shape, as_matrix
 _TALLEST = max(TILE_ROWS)
 
 
+class _Input(NamedTuple):
+    data: Bytes
+    channels: int  # of a group
+    zero: int
+    table: TapTable
+
+
+class _Output(NamedTuple):
+    data: Bytes
+    bias: Int32s
+    rescale: Doubles
+
+
+class _Panels(NamedTuple):
+    data: Int32s
+    depth: int  # in pairs
+
+
 def _emit_tile(simd: Simd, vectors: int, x: Any, depth: Any, w: Any, out: Any) -> None:
     b, zero = simd.builder, simd.splat(I32(0))
-    sums = [
-        [cgutils.alloca_once_value(b, zero) for _ in range(vectors)] for _ in range(TILE_ROWS[vectors - 1])
-    ]
-    with cgutils.for_range(b, depth) as k:
-        line = simd.at(w, b.mul(k.index, I64(vectors * LANES)))
+    sums = [[simd.variable(zero) for _ in range(vectors)] for _ in range(TILE_ROWS[vectors - 1])]
+    with simd.loop(I64(0), depth) as k:
+        line = simd.at(w, b.mul(k, I64(vectors * LANES)))
         weights = [simd.load(simd.at(line, v * LANES)) for v in range(vectors)]
         for r, row in enumerate(sums):
-            value = simd.splat(simd.read(simd.at(x, b.mul(depth, I64(r))), k.index))
+            value = simd.splat(simd.read(simd.at(x, b.mul(depth, I64(r))), k))
             for weight, total in zip(weights, row):
                 b.store(b.add(b.load(total), pair_products(simd, value, weight)), total)
     for r, row in enumerate(sums):
@@ -81,11 +100,9 @@ def _tile(simd: Simd, vectors: Any, *arguments: Any) -> None:
 
 
 @inline
-def _im2col(
-    count: int, x: Bytes, first: int, channels: int, zero: int, sources: Ints, taps: int,
-    rows: Int32s, depth: int,
-) -> None:  # fmt: skip
+def _im2col(count: int, image: _Input, first: int, rows: Int32s, depth: int) -> None:
     """A row of x - zero for each pixel. What a vector writes past its tap is overwritten, or has weight 0."""
+    x, channels, zero, (sources, taps) = image
     for pixel in range(count):
         for tap in range(taps):
             source, target = sources[pixel * taps + tap], 2 * pixel * depth + tap * channels
@@ -97,25 +114,20 @@ def _im2col(
 
 @Microkernel
 def _multiply(
-    count: int, x: Bytes, channels: int, zero: int, sources: Ints, taps: int, bias: Int32s, rule: Doubles,
-    y: Bytes, y_rows: Ints, columns: int, w: Int32s, depth: int, groups: int, w_step: int, y_step: int,
+    count: int, columns: int, x: _Input, w: _Panels, groups: Groups, out: _Output, y_rows: Ints,
     rows: Int32s, sums: Int32s,
 ) -> None:  # fmt: skip
-    rescale = read_rescale(rule)
-    for group in range(groups):
-        _im2col(count, x, group * channels, channels, zero, sources, taps, rows, depth)
+    """`rows` and `sums` are scratch space."""
+    y, bias, rescale, depth = out.data, out.bias, read_rescale(out.rescale), w.depth
+    for group in range(groups.number):
+        _im2col(count, x, group * groups.x_step, rows, depth)
         for column in range(0, columns, PANEL):
-            width, at = min(PANEL, columns - column), group * y_step + column
+            width, at = min(PANEL, columns - column), group * groups.y_step + column
+            panel = advance(w.data, group * groups.w_step + column * depth)
             vectors = -(-width // LANES)
             height = TILE_ROWS[vectors - 1]
             for top in range(0, count, height):
-                _tile(
-                    vectors,
-                    advance(rows, top * depth),
-                    depth,
-                    advance(w, group * w_step + column * depth),
-                    sums,
-                )
+                _tile(vectors, advance(rows, top * depth), depth, panel, sums)
                 for start in range(0, width, LANES):
                     c = overlap_tail(start, width, LANES)
                     biases = load(bias, at + c, width)
@@ -126,12 +138,10 @@ def _multiply(
 
 
 @Microkernel
-def _slide(
-    count: int, x: Bytes, channels: int, zero: int, sources: Ints, taps: int, bias: Int32s, rule: Doubles,
-    y: Bytes, w: Int32s, w_step: int, largest: bool,
-) -> None:  # fmt: skip
+def _slide(count: int, image: _Input, w: Int32s, w_step: int, largest: bool, out: _Output) -> None:
     """For each channel on its own, bias plus the weighted taps, or else the largest of them all."""
-    rescale = read_rescale(rule)
+    x, channels, zero, (sources, taps) = image
+    y, bias, rescale = out.data, out.bias, read_rescale(out.rescale)
     for pixel in range(count):
         for start in range(0, channels, WIDE):
             c = overlap_tail(start, channels, WIDE)
@@ -165,19 +175,14 @@ class _Layer(NamedTuple):
     def pixels(self) -> int:
         return self.y.size // self.y.shape[-1]
 
-    def _reading(self, row: Array, channels: int, column: Any = 0) -> list[Any]:
-        """x, channels, zero, sources, taps, bias and rule, for a microkernel."""
-        table = Buffer.holding(pixel_taps(self.x, self.positions))
-        zero, sources = quantization(self.x.dtype).zero_point, Pointer(table, row * self.taps)
-        return [
-            self.x,
-            channels,
-            zero,
-            sources,
-            self.taps,
-            Pointer(self.bias, column),
-            rescale_table(self.rescale),
-        ]
+    def _input(self, row: Array, channels: int) -> _Input:
+        offsets = Pointer(Buffer.holding(pixel_taps(self.x, self.positions)), row * self.taps)
+        zero, table = quantization(self.x.dtype).zero_point, TapTable(offsets=offsets, taps=self.taps)
+        return _Input(data=self.x, channels=channels, zero=zero, table=table)
+
+    def _output(self, start: Any, column: Any = 0) -> _Output:
+        y, bias = Pointer(self.y, start + column), Pointer(self.bias, column)
+        return _Output(data=y, bias=bias, rescale=rescale_table(self.rescale))
 
     def multiply(self, site: Site, filters: Buffer, taps: Shape | None = None) -> None:
         """`filters` is (groups, *kernel, channels, outputs). Of its taps, all or only some are read."""
@@ -185,18 +190,26 @@ class _Layer(NamedTuple):
         depth = -(-self.taps * channels // 2)
         w = PackedWeights(site.plan.prepared(_packed, filters, taps), groups, depth, outputs)
         row, count, column, width = split_product(site, self.pixels, 4 * depth, w)
-        write = Pointer(self.y, column), Pointer(row_offsets(site, self.y), row), width
-        weights = Pointer(w.panels, column * depth), depth, groups, w.panels.size // groups, outputs
-        spare = scratch(site, (count.max() + _TALLEST) * depth + WIDE), scratch(site, _TALLEST, PANEL)
-        launch(site, _multiply(count, *self._reading(row, channels, column), *write, *weights, *spare))
+        call = _multiply(
+            count=count,
+            columns=width,
+            x=self._input(row, channels),
+            w=_Panels(data=Pointer(w.panels, column * depth), depth=depth),
+            groups=Groups(number=groups, x_step=channels, w_step=w.panels.size // groups, y_step=outputs),
+            out=self._output(0, column),
+            y_rows=Pointer(row_offsets(site, self.y), row),
+            rows=scratch(site, (count.max() + _TALLEST) * depth + WIDE),
+            sums=scratch(site, _TALLEST, PANEL),
+        )
+        launch(site, call)
         site.label = "int8 product"
 
     def slide(self, site: Site, w: Buffer | None) -> None:
         """w is (taps, channels). Without it, take the largest."""
         channels = self.y.shape[-1]
         row, count = split_range(self.pixels, task_count(site, self.y.size * (self.taps + 4) / LANES))
-        weights = w or self.bias, w.strides[0] if w else 0, w is None
-        launch(site, _slide(count, *self._reading(row, channels), Pointer(self.y, row * channels), *weights))
+        x, out, step = self._input(row, channels), self._output(row * channels), w.strides[0] if w else 0
+        launch(site, _slide(count, x, w=w or self.bias, w_step=step, largest=w is None, out=out))
         site.label = "int8 windows"
 
 

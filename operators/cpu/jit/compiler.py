@@ -6,7 +6,7 @@ import os
 import struct
 import threading
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -19,8 +19,8 @@ from numba import types
 
 from recaffe.operators.buffer import address_of
 from recaffe.operators.code_cache import cache_folder, cached_code
-from recaffe.operators.cpu.jit import target
-from recaffe.operators.cpu.jit.vector import DOUBLE, FLOAT, I32, I64, Doubles, Floats, Int32s, Ints
+from recaffe.operators.cpu.jit import abi, target
+from recaffe.operators.cpu.jit.vector import DOUBLE, FLOAT, I64, Doubles, Floats, Int32s, Ints, TaskInt
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -30,17 +30,9 @@ SCRATCH_SLOT = 0
 
 Entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)
 
-_OPTIONS = {
-    "error_model": "numpy",
-    "fastmath": {"contract"},  # not True, which would assume that there is no NaN
-    "_nrt": False,
-    "no_cpython_wrapper": True,
-    "no_cfunc_wrapper": True,
-}
-_TYPES = {
+_WORD_TYPES: dict[Any, Any] = {
     int: types.int64,
     float: types.float32,
-    bool: types.int64,
     Floats: types.CPointer(types.float32),
     Doubles: types.CPointer(types.float64),
     Ints: types.CPointer(types.int64),
@@ -51,41 +43,87 @@ _lock = threading.RLock()
 
 def inline(function: F) -> F:
     """Compile a helper into the microkernels that call it."""
-    return numba.njit(forceinline=True, **_OPTIONS)(function)  # type: ignore[no-any-return]
+    return abi.inlined(function)  # type: ignore[no-any-return]
+
+
+class _Parameter(NamedTuple):
+    """One word, or a record of `fields`."""
+
+    name: str
+    kind: Any
+    fields: tuple[Any, ...]
+
+    @classmethod
+    def each_of(cls, annotated: Any) -> tuple["_Parameter", ...]:
+        """Those of a function, or the fields of a record."""
+        hints = typing.get_type_hints(annotated, include_extras=True)
+        kinds = {name: int if kind in (bool, TaskInt) else kind for name, kind in hints.items()}
+        kinds.pop("return", None)
+        return tuple(
+            cls(name, kind, () if kind in _WORD_TYPES else cls.each_of(kind)) for name, kind in kinds.items()
+        )
+
+    def word_kinds(self) -> Iterator[Any]:
+        if not self.fields:
+            yield self.kind
+        for field in self.fields:
+            yield from field.word_kinds()
+
+    def numba_type(self) -> Any:
+        fields = [field.numba_type() for field in self.fields]
+        return abi.record_type(self.kind, fields) if fields else _WORD_TYPES[self.kind]
+
+
+def _flatten(parameters: Iterable[_Parameter], values: Iterable[Any], words: list[Any]) -> list[Any]:
+    for (name, kind, fields), value in zip(parameters, values):
+        if not fields:
+            words.append(value)
+        elif type(value) is kind:
+            _flatten(fields, value, words)
+        else:
+            raise TypeError(f"{name} should be {kind.__name__}, got {type(value).__name__}")
+    return words
 
 
 class Invocation(NamedTuple):
     microkernel: "Microkernel"
-    arguments: tuple[Any, ...]
+    arguments: list[Any]  # one for each word of its frame
 
 
 class Microkernel:
-    """A serial numba function on pointers and numbers. Calling it only records an `Invocation` for a launch.
+    """A serial numba function. Calling it only records an `Invocation` for a launch.
 
-    It may return True to decline its data, and the operator's reference then takes over.
+    It takes pointers, numbers and NamedTuple records of those, which are all flattened into one frame of
+    words. It may return True to decline its data, and the operator's reference then takes over.
     """
 
     def __init__(self, function: Callable[..., Any], *variant: object) -> None:
         self.function = function
         module = function.__module__.removeprefix("recaffe.operators.cpu.").split(".")
         self.name = "_".join([*module, function.__name__.strip("_"), *map(str, variant)])
-        hints = typing.get_type_hints(function)
-        self.returns = hints.pop("return") is not type(None)
-        self.parameters = list(hints.values())
-        self._frame = struct.Struct("".join("d" if kind is float else "q" for kind in self.parameters))
+        self._returns = function.__annotations__["return"] is not None
+        self._parameters = _Parameter.each_of(function)
+        self._names = [parameter.name for parameter in self._parameters]
+        self.word_kinds = [kind for parameter in self._parameters for kind in parameter.word_kinds()]
+        self._frame = struct.Struct("".join("d" if kind is float else "q" for kind in self.word_kinds))
 
-    def __call__(self, *arguments: Any) -> Invocation:
-        assert len(arguments) == len(self.parameters), f"{self.name} takes {len(self.parameters)} arguments"
-        return Invocation(self, arguments)
+    def __call__(self, *values: Any, **named: Any) -> Invocation:
+        rest = self._names[len(values) :]
+        if len(values) > len(self._names) or named.keys() != set(rest):
+            raise TypeError(f"{self.name} takes {self._names}, got {len(values)} by place and {list(named)}")
+        return Invocation(self, _flatten(self._parameters, (*values, *map(named.get, rest)), []))
 
-    def run(self, *arguments: Any) -> bool:
-        """Call it now, on this thread, with contiguous arrays for its pointers. Gives whether it declined."""
+    def run(self, *values: Any, **named: Any) -> int:
+        """Call it now, on this thread, with contiguous arrays for its pointers."""
+        return self._call_entry(self.entry, self(*values, **named))
+
+    def _call_entry(self, entry: Any, invocation: Invocation) -> int:
         blocks, words = [0], []
-        for argument in arguments:
+        for argument in invocation.arguments:
             if isinstance(argument, np.ndarray):
                 blocks.append(address_of(argument))
             words.append((len(blocks) - 1) << OFFSET_BITS if isinstance(argument, np.ndarray) else argument)
-        return bool(self.entry(self._frame.pack(*words), struct.pack(f"{len(blocks)}q", *blocks), 0))
+        return int(entry(self._frame.pack(*words), struct.pack(f"{len(blocks)}q", *blocks), 0))
 
     @functools.cached_property
     def entry(self) -> Any:
@@ -95,50 +133,80 @@ class Microkernel:
     def address(self) -> int:
         """Where `int64 entry(int64 *frame, int64 *blocks, int64 scratch)` is loaded."""
         with _lock:
-            code = cached_code(
-                kernel_folder() / f"{self.name}.o", lambda: _machine().emit_object(self.module())
-            )
-            engine = _engine()
-            if not engine.get_function_address(f"recaffe_{self.name}"):
-                engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-                engine.finalize_object()
-            return int(engine.get_function_address(f"recaffe_{self.name}"))
+            return self._load(cached_code(kernel_folder() / f"{self.name}.o", self._compile))
+
+    def _compile(self) -> bytes:
+        _check_calling_convention()
+        return bytes(_machine().emit_object(self.module()))
+
+    def _load(self, code: bytes) -> int:
+        engine = _engine()
+        if not engine.get_function_address(f"recaffe_{self.name}"):
+            engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+            engine.finalize_object()
+        return int(engine.get_function_address(f"recaffe_{self.name}"))
 
     def module(self) -> Any:
         """The function as optimized LLVM code, with its entry point."""
-        signature = (types.int64 if self.returns else types.void)(*(_TYPES[kind] for kind in self.parameters))
-        compiled = numba.njit(signature, **_OPTIONS)(self.function)
-        module = llvm.parse_assembly(compiled.inspect_llvm(signature.args))
-        module.link_in(
-            llvm.parse_assembly(str(self._entry(compiled.overloads[signature.args].fndesc.mangled_name)))
-        )
+        result = types.int64 if self._returns else types.void
+        module, body = abi.compile_body(self.function, result(*(p.numba_type() for p in self._parameters)))
+        module.link_in(llvm.parse_assembly(str(self._entry(module, body))))
         for symbol in (*module.functions, *module.global_variables):
             if not symbol.is_declaration and not symbol.name.startswith(("recaffe_", "llvm.")):
                 symbol.linkage = "internal"
         return module
 
-    def _entry(self, body_name: str) -> Any:
-        """A function that unpacks a frame of words and calls the body as numba would."""
+    def _entry(self, compiled: Any, body: str) -> Any:
+        """A module with the function that unpacks a frame of words and calls the body."""
         module, words = ir.Module(), I64.as_pointer()
         entry = ir.Function(module, ir.FunctionType(I64, [words, words, I64]), f"recaffe_{self.name}")
         b = ir.IRBuilder(entry.append_basic_block())
         frame, blocks, scratch = entry.args
-        result, error = b.alloca(I64), b.alloca(I64)
-        arguments = [result, error]
-        for index, kind in enumerate(self.parameters):
-            word = b.load(b.gep(frame, [I64(index)]))
-            if kind is float:
-                word = b.fptrunc(b.bitcast(word, DOUBLE), FLOAT)
-            elif kind not in (int, bool):
-                slot = b.ashr(b.add(word, I64(1 << OFFSET_BITS - 1)), I64(OFFSET_BITS))
-                base = b.select(
-                    b.icmp_signed("==", slot, I64(SCRATCH_SLOT)), scratch, b.load(b.gep(blocks, [slot]))
-                )
-                word = b.inttoptr(b.add(base, b.sub(word, b.shl(slot, I64(OFFSET_BITS)))), words)
-            arguments.append(word)
-        b.call(ir.Function(module, ir.FunctionType(I32, [a.type for a in arguments]), body_name), arguments)
-        b.ret(b.load(result) if self.returns else I64(0))
+        arguments = [
+            _decode(b, b.load(b.gep(frame, [I64(index)])), kind, blocks, scratch)
+            for index, kind in enumerate(self.word_kinds)
+        ]
+        result = abi.call_body(b, compiled, body, arguments)
+        b.ret(result if self._returns else I64(0))
         return module
+
+
+def _decode(b: Any, word: Any, kind: Any, blocks: Any, scratch: Any) -> Any:
+    if kind is int:
+        return word
+    if kind is float:
+        return b.fptrunc(b.bitcast(word, DOUBLE), FLOAT)
+    slot = b.ashr(b.add(word, I64(1 << OFFSET_BITS - 1)), I64(OFFSET_BITS))
+    base = b.select(b.icmp_signed("==", slot, I64(SCRATCH_SLOT)), scratch, b.load(b.gep(blocks, [slot])))
+    return b.inttoptr(b.add(base, b.sub(word, b.shl(slot, I64(OFFSET_BITS)))), I64.as_pointer())
+
+
+class _ProbeRange(NamedTuple):
+    low: int
+    high: int
+
+
+class _ProbeRecord(NamedTuple):
+    x: Floats
+    ends: _ProbeRange
+    factor: float
+    y: Floats
+
+
+def _probe(first: int, record: _ProbeRecord, shift: float) -> int:
+    """It stays in bounds however arguments of one type are swapped."""
+    record.y[0] = record.x[0] * record.factor + shift
+    return first * 100 + record.ends.low * 10 + record.ends.high
+
+
+@functools.cache
+def _check_calling_convention() -> None:
+    """Types cannot show that arguments and results are where numba used to put them, so try it once."""
+    probe, x, y = Microkernel(_probe), np.array([3], np.float32), np.array([0], np.float32)
+    entry = Entry(probe._load(_machine().emit_object(probe.module())))
+    result = probe._call_entry(entry, probe(1, _ProbeRecord(x, _ProbeRange(2, 3), 5.0, y), 7.0))
+    if (result, x[0], y[0]) != (123, 3, 22):
+        raise abi.IncompatibleNumbaError.because("a trial function gave wrong numbers")
 
 
 def kernel_folder() -> Path:

@@ -4,19 +4,20 @@
 below it offer the same instructions to ordinary numba functions.
 """
 
+import contextlib
 import functools
 import operator
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Iterator, Sequence
+from typing import Annotated, Any
 
 from llvmlite import ir
 from numba import extending, types
-from numba.core import cgutils
-from numba.core.typing import templates
 
+from recaffe.operators.cpu.jit import abi
 from recaffe.operators.cpu.jit.target import FREE_MASKS, LANES
 
-I32, I64, FLOAT, DOUBLE = ir.IntType(32), ir.IntType(64), ir.FloatType(), ir.DoubleType()
+BIT, I32, I64 = ir.IntType(1), ir.IntType(32), ir.IntType(64)
+FLOAT, DOUBLE = ir.FloatType(), ir.DoubleType()
 
 # Two registers' worth. LLVM splits it, which unrolls a loop at no cost in source.
 WIDE = 2 * LANES
@@ -24,25 +25,13 @@ WIDE = 2 * LANES
 OUTSIDE = -(1 << 40)
 
 
-class Floats(Protocol):
-    """A pointer to float32 values, with no length and no bounds checks."""
-
-    def __getitem__(self, index: int) -> Any: ...
-    def __setitem__(self, index: int, value: Any) -> None: ...
-
-
-class Doubles(Floats, Protocol):
-    """A pointer to float64 values."""
-
-
-class Ints(Floats, Protocol):
-    """A pointer to int64 values."""
-
-
-class Int32s(Floats, Protocol):
-    """A pointer to int32 values."""
-
-
+# Pointers, with no length and no bounds checks. The caller of a microkernel gives a Buffer or a Pointer.
+Floats = Annotated[Any, "float32 *"]
+Doubles = Annotated[Any, "float64 *"]
+Ints = Annotated[Any, "int64 *"]
+Int32s = Annotated[Any, "int32 *"]
+# An int in a record, for which the caller may give an array with a value for each task.
+TaskInt = Annotated[Any, "int64"]
 Vector = Any  # supports + - * with vectors and numbers, and / unless it holds integers
 
 
@@ -54,7 +43,31 @@ class Simd:
 
     def call(self, name: str, result: Any, *arguments: Any) -> Any:
         kind = ir.FunctionType(result, [argument.type for argument in arguments])
-        return self.builder.call(cgutils.get_or_insert_function(self.builder.module, kind, name), arguments)
+        module = self.builder.module
+        return self.builder.call(module.globals.get(name) or ir.Function(module, kind, name), arguments)
+
+    def variable(self, value: Any) -> Any:
+        """A place to load from and store to, which LLVM turns into a register."""
+        with self.builder.goto_entry_block():
+            place = self.builder.alloca(value.type)
+        self.builder.store(value, place)
+        return place
+
+    @contextlib.contextmanager
+    def loop(self, start: Any, stop: Any, step: int = 1) -> Iterator[Any]:
+        """Repeat the code emitted inside, as `for index in range(start, stop, step)`."""
+        b, before = self.builder, self.builder.block
+        test, body, after = (b.append_basic_block() for _ in range(3))
+        b.branch(test)
+        b.position_at_end(test)
+        index = b.phi(I64)
+        index.add_incoming(start, before)
+        b.cbranch(b.icmp_signed("<", index, stop), body, after)
+        b.position_at_end(body)
+        yield index
+        index.add_incoming(b.add(index, I64(step), flags=["nsw"]), b.block)
+        b.branch(test)
+        b.position_at_end(after)
 
     def at(self, pointer: Any, index: Any) -> Any:
         return self.builder.gep(pointer, [I64(index) if isinstance(index, int) else index])
@@ -181,9 +194,10 @@ class _VectorModel(extending.models.PrimitiveModel):  # type: ignore[misc]
 
 
 def instruction(result: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Make `emit(simd, *values)` callable from numba code. Integers reach it as int64.
+    """Make `emit(simd, *values)` callable from numba code.
 
-    `result` is a numba type, or a function from the arguments' types to one.
+    Integers reach it as int64, and records as NamedTuples of LLVM values. `result` is a numba type, or a
+    function from the arguments' types to one.
     """
 
     def decorate(emit: Callable[..., Any]) -> Callable[..., Any]:
@@ -193,34 +207,11 @@ def instruction(result: Any) -> Callable[[Callable[..., Any]], Callable[..., Any
         def typer(*kinds: Any) -> Any:
             return result if isinstance(result, types.Type) else result(*kinds)
 
-        def lower(context: Any, builder: Any, signature: Any, values: Sequence[Any]) -> Any:
-            values = [
-                context.cast(builder, value, kind, types.int64)
-                if isinstance(kind, types.Integer | types.Boolean)
-                else value
-                for value, kind in zip(values, signature.args)
-            ]
-            emitted = emit(Simd(builder), *values)
-            return context.get_dummy_value() if signature.return_type == types.void else emitted
-
-        _register(stub, typer)
-        extending.lower_builtin(stub, types.VarArg(types.Any))(lower)
+        abi.declare(stub, typer)
+        abi.define(stub, [types.VarArg(types.Any)], lambda builder, *values: emit(Simd(builder), *values))
         return stub
 
     return decorate
-
-
-def _register(function: Any, typer: Callable[..., Any]) -> None:
-    """Tell numba the result type of `function`."""
-
-    class Template(templates.AbstractTemplate):  # type: ignore[misc]
-        key = function
-
-        def generic(self, kinds: Sequence[Any], keywords: Any) -> Any:
-            result = typer(*kinds)
-            return None if result is None else result(*kinds)
-
-    templates.infer_global(function, types.Function(Template))
 
 
 def like_first(*kinds: Any) -> Any:
@@ -243,16 +234,16 @@ def _like(simd: Simd, value: Any, vector: Any) -> Any:
 
 
 def _arithmetic(function: Any, name: str) -> None:
-    def lower(context: Any, builder: Any, signature: Any, values: Sequence[Any]) -> Any:
+    def emit(builder: Any, *values: Any) -> Any:
         vector = next(value for value in values if isinstance(value.type, ir.VectorType))
         operands = (_like(Simd(builder), value, vector) for value in values)
         if _holds_integers(vector.type):
             return getattr(builder, name)(*operands)
         return getattr(builder, f"f{name}")(*operands, flags=["contract"])
 
-    _register(function, lambda *kinds: next((kind for kind in kinds if isinstance(kind, VectorType)), None))
+    abi.declare(function, lambda *kinds: next((kind for kind in kinds if isinstance(kind, VectorType)), None))
     for kinds in ((VectorType, VectorType), (VectorType, types.Number), (types.Number, VectorType)):
-        extending.lower_builtin(function, *kinds)(lower)
+        abi.define(function, kinds, emit)
 
 
 for _name, _opcode in {"add": "add", "sub": "sub", "mul": "mul", "truediv": "div"}.items():

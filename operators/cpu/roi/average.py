@@ -6,7 +6,7 @@ not the samples taken. A first launch works out each box's weights; a second app
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from recaffe.operators.cpu.jit.vector import (
     WIDE,
     Floats,
     Int32s,
+    TaskInt,
     advance,
     fence,
     load,
@@ -30,46 +31,102 @@ from recaffe.operators.cpu.jit.vector import (
     stream,
 )
 from recaffe.operators.cpu.launch import NUMBA, Pointer, launch, scratch, split_range, task_count, task_grid
-from recaffe.operators.cpu.roi.boxes import aligned_box, box_arguments, grid, sample_run
+from recaffe.operators.cpu.records import (
+    Matrix,
+    Output,
+    StridedRows,
+)
+from recaffe.operators.cpu.roi.boxes import (
+    Bins,
+    Boxes,
+    FeatureMap,
+    Sampling,
+    aligned_box,
+    bins_of,
+    boxes_of,
+    feature_map,
+    grid,
+    image_of,
+    sample_run,
+    sampling_of,
+)
 from recaffe.operators.cpu.roi.sampling import align_by_samples
 from recaffe.operators.gradient import Gradient
 from recaffe.operators.kernel import Site
 from recaffe.operators.roi import RoIAlign
 from recaffe.operators.spec import INT32
 
-# A box's record is its image, then where the taps of each row of bins and each column of bins start in
-# that same record, then the taps' positions. Their weights are at the same places in a second table.
-_BINS = 1
+_BINS = 1  # where in a box's list the starts of its bins begin
 # The most pixels that a task rearranges to put channels last.
 _STAGED_PIXELS = 1 << 16
 
 
+class _Taps(NamedTuple):
+    """A list for each box, `pitch` apart.
+
+    It has the box's image, then where the taps of each row of bins and each column of bins start in that
+    same list, then the taps' positions. Their weights are at the same places in a second table.
+    """
+
+    entries: Int32s
+    weights: Floats
+    pitch: int
+    bins: Bins
+
+
+class _Axis(NamedTuple):
+    """A box along one axis of an image that has `size` pixels there."""
+
+    start: float
+    extent: float
+    bins: int
+    ratio: int
+    size: int
+
+
+class _Pixels(NamedTuple):
+    """An image with its channels last."""
+
+    data: Floats
+    row_pitch: int
+    pixel_pitch: int
+
+
+class _Band(NamedTuple):
+    """Some rows of one image, in scratch space."""
+
+    pixels: Matrix
+    image: TaskInt
+    top: TaskInt
+    rows: TaskInt
+    width: int
+
+
 @inline
-def _add_tap(record: Int32s, weights: Floats, first: int, stop: int, position: int, weight: float) -> int:
+def _of_box(taps: _Taps, roi: int) -> _Taps:
+    at = roi * taps.pitch
+    return _Taps(
+        entries=advance(taps.entries, at), weights=advance(taps.weights, at), pitch=taps.pitch, bins=taps.bins
+    )
+
+
+@inline
+def _add_tap(entries: Int32s, weights: Floats, first: int, stop: int, position: int, weight: float) -> int:
     """Samples come in order, so a pixel that is already listed is one of the last two."""
     if weight == 0:
         return stop
     for known in range(max(first, stop - 2), stop):
-        if record[known] == position:
+        if entries[known] == position:
             weights[known] += weight
             return stop
-    record[stop], weights[stop] = position, weight
+    entries[stop], weights[stop] = position, weight
     return stop + 1
 
 
 @inline
-def _axis_taps(
-    record: Int32s,
-    weights: Floats,
-    starts: Int32s,
-    pitch: int,
-    start: float,
-    extent: float,
-    bins: int,
-    ratio: int,
-    size: int,
-) -> bool:
+def _axis_taps(box: _Taps, starts: Int32s, axis: _Axis) -> bool:
     """List the taps of each bin along one axis. True if they do not fit."""
+    (entries, weights, pitch, _), (start, extent, bins, ratio, size) = box, axis
     (span, count), stop = grid(extent, bins, ratio), starts[0]
     for index in range(bins):
         first = stop
@@ -82,107 +139,100 @@ def _axis_taps(
                 return True
             at = min(max(at, 0.0), size - 1.0)
             low = int(at)
-            stop = _add_tap(record, weights, first, stop, low, (1 - (at - low)) / count)
-            stop = _add_tap(record, weights, first, stop, low + 1, (at - low) / count)
+            stop = _add_tap(entries, weights, first, stop, low, (1 - (at - low)) / count)
+            stop = _add_tap(entries, weights, first, stop, low + 1, (at - low) / count)
         starts[index + 1] = stop
     return False
 
 
 @Microkernel
-def _list_taps(
-    count: int, boxes: Floats, box_pitch: int, swap: int, images: Floats, image_pitch: int, scale: float,
-    aligned: bool, batch: int, height: int, width: int, down: int, across: int, ratio_h: int, ratio_w: int,
-    records: Int32s, weights: Floats, pitch: int, spare: Floats,
-) -> bool:  # fmt: skip
-    for roi in range(count):
-        record, own = advance(records, roi * pitch), advance(weights, roi * pitch)
-        image = images[roi * image_pitch]
-        valid, top, left, tall, wide = aligned_box(
-            advance(boxes, roi * box_pitch), swap, scale, aligned, spare
-        )
-        if not (valid and 0 <= image < batch):
+def _list_taps(boxes: Boxes, x: FeatureMap, sampling: Sampling, taps: _Taps, spare: Floats) -> bool:
+    """Of x it uses only the sizes."""
+    down, across = taps.bins
+    for roi in range(boxes.number):
+        box, image = _of_box(taps, roi), image_of(boxes, roi)
+        valid, top, left, tall, wide = aligned_box(boxes, roi, sampling.aligned, spare)
+        if not (valid and 0 <= image < x.batch):
             return True
-        record[0], record[_BINS] = int(image), _BINS + down + across + 1
-        if _axis_taps(record, own, advance(record, _BINS), pitch, top, tall, down, ratio_h, height):
+        box.entries[0], box.entries[_BINS] = int(image), _BINS + down + across + 1
+        rows = _Axis(start=top, extent=tall, bins=down, ratio=sampling.ratio_h, size=x.height)
+        columns = _Axis(start=left, extent=wide, bins=across, ratio=sampling.ratio_w, size=x.width)
+        if _axis_taps(box, advance(box.entries, _BINS), rows):
             return True
-        if _axis_taps(record, own, advance(record, _BINS + down), pitch, left, wide, across, ratio_w, width):
+        if _axis_taps(box, advance(box.entries, _BINS + down), columns):
             return True
     return False
 
 
 @inline
-def _tap(record: Int32s, weights: Floats, first: int, stop: int, index: int) -> tuple[int, Any]:
+def _tap(entries: Int32s, weights: Floats, first: int, stop: int, index: int) -> tuple[int, Any]:
     """One of a bin's first four taps.
 
     With fewer, the last is shared out: a weight of 0 would spoil infinity.
     """
     at = max(min(first + index, stop - 1), first)
     shares = max(5 - (stop - first), 1) if at >= stop - 1 else 1
-    return record[at], weights[at] / np.float32(shares)
+    return entries[at], weights[at] / np.float32(shares)
 
 
 @inline
-def _pool_pixels(
-    record: Int32s, weights: Floats, down: int, across: int, x: Floats, row_pitch: int, pixel_pitch: int,
-    channels: int, y: Floats, y_pitch: int,
-) -> None:  # fmt: skip
-    """One box, for up to WIDE channels of an image that has its channels last."""
+def _pool_pixels(box: _Taps, image: _Pixels, channels: int, y: Matrix) -> None:
+    """One box, for up to WIDE channels."""
+    (entries, weights, _, (down, across)), (x, row_pitch, pixel_pitch) = box, image
     for j in range(across):
-        first, stop = record[_BINS + down + j], record[_BINS + down + j + 1]
+        first, stop = entries[_BINS + down + j], entries[_BINS + down + j + 1]
         # Two samples a bin, the usual choice, give up to four taps. Those stay in registers down the column.
-        (a, wa), (b, wb) = _tap(record, weights, first, stop, 0), _tap(record, weights, first, stop, 1)
-        (c, wc), (d, wd) = _tap(record, weights, first, stop, 2), _tap(record, weights, first, stop, 3)
+        (a, wa), (b, wb) = _tap(entries, weights, first, stop, 0), _tap(entries, weights, first, stop, 1)
+        (c, wc), (d, wd) = _tap(entries, weights, first, stop, 2), _tap(entries, weights, first, stop, 3)
         a, b, c, d = a * pixel_pitch, b * pixel_pitch, c * pixel_pitch, d * pixel_pitch
         for i in range(down):
             sums = splat_wide(0.0)
-            for row in range(record[_BINS + i], record[_BINS + i + 1] if stop > first else 0):
-                line = advance(x, record[row] * row_pitch)
+            for row in range(entries[_BINS + i], entries[_BINS + i + 1] if stop > first else 0):
+                line = advance(x, entries[row] * row_pitch)
                 partial = load_wide(line, a, channels) * wa + load_wide(line, b, channels) * wb
                 partial += load_wide(line, c, channels) * wc + load_wide(line, d, channels) * wd
                 for tap in range(first + 4, stop):
-                    partial += load_wide(line, record[tap] * pixel_pitch, channels) * weights[tap]
+                    partial += load_wide(line, entries[tap] * pixel_pitch, channels) * weights[tap]
                 sums += partial * weights[row]
-            store(y, (i * across + j) * y_pitch, sums, channels)
+            store(y.data, (i * across + j) * y.pitch, sums, channels)
 
 
 @inline
-def _pool_plane(
-    record: Int32s, weights: Floats, down: int, across: int, x: Floats, width: int, y: Floats, line: Floats
-) -> None:
+def _pool_plane(box: _Taps, x: Floats, width: int, y: Floats, line: Floats) -> None:
     """One box, for one channel: blend the rows of each row of bins into `line`, then pool along that."""
-    first, stop = record[_BINS + down], record[_BINS + down + across]
-    left, right = (record[first], record[stop - 1] + 1) if stop > first else (np.int32(0), 0)
+    entries, weights, _, (down, across) = box
+    first, stop = entries[_BINS + down], entries[_BINS + down + across]
+    left, right = (entries[first], entries[stop - 1] + 1) if stop > first else (np.int32(0), 0)
     for i in range(down):
         for k in range(left, right, LANES):
             store(line, k, splat(0.0))
-        for row in range(record[_BINS + i], record[_BINS + i + 1]):  # in order, which memory serves best
-            source, weight = advance(x, record[row] * width), weights[row]
+        for row in range(entries[_BINS + i], entries[_BINS + i + 1]):  # in order, which memory serves best
+            source, weight = advance(x, entries[row] * width), weights[row]
             for k in range(left, right, LANES):
                 prefetch(source, k + width)
                 store(line, k, load(line, k) + load(source, k, right - k) * weight)
         for j in range(across):
             value = 0.0
-            for tap in range(record[_BINS + down + j], record[_BINS + down + j + 1]):
-                value += line[record[tap]] * weights[tap]
+            for tap in range(entries[_BINS + down + j], entries[_BINS + down + j + 1]):
+                value += line[entries[tap]] * weights[tap]
             y[i * across + j] = value
 
 
 @inline
-def _bounding_box(
-    records: Int32s, pitch: int, first: int, stop: int, down: int, across: int, channels: int
-) -> tuple[int, ...]:
+def _bounding_box(taps: _Taps, first: int, stop: int, channels: int) -> tuple[int, ...]:
     """The rectangle that some boxes read, and whether rearranging it would be quicker than going plane
     by plane.
     """
+    down, across = taps.bins
     top = left = 1 << 40
     bottom = right = by_planes = by_pixels = 0
     for roi in range(first, stop):
-        record = advance(records, roi * pitch)
-        rows, columns, end = record[_BINS], record[_BINS + down], record[_BINS + down + across]
+        entries = _of_box(taps, roi).entries
+        rows, columns, end = entries[_BINS], entries[_BINS + down], entries[_BINS + down + across]
         if rows < columns < end:
-            top, bottom = min(top, record[rows]), max(bottom, record[columns - 1] + 1)
-            left, right = min(left, record[columns]), max(right, record[end - 1] + 1)
-            vectors = (record[end - 1] - record[columns]) // LANES + 3
+            top, bottom = min(top, entries[rows]), max(bottom, entries[columns - 1] + 1)
+            left, right = min(left, entries[columns]), max(right, entries[end - 1] + 1)
+            vectors = (entries[end - 1] - entries[columns]) // LANES + 3
             by_planes += channels * (
                 (columns - rows + down) * vectors + 3 * down * (end - columns + 2 * across)
             )
@@ -201,74 +251,113 @@ def _write_box(pooled: Floats, bins: int, channels: int, y: Floats, streaming: b
 
 @Microkernel
 def _align_planes(
-    count: int, records: Int32s, weights: Floats, pitch: int, down: int, across: int,
-    x: Floats, channels: int, height: int, width: int, own_channels: int,
-    y: Floats, streaming: bool, staged: Floats, spare: Floats,
-) -> None:  # fmt: skip
-    """For `own_channels` of the channels of an NCHW image, a run of boxes on one image at a time."""
-    plane, bins, first = height * width, down * across, 0
-    step = LANES if own_channels <= LANES else WIDE
+    count: int, taps: _Taps, x: FeatureMap, channels: int, y: Output, staged: Floats, spare: Floats
+) -> None:
+    """For `channels` of the channels of an NCHW image, a run of boxes on one image at a time."""
+    plane, bins, first = x.height * x.width, taps.bins.down * taps.bins.across, 0
+    step = LANES if channels <= LANES else WIDE
     while first < count:
-        image, stop = records[first * pitch], first + 1
-        while stop < count and records[stop * pitch] == image:
+        image, stop = taps.entries[first * taps.pitch], first + 1
+        while stop < count and taps.entries[stop * taps.pitch] == image:
             stop += 1
-        source = advance(x, image * channels * plane)
-        top, bottom, left, right, rearrange = _bounding_box(
-            records, pitch, first, stop, down, across, own_channels
-        )
+        source = advance(x.data, image * x.channels * plane)
+        top, bottom, left, right, rearrange = _bounding_box(taps, first, stop, channels)
         row_pitch = (right - left) * step
         origin = advance(staged, -top * row_pitch - left * step)
+        rearranged = _Pixels(data=origin, row_pitch=row_pitch, pixel_pitch=step)
         for row in range(top, bottom if rearrange else top):
-            line, target = advance(source, row * width + left), advance(staged, (row - top) * row_pitch)
-            transpose_matrix(line, plane, target, step, own_channels, right - left)
+            line, target = advance(source, row * x.width + left), advance(staged, (row - top) * row_pitch)
+            transpose_matrix(line, plane, target, step, channels, right - left)
         for roi in range(first, stop):
-            record, own = advance(records, roi * pitch), advance(weights, roi * pitch)
-            out = advance(y, roi * channels * bins)
+            box, out = _of_box(taps, roi), advance(y.data, roi * x.channels * bins)
             if rearrange:
-                _pool_pixels(record, own, down, across, origin, row_pitch, step, own_channels, spare, WIDE)
-                _write_box(spare, bins, own_channels, out, streaming, advance(spare, bins * WIDE))
+                _pool_pixels(box, rearranged, channels, Matrix(data=spare, pitch=WIDE))
+                _write_box(spare, bins, channels, out, y.streaming, advance(spare, bins * WIDE))
                 continue
-            for c in range(own_channels):
-                pooled = advance(out, c * bins)
-                _pool_plane(record, own, down, across, advance(source, c * plane), width, pooled, spare)
+            for c in range(channels):
+                _pool_plane(box, advance(source, c * plane), x.width, advance(out, c * bins), spare)
         first = stop
     fence()
 
 
 @Microkernel
-def _align_pixels(
-    count: int, records: Int32s, weights: Floats, pitch: int, down: int,
-    across: int, x: Floats, image_pitch: int,
-    row_pitch: int, pixel_pitch: int, channels: int, y: Floats,
-) -> None:  # fmt: skip
+def _align_pixels(count: int, taps: _Taps, x: _Pixels, image_pitch: int, channels: int, y: Floats) -> None:
     for roi in range(count):
-        record, own = advance(records, roi * pitch), advance(weights, roi * pitch)
+        box, start = _of_box(taps, roi), roi * taps.bins.down * taps.bins.across * channels
         for c in range(0, channels, WIDE):
-            source, out = (
-                advance(x, record[0] * image_pitch + c),
-                advance(y, roi * down * across * channels + c),
-            )
-            _pool_pixels(
-                record, own, down, across, source, row_pitch, pixel_pitch, channels - c, out, channels
-            )
+            source = advance(x.data, box.entries[0] * image_pitch + c)
+            image = _Pixels(data=source, row_pitch=x.row_pitch, pixel_pitch=x.pixel_pitch)
+            _pool_pixels(box, image, channels - c, Matrix(data=advance(y, start + c), pitch=channels))
 
 
-def _records(
-    op: RoIAlign, site: Site, x: Buffer, rois: Buffer, indices: Sequence[Buffer]
-) -> tuple[Buffer, Buffer]:
+def _taps_from(taps: _Taps, first: Any) -> _Taps:
+    """For tasks that start at box number `first`."""
+    at = first * taps.pitch
+    return taps._replace(entries=Pointer(taps.entries, at), weights=Pointer(taps.weights, at))
+
+
+def _listed_taps(op: RoIAlign, site: Site, x: Buffer, rois: Buffer, indices: Sequence[Buffer]) -> _Taps:
     """Launch the work of listing every box's taps. x is (batch, height, width, channels)."""
-    count, bins = rois.shape[0], (op.pooled_h, op.pooled_w)
+    count, bins = rois.shape[0], bins_of(op)
     # Neighbouring bins share at most two pixels.
     most = sum(
         min(size + 2 * n, 2 * ratio * n or math.inf) for size, n, ratio in zip(x.shape[1:3], bins, op.ratios)
     )
     pitch = round_up(_BINS + sum(bins) + 3 + int(most), LANES)
-    records, weights = Buffer.new((count, pitch), INT32), Buffer.new((count, pitch))
+    taps = _Taps(
+        entries=Buffer.new((count, pitch), INT32), weights=Buffer.new((count, pitch)), pitch=pitch, bins=bins
+    )
     first, share = split_range(count, task_count(site, 60 * count * sum(bins)))
-    settings = op.spatial_scale, op.aligned, *x.shape[:3], *bins, *op.ratios
-    write = Pointer(records, first * pitch), Pointer(weights, first * pitch), pitch, scratch(site, LANES)
-    launch(site, _list_taps(share, *box_arguments(op, site, rois, indices, first), *settings, *write))
-    return records, weights
+    call = _list_taps(
+        boxes=boxes_of(op, site, rois, indices, first, share),
+        x=feature_map(x),
+        sampling=sampling_of(op),
+        taps=_taps_from(taps, first),
+        spare=scratch(site, LANES),
+    )
+    launch(site, call)
+    return taps
+
+
+def _pool_channels_last(site: Site, x: Buffer, taps: _Taps, count: int, tasks: int) -> Buffer:
+    y, (first, share) = Buffer.new((count, *taps.bins, x.shape[-1])), split_range(count, tasks)
+    call = _align_pixels(
+        count=share,
+        taps=_taps_from(taps, first),
+        x=_Pixels(data=x, row_pitch=x.strides[1], pixel_pitch=x.strides[2]),
+        image_pitch=x.strides[0],
+        channels=x.shape[-1],
+        y=Pointer(y, first * y.strides[0]),
+    )
+    launch(site, call)
+    site.label = "pixels"
+    return y
+
+
+def _pool_channels_first(site: Site, x: Buffer, taps: _Taps, count: int, tasks: int) -> Buffer:
+    """Each task rearranges its own channels, so boxes are shared out only to give every thread work."""
+    (_, height, width, channels), bins = x.shape, math.prod(taps.bins)
+    threads, blocks = min(tasks, site.plan.threads), -(-channels // WIDE)
+    parts = threads // math.gcd(blocks, threads) if blocks < 4 * threads else 1
+    if count >= 2 * parts:
+        ranges = split_range(channels, blocks, WIDE), split_range(count, parts)
+    else:
+        ranges = split_range(channels, max(blocks, tasks)), split_range(count, 1)
+    channel, own_channels, first, share = task_grid(*ranges)
+    planes, y = dense(site, x.transpose((0, 3, 1, 2))), Buffer.new((count, channels, *taps.bins))
+    streaming = 4 * (x.size + y.size) > SHARED_CACHE_BYTES and not (own_channels % LANES).any()
+    call = _align_planes(
+        count=share,
+        taps=_taps_from(taps, first),
+        x=feature_map(x)._replace(data=Pointer(planes, channel * height * width)),
+        channels=own_channels,
+        y=Output(data=Pointer(y, (first * channels + channel) * bins), streaming=streaming),
+        staged=scratch(site, min(height * width, _STAGED_PIXELS), WIDE),
+        spare=scratch(site, max(2 * bins * WIDE, width + LANES)),
+    )
+    launch(site, call)
+    site.label = "planes"
+    return y
 
 
 @NUMBA.kernel("RoIAlign", "RoiAlign")
@@ -276,74 +365,35 @@ def roi_align(op: RoIAlign, site: Site) -> Sequence[Buffer] | None:
     if op.mode != "avg":
         return align_by_samples(op, site)
     x, rois, *indices = site.inputs
-    x, count, bins = pixels(op, x), rois.shape[0], op.pooled_h * op.pooled_w
-    (_, height, width, channels), (records, weights) = x.shape, _records(op, site, x, rois, indices)
-    tasks, pitch = task_count(site, count * bins * channels + x.size / 8), records.shape[1]
-
-    def boxes(first: Any, share: Any) -> tuple[Any, ...]:
-        return (
-            share,
-            Pointer(records, first * pitch),
-            Pointer(weights, first * pitch),
-            pitch,
-            op.pooled_h,
-            op.pooled_w,
-        )
-
+    x, count = pixels(op, x), rois.shape[0]
+    taps, channels = _listed_taps(op, site, x, rois, indices), x.shape[-1]
+    tasks = task_count(site, count * math.prod(taps.bins) * channels + x.size / 8)
     if channels > 1 and x.runs_along(-1):
-        y, (first, share) = Buffer.new((count, op.pooled_h, op.pooled_w, channels)), split_range(count, tasks)
-        launch(
-            site,
-            _align_pixels(
-                *boxes(first, share), x, *x.strides[:3], channels, Pointer(y, first * bins * channels)
-            ),
-        )
-        site.label = "pixels"
-        return [from_pixels(op, y)]
-    # Each task rearranges its own channels, so boxes are shared out only to give every thread work.
-    threads, blocks = min(tasks, site.plan.threads), -(-channels // WIDE)
-    parts = threads // math.gcd(blocks, threads) if blocks < 4 * threads else 1
-    by_channel = (
-        split_range(channels, blocks, WIDE)
-        if count >= 2 * parts
-        else split_range(channels, max(blocks, tasks))
-    )
-    channel, own_channels, first, share = task_grid(
-        by_channel, split_range(count, parts if count >= 2 * parts else 1)
-    )
-    x, y = dense(site, x.transpose((0, 3, 1, 2))), Buffer.new((count, channels, op.pooled_h, op.pooled_w))
-    staged = scratch(site, min(height * width, _STAGED_PIXELS), WIDE)
-    spare = scratch(site, max(2 * bins * WIDE, width + LANES))
-    streaming = 4 * (x.size + y.size) > SHARED_CACHE_BYTES and not (own_channels % LANES).any()
-    read = Pointer(x, channel * height * width), channels, height, width, own_channels
-    write = Pointer(y, (first * channels + channel) * bins), streaming
-    launch(site, _align_planes(*boxes(first, share), *read, *write, staged, spare))
-    site.label = "planes"
-    return [op.from_nchw(y)]
+        return [from_pixels(op, _pool_channels_last(site, x, taps, count, tasks))]
+    return [op.from_nchw(_pool_channels_first(site, x, taps, count, tasks))]
 
 
 @Microkernel
-def _align_backward(
-    count: int, records: Int32s, weights: Floats, pitch: int, down: int,
-    across: int, dy: Floats, channels: int,
-    image: int, top: int, rows: int, width: int, own_channels: int, band: Floats, step: int,
-) -> None:  # fmt: skip
+def _align_backward(count: int, taps: _Taps, dy: Matrix, channels: int, dx: _Band) -> None:
     """The gradient of a band of rows of one image, channels last.
 
     Boxes come in order, so the sums repeat exactly.
     """
+    (band, step), image, top, rows, width = dx
     for i in range(0, rows * width * step, LANES):
         store(band, i, splat(0.0))
     for roi in range(count):
-        record, own = advance(records, roi * pitch), advance(weights, roi * pitch)
-        for i in range(down if record[0] == image else 0):
-            for row in range(record[_BINS + i], record[_BINS + i + 1]):
-                if top <= record[row] < top + rows:
-                    line = advance(band, (record[row] - top) * width * step)
+        entries, own, _, (down, across) = _of_box(taps, roi)
+        for i in range(down if entries[0] == image else 0):
+            for row in range(entries[_BINS + i], entries[_BINS + i + 1]):
+                if top <= entries[row] < top + rows:
+                    line = advance(band, (entries[row] - top) * width * step)
                     for j in range(across):
-                        grad = load(dy, ((roi * down + i) * across + j) * channels, own_channels) * own[row]
-                        for tap in range(record[_BINS + down + j], record[_BINS + down + j + 1]):
-                            store(line, record[tap] * step, load(line, record[tap] * step) + grad * own[tap])
+                        grad = load(dy.data, ((roi * down + i) * across + j) * dy.pitch, channels) * own[row]
+                        for tap in range(entries[_BINS + down + j], entries[_BINS + down + j + 1]):
+                            store(
+                                line, entries[tap] * step, load(line, entries[tap] * step) + grad * own[tap]
+                            )
 
 
 @NUMBA.kernel("RoIAlignGradient")
@@ -353,7 +403,7 @@ def roi_align_gradient(op: Gradient, site: Site) -> Sequence[Buffer] | None:
     if align.mode != "avg":
         return None
     x, dy = pixels(align, x), dense(site, pixels(align, dy))
-    (batch, height, width, channels), (records, weights) = x.shape, _records(align, site, x, rois, indices)
+    (batch, height, width, channels), taps = x.shape, _listed_taps(align, site, x, rois, indices)
     blocks = -(-channels // LANES)
     bands = max(
         -(-height * width * 4 * LANES // CACHE_BYTES),
@@ -363,14 +413,17 @@ def roi_align_gradient(op: Gradient, site: Site) -> Sequence[Buffer] | None:
         split_range(batch, batch), split_range(channels, blocks, LANES), split_range(height, bands)
     )
     band, dx = scratch(site, rows.max(), width, LANES), Buffer.new((batch, channels, height, width))
-    boxes = rois.shape[0], records, weights, records.shape[1], align.pooled_h, align.pooled_w
     origin, plane = site.plan.table(np.zeros, 1, np.int64), height * width
     target = Pointer(dx, (image * channels + channel) * plane + top * width)
+    sums = _Band(pixels=Matrix(data=band, pitch=LANES), image=image, top=top, rows=rows, width=width)
+    grads = Matrix(data=Pointer(dy, channel), pitch=channels)
+    read, write = (
+        StridedRows(data=band, offsets=origin, step=LANES),
+        StridedRows(data=target, offsets=origin, step=plane),
+    )
     launch(
         site,
-        _align_backward(
-            *boxes, Pointer(dy, channel), channels, image, top, rows, width, own_channels, band, LANES
-        ),
-        transpose(1, rows * width, own_channels, band, origin, LANES, target, origin, plane),
+        _align_backward(count=rois.shape[0], taps=taps, dy=grads, channels=own_channels, dx=sums),
+        transpose(count=1, rows=rows * width, columns=own_channels, x=read, y=write),
     )
     return [align.from_nchw(dx)]

@@ -5,47 +5,111 @@ A kernel that meets an invalid box declines its data, and the reference then say
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from recaffe.operators.buffer import Buffer
 from recaffe.operators.cpu.elementwise import dense
 from recaffe.operators.cpu.jit.compiler import inline
-from recaffe.operators.cpu.jit.vector import Floats, load, store
+from recaffe.operators.cpu.jit.vector import Floats, TaskInt, advance, load, store
 from recaffe.operators.cpu.launch import Pointer, filled
+from recaffe.operators.cpu.records import (
+    Matrix,
+)
 from recaffe.operators.kernel import Site
-from recaffe.operators.roi import RoIOperator
+from recaffe.operators.roi import RoIAlign, RoIAlignRotated, RoIOperator
 from recaffe.operators.spec import FLOAT32
 
 
-def box_arguments(
-    op: RoIOperator, site: Site, rois: Buffer, indices: Sequence[Buffer], first: Any
-) -> list[Any]:
-    """boxes, box_pitch, swap, images and image_pitch, for tasks that start at box number `first`."""
+class Boxes(NamedTuple):
+    """A task's boxes, and the image of each."""
+
+    number: TaskInt
+    corners: Matrix
+    swap: int  # 1 if y comes before x
+    images: Matrix
+    scale: float
+
+
+class FeatureMap(NamedTuple):
+    data: Floats
+    batch: int
+    height: int
+    width: int
+    channels: int
+
+
+class Bins(NamedTuple):
+    down: int
+    across: int
+
+
+class Sampling(NamedTuple):
+    """A ratio is the samples along one side of a bin, or 0 for about one to a pixel."""
+
+    aligned: bool
+    ratio_h: int
+    ratio_w: int
+
+
+def feature_map(x: Buffer) -> FeatureMap:
+    batch, height, width, channels = x.shape
+    return FeatureMap(data=x, batch=batch, height=height, width=width, channels=channels)
+
+
+def bins_of(op: RoIOperator) -> Bins:
+    return Bins(down=op.pooled_h, across=op.pooled_w)
+
+
+def sampling_of(op: RoIAlign | RoIAlignRotated) -> Sampling:
+    return Sampling(aligned=op.aligned, ratio_h=op.ratios[0], ratio_w=op.ratios[1])
+
+
+def boxes_of(
+    op: RoIOperator, site: Site, rois: Buffer, indices: Sequence[Buffer], first: Any, count: Any
+) -> Boxes:
+    """For tasks that take `count` boxes from number `first`."""
     rois, columns = dense(site, rois), rois.shape[1]
     if indices:
         images, pitch = site.plan.converted(indices[0], FLOAT32), 1
     else:
         images, pitch = (rois, columns) if columns > op.box_columns else (filled(site, 0, 1), 0)
-    boxes = Pointer(rois, (first + 1) * columns - op.box_columns)
-    return [boxes, columns, int(op.box_order == "yxyx"), Pointer(images, first * pitch), pitch]
+    return Boxes(
+        number=count,
+        corners=Matrix(data=Pointer(rois, (first + 1) * columns - op.box_columns), pitch=columns),
+        swap=int(op.box_order == "yxyx"),
+        images=Matrix(data=Pointer(images, first * pitch), pitch=pitch),
+        scale=op.spatial_scale,
+    )
 
 
 @inline
-def scaled_box(box: Floats, swap: int, scale: float, spare: Floats) -> tuple[Any, ...]:
+def image_of(boxes: Boxes, roi: int) -> Any:
+    """As a float, and not yet checked."""
+    return boxes.images.data[roi * boxes.images.pitch]
+
+
+@inline
+def corners_of(boxes: Boxes, roi: int) -> Floats:
+    return advance(boxes.corners.data, roi * boxes.corners.pitch)
+
+
+@inline
+def scaled_box(boxes: Boxes, roi: int, spare: Floats) -> tuple[Any, ...]:
     """x1, y1, x2 and y2.
 
     They pass through memory, so that they are rounded as in the reference and not fused.
     """
-    store(spare, 0, load(box, 0, 4) * scale, 4)
+    store(spare, 0, load(corners_of(boxes, roi), 0, 4) * boxes.scale, 4)
+    swap = boxes.swap
     return spare[swap], spare[1 - swap], spare[2 + swap], spare[3 - swap]
 
 
 @inline
-def aligned_box(box: Floats, swap: int, scale: float, aligned: bool, spare: Floats) -> tuple[Any, ...]:
+def aligned_box(boxes: Boxes, roi: int, aligned: bool, spare: Floats) -> tuple[Any, ...]:
     """Whether it is valid, then its top, left, height and width."""
-    x1, y1, x2, y2 = scaled_box(box, swap, scale, spare)
+    box, (x1, y1, x2, y2) = corners_of(boxes, roi), scaled_box(boxes, roi, spare)
     shift, least = np.float32(0.5 if aligned else 0.0), np.float32(0.0 if aligned else 1.0)
     tall, wide = (y2 - shift) - (y1 - shift), (x2 - shift) - (x1 - shift)
     inverted = aligned and (box[2] < box[0] or box[3] < box[1])

@@ -6,7 +6,7 @@ They visit each sample or pixel once, for a vector of channels.
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -28,7 +28,22 @@ from recaffe.operators.cpu.jit.vector import (
     where_positive,
 )
 from recaffe.operators.cpu.launch import NUMBA, Pointer, launch, scratch, split_range, task_count
-from recaffe.operators.cpu.roi.boxes import aligned_box, box_arguments, grid, sample_run, scaled_box
+from recaffe.operators.cpu.roi.boxes import (
+    Bins,
+    Boxes,
+    FeatureMap,
+    Sampling,
+    aligned_box,
+    bins_of,
+    boxes_of,
+    corners_of,
+    feature_map,
+    grid,
+    image_of,
+    sample_run,
+    sampling_of,
+    scaled_box,
+)
 from recaffe.operators.kernel import Site
 from recaffe.operators.roi import RoIAlign, RoIAlignRotated, RoIOperator, RoIPool
 from recaffe.operators.spec import INT32
@@ -46,6 +61,12 @@ def _weighted(x: Floats, at: int, count: int, weight: float) -> Vector:
     return load(x, at, count) * weight if weight else splat(0.0)
 
 
+@inline
+def _one_image(x: FeatureMap, image: float) -> FeatureMap:
+    data = advance(x.data, int(image) * x.height * x.width * x.channels)
+    return FeatureMap(data=data, batch=1, height=x.height, width=x.width, channels=x.channels)
+
+
 # How a bin's value so far takes in the four weighted corners of one more sample.
 _MERGES: dict[str, Callable[..., Vector]] = {
     "avg": lambda value, a, b, c, d: value + (a + b + c + d),
@@ -58,10 +79,9 @@ def _sampler(mode: str) -> Any:
     merge = inline(_MERGES[mode])
 
     @inline
-    def take(
-        x: Floats, height: int, width: int, channels: int, row: float, column: float, share: float, y: Floats
-    ) -> bool:
+    def take(image: FeatureMap, row: float, column: float, share: float, y: Floats) -> bool:
         """Merge one sample into y. False if it lies outside the image."""
+        x, _, height, width, channels = image
         if not (-1 <= row <= height and -1 <= column <= width):
             return False
         row, column = min(max(row, 0.0), height - 1.0), min(max(column, 0.0), width - 1.0)
@@ -82,19 +102,14 @@ def _sampler(mode: str) -> Any:
 def largest_sample(mode: str) -> Microkernel:
     take, outside_is_zero = _sampler(mode), mode == "max_corner"
 
-    def align(
-        count: int, boxes: Floats, box_pitch: int, swap: int, images: Floats, image_pitch: int, scale: float,
-        x: Floats, batch: int, height: int, width: int, channels: int, down: int, across: int, y: Floats,
-        spare: Floats, aligned: bool, ratio_h: int, ratio_w: int,
-    ) -> bool:  # fmt: skip
-        for roi in range(count):
-            image = images[roi * image_pitch]
-            valid, top, left, tall, wide = aligned_box(
-                advance(boxes, roi * box_pitch), swap, scale, aligned, spare
-            )
+    def align(boxes: Boxes, x: FeatureMap, bins: Bins, y: Floats, spare: Floats, sampling: Sampling) -> bool:
+        (_, batch, height, width, channels), (down, across), (aligned, ratio_h, ratio_w) = x, bins, sampling
+        for roi in range(boxes.number):
+            image = image_of(boxes, roi)
+            valid, top, left, tall, wide = aligned_box(boxes, roi, aligned, spare)
             if not (valid and 0 <= image < batch):
                 return True
-            source = advance(x, int(image) * height * width * channels)
+            source = _one_image(x, image)
             (bin_h, count_h), (bin_w, count_w) = grid(tall, down, ratio_h), grid(wide, across, ratio_w)
             for index in range(down * across):
                 out, inside = advance(y, (roi * down * across + index) * channels), 0
@@ -103,9 +118,7 @@ def largest_sample(mode: str) -> Microkernel:
                 _fill(out, channels, -np.inf)
                 for i in range(rows):
                     for j in range(columns):
-                        inside += take(
-                            source, height, width, channels, row + i * row_step, column + j * step, 1.0, out
-                        )
+                        inside += take(source, row + i * row_step, column + j * step, 1.0, out)
                 if outside_is_zero and (not inside or inside < count_h * count_w):
                     for c in range(0, channels, LANES):
                         store(out, c, maximum(load(out, c, channels - c), splat(0.0)), channels - c)
@@ -119,20 +132,16 @@ _add_sample = _sampler("avg")
 
 @Microkernel
 def _align_rotated(
-    count: int, boxes: Floats, box_pitch: int, swap: int, images: Floats, image_pitch: int, scale: float,
-    x: Floats, batch: int, height: int, width: int, channels: int, down: int, across: int, y: Floats,
-    spare: Floats, aligned: bool, ratio_h: int, ratio_w: int,
-) -> bool:  # fmt: skip
-    for roi in range(count):
-        image, box = images[roi * image_pitch], advance(boxes, roi * box_pitch)
-        cx, cy, wide, tall = scaled_box(box, swap, scale, spare)
-        finite = math.isfinite(wide - cx) and math.isfinite(tall - cy) and math.isfinite(box[4] * scale)
+    boxes: Boxes, x: FeatureMap, bins: Bins, y: Floats, spare: Floats, sampling: Sampling
+) -> bool:
+    (_, batch, height, width, channels), (down, across), (aligned, ratio_h, ratio_w) = x, bins, sampling
+    for roi in range(boxes.number):
+        image, box = image_of(boxes, roi), corners_of(boxes, roi)
+        cx, cy, wide, tall = scaled_box(boxes, roi, spare)
+        finite = math.isfinite(wide - cx) and math.isfinite(tall - cy) and math.isfinite(box[4] * boxes.scale)
         if not (finite and 0 <= image < batch) or (aligned and min(box[2], box[3]) < 0):
             return True
-        source, least = (
-            advance(x, int(image) * height * width * channels),
-            np.float32(0.0 if aligned else 1.0),
-        )
+        source, least = _one_image(x, image), np.float32(0.0 if aligned else 1.0)
         (bin_h, count_h), (bin_w, count_w) = (
             grid(max(tall, least), down, ratio_h),
             grid(max(wide, least), across, ratio_w),
@@ -154,16 +163,7 @@ def _align_rotated(
             for i in range(rows):
                 for j in range(columns):
                     a, b = v0 + i * v_step, u0 + j * u_step
-                    _add_sample(
-                        source,
-                        height,
-                        width,
-                        channels,
-                        y0 + a * cos - b * sin,
-                        x0 + a * sin + b * cos,
-                        share,
-                        out,
-                    )
+                    _add_sample(source, y0 + a * cos - b * sin, x0 + a * sin + b * cos, share, out)
     return False
 
 
@@ -184,22 +184,25 @@ def _bin_range(start: float, extent: float, index: int, bins: int, size: int, aw
     return int(min(max(np.floor(first) + start, 0), size)), int(min(max(np.ceil(stop) + start, 0), size))
 
 
+class _PoolParams(NamedTuple):
+    averages: bool
+    away: bool  # whether halves round away from 0
+    inclusive: int
+    empty: float
+    argmax: Int32s
+    locates: bool  # whether argmax is wanted
+
+
 @Microkernel
-def _pool(
-    count: int, boxes: Floats, box_pitch: int, swap: int, images: Floats, image_pitch: int, scale: float,
-    x: Floats, batch: int, height: int, width: int, channels: int, down: int, across: int, y: Floats,
-    spare: Floats, averages: bool, away: bool, inclusive: int, empty: float, argmax: Int32s, locates: bool,
-) -> bool:  # fmt: skip
-    for roi in range(count):
-        image = images[roi * image_pitch]
-        x1, y1, x2, y2 = scaled_box(advance(boxes, roi * box_pitch), swap, scale, spare)
+def _pool(boxes: Boxes, x: FeatureMap, bins: Bins, y: Floats, spare: Floats, params: _PoolParams) -> bool:
+    (_, batch, height, width, channels), (down, across) = x, bins
+    averages, away, inclusive, empty, argmax, locates = params
+    for roi in range(boxes.number):
+        image = image_of(boxes, roi)
+        x1, y1, x2, y2 = scaled_box(boxes, roi, spare)
         if not (math.isfinite(x2 - x1) and math.isfinite(y2 - y1) and 0 <= image < batch):
             return True
-        source, top, left = (
-            advance(x, int(image) * height * width * channels),
-            _rounded(y1, away),
-            _rounded(x1, away),
-        )
+        source, top, left = _one_image(x, image).data, _rounded(y1, away), _rounded(x1, away)
         tall, wide = (
             max(_rounded(y2, away) - top + inclusive, 1.0),
             max(_rounded(x2, away) - left + inclusive, 1.0),
@@ -229,28 +232,27 @@ def _pool(
     return False
 
 
-def _launch(
-    op: RoIOperator, site: Site, microkernel: Microkernel, settings: Callable[[Any], Sequence[Any]]
-) -> Buffer:
-    """`settings` gives the microkernel's own arguments, from each task's offset in the output."""
+def _launch(op: RoIOperator, site: Site, microkernel: Microkernel, params: Callable[[Any], object]) -> Buffer:
+    """`params` gives the microkernel's last record, from each task's offset in the output."""
     x, rois, *indices = site.inputs
-    x, bins = dense(site, pixels(op, x)), (op.pooled_h, op.pooled_w)
+    x, bins = dense(site, pixels(op, x)), bins_of(op)
     y = Buffer.new((rois.shape[0], *bins, x.shape[-1]))
     first, count = split_range(rois.shape[0], task_count(site, 2 * y.size))
-    boxes, start = box_arguments(op, site, rois, indices, first), first * y.strides[0]
-    write = Pointer(y, start), scratch(site, LANES)
-    launch(site, microkernel(count, *boxes, op.spatial_scale, x, *x.shape, *bins, *write, *settings(start)))
+    boxes, start = boxes_of(op, site, rois, indices, first, count), first * y.strides[0]
+    launch(
+        site, microkernel(boxes, feature_map(x), bins, Pointer(y, start), scratch(site, LANES), params(start))
+    )
     site.label = "samples"
     return from_pixels(op, y)
 
 
 def align_by_samples(op: RoIAlign, site: Site) -> Sequence[Buffer]:
-    return [_launch(op, site, largest_sample(op.mode), lambda start: (op.aligned, *op.ratios))]
+    return [_launch(op, site, largest_sample(op.mode), lambda start: sampling_of(op))]
 
 
 @NUMBA.kernel("RoIAlignRotated")
 def roi_align_rotated(op: RoIAlignRotated, site: Site) -> Sequence[Buffer]:
-    return [_launch(op, site, _align_rotated, lambda start: (op.aligned, *op.ratios))]
+    return [_launch(op, site, _align_rotated, lambda start: sampling_of(op))]
 
 
 @NUMBA.kernel("RoIPool")
@@ -259,6 +261,16 @@ def roi_pool(op: RoIPool, site: Site) -> Sequence[Buffer] | None:
     if locates and math.prod(op.split(site.inputs[0].spec)[2]) > 1 << 24:  # positions are kept as float32
         return None
     argmax = Buffer.new((count if locates else 1, *bins, channels), INT32)
-    settings = op.mode == "avg", op.rounding == "half_away", int(op.inclusive), op.empty
-    y = _launch(op, site, _pool, lambda start: (*settings, Pointer(argmax, start * locates), locates))
+
+    def params(start: Any) -> _PoolParams:
+        return _PoolParams(
+            averages=op.mode == "avg",
+            away=op.rounding == "half_away",
+            inclusive=int(op.inclusive),
+            empty=op.empty,
+            argmax=Pointer(argmax, start * locates),
+            locates=locates,
+        )
+
+    y = _launch(op, site, _pool, params)
     return [y, from_pixels(op, argmax)] if locates else [y]

@@ -1,0 +1,131 @@
+"""All that recaffe assumes about numba beyond its documented interface.
+
+That is its private options, its typing templates, its symbols' names and its calling convention:
+
+    int32 status = body(result *, exception **, each number and pointer of each argument, in order)
+
+None of it is touched before a microkernel is compiled, so the reference engine works with any numba.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numba
+from llvmlite import binding as llvm
+from llvmlite import ir
+from numba import extending, types
+
+from recaffe.proto import RecaffeError
+
+_KNOWN_GOOD = "numba>=0.61,<0.69"
+_OPTIONS = {
+    "error_model": "numpy",
+    "fastmath": {"contract"},  # not True, which would assume that there is no NaN
+    "_nrt": False,
+    "no_cpython_wrapper": True,
+    "no_cfunc_wrapper": True,
+}
+# Symbols of numba and Python, which a process that only loads code from the cache could not resolve.
+_RUNTIME_PREFIXES = ("NRT_", "numba", "Py", "_Py", "_ZN")
+
+_untyped: list[tuple[Any, Callable[..., Any]]] = []
+
+
+class IncompatibleNumbaError(RecaffeError):
+    """The installed numba does not compile the CPU kernels as recaffe needs."""
+
+    @classmethod
+    def because(cls, cause: str) -> "IncompatibleNumbaError":
+        return cls(
+            f"numba {numba.__version__} cannot compile recaffe's CPU kernels: {cause}. Install another with "
+            f"pip install '{_KNOWN_GOOD}', or set RECAFFE_ENGINE=REFERENCE to run without them"
+        )
+
+
+def inlined(function: Callable[..., Any]) -> Any:
+    return numba.njit(forceinline=True, **_OPTIONS)(function)
+
+
+def declare(function: Any, typer: Callable[..., Any]) -> None:
+    """Tell numba that `function` gives the type `typer(*argument_types)`, unless that is None."""
+    _untyped.append((function, typer))
+
+
+def define(function: Any, kinds: Sequence[Any], emit: Callable[..., Any]) -> None:
+    """Have `emit(builder, *values)` make the code of `function`, for arguments of these types."""
+
+    def lower(context: Any, builder: Any, signature: Any, values: Sequence[Any]) -> Any:
+        emitted = emit(builder, *(_unpacked(context, builder, *each) for each in zip(values, signature.args)))
+        return context.get_dummy_value() if signature.return_type == types.void else emitted
+
+    extending.lower_builtin(function, *kinds)(lower)
+
+
+def _unpacked(context: Any, builder: Any, value: Any, kind: Any) -> Any:
+    """An integer as int64, and a record as its NamedTuple of LLVM values."""
+    if isinstance(kind, types.BaseNamedTuple):
+        fields = ((builder.extract_value(value, index), field) for index, field in enumerate(kind))
+        return kind.instance_class(*(_unpacked(context, builder, *field) for field in fields))
+    is_whole = isinstance(kind, types.Integer | types.Boolean)
+    return context.cast(builder, value, kind, types.int64) if is_whole else value
+
+
+def record_type(record: type, fields: Sequence[Any]) -> Any:
+    return types.BaseTuple.from_types(fields, record)
+
+
+def compile_body(function: Callable[..., Any], signature: Any) -> tuple[Any, str]:
+    """An optimized LLVM module, and the name of the function in it."""
+    with _reported(function.__qualname__):
+        while _untyped:
+            _register_template(*_untyped[-1])
+            _untyped.pop()
+        compiled = numba.njit(signature, **_OPTIONS)(function)
+        module = llvm.parse_assembly(compiled.inspect_llvm(signature.args))
+        name = compiled.overloads[signature.args].fndesc.mangled_name
+    for symbol in (*module.functions, *module.global_variables):
+        if symbol.is_declaration and symbol.name.startswith(_RUNTIME_PREFIXES):
+            raise IncompatibleNumbaError.because(f"{function.__qualname__} would need {symbol.name}")
+    return module, name
+
+
+def call_body(builder: Any, module: Any, name: str, arguments: Sequence[Any]) -> Any:
+    """Emit a call of a body in `module`, with its records flattened. Gives the int64 that it may return."""
+    result, exception = (builder.alloca(ir.IntType(64)) for _ in range(2))
+    arguments = [result, exception, *arguments]
+    kind = ir.FunctionType(ir.IntType(32), [argument.type for argument in arguments])
+    body = ir.Function(builder.module, kind, name)
+    with _reported(name):
+        found, expected = (
+            str(each.get_function(name).global_value_type)
+            for each in (module, llvm.parse_assembly(str(body)))
+        )
+    if found != expected:  # LLVM would link them all the same
+        raise IncompatibleNumbaError.because(f"a function has the type {found}, not {expected}")
+    builder.call(body, arguments)
+    return builder.load(result)
+
+
+def _register_template(function: Any, typer: Callable[..., Any]) -> None:
+    from numba.core.typing import templates
+
+    class Template(templates.AbstractTemplate):  # type: ignore[misc]
+        key = function
+
+        def generic(self, kinds: Sequence[Any], keywords: Any) -> Any:
+            result = typer(*kinds)
+            return None if result is None else result(*kinds)
+
+    templates.infer_global(function, types.Function(Template))
+
+
+@contextlib.contextmanager
+def _reported(name: str) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:
+        summary = str(error).strip().partition("\n")[0]
+        raise IncompatibleNumbaError.because(f"{type(error).__name__} in {name} ({summary})") from error
