@@ -4,9 +4,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from recaffe.operators import Array, Spec
+from recaffe.operators import Spec
 from recaffe.proto import NetDef, RecaffeError
 from recaffe.runtime.benchmark import BenchmarkReport
+from recaffe.runtime.cases.comparison import output_error
 from recaffe.runtime.cases.reading import Case
 from recaffe.runtime.file_access import require_no_files
 from recaffe.runtime.parsing import parse_operator
@@ -25,7 +26,7 @@ class Outcome:
     primary: bool
     fault: str | None = None
     checked_against: str = "reference"
-    error: float = 0.0  # the largest difference, as a share of the largest expected value
+    error: float = 0.0  # the largest difference, as a share of the largest expected value or of its terms
     report: BenchmarkReport | None = None
     rates: list[tuple[str, float, str]] = field(default_factory=list)  # name, nominal rate and unit
 
@@ -55,35 +56,20 @@ def _check(case: Case, outcome: Outcome) -> Workspace:
         workspace.feed_blob(name, array)
     workspace.create_net(net).run()
     stored = {name: tensor.make() for name, tensor in case.outputs.items() if tensor.make}
+    op, arrays = parse_operator(definition), [inputs[name] for name in definition.input]
     if len(stored) == len(case.outputs):
         outcome.checked_against = "stored values"
     else:
-        references = parse_operator(definition)(*(inputs[name] for name in definition.input))
-        stored = dict(zip(definition.output, references)) | stored
+        stored = dict(zip(definition.output, op(*arrays))) | stored
     for name, (declared, _) in case.outputs.items():
         got = workspace.fetch_blob(name)
         spec = Spec.of(got) if isinstance(got, np.ndarray) else "unwritten"
         if spec != declared:
             raise RecaffeError(f"output {name!r} is {spec}, but the case declares {declared}")
         allowed = _TOLERANCES[got.itemsize] if got.dtype.kind == "f" else 0
-        allowed, error = (
-            allowed if case.tolerance is None else case.tolerance,
-            relative_error(got, stored[name]),
-        )
+        allowed = allowed if case.tolerance is None else case.tolerance
+        error = output_error(op, arrays, list(definition.output).index(name), got, stored[name], allowed)
         outcome.error = max(outcome.error, error)
         if error > allowed:
-            raise RecaffeError(
-                f"output {name!r} is off by {error:.2g} of its largest value; {allowed:g} is allowed"
-            )
+            raise RecaffeError(f"output {name!r} is off by {error:.2g} of its size; {allowed:g} is allowed")
     return workspace
-
-
-def relative_error(got: Array, want: Array) -> float:
-    """The largest difference as a share of the largest value. NaN and infinity must match exactly."""
-    got, want = got.astype(np.float64), want.astype(np.float64)
-    finite = np.isfinite(want) & np.isfinite(got)
-    if not np.array_equal(got[~finite], want[~finite], equal_nan=True):
-        return np.inf
-    return float(
-        np.abs(got[finite] - want[finite]).max(initial=0) / max(np.abs(want[finite]).max(initial=0), 1e-30)
-    )

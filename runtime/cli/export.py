@@ -16,7 +16,7 @@ import numpy as np
 from recaffe.operators import Spec
 from recaffe.proto import FormatError, NetDef, RecaffeError, WorkspaceError
 from recaffe.proto.files import write_file
-from recaffe.runtime.cases.running import relative_error
+from recaffe.runtime.cases.comparison import relative_error
 from recaffe.runtime.cli import common, feeds, models, outputs
 from recaffe.runtime.parsing import Parser, net_outputs
 from recaffe.runtime.predictor import by_name, input_names

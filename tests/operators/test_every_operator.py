@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from helpers import ENGINES, assert_close, net, workspace_on
+from helpers import net, workspace_on
+from kernel_checks import assert_matches_the_reference
 from samples import has_second_gradient, samples, with_gradients
 
 from caffe2.python import core
@@ -40,13 +41,13 @@ def test_every_operator_has_a_sample():
 def test_engines_agree_with_each_other_and_with_the_shape_rule(batches):
     for sample in batches:
         definition = with_gradients(sample)
-        expected, tuned = (all_blobs(definition, sample.feeds, engine) for engine in ENGINES)
+        tuned = all_blobs(definition, sample.feeds, "NUMBA")
+        expected = assert_matches_the_reference(definition, sample.feeds, tuned)
         inferred = infer_shapes([definition], {name: Spec.of(x) for name, x in sample.feeds.items()})
         assert "y0" in inferred or issubclass(OPERATORS[sample.definition.type], ControlFlow)
         for name, want in expected.items():
             assert inferred.get(name, Spec.of(want)) == Spec.of(want) == Spec.of(tuned[name])
             assert want.dtype.kind != "f" or np.isfinite(want).all(), name
-            assert_close(tuned[name], want, 2e-5, name)
 
 
 @pytest.mark.parametrize(("full", "empty"), list(zip(FULL, EMPTY)), ids=NAMES)

@@ -89,7 +89,14 @@ def test_a_nan_in_a_window_gets_no_gradient():
 
 @pytest.mark.parametrize("kernel", [3, 5])
 def test_a_layer_in_training_rounds_as_little_as_the_direct_method(kernel):
+    """Addition k of a plain sum rounds a value sqrt(k) terms large, evenly within 2 ** -24 of it at most.
+
+    In the root mean square n terms are then off by 2 ** -24 * sqrt(n / 6) of their sum, or less. Every
+    Winograd tile but the smallest is off by more.
+    """
     x, w = normal(16, 32, 20, 20), normal(64, 32, kernel, kernel)
     workspace = workspace_on("NUMBA", x=x, w=w)
     workspace.run_net_once(net(op("Conv", "x w", "y"), op("Negative", "w", "w")))
-    assert_close(workspace.fetch_blob("y"), run("Conv", x.astype("f8"), w.astype("f8")), 1e-6)
+    exact = run("Conv", x.astype("f8"), w.astype("f8"))
+    error = np.linalg.norm(workspace.fetch_blob("y") - exact) / np.linalg.norm(exact)
+    assert error < 2**-24 * np.sqrt(w[0].size / 6)

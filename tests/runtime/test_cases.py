@@ -4,11 +4,13 @@ import json
 
 import numpy as np
 import pytest
-from helpers import ROOT
+from helpers import ROOT, normal, op
 
 from recaffe.proto import FormatError
 from recaffe.runtime.cases import read_cases, run_case
 from recaffe.runtime.cases.arithmetic import evaluate
+from recaffe.runtime.cases.comparison import output_error, relative_error
+from recaffe.runtime.parsing import parse_operator
 
 SMOKE = [
     case
@@ -65,6 +67,73 @@ def test_a_case_is_checked_and_timed(tmp_path):
 )
 def test_a_wrong_result_fails_its_case(tmp_path, key, value, fault):
     assert fault in run_case(*read_cases(written(tmp_path, key, value))).fault
+
+
+def listed(x):
+    data = {"kind": "values", "values": x.ravel().tolist()}
+    return {"shape": list(x.shape), "dtype": x.dtype.name, "data": data}
+
+
+def fault_of(tmp_path, kind, inputs, y, **keys):
+    tensors = {"inputs": {f"x{k}": listed(x) for k, x in enumerate(inputs)}, "outputs": {"y": listed(y)}}
+    (tmp_path / "a.json").write_text(json.dumps({"cases": [{"name": "a", "op": kind, **tensors, **keys}]}))
+    return run_case(*read_cases(tmp_path / "a.json")).fault
+
+
+TERMS = np.random.RandomState(0).permutation(np.concatenate([normal(300), -normal(300)]))
+ONES = np.ones(600, "f4")
+
+
+@pytest.mark.parametrize("unit", [1e-12, 1, 1e12])
+@pytest.mark.parametrize(
+    ("kind", "x", "others", "attrs", "shape", "weight"),
+    [
+        ("SumElements", (600,), [], {}, (), 1),
+        ("ReduceMean", (600,), [], {}, (1,), 1 / 600),
+        ("ReduceFrontSum", (600, 1), [], {}, (1,), 1),
+        ("FC", (1, 600), [ONES[None], 0 * ONES[:1]], {}, (1, 1), 1),
+        ("MatMul", (1, 600), [ONES[:, None]], {}, (1, 1), 1),
+        ("Conv", (1, 24, 5, 5), [ONES.reshape(1, 24, 5, 5)], {"kernel": 5}, (1, 1, 1, 1), 1),
+        ("AveragePool", (1, 1, 20, 30), [], {"global_pooling": 1}, (1, 1, 1, 1), 1 / 600),
+        ("SparseLengthsSum", (600, 1), [np.arange(600), np.int32([600])], {}, (1, 1), 1),
+    ],
+)
+def test_a_sum_that_cancels_may_round_but_not_be_wrong(tmp_path, kind, x, others, attrs, shape, weight, unit):
+    inputs = [TERMS.reshape(x) * np.float32(unit), *others]
+
+    def fault(y, **keys):
+        return fault_of(tmp_path, kind, inputs, np.full(shape, y * weight * unit, "f4"), attrs=attrs, **keys)
+
+    assert fault(0) is None and fault(1e-5) is None
+    assert "off by" in fault(0.01)  # a hundredth of one term
+    assert "off by" in fault(1e-5, tolerance=0)
+
+
+@pytest.mark.parametrize(
+    ("kind", "inputs"),
+    [
+        ("Exp", [np.float32([-20, -21])]),
+        ("Relu", [np.float32([-1e6, 1e-3])]),
+        ("ReduceMax", [np.float32([-1e6, 1e-3])]),
+        ("Mul", [np.float32([1e6, 1e-6]), np.float32([1e-6, 1e6])]),
+        ("Sub", [np.float32([101]), np.float32([100])]),
+        ("InstanceNorm", [normal(1, 2, 9, 9) + 1e4, ONES[:2], ONES[:2]]),
+        ("RoIAlign", [normal(1, 2, 9, 9), np.float32([[0, 1, 1, 5, 5]])]),
+        ("ReduceSum", [np.float32([1e-30, 2e-30])]),
+    ],
+)
+def test_large_inputs_alone_excuse_nothing(kind, inputs):
+    parsed = parse_operator(op(kind, [f"x{k}" for k in range(len(inputs))], "y"))
+    want = parsed(*inputs)[0]
+    got = want * np.float32(1.001)
+    assert output_error(parsed, inputs, 0, got, want, 1e-4) > 1e-4
+
+
+def test_a_nan_among_the_sums_must_match_and_leaves_the_others_their_room():
+    parsed, x = parse_operator(op("ReduceBackSum", "x", "y")), np.stack([TERMS, TERMS * np.nan])
+    got, want = np.float32([1e-5, np.nan]), np.float32([0, np.nan])
+    assert output_error(parsed, [x], 0, got, want, 1e-4) < 1e-4 < relative_error(got, want)
+    assert output_error(parsed, [x], 0, np.float32([0, 0]), want, 1e-4) == np.inf
 
 
 @pytest.mark.parametrize(
