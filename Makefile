@@ -4,7 +4,7 @@ BIN = $(VENV)/bin
 # For `make test-gpu`. Name an interpreter that has the dependencies already, and nothing is installed.
 GPU_PYTHON ?= $(BIN)/python
 
-.PHONY: demo test lint test-cuda test-programs test-gpu bench docs proto
+.PHONY: demo test lint test-narrow test-cuda test-programs test-gpu bench docs proto
 
 demo: $(VENV)/.installed
 	$(BIN)/recaffe bench
@@ -17,6 +17,10 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The CPU kernels again, for each processor with narrower vectors that this one can stand in for.
+test-narrow: $(VENV)/.installed-dev
+	$(BIN)/python tests/narrow.py -q -n auto --maxprocesses 4
 
 # Compiles and assembles every GPU kernel. It needs no GPU.
 test-cuda: $(VENV)/.installed-dev $(VENV)/.installed-cuda

@@ -1,7 +1,11 @@
 """The small model that the tests of the command line use."""
 
+import os
+import subprocess
+import sys
+
 import numpy as np
-from helpers import net, normal, op
+from helpers import ROOT, net, normal, op
 
 from recaffe.proto import save_net
 from recaffe.runtime.writing import fill_for
@@ -19,3 +23,13 @@ def write_model():
     save_net(net(fill_for("w", W), fill_for("v", np.ones(4, "f4"))), "init.pb")
     save_net(net(*layers), "predict.pbtxt")
     np.save("x.npy", X)
+
+
+def python(code, **environment):
+    """Runs code in a process of its own, which must succeed."""
+    env = {**os.environ, **environment}
+    done = subprocess.run(
+        [sys.executable, "-c", code], env=env, capture_output=True, text=True, cwd=ROOT / "tests"
+    )
+    assert done.returncode == 0, done.stderr
+    return done

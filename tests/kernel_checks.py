@@ -3,11 +3,15 @@
 import contextlib
 from unittest import mock
 
-from helpers import assert_close, net, run, workspace_on
+from helpers import ENGINES, assert_close, kernels, net, normal, op, run, workspace_on
 
+from caffe2.python import core
 from recaffe.operators import Operator
 from recaffe.runtime.cases.comparison import output_error
 from recaffe.runtime.parsing import parse_operator
+
+# A plan leaves these to NumPy, around a kernel whose indices or results are not float32.
+_HELPERS = ("Cast", "Copy")
 
 
 @contextlib.contextmanager
@@ -15,9 +19,10 @@ def references_run():
     """Gives a list that gets the type of each operator whose reference runs, for whatever reason."""
     types, compute = [], Operator.compute
 
-    def watched(op, *arguments):
-        types.append(op.type_name)
-        return compute(op, *arguments)
+    def watched(self, *arguments):
+        if self.type_name not in _HELPERS:
+            types.append(self.type_name)
+        return compute(self, *arguments)
 
     with mock.patch.object(Operator, "compute", watched):
         yield types
@@ -43,6 +48,28 @@ def agree(kind, *inputs, tolerance=1e-5, outputs=1, **arguments):
         assert_close(*pair, tolerance, kind)
 
 
+def gradients_agree(kind, *inputs, outputs="y", declines=False, **arguments):
+    """Run an operator and its gradient on both engines, and give the tuned kernels' names.
+
+    `declines` says that a kernel is to hand this data back to the reference.
+    """
+    feeds = {f"x{k}": x for k, x in enumerate(inputs)}
+    built = core.Net(net(op(kind, list(feeds), outputs, **arguments)))
+    grads = built.AddGradientOperators({"y": "dy"})
+    results = [*outputs.split(), *(str(grads[name]) for name in feeds if name in grads)]
+    shape = run(kind, *inputs, outputs=1, **arguments).shape
+    plain, fast = both = [workspace_on(engine, dy=normal(*shape, seed=7), **feeds) for engine in ENGINES]
+    by_reference, by_kernels = (each.create_net(net(*built.Proto().op, outputs=results)) for each in both)
+    by_reference.run()
+    with references_run() as types:
+        by_kernels.run()
+    assert bool(types) == declines, f"the reference ran for {types}"
+    for name in results:
+        assert_close(fast.fetch_blob(name), plain.fetch_blob(name), 3e-5, name)
+    assert all(kernel.startswith("NUMBA") for kernel in kernels(fast))
+    return kernels(fast)
+
+
 def assert_matches_the_reference(definition, feeds, blobs, tolerance=2e-5):
     """Check the blobs of an operator and its gradients, and give the reference's.
 
@@ -59,7 +86,7 @@ def assert_matches_the_reference(definition, feeds, blobs, tolerance=2e-5):
         assert error <= tolerance, f"{name}: off by {error:.2g}"
         workspace.feed_blob(name, blobs[name])
     workspace.run_net_once(net(*rest))
-    expected |= {name: workspace.blob(name).read().array for op in rest for name in op.output}
+    expected |= {name: workspace.blob(name).read().array for each in rest for name in each.output}
     for name in expected.keys() - floats:
         assert_close(blobs[name], expected[name], tolerance, name)
     return expected

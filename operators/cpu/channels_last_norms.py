@@ -16,6 +16,7 @@ from recaffe.operators.cpu.jit.vector import (
     WIDE,
     Floats,
     Ints,
+    advance,
     at_least,
     load,
     load_wide,
@@ -113,13 +114,16 @@ def _normalize_pixels(
     """Of the epilogue, it applies the residual and the floor."""
     means, gains, shifts = coefficients
     for pixel in range(count):
+        source, target = advance(x.data, x.offsets[pixel]), advance(out.y.data, out.y.offsets[pixel])
+        residual = advance(out.residual.data, out.residual.offsets[pixel])
         for c in range(0, channels, LANES):
             left = channels - c
-            centred = load(x.data, x.offsets[pixel] + c, left) - load(means, c, left)
-            value = centred * load(gains, c, left) + load(shifts, c, left)
+            value = (load(source, c, left) - load(means, c, left)) * load(gains, c, left) + load(
+                shifts, c, left
+            )
             if out.has_residual:
-                value += load(out.residual.data, out.residual.offsets[pixel] + c, left)
-            store(out.y.data, out.y.offsets[pixel] + c, at_least(value, out.clamp.floor), left)
+                value += load(residual, c, left)
+            store(target, c, at_least(value, out.clamp.floor), left)
 
 
 def _parts(site: Site, pixels: int) -> tuple[Array, Array]:

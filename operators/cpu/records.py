@@ -65,7 +65,7 @@ class Clamp(NamedTuple):
 
 
 class EpilogueParams(NamedTuple):
-    """y = clamp(sums + bias + residual). A part that is absent may point anywhere."""
+    """y = clamp(sums + bias + residual). A part that is absent points at other memory."""
 
     y: Rows
     bias: Floats

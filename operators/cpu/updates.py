@@ -1,4 +1,8 @@
-"""The optimizers' steps, each in one pass over its tensors."""
+"""The optimizers' steps, each in one pass over its tensors.
+
+A microkernel takes a length, a bit for each output that is wanted, its outputs, its tensors and a record of
+its settings.
+"""
 
 import math
 from collections.abc import Sequence
@@ -17,13 +21,6 @@ from recaffe.operators.kernel import Site
 from recaffe.operators.spec import FLOAT32, INT64
 from recaffe.operators.statistics import SumSqrElements
 from recaffe.operators.updates import Adagrad, Adam, RmsProp, WithMomentum
-
-
-class _Result(NamedTuple):
-    """An output. One that is not wanted is never written, so any address will do for it."""
-
-    data: Floats
-    wanted: bool
 
 
 class _AdagradParams(NamedTuple):
@@ -54,9 +51,9 @@ class _MomentumParams(NamedTuple):
 
 
 @inline
-def _put(y: _Result, index: int, value: Vector, count: int) -> None:
-    if y.wanted:
-        store(y.data, index, value, count)
+def _put(wanted: int, y: Floats, index: int, value: Vector, count: int) -> None:
+    if wanted:
+        store(y, index, value, count)
 
 
 @Microkernel
@@ -68,7 +65,7 @@ def _axpby(n: int, y: Floats, a: Floats, b: Floats, a_weight: Floats, b_weight: 
 
 @Microkernel
 def _momentum_sgd(
-    n: int, steps: _Result, new_moment: _Result, new_param: _Result,
+    n: int, wanted: int, steps: Floats, new_moment: Floats, new_param: Floats,
     grad: Floats, moment: Floats, param: Floats, params: _MomentumParams,
 ) -> None:  # fmt: skip
     lr, momentum, nesterov = params
@@ -78,14 +75,14 @@ def _momentum_sgd(
         old = load(moment, i, left)
         new = old * momentum + rate * load(grad, i, left)
         step = new * (1 + momentum) - old * momentum if nesterov else new
-        _put(steps, i, step, left)
-        _put(new_moment, i, new, left)
-        _put(new_param, i, load(param, i, left) - step, left)
+        _put(wanted & 1, steps, i, step, left)
+        _put(wanted & 2, new_moment, i, new, left)
+        _put(wanted & 4, new_param, i, load(param, i, left) - step, left)
 
 
 @Microkernel
 def _adagrad(
-    n: int, new_param: _Result, new_moment: _Result, rates: _Result, updates: _Result,
+    n: int, wanted: int, new_param: Floats, new_moment: Floats, rates: Floats, updates: Floats,
     param: Floats, moment: Floats, grad: Floats, params: _AdagradParams,
 ) -> None:  # fmt: skip
     lr, epsilon, decay, weight_decay = params
@@ -96,10 +93,10 @@ def _adagrad(
         slope = load(grad, i, left) + old * weight_decay
         squares = load(moment, i, left) * decay + slope * slope
         rate = base / (sqrt(squares) + epsilon)
-        _put(new_param, i, old + rate * slope, left)
-        _put(new_moment, i, squares, left)
-        _put(rates, i, rate, left)
-        _put(updates, i, rate * slope, left)
+        _put(wanted & 1, new_param, i, old + rate * slope, left)
+        _put(wanted & 2, new_moment, i, squares, left)
+        _put(wanted & 4, rates, i, rate, left)
+        _put(wanted & 8, updates, i, rate * slope, left)
 
 
 @inline
@@ -113,7 +110,7 @@ def _power(base: float, exponent: int) -> float:
 
 @Microkernel
 def _adam(
-    n: int, new_param: _Result, new_first: _Result, new_second: _Result, directions: _Result,
+    n: int, wanted: int, new_param: Floats, new_first: Floats, new_second: Floats, directions: Floats,
     param: Floats, first: Floats, second: Floats, grad: Floats, params: _AdamParams,
 ) -> bool:  # fmt: skip
     lr, count, betas, epsilon = params
@@ -127,16 +124,16 @@ def _adam(
         mean = load(first, i, left) * beta1 + slope * (1 - beta1)
         square = load(second, i, left) * beta2 + slope * slope * (1 - beta2)
         direction = mean * correction / (sqrt(square) + epsilon)
-        _put(new_param, i, load(param, i, left) + rate * direction, left)
-        _put(new_first, i, mean, left)
-        _put(new_second, i, square, left)
-        _put(directions, i, direction, left)
+        _put(wanted & 1, new_param, i, load(param, i, left) + rate * direction, left)
+        _put(wanted & 2, new_first, i, mean, left)
+        _put(wanted & 4, new_second, i, square, left)
+        _put(wanted & 8, directions, i, direction, left)
     return False
 
 
 @Microkernel
 def _rms_prop(
-    n: int, steps: _Result, new_squares: _Result, new_moment: _Result,
+    n: int, wanted: int, steps: Floats, new_squares: Floats, new_moment: Floats,
     grad: Floats, squares: Floats, moment: Floats, params: _RmsPropParams,
 ) -> None:  # fmt: skip
     lr, gain, momentum, epsilon = params
@@ -146,9 +143,9 @@ def _rms_prop(
         slope, old = load(grad, i, left), load(squares, i, left)
         mean = old + (slope * slope - old) * gain
         step = load(moment, i, left) * momentum + rate * slope / sqrt(mean + epsilon)
-        _put(steps, i, step, left)
-        _put(new_squares, i, mean, left)
-        _put(new_moment, i, step, left)
+        _put(wanted & 1, steps, i, step, left)
+        _put(wanted & 2, new_squares, i, mean, left)
+        _put(wanted & 4, new_moment, i, step, left)
 
 
 def _shares(site: Site, tensors: int) -> tuple[Any, Any]:
@@ -160,19 +157,15 @@ def _shares(site: Site, tensors: int) -> tuple[Any, Any]:
 def _update(
     site: Site, microkernel: Microkernel, outputs: int, params: object, **tensors: Buffer
 ) -> Sequence[Buffer]:
-    """The microkernel takes a length, and then the outputs in the operator's order.
-
-    The results are dense, as a blob has to be, so an input in another layout is made dense too.
-    """
+    """The results are dense, as a blob has to be, so an input in another layout is made dense too."""
     ys = [Buffer.new(site.outputs[0].shape) for _ in range(outputs)]
     wanted = [*site.wanted, *[False] * (outputs - len(site.wanted))]
     start, length = _shares(site, len(tensors) + sum(wanted))
     sources = {name: Pointer(dense(site, x), start) for name, x in tensors.items()}
-    results = [
-        _Result(data=Pointer(y, start) if is_wanted else sources["grad"], wanted=is_wanted)
-        for y, is_wanted in zip(ys, wanted)
-    ]
-    launch(site, microkernel(length, *results, **sources, params=params))
+    # An output that is not wanted is never written, so any address will do for it.
+    targets = [Pointer(y, start) if is_wanted else sources["grad"] for y, is_wanted in zip(ys, wanted)]
+    bits = sum(is_wanted << index for index, is_wanted in enumerate(wanted))
+    launch(site, microkernel(length, bits, *targets, **sources, params=params))
     return ys
 
 

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from helpers import ENGINES, assert_close, normal, run
+from helpers import ENGINES, run
 
 RAMP = np.arange(100, dtype=np.float32).reshape(1, 1, 10, 10)
 both_engines = pytest.mark.parametrize("engine", ENGINES)
@@ -91,37 +91,3 @@ def test_roi_pool_conventions(engine):
     chainer = dict(rounding="half_even", inclusive=0, box_order="yxyx", engine=engine)
     assert run("RoIPool", RAMP, box, empty=-np.inf, **chainer).ravel().tolist() == [13, -np.inf]
     assert run("RoIPool", RAMP, box, mode="avg", **chainer).ravel().tolist() == [6.5, 0]
-
-
-@pytest.mark.parametrize("seed", range(24))
-def test_the_kernels_match_the_reference_on_random_boxes(seed):
-    rng = np.random.RandomState(seed)
-    channels, count, size = rng.choice([1, 5, 16, 40, 70]), rng.choice([1, 3, 40]), rng.randint(1, 60, 2)
-    corners, sides = (
-        rng.uniform(-10, size.max(), (count, 2)),
-        rng.uniform(0, rng.choice([3, 20, 150]), (count, 2)),
-    )
-    rois = np.column_stack([np.sort(rng.randint(2, size=count)), corners, corners + sides]).astype("f4")
-    order = rng.choice(["NCHW", "NHWC"])
-    x = normal(2, channels, *size) if order == "NCHW" else normal(2, *size, channels)
-    arguments = dict(pooled_h=rng.randint(1, 6), pooled_w=rng.randint(1, 6), aligned=seed % 2, order=order)
-    arguments |= dict(sampling_ratio=rng.choice([0, 0, 1, 2, 5]), spatial_scale=rng.choice([1, 0.6]))
-    y = run("RoIAlign", x, rois, **arguments)
-    assert_close(run("RoIAlign", x, rois, engine="NUMBA", **arguments), y)
-    assert_close(
-        *(run("RoIAlignGradient", x, rois, y, engine=engine, **arguments) for engine in ENGINES[::-1])
-    )
-    turned = np.column_stack([rois[:, :3], sides, rng.uniform(-200, 200, count)]).astype("f4")[:5]
-    assert_close(*(run("RoIAlignRotated", x, turned, engine=engine, **arguments) for engine in ENGINES[::-1]))
-    for mode in ("max", "max_corner"):
-        assert_close(
-            *(run("RoIAlign", x, rois[:5], mode=mode, engine=engine, **arguments) for engine in ENGINES[::-1])
-        )
-    arguments.pop("sampling_ratio"), arguments.pop("aligned")
-    arguments |= dict(
-        mode=rng.choice(["max", "avg"]), rounding=rng.choice(["half_away", "half_even"]), inclusive=seed % 2
-    )
-    for got, want in zip(
-        *(run("RoIPool", x, rois, outputs=2, engine=engine, **arguments) for engine in ENGINES[::-1])
-    ):
-        assert_close(got, want)

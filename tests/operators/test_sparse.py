@@ -1,14 +1,14 @@
-"""Gathers, scatters and segments: known answers, bad indices, and the tuned look-up."""
+"""Gathers, scatters and segments: known answers and bad indices."""
 
 import tracemalloc
 
 import numpy as np
 import pytest
 from helpers import ENGINES, assert_close, kernels, net, normal, op, run, workspace_on
+from samples.segments import ragged
 
 from recaffe.operators import OPERATORS
 from recaffe.operators.cpu import set_thread_count
-from recaffe.operators.segments import SegmentReduction
 
 f4, i4 = np.float32, np.int32
 X, LENGTHS = f4([[0, 1], [2, 3], [4, 5]]), i4([2, 0, 1])
@@ -164,41 +164,6 @@ def threads(request):
     set_thread_count(request.param)
     yield
     set_thread_count(None)
-
-
-def ragged(rows, dtype):
-    rng = np.random.RandomState(0)
-    lengths = i4(rng.randint(0, 40, 300))
-    return rng.randint(0, rows, lengths.sum()).astype(dtype), lengths
-
-
-@pytest.mark.parametrize(
-    ("kind", "row", "dtype"),
-    [("Sum", (64,), "i8"), ("Sum", (), "i4"), ("Mean", (3, 7), "i4"), ("WeightedSum", (131,), "i8")],
-)
-def test_the_tuned_look_up_agrees_without_help(threads, monkeypatch, kind, row, dtype):
-    table, (indices, lengths) = normal(1000, *row), ragged(1000, dtype)
-    table[indices[50]] = np.nan
-    inputs = [table, *[normal(indices.size)] * (kind == "WeightedSum"), indices, lengths]
-    expected = run(f"SparseLengths{kind}", *inputs)
-    monkeypatch.delattr(SegmentReduction, "reference")
-    assert_close(run(f"SparseLengths{kind}", *inputs, engine="NUMBA"), expected)
-
-
-@pytest.mark.parametrize(("name", "value"), [("indices", 1000), ("lengths", -(10**9)), ("lengths", 10**9)])
-@pytest.mark.parametrize("position", [0, 150, 299])
-def test_any_task_can_decline_and_the_next_run_is_right(threads, name, value, position):
-    feeds = dict(zip(("indices", "lengths"), ragged(1000, "i4"))) | {"table": normal(1000, 64)}
-    workspace, spoiled = workspace_on("NUMBA", **feeds), feeds[name].copy()
-    created = workspace.create_net(net(op("SparseLengthsSum", "table indices lengths", "y")))
-    spoiled[position] = value
-    workspace.feed_blob(name, spoiled)
-    with pytest.raises(RuntimeError, match=rf"{name}\[{position}\] is {value}"):
-        created.run()
-    workspace.feed_blob(name, feeds[name])
-    created.run()
-    expected = run("SparseLengthsSum", feeds["table"], feeds["indices"], feeds["lengths"])
-    assert_close(workspace.fetch_blob("y"), expected)
 
 
 @pytest.mark.parametrize("engine", ENGINES)

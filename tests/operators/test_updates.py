@@ -2,44 +2,11 @@
 
 import numpy as np
 import pytest
-from helpers import ENGINES, assert_close, kernels, net, normal, op, positive, run, workspace_on
+from helpers import ENGINES, assert_close, net, normal, op, positive, run, workspace_on
 
-from recaffe.operators.cpu import set_thread_count
 from recaffe.proto import OperatorError
 
 LR, COUNT = np.array([0.25], np.float32), np.array([3])
-DENSE = [
-    op("WeightedSum", "param lr", "a"),
-    op("WeightedSum", "param lr grad lr moment lr squares lr", "a"),
-    op("MomentumSGD", "grad moment lr", "a b", momentum=0.9),
-    op("MomentumSGDUpdate", "grad moment lr param", "a b c", momentum=0.9, nesterov=1),
-    op("Adagrad", "param squares grad lr", "a b", weight_decay=0.1),
-    op("Adagrad", "param squares grad lr", "a b c d", decay=0.5),
-    op("Adam", "param moment squares grad lr count", "a b c d"),
-    op("RmsProp", "grad squares moment lr", "a b c", momentum=0.5),
-    op("SumSqrElements", "grad", "a", average=1),
-]
-
-
-@pytest.fixture
-def three_threads():
-    set_thread_count(3)
-    yield
-    set_thread_count(None)
-
-
-@pytest.mark.parametrize("shape", [(1, 1), (5, 3), (301, 211)])
-@pytest.mark.parametrize("update", DENSE, ids=lambda update: update.type)
-def test_tuned_updates_take_any_size_and_layout(three_threads, update, shape):
-    tensors = {"param": normal(*shape), "moment": normal(*shape, seed=1), "squares": positive(*shape)}
-    results = []
-    for engine in ENGINES:
-        workspace = workspace_on(engine, turned=normal(*shape[::-1], seed=2), lr=LR, count=COUNT, **tensors)
-        workspace.create_net(net(op("Transpose", "turned", "grad"), update)).run()
-        results.append([workspace.fetch_blob(name) for name in update.output])
-    assert kernels(workspace)[-1].startswith("NUMBA")
-    for want, got in zip(*results):
-        assert_close(got, want)
 
 
 def test_a_step_that_was_not_stored_can_still_be_fetched():

@@ -1,7 +1,7 @@
 import numpy as np
 from helpers import normal
 
-from recaffe.operators.quantized import quantized_type
+from recaffe.operators.quantized import integers, quantized_type
 from samples import sample
 
 
@@ -12,6 +12,11 @@ def quantized(*shape, scale=0.02, zero_point=120, seed=0):
 
 def bias(count):
     return (normal(count) * 3000).astype("i4").view(quantized_type("i4", 4e-4, 0))
+
+
+def assert_same(got, want):
+    assert got.dtype == want.dtype
+    np.testing.assert_array_equal(integers(got), integers(want), strict=True)
 
 
 def samples(n):

@@ -4,6 +4,12 @@ from helpers import normal, spaced
 from samples import sample
 
 
+def ragged(rows, dtype):
+    rng = np.random.RandomState(0)
+    lengths = np.int32(rng.randint(0, 40, 300))
+    return rng.randint(0, rows, lengths.sum()).astype(dtype), lengths
+
+
 def samples(n):
     rows = 2 * n
     table, x, weights = spaced(5, 2, 3), spaced(rows, 2, 3), normal(rows)

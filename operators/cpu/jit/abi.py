@@ -93,6 +93,7 @@ def compile_body(function: Callable[..., Any], signature: Any) -> tuple[Any, str
 def call_body(builder: Any, module: Any, name: str, arguments: Sequence[Any]) -> Any:
     """Emit a call of a body in `module`, with its records flattened. Gives the int64 that it may return."""
     result, exception = (builder.alloca(ir.IntType(64)) for _ in range(2))
+    builder.store(ir.IntType(64)(0), result)
     arguments = [result, exception, *arguments]
     kind = ir.FunctionType(ir.IntType(32), [argument.type for argument in arguments])
     body = ir.Function(builder.module, kind, name)

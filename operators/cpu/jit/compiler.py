@@ -105,6 +105,7 @@ class Microkernel:
         self._parameters = _Parameter.each_of(function)
         self._names = [parameter.name for parameter in self._parameters]
         self.word_kinds = [kind for parameter in self._parameters for kind in parameter.word_kinds()]
+        self._pointers = [index for index, kind in enumerate(self.word_kinds) if kind not in (int, float)]
         self._frame = struct.Struct("".join("d" if kind is float else "q" for kind in self.word_kinds))
 
     def __call__(self, *values: Any, **named: Any) -> Invocation:
@@ -115,15 +116,11 @@ class Microkernel:
 
     def run(self, *values: Any, **named: Any) -> int:
         """Call it now, on this thread, with contiguous arrays for its pointers."""
-        return self._call_entry(self.entry, self(*values, **named))
-
-    def _call_entry(self, entry: Any, invocation: Invocation) -> int:
-        blocks, words = [0], []
-        for argument in invocation.arguments:
-            if isinstance(argument, np.ndarray):
-                blocks.append(address_of(argument))
-            words.append((len(blocks) - 1) << OFFSET_BITS if isinstance(argument, np.ndarray) else argument)
-        return int(entry(self._frame.pack(*words), struct.pack(f"{len(blocks)}q", *blocks), 0))
+        blocks, words = [0], self(*values, **named).arguments
+        for index in self._pointers:
+            blocks.append(address_of(words[index]))
+            words[index] = (len(blocks) - 1) << OFFSET_BITS
+        return int(self.entry(self._frame.pack(*words), struct.pack(f"{len(blocks)}q", *blocks), 0))
 
     @functools.cached_property
     def entry(self) -> Any:
@@ -133,18 +130,18 @@ class Microkernel:
     def address(self) -> int:
         """Where `int64 entry(int64 *frame, int64 *blocks, int64 scratch)` is loaded."""
         with _lock:
-            return self._load(cached_code(kernel_folder() / f"{self.name}.o", self._compile))
+            code, engine = self._object_code(), _engine()
+            if not engine.get_function_address(f"recaffe_{self.name}"):
+                engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+                engine.finalize_object()
+            return int(engine.get_function_address(f"recaffe_{self.name}"))
 
-    def _compile(self) -> bytes:
-        _check_calling_convention()
-        return bytes(_machine().emit_object(self.module()))
+    def _object_code(self) -> bytes:
+        def compile_checked() -> bytes:
+            _check_calling_convention()
+            return bytes(_machine().emit_object(self.module()))
 
-    def _load(self, code: bytes) -> int:
-        engine = _engine()
-        if not engine.get_function_address(f"recaffe_{self.name}"):
-            engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-            engine.finalize_object()
-        return int(engine.get_function_address(f"recaffe_{self.name}"))
+        return cached_code(kernel_folder() / f"{self.name}.o", compile_checked)
 
     def module(self) -> Any:
         """The function as optimized LLVM code, with its entry point."""
@@ -181,6 +178,12 @@ def _decode(b: Any, word: Any, kind: Any, blocks: Any, scratch: Any) -> Any:
     return b.inttoptr(b.add(base, b.sub(word, b.shl(slot, I64(OFFSET_BITS)))), I64.as_pointer())
 
 
+class _Probe(Microkernel):
+    def _object_code(self) -> bytes:
+        """Never from the cache, as it is the compiler that is on trial."""
+        return bytes(_machine().emit_object(self.module()))
+
+
 class _ProbeRange(NamedTuple):
     low: int
     high: int
@@ -202,9 +205,8 @@ def _probe(first: int, record: _ProbeRecord, shift: float) -> int:
 @functools.cache
 def _check_calling_convention() -> None:
     """Types cannot show that arguments and results are where numba used to put them, so try it once."""
-    probe, x, y = Microkernel(_probe), np.array([3], np.float32), np.array([0], np.float32)
-    entry = Entry(probe._load(_machine().emit_object(probe.module())))
-    result = probe._call_entry(entry, probe(1, _ProbeRecord(x, _ProbeRange(2, 3), 5.0, y), 7.0))
+    x, y = np.array([3], np.float32), np.array([0], np.float32)
+    result = _Probe(_probe).run(1, _ProbeRecord(x=x, ends=_ProbeRange(low=2, high=3), factor=5.0, y=y), 7.0)
     if (result, x[0], y[0]) != (123, 3, 22):
         raise abi.IncompatibleNumbaError.because("a trial function gave wrong numbers")
 

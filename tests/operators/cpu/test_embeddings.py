@@ -1,0 +1,59 @@
+"""Sums of rows that are looked up, with a plan and without."""
+
+import numpy as np
+import pytest
+from helpers import assert_close, kernels, net, normal, op, run, workspace_on
+from kernel_checks import (
+    agree,
+    kernels_only,
+)
+from samples.segments import ragged
+
+
+@pytest.mark.parametrize(
+    ("kind", "row", "dtype"),
+    [("Sum", (64,), "i8"), ("Sum", (), "i4"), ("Mean", (3, 7), "i4"), ("WeightedSum", (131,), "i8")],
+)
+def test_the_look_up_agrees(threads, kind, row, dtype):
+    table, (indices, lengths) = normal(1000, *row), ragged(1000, dtype)
+    table[indices[50]] = np.nan
+    inputs = [table, *[normal(indices.size)] * (kind == "WeightedSum"), indices, lengths]
+    agree(f"SparseLengths{kind}", *inputs)
+
+
+@pytest.mark.parametrize(("name", "value"), [("indices", 1000), ("lengths", -(10**9)), ("lengths", 10**9)])
+@pytest.mark.parametrize("position", [0, 150, 299])
+def test_any_task_can_decline_and_the_next_run_is_right(threads, name, value, position):
+    feeds = dict(zip(("indices", "lengths"), ragged(1000, "i4"))) | {"table": normal(1000, 64)}
+    workspace, spoiled = workspace_on("NUMBA", **feeds), feeds[name].copy()
+    created = workspace.create_net(net(op("SparseLengthsSum", "table indices lengths", "y")))
+    spoiled[position] = value
+    workspace.feed_blob(name, spoiled)
+    with pytest.raises(RuntimeError, match=rf"{name}\[{position}\] is {value}"):
+        created.run()
+    workspace.feed_blob(name, feeds[name])
+    with kernels_only():
+        created.run()
+    expected = run("SparseLengthsSum", feeds["table"], feeds["indices"], feeds["lengths"])
+    assert_close(workspace.fetch_blob("y"), expected)
+
+
+@pytest.mark.parametrize("kind", ["SparseLengthsSum", "SparseLengthsMean", "SparseLengthsWeightedSum"])
+def test_a_kernel_serves_lists_whose_lengths_never_repeat(kind):
+    names = ["table", *["weights"] * ("Weighted" in kind), "indices", "lengths"]
+    workspace = workspace_on("NUMBA")
+    for count in range(20):
+        feeds = {
+            "table": normal(50, 70),
+            "weights": normal(count + 3),
+            "indices": np.arange(count + 3),
+            "lengths": np.int32([count, 0, 2, 1]),
+        }
+        for name in names:
+            workspace.feed_blob(name, feeds[name])
+        if not count:
+            workspace.create_net(net(op(kind, names, "y")))
+        with kernels_only():
+            workspace.run_net("net")
+        assert_close(workspace.fetch_blob("y"), run(kind, *map(feeds.get, names)))
+    assert kernels(workspace) == ["NUMBA unplanned"]

@@ -1,0 +1,90 @@
+"""Every kernel of the NUMBA engine runs, on every sample that it should take, and gives the right answer."""
+
+import collections
+import dataclasses
+
+import pytest
+from guarded import check_bounds
+from helpers import net, workspace_on
+from kernel_checks import assert_matches_the_reference, kernels_only
+from samples import samples, with_gradients
+
+from recaffe.operators import OPERATORS
+from recaffe.operators.cpu import NUMBA
+from recaffe.runtime.parsing import parse_operator
+
+# Written out, so that a kernel cannot go missing together with its test.
+KERNELS = """
+    Abs Adagrad Adam Add AffineChannel Alias AliasWithName AveragePool AveragePoolGradient ChannelShuffle Clip
+    ColwiseMax Concat Conv ConvGradient ConvTranspose ConvTransposeGradient Copy Div Dropout Elu EnsureDense
+    Exp ExpandDims FC FCGradient Flatten FlattenToVec Gelu GroupNorm HardSigmoid InstanceNorm
+    InstanceNormGradient Int8Add Int8AddRelu Int8AveragePool Int8AveragePoolRelu Int8Conv Int8ConvRelu
+    Int8ConvTranspose Int8Dequantize Int8FC Int8FCRelu Int8Flatten Int8MaxPool Int8MaxPoolRelu Int8Quantize
+    Int8Relu Int8Reshape Int8ResizeNearest Int8RoIAlign Int8Sum Int8SumRelu Int8Transpose LRN LayerNorm
+    LeakyRelu Log MatMul Max MaxPool MaxPoolGradient MergeDim Min MomentumSGD MomentumSGDUpdate Mul NCHW2NHWC
+    NHWC2NCHW NegateGradient Negative OnnxSqueeze OnnxUnsqueeze PRelu PadImage PrependDim Reciprocal
+    ReduceBackMax ReduceBackMean ReduceBackMeanGradient ReduceBackSum ReduceBackSumGradient ReduceFrontMax
+    ReduceFrontMean ReduceFrontMeanGradient ReduceFrontSum ReduceFrontSumGradient ReduceL1 ReduceL2 ReduceMax
+    ReduceMean ReduceMeanGradient ReduceMin ReduceSum ReduceSumGradient Relu ReluGradient ReluN Reshape
+    ResizeLike ResizeNearest RmsProp RoIAlign RoIAlignGradient RoIAlignRotated RoIPool RoiAlign RowwiseMax
+    Rsqrt Scale Selu Sigmoid SigmoidGradient Slice Softmax SparseLengthsMean SparseLengthsSum
+    SparseLengthsWeightedSum SpatialBN SpatialBNGradient Split Sqr Sqrt Squeeze StopGradient Sub Sum
+    SumElements SumSqrElements Swish Tanh TanhGradient Transpose UpsampleNearest WeightedSum
+""".split()  # noqa: SIM905
+
+
+def is_left_to_the_reference(op, inputs):
+    """The forms of these operators that their kernels are known not to take."""
+    forward, ports = getattr(op, "forward", op), [port.name for port in op.signature.inputs[: len(inputs)]]
+    return (
+        op.random
+        or (op.type_name.startswith("Reduce") and "lengths" in ports)
+        or (op.type_name == "Slice" and len(inputs) > 1)
+        or (op.type_name == "Gelu" and op.fast_gelu)
+        or (op.type_name == "Int8Conv" and op.order == "NCHW")
+        or (op.type_name == "RoIAlignGradient" and forward.mode != "avg")
+        or (forward.type_name == "SpatialBN" and forward.is_test)  # forward, it becomes an AffineChannel
+    )
+
+
+@pytest.fixture(scope="module")
+def uses():
+    """By type, each operator of the samples and of their gradients, with the inputs that it gets."""
+    found = collections.defaultdict(list)
+    for sample in samples(3):
+        workspace = workspace_on("REFERENCE", **sample.feeds)
+        for definition in with_gradients(sample).op:
+            if definition.type in KERNELS:
+                feeds = {name: workspace.blob(name).read().array for name in definition.input}
+                is_its_own = definition.type == sample.definition.type or "Gradient" in definition.type
+                if is_its_own and not is_left_to_the_reference(parse_operator(definition), definition.input):
+                    found[definition.type].append((definition, feeds))
+            workspace.run_operator_once(definition)
+    return found
+
+
+def test_the_list_has_every_kernel():
+    ours = [kind for kind, kernel in NUMBA.kernels.items() if kernel.lower.__module__.startswith("recaffe.")]
+    assert sorted(kind.type_name for kind in ours) == KERNELS
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_a_kernel_runs_its_samples(name, uses, monkeypatch):
+    """Within fences, so that a stray access at this vector width ends the process."""
+    kernel, lowered = NUMBA.kernels[OPERATORS[name]], []
+
+    def lower(op, site):
+        lowered.append(kernel.lower(op, site))
+        return lowered[-1]
+
+    monkeypatch.setitem(NUMBA.kernels, OPERATORS[name], dataclasses.replace(kernel, lower=lower))
+    check_bounds(monkeypatch)
+    assert uses[name], "it has no sample"
+    for definition, feeds in uses[name]:
+        lowered.clear()
+        workspace, alone = workspace_on("NUMBA", **feeds), net(definition, outputs=definition.output)
+        with kernels_only():
+            workspace.run_net_once(alone)
+        assert lowered and None not in lowered
+        blobs = {output: workspace.blob(output).read().array for output in definition.output}
+        assert_matches_the_reference(alone, feeds, blobs)
