@@ -27,21 +27,8 @@ from recaffe.operators.cpu.jit.vector import (
     store,
     widen,
 )
-from recaffe.operators.cpu.launch import (
-    NUMBA,
-    Pointer,
-    launch,
-    split_range,
-    task_count,
-    task_grid,
-)
-from recaffe.operators.cpu.records import (
-    Affine,
-    EpilogueParams,
-    Rows,
-    Statistics,
-    rows_of,
-)
+from recaffe.operators.cpu.launch import NUMBA, Pointer, launch, split_range, task_count, task_grid
+from recaffe.operators.cpu.records import Affine, EpilogueParams, Rows, Statistics, rows_of
 from recaffe.operators.cpu.reductions import reduce_axes
 from recaffe.operators.gradient import Gradient
 from recaffe.operators.kernel import ADDED_THEN_RELU, Site

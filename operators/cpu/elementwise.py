@@ -38,12 +38,7 @@ from recaffe.operators.cpu.launch import (
     task_count,
     task_grid,
 )
-from recaffe.operators.cpu.records import (
-    Rows,
-    StridedRows,
-    rows_of,
-    strided_rows_of,
-)
+from recaffe.operators.cpu.records import Rows, StridedRows, rows_of, strided_rows_of
 from recaffe.operators.kernel import Site
 from recaffe.operators.layout import Ordered
 from recaffe.operators.spec import FLOAT32

@@ -23,20 +23,8 @@ from recaffe.operators.cpu.elementwise import apply, copy, in_rows, reshaped
 from recaffe.operators.cpu.jit.compiler import Invocation, Microkernel, inline
 from recaffe.operators.cpu.jit.target import CACHE_BYTES, LANES, PANEL, TILE_ROWS
 from recaffe.operators.cpu.jit.vector import FLOAT, I64, Floats, Ints, Simd, TaskInt, advance, instruction
-from recaffe.operators.cpu.launch import (
-    Pointer,
-    filled,
-    split_range,
-    task_count,
-    task_grid,
-)
-from recaffe.operators.cpu.records import (
-    Clamp,
-    EpilogueParams,
-    Groups,
-    Rows,
-    rows_of,
-)
+from recaffe.operators.cpu.launch import Pointer, filled, split_range, task_count, task_grid
+from recaffe.operators.cpu.records import Clamp, EpilogueParams, Groups, Rows, rows_of
 from recaffe.operators.kernel import Site
 from recaffe.operators.spec import FLOAT32, Array, Shape
 

@@ -21,12 +21,7 @@ from recaffe.operators.cpu.launch import (
     split_range,
     task_count,
 )
-from recaffe.operators.cpu.records import (
-    Affine,
-    Rows,
-    StridedRows,
-    rows_of,
-)
+from recaffe.operators.cpu.records import Affine, Rows, StridedRows, rows_of
 from recaffe.operators.kernel import Site
 from recaffe.operators.layout import Ordered, channels_first, channels_last
 from recaffe.operators.resampling import PadImage, Selection

@@ -95,10 +95,10 @@ def split_range(total: int, parts: int, multiple: int = 1) -> tuple[Array, Array
     return edges[:-1], np.diff(edges)
 
 
-def task_grid(*cuts: tuple[Array, Array]) -> list[Array]:
-    """The starts and lengths of each cut, for a task for every combination. The last varies fastest."""
-    grid = np.indices([len(starts) for starts, _ in cuts]).reshape(len(cuts), -1)
-    return [part[index] for pair, index in zip(cuts, grid) for part in pair]
+def task_grid(*ranges: tuple[Array, Array]) -> list[Array]:
+    """The starts and lengths of each split, for a task for every combination. The last varies fastest."""
+    grid = np.indices([len(starts) for starts, _ in ranges]).reshape(len(ranges), -1)
+    return [part[index] for pair, index in zip(ranges, grid) for part in pair]
 
 
 def row_offsets(site: Site, buffer: Buffer) -> Buffer:

@@ -34,22 +34,8 @@ from recaffe.operators.cpu.jit.vector import (
     widen,
 )
 from recaffe.operators.cpu.jit.vector_math import exp, log
-from recaffe.operators.cpu.launch import (
-    NUMBA,
-    Pointer,
-    launch,
-    scratch,
-    split_range,
-    task_count,
-)
-from recaffe.operators.cpu.records import (
-    Affine,
-    Matrix,
-    Output,
-    Rows,
-    Statistics,
-    rows_of,
-)
+from recaffe.operators.cpu.launch import NUMBA, Pointer, launch, scratch, split_range, task_count
+from recaffe.operators.cpu.records import Affine, Matrix, Output, Rows, Statistics, rows_of
 from recaffe.operators.cpu.reductions import reduce_axes
 from recaffe.operators.gradient import Gradient
 from recaffe.operators.kernel import ADDED_THEN_RELU, Site

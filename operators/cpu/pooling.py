@@ -23,20 +23,8 @@ from recaffe.operators.cpu.jit.vector import (
     store,
     where_positive,
 )
-from recaffe.operators.cpu.launch import (
-    NUMBA,
-    Pointer,
-    filled,
-    launch,
-    split_range,
-    task_count,
-    task_grid,
-)
-from recaffe.operators.cpu.records import (
-    Rows,
-    TapTable,
-    rows_of,
-)
+from recaffe.operators.cpu.launch import NUMBA, Pointer, filled, launch, split_range, task_count, task_grid
+from recaffe.operators.cpu.records import Rows, TapTable, rows_of
 from recaffe.operators.cpu.reductions import reduce_axes
 from recaffe.operators.gradient import Gradient
 from recaffe.operators.kernel import Site

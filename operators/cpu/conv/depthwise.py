@@ -15,21 +15,8 @@ from recaffe.operators.cpu.image import ImageView, tap_table
 from recaffe.operators.cpu.jit.compiler import Invocation, Microkernel
 from recaffe.operators.cpu.jit.target import CACHE_BYTES, WINDOW_LANES
 from recaffe.operators.cpu.jit.vector import BIT, I64, Floats, Simd, advance, instruction
-from recaffe.operators.cpu.launch import (
-    Pointer,
-    filled,
-    launch,
-    scratch,
-    split_range,
-    task_count,
-)
-from recaffe.operators.cpu.records import (
-    Clamp,
-    Matrix,
-    PaddedImage,
-    StridedRows,
-    strided_rows_of,
-)
+from recaffe.operators.cpu.launch import Pointer, filled, launch, scratch, split_range, task_count
+from recaffe.operators.cpu.records import Clamp, Matrix, PaddedImage, StridedRows, strided_rows_of
 from recaffe.operators.kernel import Site
 from recaffe.operators.layout import Window
 from recaffe.operators.spec import Array

@@ -14,11 +14,7 @@ from recaffe.operators.cpu.jit.compiler import Invocation, Microkernel
 from recaffe.operators.cpu.jit.target import LANES, PANEL
 from recaffe.operators.cpu.jit.vector import Ints, at_least, load, splat, store
 from recaffe.operators.cpu.launch import Pointer, launch, row_offsets, scratch
-from recaffe.operators.cpu.records import (
-    EpilogueParams,
-    Matrix,
-    Rows,
-)
+from recaffe.operators.cpu.records import EpilogueParams, Matrix, Rows
 from recaffe.operators.kernel import Site
 from recaffe.operators.layout import Window
 from recaffe.operators.spec import Array, Shape

@@ -36,9 +36,8 @@ def can_fuse_producer(reader: Any, reader_inputs: Sequence[Spec], op: Any, input
     kernel = reader.split(reader_inputs[1])[2] if isinstance(reader, Conv) else reader.geometry(size).kernel
     band_bytes = 4 * channels * size[1] * 2 * kernel[0]
     window = op.geometry(op.split(inputs[0])[2], op.split(inputs[1])[2])
-    is_direct = not winograd.suits(window, op.split(inputs[0])[1]) and not direct.has_few_outputs(
-        window, channels
-    )
+    depth = op.split(inputs[0])[1]
+    is_direct = not (winograd.suits(window, depth) or direct.has_few_outputs(window, channels))
     fits = max(band_bytes, inputs[1].nbytes) <= CACHE_BYTES
     return is_direct and fits and kernel[1] <= WIDEST and between.nbytes > CACHE_BYTES * thread_count()
 

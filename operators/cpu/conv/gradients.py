@@ -20,20 +20,8 @@ from recaffe.operators.cpu.image import ImageView, from_pixels, pixels
 from recaffe.operators.cpu.jit.compiler import Invocation, Microkernel
 from recaffe.operators.cpu.jit.target import CACHE_BYTES, LANES, PANEL
 from recaffe.operators.cpu.jit.vector import WIDE, Floats, load, load_wide, splat_wide, store
-from recaffe.operators.cpu.launch import (
-    NUMBA,
-    Pointer,
-    launch,
-    scratch,
-    split_range,
-    task_count,
-    task_grid,
-)
-from recaffe.operators.cpu.records import (
-    Groups,
-    Rows,
-    rows_of,
-)
+from recaffe.operators.cpu.launch import NUMBA, Pointer, launch, scratch, split_range, task_count, task_grid
+from recaffe.operators.cpu.records import Groups, Rows, rows_of
 from recaffe.operators.cpu.reductions import reduce_axes
 from recaffe.operators.gradient import Gradient
 from recaffe.operators.kernel import Site

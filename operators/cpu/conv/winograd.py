@@ -33,20 +33,8 @@ from recaffe.operators.cpu.jit.vector import (
     store,
     total,
 )
-from recaffe.operators.cpu.launch import (
-    Pointer,
-    filled,
-    launch,
-    scratch,
-    split_range,
-    task_count,
-    task_grid,
-)
-from recaffe.operators.cpu.records import (
-    Matrix,
-    PaddedImage,
-    rows_of,
-)
+from recaffe.operators.cpu.launch import Pointer, filled, launch, scratch, split_range, task_count, task_grid
+from recaffe.operators.cpu.records import Matrix, PaddedImage, rows_of
 from recaffe.operators.kernel import Site
 from recaffe.operators.layout import Window
 from recaffe.operators.spec import Array

@@ -14,10 +14,7 @@ from recaffe.operators.cpu.gemm import IndirectMatrix, sum_over_rows
 from recaffe.operators.cpu.image import ImageView
 from recaffe.operators.cpu.jit.target import CACHE_BYTES, LANES, PANEL
 from recaffe.operators.cpu.launch import Pointer, filled, launch, split_range
-from recaffe.operators.cpu.records import (
-    Groups,
-    Rows,
-)
+from recaffe.operators.cpu.records import Groups, Rows
 from recaffe.operators.cpu.reductions import reduce_axes
 from recaffe.operators.kernel import Site
 from recaffe.operators.layout import Window

@@ -44,10 +44,7 @@ from recaffe.operators.cpu.jit.vector import (
     load_wide,
 )
 from recaffe.operators.cpu.launch import NUMBA, Pointer, launch, row_offsets, scratch, split_range, task_count
-from recaffe.operators.cpu.records import (
-    Groups,
-    TapTable,
-)
+from recaffe.operators.cpu.records import Groups, TapTable
 from recaffe.operators.int8 import Int8AveragePool, Int8MaxPool, Int8ResizeNearest, Product
 from recaffe.operators.kernel import Site
 from recaffe.operators.layout import Window, channels_last

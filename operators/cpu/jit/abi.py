@@ -99,13 +99,18 @@ def call_body(builder: Any, module: Any, name: str, arguments: Sequence[Any]) ->
     body = ir.Function(builder.module, kind, name)
     with _reported(name):
         found, expected = (
-            str(each.get_function(name).global_value_type)
-            for each in (module, llvm.parse_assembly(str(body)))
+            _type_of(each.get_function(name)) for each in (module, llvm.parse_assembly(str(body)))
         )
     if found != expected:  # LLVM would link them all the same
         raise IncompatibleNumbaError.because(f"a function has the type {found}, not {expected}")
     builder.call(body, arguments)
     return builder.load(result)
+
+
+def _type_of(function: Any) -> str:
+    """With all pointers alike, as they are in newer versions of LLVM."""
+    arguments = ("ptr" if argument.type.is_pointer else str(argument.type) for argument in function.arguments)
+    return f"{str(function.global_value_type).split()[0]} ({', '.join(arguments)})"
 
 
 def _register_template(function: Any, typer: Callable[..., Any]) -> None:

@@ -31,11 +31,7 @@ from recaffe.operators.cpu.jit.vector import (
     stream,
 )
 from recaffe.operators.cpu.launch import NUMBA, Pointer, launch, scratch, split_range, task_count, task_grid
-from recaffe.operators.cpu.records import (
-    Matrix,
-    Output,
-    StridedRows,
-)
+from recaffe.operators.cpu.records import Matrix, Output, StridedRows
 from recaffe.operators.cpu.roi.boxes import (
     Bins,
     Boxes,

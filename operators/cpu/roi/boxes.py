@@ -14,9 +14,7 @@ from recaffe.operators.cpu.elementwise import dense
 from recaffe.operators.cpu.jit.compiler import inline
 from recaffe.operators.cpu.jit.vector import Floats, TaskInt, advance, load, store
 from recaffe.operators.cpu.launch import Pointer, filled
-from recaffe.operators.cpu.records import (
-    Matrix,
-)
+from recaffe.operators.cpu.records import Matrix
 from recaffe.operators.kernel import Site
 from recaffe.operators.roi import RoIAlign, RoIAlignRotated, RoIOperator
 from recaffe.operators.spec import FLOAT32

@@ -3,10 +3,7 @@
 import numpy as np
 import pytest
 from helpers import assert_close, kernels, net, normal, op, run, workspace_on
-from kernel_checks import (
-    agree,
-    kernels_only,
-)
+from kernel_checks import agree, kernels_only
 from samples.segments import ragged
 
 

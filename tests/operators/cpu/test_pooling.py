@@ -2,10 +2,7 @@
 
 import numpy as np
 from helpers import normal
-from kernel_checks import (
-    agree,
-    gradients_agree,
-)
+from kernel_checks import agree, gradients_agree
 
 
 def test_a_large_pool(threads):

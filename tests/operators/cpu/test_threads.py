@@ -3,9 +3,7 @@
 import numpy as np
 import pytest
 from helpers import normal
-from kernel_checks import (
-    tuned,
-)
+from kernel_checks import tuned
 
 
 @pytest.mark.parametrize(

@@ -3,9 +3,7 @@
 import numpy as np
 import pytest
 from helpers import ENGINES, assert_close, net, normal, op, positive, workspace_on
-from kernel_checks import (
-    kernels_only,
-)
+from kernel_checks import kernels_only
 
 DENSE = [
     op("WeightedSum", "param lr", "a"),

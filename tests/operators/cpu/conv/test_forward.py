@@ -25,7 +25,7 @@ def convolved(x, w, declines=False, **arguments):
         ((1, 300, 9, 9), (130, 300, 3, 3), {"stride": 2, "pad": 1}, "direct"),
         ((2, 48, 15, 15), (72, 16, 3, 3), {"group": 3, "pad": 1}, "direct"),
         ((2, 37, 30, 27), (37, 1, 5, 5), {"group": 37, "pad": 2, "stride": 2}, "depthwise"),
-        ((2, 20, 40, 33), (2, 20, 9, 9), {"pad": 4}, "few outputs"),
+        ((2, 20, 40, 33), (2, 20, 9, 7), {"pad": 4}, "few outputs"),
         ((2, 70, 29, 31), (90, 70, 3, 3), {"pad": 1}, "winograd"),
         ((1, 130, 14, 14), (256, 130, 3, 3), {"pad": 1}, "winograd"),
     ],
@@ -51,7 +51,8 @@ def test_each_winograd_tile(monkeypatch, kernel, tile):
     ("first", "second"),
     [
         (op("Conv", "x w", "a", stride=2, pad=1), op("MaxPool", "a", "y", kernel=3, stride=2, legacy_pad=3)),
-        (op("Conv", "x w", "a", pad=1), op("AveragePool", "a", "y", kernel=3, pad=1)),
+        # Dilated, as with narrow vectors even three channels would suit Winograd's method.
+        (op("Conv", "x w", "a", pad=1, dilation=2), op("AveragePool", "a", "y", kernel=3, pad=1)),
         (op("Conv", "x p", "a"), op("Conv", "a d", "y", group=70, pad=1)),
         (op("Conv", "x p", "a"), op("Conv", "a d", "y", group=70, stride=2, dilation=2, pad=9)),
     ],

@@ -3,9 +3,7 @@
 import numpy as np
 import pytest
 from helpers import run
-from kernel_checks import (
-    tuned,
-)
+from kernel_checks import tuned
 from samples.int8 import assert_same, bias, quantized
 
 from recaffe.operators.quantized import integers

@@ -33,7 +33,7 @@ CHANGES = {
     "no templates": ("del templates.infer_global", "infer_global"),
     "other symbols": (r'rewrite(r"(define [^@]*@)", r"\1new")', "NameError"),
     "another argument": (r'rewrite("(define .*%excinfo)", r"\1, i64 %environment")', "has the type"),
-    "the result elsewhere": ('swap("%retptr", "%excinfo")', "wrong numbers"),
+    "the result elsewhere": ('rewrite("store .*%retptr.*", "")', "wrong numbers"),
     "fields in another order": ('swap("%arg.record.1.0", "%arg.record.1.1")', "wrong numbers"),
     "pointers in another order": ('swap("%arg.record.0", "%arg.record.3")', "wrong numbers"),
     "a runtime library": (r'rewrite("$", "\ndeclare void @NRT_start()")', "would need NRT_start"),

@@ -3,9 +3,7 @@
 import numpy as np
 import pytest
 from helpers import normal, run
-from kernel_checks import (
-    agree,
-)
+from kernel_checks import agree
 
 
 @pytest.mark.parametrize("seed", range(24))
