@@ -84,22 +84,24 @@ def _sum_segments(
     return stop == segments.number and start != count
 
 
-def _arguments(op: SegmentReduction, inputs: Sequence[Any], one: Any) -> dict[str, Any] | None:
+def _arguments(
+    op: SegmentReduction, inputs: Sequence[Any], one: Any
+) -> tuple[_Segments, _Lookups, _Table] | None:
     """The microkernel's records, from dense buffers or arrays. `one` holds a weight of 1."""
     table, *weights, indices, lengths = inputs
     if lengths.dtype != INT32 or indices.dtype not in (INT32, INT64):
         return None
-    return {
-        "segments": _Segments(number=lengths.size, lengths=lengths, is_mean=op.kind == "Mean"),
-        "lookups": _Lookups(
+    return (
+        _Segments(number=lengths.size, lengths=lengths, is_mean=op.kind == "Mean"),
+        _Lookups(
             number=indices.size,
             indices=indices,
             is_long=indices.dtype == INT64,
             weights=weights[0] if weights else one,
             weight_step=len(weights),
         ),
-        "table": _Table(data=table, height=table.shape[0], width=table.size // table.shape[0]),
-    }
+        _Table(data=table, height=table.shape[0], width=table.size // table.shape[0]),
+    )
 
 
 @NUMBA.kernel(*_TYPES)
@@ -113,7 +115,7 @@ def sum_segments(op: SegmentReduction, site: Site) -> Sequence[Buffer] | None:
     y = Buffer.new(site.outputs[0].shape)
     lines = indices.size * -(-y.size // (lengths.size * _LINE))
     first, many = split_range(lengths.size, task_count(site, lines * _CYCLES_PER_LINE))
-    launch(site, _sum_segments(first, first + many, y=y, **arguments))
+    launch(site, _sum_segments(first, first + many, *arguments, y))
     site.label = "prefetched rows"
     return [y]
 
@@ -124,7 +126,7 @@ def _sum_unplanned(
     if not inputs[0].size or any(x.dtype != FLOAT32 for x in inputs[:-2]):
         return None
     arguments, y = _arguments(op, inputs, _ONE), np.empty(outputs[0].shape, FLOAT32)
-    return None if arguments is None or _sum_segments.run(0, len(y), y=y, **arguments) else [y]
+    return None if arguments is None or _sum_segments.run(0, len(y), *arguments, y) else [y]
 
 
 UNPLANNED.update(dict.fromkeys(map(operator_type, _TYPES), _sum_unplanned))

@@ -52,6 +52,7 @@ class _Parameter(NamedTuple):
     name: str
     kind: Any
     fields: tuple[Any, ...]
+    is_nested: bool  # whether any of its fields is a record
 
     @classmethod
     def each_of(cls, annotated: Any) -> tuple["_Parameter", ...]:
@@ -59,9 +60,12 @@ class _Parameter(NamedTuple):
         hints = typing.get_type_hints(annotated, include_extras=True)
         kinds = {name: int if kind in (bool, TaskInt) else kind for name, kind in hints.items()}
         kinds.pop("return", None)
-        return tuple(
-            cls(name, kind, () if kind in _WORD_TYPES else cls.each_of(kind)) for name, kind in kinds.items()
-        )
+        return tuple(cls._of(name, kind) for name, kind in kinds.items())
+
+    @classmethod
+    def _of(cls, name: str, kind: Any) -> "_Parameter":
+        fields = () if kind in _WORD_TYPES else cls.each_of(kind)
+        return cls(name, kind, fields, any(field.fields for field in fields))
 
     def word_kinds(self) -> Iterator[Any]:
         if not self.fields:
@@ -75,13 +79,15 @@ class _Parameter(NamedTuple):
 
 
 def _flatten(parameters: Iterable[_Parameter], values: Iterable[Any], words: list[Any]) -> list[Any]:
-    for (name, kind, fields), value in zip(parameters, values):
+    for (name, kind, fields, is_nested), value in zip(parameters, values):
         if not fields:
             words.append(value)
-        elif type(value) is kind:
+        elif type(value) is not kind:
+            raise TypeError(f"{name} should be {kind.__name__}, got {type(value).__name__}")
+        elif is_nested:
             _flatten(fields, value, words)
         else:
-            raise TypeError(f"{name} should be {kind.__name__}, got {type(value).__name__}")
+            words += value
     return words
 
 
@@ -114,9 +120,9 @@ class Microkernel:
             raise TypeError(f"{self.name} takes {self._names}, got {len(values)} by place and {list(named)}")
         return Invocation(self, _flatten(self._parameters, (*values, *map(named.get, rest)), []))
 
-    def run(self, *values: Any, **named: Any) -> int:
+    def run(self, *values: Any) -> int:
         """Call it now, on this thread, with contiguous arrays for its pointers."""
-        blocks, words = [0], self(*values, **named).arguments
+        blocks, words = [0], _flatten(self._parameters, values, [])
         for index in self._pointers:
             blocks.append(address_of(words[index]))
             words[index] = (len(blocks) - 1) << OFFSET_BITS
