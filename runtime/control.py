@@ -16,6 +16,11 @@ class ControlFlow(Operator):
 
     types = "any"
 
+    @property
+    def runs_one_body(self) -> bool:
+        """Whether exactly one of its bodies runs, and runs once."""
+        return False
+
     def nets(self) -> dict[str, NetDef]:
         return {name: value for name, value in vars(self).items() if isinstance(value, NetDef)}
 
@@ -42,6 +47,10 @@ class If(ControlFlow):
 
     def __post_init__(self) -> None:
         require(self.then_net is not None, "needs a `then_net` argument")
+
+    @property
+    def runs_one_body(self) -> bool:
+        return self.else_net is not None
 
     def execute(self, condition: Callable[[], bool], run: Callable[[str], None]) -> None:
         run("then_net" if condition() else "else_net")
@@ -86,6 +95,10 @@ class Do(ControlFlow):
             len(set(self.inner_blobs)) == len(self.inner_blobs) == len(self.outer_blobs_idx),
             "needs one of outer_blobs_idx for each of inner_blobs, and no name twice",
         )
+
+    @property
+    def runs_one_body(self) -> bool:
+        return True
 
     def bindings(self, inputs: Sequence[str], outputs: Sequence[str]) -> dict[str, str]:
         outer = [*inputs[:-1], *outputs[:-1]]

@@ -10,7 +10,7 @@ from recaffe.operators import OPERATORS, NeedsData, Operator, Spec, operator_typ
 from recaffe.proto import DeviceOption, NetDef, OperatorDef, WorkspaceError, argument_value
 from recaffe.proto.arguments import sub_nets
 from recaffe.runtime.actions import Action
-from recaffe.runtime.control import ControlFlow, Do, If
+from recaffe.runtime.control import ControlFlow
 from recaffe.runtime.devices import find_gpu
 from recaffe.runtime.graph import Graph, Node, Origin, Value
 from recaffe.runtime.placement import EnginePreferences, inherited
@@ -157,7 +157,7 @@ def _always_written(op: Operator, bodies: dict[str, Graph]) -> set[str]:
     def written_by(node: Node) -> Iterable[str]:
         return _always_written(node.op, node.bodies) if node.bodies else (y.name for y in node.outputs)
 
-    if not (isinstance(op, Do) or (isinstance(op, If) and len(bodies) == 2)):
+    if not (isinstance(op, ControlFlow) and op.runs_one_body):
         return set()
     each = (body.shared(name for node in body.nodes for name in written_by(node)) for body in bodies.values())
     return set.intersection(*(set(names.values()) for names in each))

@@ -193,6 +193,9 @@ def copy(site: Site, x: Buffer, y: Buffer) -> Buffer:
     return y
 
 
+NUMBA.copy = copy
+
+
 def dense(site: Site, x: Buffer) -> Buffer:
     """x laid out like a C-contiguous array, copied if it has to be."""
     return x if x.is_dense else copy(site, x, Buffer.new(x.shape))

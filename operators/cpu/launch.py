@@ -15,7 +15,7 @@ from recaffe.operators.cpu.jit.compiler import OFFSET_BITS, Invocation
 from recaffe.operators.kernel import Engine, Site
 from recaffe.operators.spec import FLOAT32, Array, DType, Shape, Spec
 
-NUMBA = Engine("NUMBA")
+NUMBA = Engine("NUMBA", takes_quantized=True)
 # Kernels that need no plan, for inputs whose shapes never repeat. Each takes the operator, its checked inputs
 # and its outputs' specs, and gives None to leave the work to the reference.
 UNPLANNED: dict[type, Callable[[Any, Sequence[Array], Sequence[Spec]], Sequence[Array] | None]] = {}
