@@ -13,8 +13,8 @@ import numpy as np
 from recaffe.operators import Spec
 from recaffe.proto import NetDef, save_net
 from recaffe.runtime import Workspace
+from recaffe.runtime.graph.writing import fill_for, operator_def
 from recaffe.runtime.inference import infer_shapes
-from recaffe.runtime.writing import fill_for, operator_def
 
 
 def created(operators, **feeds):

@@ -6,7 +6,7 @@ import numpy as np
 
 from recaffe.proto import NetDef
 from recaffe.runtime import Workspace
-from recaffe.runtime.writing import operator_def as op
+from recaffe.runtime.graph.writing import operator_def as op
 
 SHAPE = (8, 32, 32, 64)
 

@@ -22,7 +22,7 @@ __all__ = [
     "require",
 ]
 
-# The kernels' packages are left until a plan needs them, as numba takes a while to import.
-for _family in pkgutil.iter_modules(__path__):
-    if not _family.ispkg:
-        importlib.import_module(f"{__name__}.{_family.name}")
+# The kernels' packages are left until a net needs them, as numba takes a while to import.
+for _family in ("tensor", "math", "nn", "detection", "sparse", "training", "mobile", "onnx"):
+    for _module in pkgutil.iter_modules(importlib.import_module(f"{__name__}.{_family}").__path__):
+        importlib.import_module(f"{__name__}.{_family}.{_module.name}")

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol, Self, dataclass_transfor
 import numpy as np
 
 from recaffe.operators.arguments import convert_arguments
-from recaffe.operators.room import require_room
+from recaffe.operators.checks import require_room
 from recaffe.operators.signature import Signature, by_name
 from recaffe.operators.spec import FLOAT16, FLOAT32, INT64, MOST_AXES, Array, DType, Spec, require
 from recaffe.proto import OperatorError

@@ -1,11 +1,18 @@
 """The checks that many operators make of their arguments and inputs, beyond those in `spec`."""
 
+import contextlib
 import math
+import os
+import sys
+from collections.abc import Iterable
+from pathlib import Path
 
 import numpy as np
 
 from recaffe.operators.spec import Array, Spec, require
 from recaffe.proto import OperatorError
+
+_SMALL = 8 << 20  # not worth asking the system about
 
 
 def require_positive(name: str, value: float) -> None:
@@ -55,3 +62,22 @@ def vector_size(name: str, spec: Spec) -> int:
 def row_count(name: str, spec: Spec) -> int:
     require(spec.ndim, f"{name} needs at least one axis")
     return spec.shape[0]
+
+
+def available_bytes() -> int:
+    """What the machine can free, within its container's limit. Elsewhere than on Linux, all it has."""
+    limits = [sys.maxsize]
+    with contextlib.suppress(OSError, ValueError, AttributeError):
+        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+        words = Path("/proc/meminfo").read_text().split()
+        limits.append(1024 * int(words[words.index("MemAvailable:") + 1]))
+        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return min(limits)
+
+
+def require_room(specs: Iterable[Spec]) -> None:
+    """The system would grant a tensor that does not fit, and kill the process when it was used."""
+    for spec in specs:
+        if spec.nbytes > _SMALL and spec.nbytes > (free := available_bytes()):
+            sizes = f"needs {spec.nbytes / 1e9:.3g} GB, but {free / 1e9:.3g} GB of memory is available"
+            require(False, f"a tensor of {spec} {sizes}")

@@ -12,9 +12,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from typing import Any, BinaryIO, Protocol
 
-from recaffe.proto.drafts import Draft, FilePath, file_errors
+from recaffe.proto.atomic_write import Draft, FilePath, file_errors
 from recaffe.proto.errors import FormatError, optional_module
-from recaffe.proto.impostors import impostor
+from recaffe.proto.sniffing import impostor
 
 Record = tuple[bytes, bytes]
 

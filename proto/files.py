@@ -14,12 +14,12 @@ from google.protobuf import text_format
 from google.protobuf.message import DecodeError, Message
 
 from recaffe.proto.arguments import sub_nets
+from recaffe.proto.atomic_write import Draft, file_errors
+from recaffe.proto.atomic_write import FilePath as FilePath
 from recaffe.proto.caffe2_pb2 import NetDef
-from recaffe.proto.drafts import Draft, file_errors
-from recaffe.proto.drafts import FilePath as FilePath
 from recaffe.proto.errors import FormatError
-from recaffe.proto.impostors import CAFFE_1, GET_IT_AGAIN, ONNX, impostor, is_caffe_1, is_onnx
 from recaffe.proto.old_names import modernize
+from recaffe.proto.sniffing import CAFFE_1, GET_IT_AGAIN, ONNX, impostor, is_caffe_1, is_onnx
 
 M = TypeVar("M", bound=Message)
 NetSource = NetDef | bytes | FilePath

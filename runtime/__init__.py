@@ -1,8 +1,8 @@
 """Running Caffe2 nets: Workspace, Predictor, benchmarks and graph passes."""
 
 from recaffe.runtime.benchmark import BenchmarkReport, Layer, Timing
+from recaffe.runtime.graph.placement import EnginePreferences
 from recaffe.runtime.optimization import Optimized, optimize, optimize_model, set_device
-from recaffe.runtime.placement import EnginePreferences
 from recaffe.runtime.predictor import Predictor
 from recaffe.runtime.workspace import Workspace
 

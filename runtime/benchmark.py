@@ -9,9 +9,9 @@ from typing import Any
 
 from recaffe.operators.spec import Shape
 from recaffe.proto import WorkspaceError
-from recaffe.runtime.graph import Origin, specs
+from recaffe.runtime.compile.steps import Mode, Step
+from recaffe.runtime.graph.ir import Origin, specs
 from recaffe.runtime.net import Net
-from recaffe.runtime.steps import Mode, Step
 
 FORMAT_VERSION = 1
 

@@ -1,108 +1,16 @@
-"""What a workspace holds: named blobs, and the tensors in them."""
+"""What a workspace holds: named blobs, and what may be fed to them."""
 
-import sys
 from typing import Any, Protocol
 
 import numpy as np
 
-from recaffe.operators.buffer import address_of, aligned_empty
-from recaffe.operators.device import DLPACK_CUDA, Device, DeviceArray
+from recaffe.operators.backend.device import DLPACK_CUDA, Device, DeviceArray
 from recaffe.operators.quantized import quantization_of
-from recaffe.operators.spec import Array, DType, Shape, Spec
+from recaffe.operators.spec import Array
 from recaffe.proto import FormatError, TensorProto, WorkspaceError, from_tensor_proto
 from recaffe.proto.tensors import plain_array
-
-
-class Tensor:
-    """A C-contiguous array that is never written again. A new value is always a new Tensor.
-
-    That is why a plan can tell by identity whether its weights changed, and why a run can put off
-    computing a blob and still give the value that belongs to that run.
-    """
-
-    __slots__ = ("_address", "key", "storage")
-
-    def __init__(self, array: Array, address: int = 0) -> None:
-        self.storage: Any = array
-        self.key: tuple[Shape, DType, Device | None] = (array.shape, array.dtype, None)
-        self._address = address
-
-    @property
-    def array(self) -> Array:
-        return self.storage  # type: ignore[no-any-return]
-
-    @property
-    def address(self) -> int:
-        self._address = self._address or address_of(self.array)
-        return self._address
-
-    @property
-    def spec(self) -> Spec:
-        return Spec(*self.key[:2])
-
-    @property
-    def gpu(self) -> Device | None:
-        return self.key[2]
-
-
-class DeviceTensor(Tensor):
-    """A tensor in a GPU's memory."""
-
-    __slots__ = ()
-
-    def __init__(self, array: DeviceArray) -> None:
-        self.storage, self.key, self._address = array, (array.shape, array.dtype, array.device), -1
-
-    @property
-    def array(self) -> Array:
-        """A copy on the host."""
-        return self.storage.device.download(self.storage)  # type: ignore[no-any-return]
-
-
-# Stands for a blob that nothing has written.
-UNWRITTEN = Tensor(np.empty((), "V1"))
-
-
-def holding(content: object) -> Array:
-    """An array of one object and no axes."""
-    array = np.empty((), object)
-    array[()] = content
-    return array
-
-
-def placed(array: Array, gpu: Device | None) -> Tensor:
-    """A tensor for an array that nothing else will write. Strings stay on the host."""
-    return DeviceTensor(gpu.upload(array)) if gpu and not array.dtype.hasobject else Tensor(array)
-
-
-class Recycler:
-    """Hands out arrays again once nothing refers to them. Fresh memory would cost a page fault per page."""
-
-    _MOST = 3  # the blob's, the one that deferred blobs still need, and the one being written
-
-    def __init__(self) -> None:
-        self._key: tuple[Shape, DType] | None = None
-        self._arrays: list[tuple[Array, int]] = []
-        self._unshared = (0, 0)
-
-    def take(self, shape: Shape, dtype: DType) -> Tensor:
-        """An uninitialized tensor, for the caller to fill before anyone else sees it."""
-        if self._key != (shape, dtype):
-            self._key, self._arrays = (shape, dtype), []
-        for entry in self._arrays:
-            if _references(entry) == self._unshared:
-                return Tensor(*entry)
-        array = aligned_empty(shape, dtype)
-        entry = (array, address_of(array))
-        del array
-        self._unshared = _references(entry)
-        self._arrays = [*self._arrays, entry][-self._MOST :]
-        return Tensor(*entry)
-
-
-def _references(entry: tuple[Array, int]) -> tuple[int, int]:
-    """Views refer to the allocation, not to the array, so both are counted."""
-    return sys.getrefcount(entry[0]), sys.getrefcount(entry[0].base)
+from recaffe.runtime.execute.buffer_pool import Recycler
+from recaffe.runtime.graph.tensor import UNWRITTEN, DeviceTensor, Tensor
 
 
 class Pending(Protocol):

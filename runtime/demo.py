@@ -4,7 +4,7 @@ import numpy as np
 
 from recaffe.operators import Array
 from recaffe.proto import NetDef
-from recaffe.runtime.writing import fill_for, operator_def
+from recaffe.runtime.graph.writing import fill_for, operator_def
 
 _CHANNELS, _SIZE, _BOXES_PER_IMAGE, _STRIDE = 128, 48, 100, 16
 

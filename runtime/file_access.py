@@ -3,9 +3,9 @@
 from recaffe.operators import OPERATORS
 from recaffe.proto import NetDef, NetSource, OperatorError, load_net
 from recaffe.proto.arguments import sub_nets
-from recaffe.runtime.actions import Action
-from recaffe.runtime.graph import Origin
-from recaffe.runtime.parsing import parse_operator
+from recaffe.runtime.graph.host import Action
+from recaffe.runtime.graph.ir import Origin
+from recaffe.runtime.graph.parsing import parse_operator
 
 
 def require_no_files(net: NetSource, cure: str = "if you trust this model, pass allow_files=True") -> None:

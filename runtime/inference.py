@@ -1,80 +1,11 @@
-"""Working out the shapes and types in a graph, without running it."""
+"""Working out the shapes and types of a net's blobs, without running it."""
 
-import contextlib
 from collections.abc import Iterable, Mapping
 
-import numpy as np
-
-from recaffe.operators import NeedsData, Spec, require
-from recaffe.operators.layout import Ordered
-from recaffe.proto import NetDef, OperatorError, RecaffeError
-from recaffe.runtime.actions import Action
-from recaffe.runtime.graph import Graph, Node
-from recaffe.runtime.parsing import Parser
-
-# Only a tensor this small can be a shape, a size or a scale that a shape rule reads.
-_SETTING_SIZE = 256
-
-
-def infer_node(graph: Graph, node: Node) -> bool:
-    """Set the specs of a node's outputs. False if they depend on something unknown."""
-    specs = [spec for spec in map(graph.spec_of, node.inputs) if spec is not None]
-    if len(specs) < len(node.inputs) or node.bodies or isinstance(node.op, Action):
-        return False
-    with node.origin.blamed():
-        try:
-            outputs = _with_values(graph, node, specs, _output_specs(graph, node, specs))
-        except NeedsData:
-            return False
-        except OperatorError as fault:
-            if cure := _image_cure(node, specs):
-                fault.args = (f"{fault} ({cure})",)
-            raise
-        require(
-            len(node.outputs) <= len(outputs), f"has {len(node.outputs)} outputs but gives {len(outputs)}"
-        )
-    node.inferred = outputs
-    for value, spec in zip(node.outputs, outputs):
-        value.spec = spec
-    return True
-
-
-def _image_cure(node: Node, specs: list[Spec]) -> str | None:
-    """What to feed in place of one image, as a library reads it, if that would suit the operator."""
-    if not (isinstance(node.op, Ordered) and specs and specs[0].ndim == 3):
-        return None
-    shape = specs[0].shape
-    cures = {(1, *shape): "for a batch of one, feed x[None]"}
-    if node.op.order == "NCHW":
-        cures[1, shape[2], *shape[:2]] = "for an HWC image, feed x.transpose(2, 0, 1)[None]"
-    for better, cure in cures.items():
-        with contextlib.suppress(OperatorError, NeedsData):
-            node.op.output_specs([specs[0].like(better), *specs[1:]])
-            return cure
-    return None
-
-
-def _output_specs(graph: Graph, node: Node, specs: list[Spec]) -> tuple[Spec, ...]:
-    try:
-        return node.op.output_specs(specs)
-    except NeedsData:  # perhaps what it needs is a constant
-        for k, value in enumerate(node.inputs):
-            if specs[k].size <= _SETTING_SIZE and (constant := graph.constant(value)) is not None:
-                specs[k] = Spec.of(graph.read(constant))
-        return node.op.output_specs(specs)
-
-
-def _with_values(graph: Graph, node: Node, specs: list[Spec], outputs: tuple[Spec, ...]) -> tuple[Spec, ...]:
-    """Do arithmetic on shapes now, so that a Reshape which reads its result does not split the plan."""
-    from_shapes = any(value.producer and spec.data is not None for value, spec in zip(node.inputs, specs))
-    if not (from_shapes and node.is_pure and all(spec.size <= _SETTING_SIZE for spec in (*specs, *outputs))):
-        return outputs
-    sources = [graph.constant(x) if spec.data is None else spec.data for x, spec in zip(node.inputs, specs)]
-    known = [source for source in sources if source is not None]
-    if len(known) < len(sources):
-        return outputs
-    arrays = [source if isinstance(source, np.ndarray) else graph.read(source) for source in known]
-    return tuple(map(Spec.of, node.op.compute(arrays, outputs)))
+from recaffe.operators import Spec
+from recaffe.proto import NetDef
+from recaffe.runtime.graph.inference import infer_what_is_known
+from recaffe.runtime.graph.parsing import Parser
 
 
 def infer_shapes(nets: Iterable[NetDef], known: Mapping[str, Spec]) -> dict[str, Spec]:
@@ -89,12 +20,3 @@ def infer_shapes(nets: Iterable[NetDef], known: Mapping[str, Spec]) -> dict[str,
             specs.pop(name, None)
             specs |= {name: value.spec} if value.spec else {}
     return specs
-
-
-def infer_what_is_known(graph: Graph, strict: bool = False) -> None:
-    """Go on past a node whose inputs are unknown or, unless `strict`, unsuitable, carrying the type along."""
-    for node in graph.nodes:
-        with contextlib.nullcontext() if strict else contextlib.suppress(RecaffeError):
-            infer_node(graph, node)
-        if node.outputs and node.outputs[0].spec is None:
-            node.outputs[0].dtype = node.op.output_type(node.inputs[0].element_type if node.inputs else None)

@@ -6,12 +6,13 @@ from collections.abc import Hashable, Sequence
 from typing import Protocol
 
 from recaffe.proto import NetDef, WorkspaceError
-from recaffe.runtime.blob import UNWRITTEN, Blob, Tensor
-from recaffe.runtime.graph import Value
-from recaffe.runtime.parsing import Parser, declared_outputs, overwritten_inputs, unread_outputs
-from recaffe.runtime.program import Program
-from recaffe.runtime.stage import Resources, remembered
-from recaffe.runtime.steps import Observer
+from recaffe.runtime.blob import Blob
+from recaffe.runtime.compile.steps import Observer
+from recaffe.runtime.execute.partition import Resources, remembered
+from recaffe.runtime.execute.program import Program
+from recaffe.runtime.graph.ir import Value
+from recaffe.runtime.graph.parsing import Parser, declared_outputs, overwritten_inputs, unread_outputs
+from recaffe.runtime.graph.tensor import UNWRITTEN, Tensor
 
 # Operators run in order whatever the type says, which gives the answers that any of them would.
 _NET_TYPES = (

@@ -12,15 +12,15 @@ from recaffe.operators import Array, Spec
 from recaffe.proto import DeviceOption, NetDef, NetSource, OperatorDef, RecaffeError, load_net
 from recaffe.proto.arguments import sub_nets
 from recaffe.proto.errors import suggestion
-from recaffe.runtime.blob import Tensor
-from recaffe.runtime.constants import array_of
-from recaffe.runtime.graph import Graph, Node, Value
-from recaffe.runtime.inference import infer_what_is_known
-from recaffe.runtime.parsing import Parser, net_outputs, overwritten_inputs
-from recaffe.runtime.passes import cleanup, folding, recognition
-from recaffe.runtime.passes.decomposition import decompose
+from recaffe.runtime.graph.constants import array_of
+from recaffe.runtime.graph.inference import infer_what_is_known
+from recaffe.runtime.graph.ir import Graph, Node, Value
+from recaffe.runtime.graph.parsing import Parser, net_outputs, overwritten_inputs
+from recaffe.runtime.graph.passes import cleanup, folding, recognition
+from recaffe.runtime.graph.passes.decomposition import decompose
+from recaffe.runtime.graph.tensor import Tensor
+from recaffe.runtime.graph.writing import fill_for, write_operators
 from recaffe.runtime.predictor import input_names, load_pair
-from recaffe.runtime.writing import fill_for, write_operators
 
 # A pass is a function that edits a graph and says how many changes it made.
 Pass = Callable[[Graph], int]

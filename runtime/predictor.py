@@ -7,10 +7,10 @@ import numpy as np
 
 from recaffe.proto import NetDef, NetSource, WorkspaceError, load_net
 from recaffe.proto.errors import suggestion
-from recaffe.runtime.blob import UNWRITTEN, Tensor
 from recaffe.runtime.file_access import require_no_files
-from recaffe.runtime.graph import Graph
-from recaffe.runtime.parsing import read_first, unread_outputs
+from recaffe.runtime.graph.ir import Graph
+from recaffe.runtime.graph.parsing import read_first, unread_outputs
+from recaffe.runtime.graph.tensor import UNWRITTEN, Tensor
 from recaffe.runtime.workspace import Workspace
 
 T = TypeVar("T")

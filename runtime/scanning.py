@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from recaffe.proto import NetDef, OperatorDef
+from recaffe.runtime.graph.placement import CPU, REFERENCE, EnginePreferences
+from recaffe.runtime.graph.writing import fill_for, operator_def
 from recaffe.runtime.optimization import Pass, optimize_model
-from recaffe.runtime.placement import CPU, REFERENCE, EnginePreferences
 from recaffe.runtime.workspace import Workspace
-from recaffe.runtime.writing import fill_for, operator_def
 
 try:
     import hypothesis

@@ -8,17 +8,18 @@ from recaffe.proto import BlobProto, DeviceOption, NetDef, NetSource, OperatorDe
 from recaffe.proto.caffe2_pb2 import PlanDef
 from recaffe.proto.errors import suggestion
 from recaffe.proto.files import parse, parse_binary
-from recaffe.runtime import functions, printing, saving  # noqa: F401 (they register operators)
+from recaffe.runtime import host_ops  # noqa: F401 (it registers operators)
 from recaffe.runtime.benchmark import BenchmarkReport, benchmark
-from recaffe.runtime.blob import UNWRITTEN, Blob, Tensor, feedable, is_on_a_gpu, placed
-from recaffe.runtime.devices import find_gpu
-from recaffe.runtime.execution import PlanRunner
+from recaffe.runtime.blob import Blob, feedable, is_on_a_gpu
+from recaffe.runtime.compile.weight_cache import WeightCache
+from recaffe.runtime.execute.partition import Resources, remembered
+from recaffe.runtime.execute.plan_def import PlanRunner
+from recaffe.runtime.graph.devices import find_gpu
+from recaffe.runtime.graph.parsing import Parser
+from recaffe.runtime.graph.placement import CUDA, EnginePreferences, settings_key
+from recaffe.runtime.graph.tensor import UNWRITTEN, Tensor, placed
+from recaffe.runtime.host_ops.serialization import assemble, blob_protos
 from recaffe.runtime.net import Net
-from recaffe.runtime.parsing import Parser
-from recaffe.runtime.placement import CUDA, EnginePreferences, settings_key
-from recaffe.runtime.serialization import assemble, blob_protos
-from recaffe.runtime.stage import Resources, remembered
-from recaffe.runtime.weights import WeightCache
 
 # The least work, in the units of `Operator.flops`, for which a net is compiled unless an engine is named.
 # A created net will run many times, so it repays compiling sooner.

@@ -8,7 +8,7 @@ import numpy as np
 from helpers import ROOT, net, normal, op
 
 from recaffe.proto import save_net
-from recaffe.runtime.writing import fill_for
+from recaffe.runtime.graph.writing import fill_for
 
 X, W = normal(1, 3, 6, 6), normal(4, 3, 3, 3)
 MODEL = "init.pb predict.pbtxt"

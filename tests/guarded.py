@@ -6,9 +6,9 @@ import mmap
 
 import numpy as np
 
-from recaffe.operators.buffer import address_of, round_up
+from recaffe.operators.backend.buffer import address_of, round_up
 from recaffe.operators.cpu.threads import pool
-from recaffe.runtime.plan import Plan
+from recaffe.runtime.execute.executable import Plan
 
 _libc = ctypes.CDLL(None)
 _turns = itertools.count()

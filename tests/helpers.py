@@ -7,7 +7,7 @@ import numpy as np
 from recaffe.proto import NetDef
 from recaffe.runtime import EnginePreferences, Workspace
 from recaffe.runtime.cases.comparison import relative_error
-from recaffe.runtime.writing import operator_def as op
+from recaffe.runtime.graph.writing import operator_def as op
 
 ROOT = Path(__file__).parent.parent
 ENGINES = ["REFERENCE", "NUMBA"]

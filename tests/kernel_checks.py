@@ -8,7 +8,7 @@ from helpers import ENGINES, assert_close, kernels, net, normal, op, run, worksp
 from caffe2.python import core
 from recaffe.operators import Operator
 from recaffe.runtime.cases.comparison import output_error
-from recaffe.runtime.parsing import parse_operator
+from recaffe.runtime.graph.parsing import parse_operator
 
 # A plan leaves these to NumPy, around a kernel whose indices or results are not float32.
 _HELPERS = ("Cast", "Copy")

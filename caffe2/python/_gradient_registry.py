@@ -7,8 +7,8 @@ from caffe2.python import scope
 from caffe2.python._references import BlobReference
 from recaffe.operators.base import GradientSlice as GradientSlice
 from recaffe.proto import OperatorDef, OperatorError
-from recaffe.runtime.gradients import BackwardPass, Grad, backward_pass, map_gradient, operator_gradient
-from recaffe.runtime.parsing import parse_operator
+from recaffe.runtime.graph.autodiff import BackwardPass, Grad, backward_pass, map_gradient, operator_gradient
+from recaffe.runtime.graph.parsing import parse_operator
 
 
 class GradientRegistry:

@@ -22,8 +22,8 @@ from recaffe.operators import OPERATORS
 from recaffe.proto import WorkspaceError, load_net
 from recaffe.proto.databases import DB_TYPES
 from recaffe.proto.files import FilePath
-from recaffe.runtime.devices import gpu_count
-from recaffe.runtime.placement import EnginesByDevice
+from recaffe.runtime.graph.devices import gpu_count
+from recaffe.runtime.graph.placement import EnginesByDevice
 
 has_hip_support = has_mkldnn = use_mkldnn = has_fbgemm = use_rocm = use_trt = is_asan = False
 

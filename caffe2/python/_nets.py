@@ -22,7 +22,7 @@ from caffe2.python._ssa import get_ssa
 from recaffe.operators import OPERATORS
 from recaffe.proto import DeviceOption, NetDef, OperatorDef, RecaffeError, caffe2_pb2, make_argument
 from recaffe.proto.tensors import plain_array
-from recaffe.runtime.writing import fill_for
+from recaffe.runtime.graph.writing import fill_for
 
 
 def unique_name(stem: str, is_taken: Callable[[str], bool], pattern: str = "{}_{}", first: int = 1) -> str:

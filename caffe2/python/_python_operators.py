@@ -8,7 +8,7 @@ from caffe2.python._references import CreateOperator
 from recaffe import runtime
 from recaffe.proto import OperatorDef
 from recaffe.runtime.blob import Blob
-from recaffe.runtime.functions import Function, register_function
+from recaffe.runtime.host_ops.python import Function, register_function
 
 
 def token_for(f: Any, grad_f: Any = None, pass_workspace: bool = False) -> str:

@@ -21,8 +21,8 @@ from caffe2.python._ssa import get_op_ids_in_path, get_output_producers, get_ssa
 from caffe2.python.scope import DeviceScope, NameScope
 from recaffe import proto
 from recaffe.operators import OPERATORS
-from recaffe.runtime.parsing import TO_THE_CPU
-from recaffe.runtime.placement import ENGINES
+from recaffe.runtime.graph.parsing import TO_THE_CPU
+from recaffe.runtime.graph.placement import ENGINES
 
 __all__ = [
     "BlobReference",

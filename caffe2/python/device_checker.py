@@ -8,7 +8,7 @@ import numpy as np
 from caffe2.python._handles import ENGINES, as_message
 from recaffe.proto import DeviceOption, NetDef, OperatorDef
 from recaffe.runtime import Workspace, set_device
-from recaffe.runtime.placement import NUMBA, REFERENCE
+from recaffe.runtime.graph.placement import NUMBA, REFERENCE
 
 __all__ = ["DeviceChecker"]
 

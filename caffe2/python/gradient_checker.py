@@ -12,7 +12,7 @@ from recaffe.operators import Array
 from recaffe.operators.spec import wide
 from recaffe.proto import DeviceOption, NetDef, OperatorDef
 from recaffe.runtime import optimize
-from recaffe.runtime.writing import operator_def
+from recaffe.runtime.graph.writing import operator_def
 
 __all__ = [
     "GradientChecker",

@@ -9,7 +9,7 @@ from caffe2.python._handles import as_message
 from recaffe.proto import NetDef, OperatorDef, RecaffeError
 from recaffe.proto.caffe2_pb2 import ExecutionStep, PlanDef
 from recaffe.proto.errors import optional_module
-from recaffe.runtime.drawing import BLOB_STYLE, OPERATOR_STYLE, draw, label, render
+from recaffe.runtime.tools.drawing import BLOB_STYLE, OPERATOR_STYLE, draw, label, render
 
 OP_STYLE = OPERATOR_STYLE
 __all__ = [

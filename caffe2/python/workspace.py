@@ -18,9 +18,9 @@ from caffe2.python._transforms import ApplyTransform, ApplyTransformIfFaster
 from recaffe.operators import Spec
 from recaffe.proto import DeviceOption, NetDef, OperatorDef, TensorProto, load_net
 from recaffe.proto.tensors import data_type, numpy_type
-from recaffe.runtime.blob import UNWRITTEN
+from recaffe.runtime.graph.parsing import parse_operator
+from recaffe.runtime.graph.tensor import UNWRITTEN
 from recaffe.runtime.inference import infer_shapes
-from recaffe.runtime.parsing import parse_operator
 
 __all__ = [
     "ApplyTransform",

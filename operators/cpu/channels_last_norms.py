@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from recaffe.operators.buffer import Buffer
+from recaffe.operators.backend.buffer import Buffer
+from recaffe.operators.backend.kernel import ADDED_THEN_RELU, Site
 from recaffe.operators.cpu.elementwise import dense, in_rows
 from recaffe.operators.cpu.gemm import Epilogue
 from recaffe.operators.cpu.image import from_pixels, output_pixels, pixels
@@ -31,8 +32,7 @@ from recaffe.operators.cpu.launch import NUMBA, Pointer, launch, split_range, ta
 from recaffe.operators.cpu.records import Affine, EpilogueParams, Rows, Statistics, rows_of
 from recaffe.operators.cpu.reductions import reduce_axes
 from recaffe.operators.gradient import Gradient
-from recaffe.operators.kernel import ADDED_THEN_RELU, Site
-from recaffe.operators.normalization import InstanceNorm, SpatialBN
+from recaffe.operators.nn.normalization import InstanceNorm, SpatialBN
 from recaffe.operators.spec import Array
 
 

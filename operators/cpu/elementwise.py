@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from recaffe.operators.activations import Gelu
-from recaffe.operators.binary import Binary
-from recaffe.operators.buffer import Buffer, merged
+from recaffe.operators.backend.buffer import Buffer, merged
+from recaffe.operators.backend.kernel import Site
 from recaffe.operators.cpu.jit.compiler import Microkernel, inline
 from recaffe.operators.cpu.jit.target import LANES
 from recaffe.operators.cpu.jit.vector import (
@@ -39,8 +38,9 @@ from recaffe.operators.cpu.launch import (
     task_grid,
 )
 from recaffe.operators.cpu.records import Rows, StridedRows, rows_of, strided_rows_of
-from recaffe.operators.kernel import Site
 from recaffe.operators.layout import Ordered
+from recaffe.operators.math.activations import Gelu
+from recaffe.operators.math.binary import Binary
 from recaffe.operators.spec import FLOAT32
 
 # Each is a function of three vectors. The compiler drops the loads of those that it ignores.

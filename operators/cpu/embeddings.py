@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from recaffe.operators.buffer import ALIGNMENT, Buffer
+from recaffe.operators.backend.buffer import ALIGNMENT, Buffer
+from recaffe.operators.backend.kernel import Site
 from recaffe.operators.cpu.elementwise import dense
 from recaffe.operators.cpu.jit.compiler import Microkernel
 from recaffe.operators.cpu.jit.vector import (
@@ -22,9 +23,8 @@ from recaffe.operators.cpu.jit.vector import (
     store,
 )
 from recaffe.operators.cpu.launch import NUMBA, UNPLANNED, filled, launch, split_range, task_count
-from recaffe.operators.kernel import Site
 from recaffe.operators.registry import operator_type
-from recaffe.operators.segments import SegmentReduction
+from recaffe.operators.sparse.segments import SegmentReduction
 from recaffe.operators.spec import FLOAT32, INT32, INT64, Array, Spec
 
 _TYPES = ("SparseLengthsSum", "SparseLengthsMean", "SparseLengthsWeightedSum")

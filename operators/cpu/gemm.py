@@ -17,15 +17,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import types
 
-from recaffe.operators.activations import Clip, ReluN
-from recaffe.operators.buffer import Buffer, aligned_empty, offsets, round_up
+from recaffe.operators.backend.buffer import Buffer, aligned_empty, offsets, round_up
+from recaffe.operators.backend.kernel import Site
 from recaffe.operators.cpu.elementwise import apply, copy, in_rows, reshaped
 from recaffe.operators.cpu.jit.compiler import Invocation, Microkernel, inline
 from recaffe.operators.cpu.jit.target import CACHE_BYTES, LANES, PANEL, TILE_ROWS
 from recaffe.operators.cpu.jit.vector import FLOAT, I64, Floats, Ints, Simd, TaskInt, advance, instruction
 from recaffe.operators.cpu.launch import Pointer, filled, split_range, task_count, task_grid
 from recaffe.operators.cpu.records import Clamp, EpilogueParams, Groups, Rows, rows_of
-from recaffe.operators.kernel import Site
+from recaffe.operators.math.activations import Clip, ReluN
 from recaffe.operators.spec import FLOAT32, Array, Shape
 
 # The rows of a panel that all tiles use before moving on, so that they stay in cache.

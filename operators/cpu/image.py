@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from recaffe.operators.buffer import Buffer
+from recaffe.operators.backend.buffer import Buffer
+from recaffe.operators.backend.kernel import Site
 from recaffe.operators.cpu.elementwise import apply, in_rows, reshaped
 from recaffe.operators.cpu.jit.compiler import Invocation, Microkernel
 from recaffe.operators.cpu.jit.target import LANES
@@ -22,9 +23,8 @@ from recaffe.operators.cpu.launch import (
     task_count,
 )
 from recaffe.operators.cpu.records import Affine, Rows, StridedRows, rows_of
-from recaffe.operators.kernel import Site
 from recaffe.operators.layout import Ordered, channels_first, channels_last
-from recaffe.operators.resampling import PadImage, Selection
+from recaffe.operators.nn.resampling import PadImage, Selection
 from recaffe.operators.spec import Array, Shape
 
 # What a kernel that reads through an `ImageView` can take in.

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from recaffe.operators.buffer import ALIGNMENT, Block, Buffer, offsets, round_up
+from recaffe.operators.backend.buffer import ALIGNMENT, Block, Buffer, offsets, round_up
+from recaffe.operators.backend.kernel import Engine, Site
 from recaffe.operators.cpu.jit.compiler import OFFSET_BITS, Invocation
-from recaffe.operators.kernel import Engine, Site
 from recaffe.operators.spec import FLOAT32, Array, DType, Shape, Spec
 
 NUMBA = Engine("NUMBA", takes_quantized=True)

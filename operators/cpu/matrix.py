@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 
-from recaffe.operators.buffer import Buffer
+from recaffe.operators.backend.buffer import Buffer
+from recaffe.operators.backend.kernel import ADDED_THEN_RELU, Site
 from recaffe.operators.cpu.elementwise import in_rows, reshaped
 from recaffe.operators.cpu.gemm import Epilogue, PackedWeights, multiply, split_product
 from recaffe.operators.cpu.launch import NUMBA, launch
 from recaffe.operators.cpu.records import rows_of
 from recaffe.operators.cpu.reductions import reduce_axes
 from recaffe.operators.gradient import Gradient
-from recaffe.operators.kernel import ADDED_THEN_RELU, Site
-from recaffe.operators.matrix import FC, MatMul
+from recaffe.operators.math.matrix import FC, MatMul
 from recaffe.operators.spec import as_matrix
 
 

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
-from recaffe.operators.buffer import Buffer
+from recaffe.operators.backend.buffer import Buffer
+from recaffe.operators.backend.kernel import Site
 from recaffe.operators.cpu.elementwise import copy, reshaped
 from recaffe.operators.cpu.launch import NUMBA
-from recaffe.operators.kernel import Site
-from recaffe.operators.permutations import ChannelShuffle, Permutation
 from recaffe.operators.registry import types_derived_from
-from recaffe.operators.shapes import Concat, Split, View
-from recaffe.operators.slicing import Slice
+from recaffe.operators.tensor.permutations import ChannelShuffle, Permutation
+from recaffe.operators.tensor.shapes import Concat, Split, View
+from recaffe.operators.tensor.slicing import Slice
 
 
 @NUMBA.kernel(*types_derived_from(View), "Dropout")

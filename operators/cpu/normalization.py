@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from recaffe.operators.buffer import Buffer, round_up
+from recaffe.operators.backend.buffer import Buffer, round_up
+from recaffe.operators.backend.kernel import ADDED_THEN_RELU, Site
 from recaffe.operators.cpu.channels_last_norms import normalize_pixels
 from recaffe.operators.cpu.elementwise import apply, dense, in_rows
 from recaffe.operators.cpu.image import from_pixels, output_pixels, pixels
@@ -38,9 +39,9 @@ from recaffe.operators.cpu.launch import NUMBA, Pointer, launch, scratch, split_
 from recaffe.operators.cpu.records import Affine, Matrix, Output, Rows, Statistics, rows_of
 from recaffe.operators.cpu.reductions import reduce_axes
 from recaffe.operators.gradient import Gradient
-from recaffe.operators.kernel import ADDED_THEN_RELU, Site
-from recaffe.operators.normalization import GroupedNorm, InstanceNorm, LayerNorm
-from recaffe.operators.responses import LRN, Softmax
+from recaffe.operators.nn.lrn import LRN
+from recaffe.operators.nn.normalization import GroupedNorm, InstanceNorm, LayerNorm
+from recaffe.operators.nn.softmax import Softmax
 from recaffe.operators.spec import as_matrix
 
 _RUN = 32 * WIDE  # values summed in float32 before the total moves to float64

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from recaffe.operators.buffer import Buffer
+from recaffe.operators.backend.buffer import Buffer
+from recaffe.operators.backend.kernel import Site
 from recaffe.operators.cpu.conv.depthwise import WIDEST, SlidingWindow
 from recaffe.operators.cpu.conv.forward import can_fuse_producer, fused_input
 from recaffe.operators.cpu.elementwise import apply, dense, in_rows
@@ -27,8 +28,7 @@ from recaffe.operators.cpu.launch import NUMBA, Pointer, filled, launch, split_r
 from recaffe.operators.cpu.records import Rows, TapTable, rows_of
 from recaffe.operators.cpu.reductions import reduce_axes
 from recaffe.operators.gradient import Gradient
-from recaffe.operators.kernel import Site
-from recaffe.operators.pooling import AveragePool, Pool
+from recaffe.operators.nn.pooling import AveragePool, Pool
 
 
 @NUMBA.kernel("MaxPool", "AveragePool", fed_by=can_fuse_producer)

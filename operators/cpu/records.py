@@ -6,10 +6,10 @@ compiled code.
 
 from typing import Any, NamedTuple
 
-from recaffe.operators.buffer import Buffer
+from recaffe.operators.backend.buffer import Buffer
+from recaffe.operators.backend.kernel import Site
 from recaffe.operators.cpu.jit.vector import Floats, Ints, TaskInt
 from recaffe.operators.cpu.launch import Pointer, row_offsets
-from recaffe.operators.kernel import Site
 
 
 class Matrix(NamedTuple):

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from recaffe.operators.buffer import Buffer, round_up
+from recaffe.operators.backend.buffer import Buffer, round_up
+from recaffe.operators.backend.kernel import Site
 from recaffe.operators.cpu.elementwise import apply, dense, reshaped
 from recaffe.operators.cpu.jit.compiler import Microkernel, inline
 from recaffe.operators.cpu.jit.target import LANES
@@ -42,8 +43,7 @@ from recaffe.operators.cpu.launch import (
     task_grid,
 )
 from recaffe.operators.gradient import Gradient
-from recaffe.operators.kernel import Site
-from recaffe.operators.reductions import REDUCTIONS, Reduction
+from recaffe.operators.math.reductions import REDUCTIONS, Reduction
 from recaffe.operators.spec import FLOAT64
 
 _STRIP = 2048  # columns at a time, so that their totals stay in the first-level cache

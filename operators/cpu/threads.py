@@ -16,7 +16,7 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
-from recaffe.operators.buffer import address_of, aligned_empty
+from recaffe.operators.backend.buffer import address_of, aligned_empty
 from recaffe.operators.cpu.jit import target
 from recaffe.operators.cpu.jit.compiler import Microkernel, inline
 from recaffe.operators.cpu.jit.vector import I32, I64, Ints, Simd, instruction

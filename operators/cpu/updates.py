@@ -10,17 +10,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from recaffe.operators.buffer import ALIGNMENT, Buffer
+from recaffe.operators.backend.buffer import ALIGNMENT, Buffer
+from recaffe.operators.backend.kernel import Site
 from recaffe.operators.cpu.elementwise import apply, dense
 from recaffe.operators.cpu.jit.compiler import Microkernel, inline
 from recaffe.operators.cpu.jit.target import LANES
 from recaffe.operators.cpu.jit.vector import Doubles, Floats, Ints, Vector, load, splat, sqrt, store
 from recaffe.operators.cpu.launch import NUMBA, Pointer, filled, launch, split_range, task_count
 from recaffe.operators.cpu.reductions import reduce_axes
-from recaffe.operators.kernel import Site
+from recaffe.operators.math.moments import SumSqrElements
 from recaffe.operators.spec import FLOAT32, INT64
-from recaffe.operators.statistics import SumSqrElements
-from recaffe.operators.updates import Adagrad, Adam, RmsProp, WithMomentum
+from recaffe.operators.training.updates import Adagrad, Adam, RmsProp, WithMomentum
 
 
 class _AdagradParams(NamedTuple):

@@ -15,9 +15,9 @@ from cuda.bindings import nvjitlink
 from numba import cuda, types
 from numba.cuda import dispatcher
 
+from recaffe.operators.backend.device import Address
 from recaffe.operators.cuda.scalars import device_function, narrow
 from recaffe.operators.cuda.templates import Grid, Kernel
-from recaffe.operators.device import Address
 
 Capability = tuple[int, int]
 

@@ -8,8 +8,8 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from recaffe.operators.buffer import Buffer
-from recaffe.operators.convolution import Conv
+from recaffe.operators.backend.buffer import Buffer
+from recaffe.operators.backend.kernel import ADDED_THEN_RELU, Site
 from recaffe.operators.cuda.launch import CUDA, OptionalTensor, Product, mapped, optional, per_element, read
 from recaffe.operators.cuda.movement import dense, from_planes, new_planes, planes
 from recaffe.operators.cuda.reductions import reduce_axes
@@ -26,9 +26,9 @@ from recaffe.operators.cuda.scalars import (
 )
 from recaffe.operators.cuda.templates import Map, PerElement
 from recaffe.operators.cuda.windows import Axis, axes_of, pixel_of, reader, source
-from recaffe.operators.kernel import ADDED_THEN_RELU, Site
 from recaffe.operators.layout import Window
-from recaffe.operators.matrix import FC, MatMul
+from recaffe.operators.math.matrix import FC, MatMul
+from recaffe.operators.nn.convolution import Conv
 from recaffe.operators.spec import Shape, as_matrix
 
 # The largest unfolded matrix, in values. A batch that needs more goes a part at a time.

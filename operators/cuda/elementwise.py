@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from recaffe.operators.buffer import Buffer
+from recaffe.operators.backend.buffer import Buffer
+from recaffe.operators.backend.kernel import Site
 from recaffe.operators.cuda.launch import CUDA, fill, mapped
 from recaffe.operators.cuda.movement import dense
 from recaffe.operators.cuda.reductions import sum_to
@@ -22,7 +23,6 @@ from recaffe.operators.cuda.scalars import (
     device_function,
 )
 from recaffe.operators.cuda.templates import Map
-from recaffe.operators.kernel import Site
 from recaffe.operators.layout import Ordered
 from recaffe.operators.spec import Shape
 

@@ -14,9 +14,9 @@ import numba
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from recaffe.operators.backend.device import Address, Command, Device, DeviceArray, Matrices, map_leaves
 from recaffe.operators.cuda.scalars import device_function
 from recaffe.operators.cuda.templates import Grid, Kernel
-from recaffe.operators.device import Address, Command, Device, DeviceArray, Matrices, map_leaves
 from recaffe.operators.spec import INT32, Array, DType, Shape
 from recaffe.proto import DeviceError
 

@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver
 
-from recaffe.operators.code_cache import cache_folder, cached_code
+from recaffe.operators.backend.code_cache import cache_folder, cached_code
+from recaffe.operators.backend.device import Address, Command, Device, DeviceArray, Matrices, leaves
 from recaffe.operators.cuda import cublas
 from recaffe.operators.cuda.templates import Kernel
-from recaffe.operators.device import Address, Command, Device, DeviceArray, Matrices, leaves
 from recaffe.operators.spec import INT32, Array, DType, Shape
 from recaffe.proto import DeviceError
 

@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from recaffe.operators.buffer import Block, Buffer
+from recaffe.operators.backend.buffer import Block, Buffer
+from recaffe.operators.backend.device import leaves
+from recaffe.operators.backend.kernel import Engine, Site
 from recaffe.operators.cuda.scalars import (
     MOST_ELEMENTS,
     UNROLL,
@@ -31,8 +33,6 @@ from recaffe.operators.cuda.templates import (
     PerGroup,
     Tiling,
 )
-from recaffe.operators.device import leaves
-from recaffe.operators.kernel import Engine, Site
 
 CUDA = Engine("CUDA", MOST_ELEMENTS)
 

@@ -5,18 +5,18 @@ from typing import Any
 
 import numpy as np
 
+from recaffe.operators.backend.buffer import Buffer, merged
+from recaffe.operators.backend.kernel import Site
 from recaffe.operators.base import Operator
-from recaffe.operators.buffer import Buffer, merged
 from recaffe.operators.cuda.launch import CUDA, mapped, per_element
 from recaffe.operators.cuda.scalars import ZERO, Divisor, Pointer, Real, divide, narrow, split
 from recaffe.operators.cuda.templates import Map, PerElement
-from recaffe.operators.int8 import Int8
-from recaffe.operators.kernel import Site
 from recaffe.operators.layout import Ordered
-from recaffe.operators.permutations import Permutation
+from recaffe.operators.mobile.int8 import Int8
 from recaffe.operators.registry import operator_type, types_derived_from
-from recaffe.operators.shapes import Concat, Split, View
 from recaffe.operators.spec import INT32, Array, Shape
+from recaffe.operators.tensor.permutations import Permutation
+from recaffe.operators.tensor.shapes import Concat, Split, View
 
 _RANK = 4  # of one launch of a copy, once axes that can be joined have been
 

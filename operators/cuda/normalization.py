@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from recaffe.operators.buffer import Buffer
+from recaffe.operators.backend.buffer import Buffer
+from recaffe.operators.backend.kernel import ADDED_THEN_RELU, Site
 from recaffe.operators.cuda.elementwise import apply, per_channel
 from recaffe.operators.cuda.launch import (
     CUDA,
@@ -36,8 +37,7 @@ from recaffe.operators.cuda.scalars import (
     narrow,
 )
 from recaffe.operators.cuda.templates import PerElement, PerGroup
-from recaffe.operators.kernel import ADDED_THEN_RELU, Site
-from recaffe.operators.normalization import InstanceNorm, SpatialBN
+from recaffe.operators.nn.normalization import InstanceNorm, SpatialBN
 from recaffe.operators.spec import Shape
 
 

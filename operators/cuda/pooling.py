@@ -4,7 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from recaffe.operators.buffer import Buffer
+from recaffe.operators.backend.buffer import Buffer
+from recaffe.operators.backend.kernel import Site
 from recaffe.operators.cuda.elementwise import apply
 from recaffe.operators.cuda.launch import CUDA, per_element
 from recaffe.operators.cuda.movement import from_planes, new_planes, planes
@@ -12,9 +13,8 @@ from recaffe.operators.cuda.reductions import reduce_axes
 from recaffe.operators.cuda.scalars import INFINITY, ZERO, Pointer, larger, narrow
 from recaffe.operators.cuda.templates import PerElement
 from recaffe.operators.cuda.windows import Axis, axes_of, pixel_of, reader, source
-from recaffe.operators.kernel import Site
 from recaffe.operators.layout import Window
-from recaffe.operators.pooling import AveragePool, Pool
+from recaffe.operators.nn.pooling import AveragePool, Pool
 from recaffe.operators.spec import FLOAT32
 
 

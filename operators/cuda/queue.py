@@ -7,9 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from recaffe.operators.buffer import Block, Buffer
+from recaffe.operators.backend.buffer import Block, Buffer
+from recaffe.operators.backend.device import (
+    Address,
+    Command,
+    Device,
+    DeviceArray,
+    Matrices,
+    leaves,
+    map_leaves,
+)
 from recaffe.operators.cuda.launch import FLAG, Launch, Product
-from recaffe.operators.device import Address, Command, Device, DeviceArray, Matrices, leaves, map_leaves
 from recaffe.operators.spec import INT32
 
 # Replaying a graph costs the host about as much as this many launches.

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from recaffe.operators.buffer import Buffer
+from recaffe.operators.backend.buffer import Buffer
+from recaffe.operators.backend.kernel import Site
 from recaffe.operators.cuda.launch import (
     CUDA,
     FLAG,
@@ -34,8 +35,7 @@ from recaffe.operators.cuda.scalars import (
 )
 from recaffe.operators.cuda.templates import Map, PerElement, PerGroup
 from recaffe.operators.gradient import Gradient
-from recaffe.operators.kernel import Site
-from recaffe.operators.reductions import REDUCTIONS, Reduction
+from recaffe.operators.math.reductions import REDUCTIONS, Reduction
 from recaffe.operators.spec import Shape
 
 # Every reduction is the sum or the maximum of a term, and then a function of that and of the count.

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from recaffe.operators.buffer import Buffer
+from recaffe.operators.backend.buffer import Buffer
+from recaffe.operators.backend.kernel import Site
 from recaffe.operators.cuda.launch import CUDA, ENOUGH_THREADS, WARP, per_element, power_of_two
 from recaffe.operators.cuda.reductions import reduce_axes
 from recaffe.operators.cuda.roi_bins import Bins, Tables, kept_at, measure, span
@@ -27,8 +28,7 @@ from recaffe.operators.cuda.scalars import (
     unrolled,
 )
 from recaffe.operators.cuda.templates import PerElement
-from recaffe.operators.kernel import Site
-from recaffe.operators.roi import RoIAlign
+from recaffe.operators.detection.roi import RoIAlign
 from recaffe.operators.spec import INT32, Shape
 
 _LEAST_TAPS = 16  # for each thread, where several share a bin

@@ -8,7 +8,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from recaffe.operators.buffer import Buffer
+from recaffe.operators.backend.buffer import Buffer
+from recaffe.operators.backend.kernel import Site
 from recaffe.operators.cuda.launch import FLAG, per_element, power_of_two
 from recaffe.operators.cuda.scalars import (
     HALF,
@@ -23,8 +24,7 @@ from recaffe.operators.cuda.scalars import (
     split,
 )
 from recaffe.operators.cuda.templates import PerElement
-from recaffe.operators.kernel import Site
-from recaffe.operators.roi import RoIAlign
+from recaffe.operators.detection.roi import RoIAlign
 from recaffe.operators.spec import INT32, Shape
 
 # More samples along a box than float32 can number exactly are left to the reference.

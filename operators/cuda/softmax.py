@@ -4,7 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from recaffe.operators.buffer import Buffer
+from recaffe.operators.backend.buffer import Buffer
+from recaffe.operators.backend.kernel import Site
 from recaffe.operators.cuda.elementwise import apply
 from recaffe.operators.cuda.launch import CUDA, per_element
 from recaffe.operators.cuda.movement import from_planes, planes
@@ -12,8 +13,8 @@ from recaffe.operators.cuda.reductions import reduce_axes
 from recaffe.operators.cuda.scalars import ZERO, Pointer
 from recaffe.operators.cuda.templates import PerElement
 from recaffe.operators.cuda.windows import pixel_of
-from recaffe.operators.kernel import Site
-from recaffe.operators.responses import LRN, Softmax
+from recaffe.operators.nn.lrn import LRN
+from recaffe.operators.nn.softmax import Softmax
 from recaffe.operators.spec import Shape, as_matrix
 
 

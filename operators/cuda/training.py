@@ -6,18 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from recaffe.operators.buffer import Buffer
+from recaffe.operators.backend.buffer import Buffer
+from recaffe.operators.backend.kernel import Site
 from recaffe.operators.cuda.elementwise import apply
 from recaffe.operators.cuda.launch import CUDA, FLAG, fill, per_element
 from recaffe.operators.cuda.movement import forward_of
 from recaffe.operators.cuda.reductions import reduce_axes
 from recaffe.operators.cuda.scalars import ZERO, Pointer, Real, f32, larger
 from recaffe.operators.cuda.templates import PerElement
-from recaffe.operators.dropout import Dropout
-from recaffe.operators.kernel import Site
-from recaffe.operators.losses import LEAST_PROBABILITY
+from recaffe.operators.nn.dropout import Dropout
+from recaffe.operators.nn.losses import LEAST_PROBABILITY
 from recaffe.operators.spec import BOOL
-from recaffe.operators.updates import MomentumSGDUpdate
+from recaffe.operators.training.updates import MomentumSGDUpdate
 
 _LEAST = f32(LEAST_PROBABILITY)
 # SplitMix64, which gives the i-th random number without the ones before it.

@@ -10,8 +10,8 @@ from recaffe.runtime.benchmark import BenchmarkReport
 from recaffe.runtime.cases.comparison import output_error
 from recaffe.runtime.cases.reading import Case
 from recaffe.runtime.file_access import require_no_files
-from recaffe.runtime.parsing import parse_operator
-from recaffe.runtime.placement import CPU, NUMBA, EnginePreferences
+from recaffe.runtime.graph.parsing import parse_operator
+from recaffe.runtime.graph.placement import CPU, NUMBA, EnginePreferences
 from recaffe.runtime.workspace import Workspace
 
 # Of the largest expected value, by the size of a float.

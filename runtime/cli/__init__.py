@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from recaffe.proto import RecaffeError
 from recaffe.runtime.cli import bench, cases, draw, export, inspect, optimize, run, warmup
-from recaffe.runtime.text import printable
+from recaffe.runtime.tools.text import printable
 from recaffe.runtime.version import VERSION
 
 

@@ -20,7 +20,7 @@ from recaffe.runtime.benchmark import BenchmarkReport, Layer
 from recaffe.runtime.cli import common, feeds, models, outputs
 from recaffe.runtime.demo import detector_head, detector_inputs
 from recaffe.runtime.predictor import Predictor, by_name
-from recaffe.runtime.text import shape_text
+from recaffe.runtime.tools.text import shape_text
 
 _COLUMNS = [">#", "layer", "type", "kernel", "output", ">ms", ">spread", ">share", ">GFLOP/s", ">GB/s"]
 

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from recaffe.runtime.text import printable
+from recaffe.runtime.tools.text import printable
 
 
 def add_threads_and_json(parser: argparse.ArgumentParser) -> None:

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from recaffe.proto.files import write_file
 from recaffe.runtime.cli import feeds, models, outputs
-from recaffe.runtime.drawing import draw, render
-from recaffe.runtime.inspection import summarize
+from recaffe.runtime.tools.drawing import draw, render
+from recaffe.runtime.tools.inspection import summarize
 
 _KINDS = ("dot", "svg", "png", "pdf")
 

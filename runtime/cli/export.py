@@ -18,9 +18,9 @@ from recaffe.proto import FormatError, NetDef, RecaffeError, WorkspaceError
 from recaffe.proto.files import write_file
 from recaffe.runtime.cases.comparison import relative_error
 from recaffe.runtime.cli import common, feeds, models, outputs
-from recaffe.runtime.parsing import Parser, net_outputs
+from recaffe.runtime.graph.parsing import Parser, net_outputs
 from recaffe.runtime.predictor import by_name, input_names
-from recaffe.runtime.text import shape_text
+from recaffe.runtime.tools.text import shape_text
 from recaffe.runtime.workspace import Workspace
 
 _LARGEST_FILE = 2**31 - 1  # that protocol buffers can hold

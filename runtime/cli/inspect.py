@@ -13,8 +13,8 @@ from typing import Any
 
 from recaffe.operators import Spec
 from recaffe.runtime.cli import common, feeds, models
-from recaffe.runtime.inspection import ModelSummary, summarize
-from recaffe.runtime.text import printable, shape_text
+from recaffe.runtime.tools.inspection import ModelSummary, summarize
+from recaffe.runtime.tools.text import printable, shape_text
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

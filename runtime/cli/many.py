@@ -11,7 +11,7 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 from recaffe.runtime.cli import common, feeds, models
 from recaffe.runtime.jobs import Job, Journal, find_files, read_labels
 from recaffe.runtime.jobs.job import Record
-from recaffe.runtime.text import printable
+from recaffe.runtime.tools.text import printable
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -10,8 +10,8 @@ from recaffe.proto import NetDef, WorkspaceError, load_net
 from recaffe.runtime.cli.common import add_threads_and_json, use_threads
 from recaffe.runtime.cli.feeds import add_inputs
 from recaffe.runtime.file_access import require_no_files
-from recaffe.runtime.inspection import summarize
 from recaffe.runtime.predictor import Predictor, by_name, load_pair
+from recaffe.runtime.tools.inspection import summarize
 
 
 @dataclass(frozen=True)

@@ -11,11 +11,11 @@ from collections import Counter
 from pathlib import Path
 
 from recaffe.proto import NetDef, save_net
-from recaffe.proto.drafts import file_errors
+from recaffe.proto.atomic_write import file_errors
 from recaffe.runtime.cli import common, feeds, models, outputs
-from recaffe.runtime.devices import parse_device
+from recaffe.runtime.graph.devices import parse_device
 from recaffe.runtime.optimization import DEFAULT_PASSES, PASSES, optimize_model, set_device
-from recaffe.runtime.text import printable
+from recaffe.runtime.tools.text import printable
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -21,7 +21,7 @@ from recaffe.operators import Array
 from recaffe.proto.files import write_file
 from recaffe.runtime.cli import common, feeds, many, models, outputs
 from recaffe.runtime.predictor import by_name
-from recaffe.runtime.text import shape_text
+from recaffe.runtime.tools.text import shape_text
 
 _TOP = 5
 

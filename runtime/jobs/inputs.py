@@ -15,7 +15,7 @@ from recaffe.operators import Array
 from recaffe.proto import FormatError
 from recaffe.proto.errors import optional_module
 from recaffe.proto.files import FilePath, decode_text, read_file
-from recaffe.proto.impostors import bad_download
+from recaffe.proto.sniffing import bad_download
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")

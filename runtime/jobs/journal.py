@@ -8,7 +8,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from recaffe.proto import FormatError
-from recaffe.proto.drafts import Draft, FilePath, file_errors
+from recaffe.proto.atomic_write import Draft, FilePath, file_errors
 from recaffe.runtime.jobs.job import Record
 
 _OPENING = b'{"job": "'

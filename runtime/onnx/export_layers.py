@@ -8,7 +8,7 @@ import numpy as np
 
 from recaffe.operators import require
 from recaffe.operators.layout import Ordered, Window, per_axis
-from recaffe.runtime.graph import Value
+from recaffe.runtime.graph.ir import Value
 from recaffe.runtime.onnx.writer import Writer, constant, element_type, ints, number, rule, spec
 
 

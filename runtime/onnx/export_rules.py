@@ -8,8 +8,8 @@ import numpy as np
 from onnx import numpy_helper
 
 from recaffe.operators import require
-from recaffe.operators.reductions import REDUCTIONS
-from recaffe.runtime.graph import Value
+from recaffe.operators.math.reductions import REDUCTIONS
+from recaffe.runtime.graph.ir import Value
 from recaffe.runtime.onnx.writer import RULES, Rule, Writer, constant, element_type, ints, number, rule, spec
 
 _LAST = np.iinfo(np.int64).max

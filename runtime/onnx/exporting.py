@@ -6,19 +6,19 @@ import numpy as np
 from onnx import ModelProto, helper
 
 from recaffe.operators import Spec, require
-from recaffe.operators.fills import Fill
+from recaffe.operators.tensor.fills import Fill
 from recaffe.proto import NetDef, NetSource, RecaffeError, WorkspaceError, load_net
 from recaffe.proto.errors import suggestion
-from recaffe.runtime.blob import Tensor
-from recaffe.runtime.constants import array_of
-from recaffe.runtime.graph import Graph, Node, Value, specs
-from recaffe.runtime.inference import infer_node
+from recaffe.runtime.graph.constants import array_of
+from recaffe.runtime.graph.inference import infer_node
+from recaffe.runtime.graph.ir import Graph, Node, Value, specs
+from recaffe.runtime.graph.parsing import Parser, net_outputs
+from recaffe.runtime.graph.passes import remove_dead_operators
+from recaffe.runtime.graph.passes.decomposition import decompose
+from recaffe.runtime.graph.tensor import Tensor
 from recaffe.runtime.onnx import export_layers, export_rules  # noqa: F401  (they fill RULES)
 from recaffe.runtime.onnx.obstacles import Obstacles
 from recaffe.runtime.onnx.writer import RULES, Sizes, Writer, constant, spec
-from recaffe.runtime.parsing import Parser, net_outputs
-from recaffe.runtime.passes import remove_dead_operators
-from recaffe.runtime.passes.decomposition import decompose
 from recaffe.runtime.predictor import load_pair
 from recaffe.runtime.version import VERSION
 from recaffe.runtime.workspace import Workspace

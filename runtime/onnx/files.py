@@ -12,7 +12,7 @@ from recaffe.operators import Array, require
 from recaffe.operators.spec import DType
 from recaffe.proto import FormatError
 from recaffe.proto.files import FilePath, read_file
-from recaffe.proto.impostors import GET_IT_AGAIN, impostor
+from recaffe.proto.sniffing import GET_IT_AGAIN, impostor
 
 ModelSource = ModelProto | bytes | FilePath
 

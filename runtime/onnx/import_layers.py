@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from recaffe.operators import require
-from recaffe.operators.shapes import Flatten
 from recaffe.operators.spec import canonical_axis
+from recaffe.operators.tensor.shapes import Flatten
 from recaffe.runtime.onnx.reader import RULES, Known, Reader, constant, fixed_size, ints, listed, rule
 
 Ints = Sequence[int]

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from recaffe.operators import Array, require
-from recaffe.operators.onnx_forms import REDUCER_NAMES, distinct_axes
-from recaffe.operators.reductions import REDUCERS
+from recaffe.operators.math.reductions import REDUCERS
+from recaffe.operators.onnx.forms import REDUCER_NAMES, distinct_axes
 from recaffe.runtime.onnx.files import numpy_type
 from recaffe.runtime.onnx.reader import RULES, Known, Reader, Rule, constant, fixed_size, ints, listed, rule
 

@@ -22,16 +22,16 @@ from onnx import (
 )
 
 from recaffe.operators import Array, Spec, require
-from recaffe.operators.shapes import Copy
 from recaffe.operators.spec import FLOAT32, FLOAT64, INT32
+from recaffe.operators.tensor.shapes import Copy
 from recaffe.proto import FormatError, NetDef, OperatorDef, OperatorError
 from recaffe.proto.tensors import data_type
+from recaffe.runtime.graph.passes import remove_dead_operators
+from recaffe.runtime.graph.writing import can_be_filled, fill_for, operator_def, write_operators
 from recaffe.runtime.onnx import import_layers, import_rules  # noqa: F401  (they fill RULES)
 from recaffe.runtime.onnx.files import ModelSource, load_model, numpy_type, read_tensor
 from recaffe.runtime.onnx.obstacles import Obstacles
 from recaffe.runtime.onnx.reader import RULES, Known, Reader, Rule, constant
-from recaffe.runtime.passes import remove_dead_operators
-from recaffe.runtime.writing import can_be_filled, fill_for, operator_def, write_operators
 
 _OLDEST_OPSET = 7  # before it, broadcasting was Caffe2's
 _STANDARD = ("", "ai.onnx")

@@ -10,8 +10,8 @@ from recaffe.operators import Array, NeedsData, Operator, Spec, operator_type
 from recaffe.operators.spec import DType, canonical_axis
 from recaffe.proto import DeviceOption
 from recaffe.proto.tensors import data_type
-from recaffe.runtime.blob import Tensor
-from recaffe.runtime.graph import Graph, Origin, Value
+from recaffe.runtime.graph.ir import Graph, Origin, Value
+from recaffe.runtime.graph.tensor import Tensor
 from recaffe.runtime.onnx.rules import registering
 
 # Working out a constant must not make the init net much larger.

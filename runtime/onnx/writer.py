@@ -8,9 +8,9 @@ import numpy as np
 from onnx import GraphProto, helper, numpy_helper
 
 from recaffe.operators import Array, NeedsData, Spec
-from recaffe.runtime.blob import Tensor
-from recaffe.runtime.constants import array_of
-from recaffe.runtime.graph import Value
+from recaffe.runtime.graph.constants import array_of
+from recaffe.runtime.graph.ir import Value
+from recaffe.runtime.graph.tensor import Tensor
 from recaffe.runtime.onnx.rules import registering
 
 # A shape with None for each size that is not fixed.

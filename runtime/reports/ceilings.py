@@ -7,8 +7,8 @@ import numpy as np
 from recaffe.operators import Array
 from recaffe.proto import NetDef
 from recaffe.runtime.benchmark import Layer
+from recaffe.runtime.graph.writing import operator_def
 from recaffe.runtime.workspace import Workspace
-from recaffe.runtime.writing import operator_def
 
 
 class Ceilings(NamedTuple):

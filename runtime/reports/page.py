@@ -8,7 +8,7 @@ from string import Template
 
 from recaffe.runtime.benchmark import BenchmarkReport, Layer
 from recaffe.runtime.reports.ceilings import Ceilings
-from recaffe.runtime.text import printable, shape_text
+from recaffe.runtime.tools.text import printable, shape_text
 
 _COLOURS = ("#2b6cb0", "#dd6b20", "#2f855a", "#805ad5", "#c53030", "#b7791f", "#319795", "#718096")
 _WIDTH, _HEIGHT = 520, 280  # of the chart, inside its axes

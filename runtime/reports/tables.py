@@ -6,7 +6,7 @@ import json
 from typing import Any
 
 from recaffe.runtime.benchmark import BenchmarkReport, Layer
-from recaffe.runtime.text import printable, shape_text
+from recaffe.runtime.tools.text import printable, shape_text
 
 
 def _figures(layer: Layer) -> dict[str, Any]:

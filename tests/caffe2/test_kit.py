@@ -10,7 +10,7 @@ from caffe2.python import hypothesis_test_util as hu
 from recaffe.operators import Operator, operator
 from recaffe.operators.cpu import NUMBA
 from recaffe.operators.cpu.elementwise import apply
-from recaffe.operators.unary import Scale, Sqr
+from recaffe.operators.math.unary import Scale, Sqr
 
 
 @operator("x -> y", gradient="x dy -> dx")

@@ -1,6 +1,6 @@
 import pytest
 
-from recaffe.runtime import devices
+from recaffe.runtime.graph import devices
 
 
 @pytest.fixture(autouse=True)

@@ -12,9 +12,9 @@ from helpers import ROOT, net, normal, op
 from samples import samples, with_gradients
 
 from recaffe.operators import OPERATORS, cuda
+from recaffe.operators.backend.device import Address, leaves
 from recaffe.operators.cuda import elementwise, emulator, reductions
 from recaffe.operators.cuda.templates import Kernel
-from recaffe.operators.device import Address, leaves
 from recaffe.runtime import Workspace
 
 pytestmark = pytest.mark.toolchain

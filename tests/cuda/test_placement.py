@@ -10,14 +10,14 @@ from helpers import assert_close, net, normal, op, workspace_on
 
 from caffe2.proto import caffe2_pb2
 from caffe2.python import core, device_checker, workspace
+from recaffe.operators.backend.device import Address
 from recaffe.operators.cuda import elementwise, launch
-from recaffe.operators.device import Address
 from recaffe.operators.spec import FLOAT32
 from recaffe.proto import DeviceError, DeviceOption
 from recaffe.runtime import Predictor, Workspace
 from recaffe.runtime.cli import main
 from recaffe.runtime.demo import detector_head, detector_inputs
-from recaffe.runtime.devices import find_gpu
+from recaffe.runtime.graph.devices import find_gpu
 
 GPU, SECOND_GPU, CPU = (core.DeviceOption(*where) for where in ((1, 0), (1, 1), (0,)))
 X = normal(2, 3, 8, 8)

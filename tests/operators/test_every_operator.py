@@ -9,8 +9,7 @@ from samples import has_second_gradient, samples, with_gradients
 from caffe2.python import core
 from caffe2.python.gradient_checker import check_gradients, check_second_gradients
 from recaffe.operators import OPERATORS, Spec
-from recaffe.runtime.actions import Action
-from recaffe.runtime.control import ControlFlow
+from recaffe.runtime.graph.host import Action, ControlFlow
 from recaffe.runtime.inference import infer_shapes
 
 FULL, EMPTY = samples(3), samples(0)

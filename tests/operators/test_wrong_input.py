@@ -15,11 +15,12 @@ from guarded import check_bounds
 from helpers import ENGINES, ROOT, assert_close, net, op, workspace_on
 from samples import samples, with_gradients
 
-from recaffe.operators import OPERATORS, room
+from recaffe.operators import OPERATORS
+from recaffe.operators import checks as room
 from recaffe.operators.arguments import argument_types
 from recaffe.proto import OperatorDef, RecaffeError, make_argument
-from recaffe.runtime.control import ControlFlow
-from recaffe.runtime.parsing import parse_operator
+from recaffe.runtime.graph.host import ControlFlow
+from recaffe.runtime.graph.parsing import parse_operator
 
 ROUNDS = int(os.environ.get("RECAFFE_TEST_ROUNDS", "12"))
 NUMBERS = [0, 1, -1, 2, 3, -3, 7, 10**6, 10**9, -(10**9), 2**62]

@@ -6,8 +6,9 @@ import pytest
 from helpers import ENGINES, assert_close, kernels, net, normal, op, run, workspace_on
 
 from recaffe.proto import DeviceError, DeviceOption, NetDef, caffe2_pb2
-from recaffe.runtime import Predictor, Workspace, planner
-from recaffe.runtime.writing import fill_for
+from recaffe.runtime import Predictor, Workspace
+from recaffe.runtime.compile import lowering as planner
+from recaffe.runtime.graph.writing import fill_for
 
 X, W = normal(2, 8, 9, 9), normal(8, 8, 3, 3)
 BLOCK = net(op("Conv", "x w", "conv", pad=1), op("Relu", "conv", "relu"), op("Scale", "relu", "y", scale=2.0))

@@ -10,7 +10,7 @@ from helpers import net, op
 from caffe2.python import core
 from recaffe.operators import Operator
 from recaffe.operators.gradient import Gradient
-from recaffe.runtime.parsing import parse_operator
+from recaffe.runtime.graph.parsing import parse_operator
 
 
 class Sample(NamedTuple):

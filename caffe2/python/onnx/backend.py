@@ -7,7 +7,7 @@ import numpy as np
 
 from recaffe.proto import DeviceError, NetDef, RecaffeError, WorkspaceError
 from recaffe.runtime import Predictor, Workspace, set_device
-from recaffe.runtime.devices import parse_device
+from recaffe.runtime.graph.devices import parse_device
 from recaffe.runtime.onnx import ModelSource, from_onnx  # before onnx, to say how to install that
 
 from onnx import GraphProto, NodeProto, defs, helper  # isort: skip

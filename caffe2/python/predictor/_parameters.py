@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from recaffe.runtime.graph import Graph
+from recaffe.runtime.graph.ir import Graph
 
 
 def with_running_statistics(graph: Graph, params: Iterable[Any]) -> list[str]:

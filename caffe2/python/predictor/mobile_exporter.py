@@ -9,8 +9,8 @@ from caffe2.python._handles import Int8Tensor, as_message
 from caffe2.python.predictor._parameters import with_running_statistics
 from recaffe.proto import NetDef, WorkspaceError
 from recaffe.proto.tensors import plain_array
-from recaffe.runtime.parsing import Parser
-from recaffe.runtime.writing import fill_for, operator_def
+from recaffe.runtime.graph.parsing import Parser
+from recaffe.runtime.graph.writing import fill_for, operator_def
 
 __all__ = ["Export", "add_tensor"]
 

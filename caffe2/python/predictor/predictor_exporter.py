@@ -13,10 +13,10 @@ from caffe2.python.predictor._parameters import with_running_statistics
 from caffe2.python.predictor_constants import predictor_constants as names
 from recaffe.proto import DeviceOption, NetDef, WorkspaceError
 from recaffe.proto.files import FilePath, parse_binary
-from recaffe.runtime.blob import Tensor, holding
 from recaffe.runtime.file_access import require_no_files
-from recaffe.runtime.parsing import Parser
-from recaffe.runtime.writing import operator_def
+from recaffe.runtime.graph.parsing import Parser
+from recaffe.runtime.graph.tensor import Tensor, holding
+from recaffe.runtime.graph.writing import operator_def
 
 __all__ = [
     "PredictorExportMeta",

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import types
 
-from recaffe.operators.buffer import Buffer
+from recaffe.operators.backend.buffer import Buffer
+from recaffe.operators.backend.kernel import Site
 from recaffe.operators.cpu.elementwise import apply, dense
 from recaffe.operators.cpu.gemm import Epilogue
 from recaffe.operators.cpu.image import ImageView, tap_table
@@ -17,7 +18,6 @@ from recaffe.operators.cpu.jit.target import CACHE_BYTES, WINDOW_LANES
 from recaffe.operators.cpu.jit.vector import BIT, I64, Floats, Simd, advance, instruction
 from recaffe.operators.cpu.launch import Pointer, filled, launch, scratch, split_range, task_count
 from recaffe.operators.cpu.records import Clamp, Matrix, PaddedImage, StridedRows, strided_rows_of
-from recaffe.operators.kernel import Site
 from recaffe.operators.layout import Window
 from recaffe.operators.spec import Array
 

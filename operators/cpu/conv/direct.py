@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from recaffe.operators.buffer import Buffer, offsets, round_up
+from recaffe.operators.backend.buffer import Buffer, offsets, round_up
+from recaffe.operators.backend.kernel import Site
 from recaffe.operators.cpu.gemm import Epilogue, PackedWeights, multiply, split_product
 from recaffe.operators.cpu.image import ImageView
 from recaffe.operators.cpu.jit.compiler import Invocation, Microkernel
@@ -15,7 +16,6 @@ from recaffe.operators.cpu.jit.target import LANES, PANEL
 from recaffe.operators.cpu.jit.vector import Ints, at_least, load, splat, store
 from recaffe.operators.cpu.launch import Pointer, launch, row_offsets, scratch
 from recaffe.operators.cpu.records import EpilogueParams, Matrix, Rows
-from recaffe.operators.kernel import Site
 from recaffe.operators.layout import Window
 from recaffe.operators.spec import Array, Shape
 

@@ -7,8 +7,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from recaffe.operators.buffer import Buffer
-from recaffe.operators.convolution import Conv, ConvTranspose
+from recaffe.operators.backend.buffer import Buffer
+from recaffe.operators.backend.kernel import ADDED_THEN_RELU, Site
 from recaffe.operators.cpu.conv import direct, winograd
 from recaffe.operators.cpu.conv.depthwise import WIDEST, Producer, depthwise
 from recaffe.operators.cpu.gemm import Epilogue, PackedWeights
@@ -17,8 +17,8 @@ from recaffe.operators.cpu.jit.compiler import Invocation
 from recaffe.operators.cpu.jit.target import CACHE_BYTES
 from recaffe.operators.cpu.launch import NUMBA
 from recaffe.operators.cpu.threads import thread_count
-from recaffe.operators.kernel import ADDED_THEN_RELU, Site
 from recaffe.operators.layout import Ordered, Window, channels_last
+from recaffe.operators.nn.convolution import Conv, ConvTranspose
 from recaffe.operators.spec import Array, Spec
 
 

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from recaffe.operators.buffer import Buffer, offsets, round_up
-from recaffe.operators.convolution import Conv, Convolution
+from recaffe.operators.backend.buffer import Buffer, offsets, round_up
+from recaffe.operators.backend.kernel import Site
 from recaffe.operators.cpu.conv import winograd_gradient
 from recaffe.operators.cpu.conv.direct import padded, stage, window_views
 from recaffe.operators.cpu.conv.forward import as_filters, convolve, convolve_transposed
@@ -24,8 +24,8 @@ from recaffe.operators.cpu.launch import NUMBA, Pointer, launch, scratch, split_
 from recaffe.operators.cpu.records import Groups, Rows, rows_of
 from recaffe.operators.cpu.reductions import reduce_axes
 from recaffe.operators.gradient import Gradient
-from recaffe.operators.kernel import Site
 from recaffe.operators.layout import Window
+from recaffe.operators.nn.convolution import Conv, Convolution
 from recaffe.operators.spec import Array
 
 

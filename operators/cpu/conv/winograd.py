@@ -14,7 +14,8 @@ import numpy as np
 from numba import types
 from numpy.polynomial import polynomial
 
-from recaffe.operators.buffer import Buffer, aligned_empty, round_up
+from recaffe.operators.backend.buffer import Buffer, aligned_empty, round_up
+from recaffe.operators.backend.kernel import Site
 from recaffe.operators.cpu.elementwise import reshaped
 from recaffe.operators.cpu.gemm import Epilogue, PackedWeights, multiply, pack
 from recaffe.operators.cpu.image import ImageView
@@ -35,7 +36,6 @@ from recaffe.operators.cpu.jit.vector import (
 )
 from recaffe.operators.cpu.launch import Pointer, filled, launch, scratch, split_range, task_count, task_grid
 from recaffe.operators.cpu.records import Matrix, PaddedImage, rows_of
-from recaffe.operators.kernel import Site
 from recaffe.operators.layout import Window
 from recaffe.operators.spec import Array
 

@@ -8,7 +8,8 @@ import math
 
 import numpy as np
 
-from recaffe.operators.buffer import Buffer, round_up
+from recaffe.operators.backend.buffer import Buffer, round_up
+from recaffe.operators.backend.kernel import Site
 from recaffe.operators.cpu.conv import winograd
 from recaffe.operators.cpu.gemm import IndirectMatrix, sum_over_rows
 from recaffe.operators.cpu.image import ImageView
@@ -16,7 +17,6 @@ from recaffe.operators.cpu.jit.target import CACHE_BYTES, LANES, PANEL
 from recaffe.operators.cpu.launch import Pointer, filled, launch, split_range
 from recaffe.operators.cpu.records import Groups, Rows
 from recaffe.operators.cpu.reductions import reduce_axes
-from recaffe.operators.kernel import Site
 from recaffe.operators.layout import Window
 
 _FEWEST_TILES = 64  # in a task, to repay writing out its sums

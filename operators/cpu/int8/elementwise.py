@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from recaffe.operators.buffer import Buffer
+from recaffe.operators.backend.buffer import Buffer
+from recaffe.operators.backend.kernel import Site
 from recaffe.operators.cpu.elementwise import dense
 from recaffe.operators.cpu.int8.vector import (
     Bytes,
@@ -23,11 +24,10 @@ from recaffe.operators.cpu.int8.vector import (
 from recaffe.operators.cpu.jit.compiler import Microkernel
 from recaffe.operators.cpu.jit.vector import WIDE, Doubles, Floats, load_wide, store
 from recaffe.operators.cpu.launch import NUMBA, Pointer, launch, split_range, task_count
-from recaffe.operators.int8 import Int8RoIAlign, Weighted
-from recaffe.operators.kernel import Site
+from recaffe.operators.detection.roi import RoIAlign
+from recaffe.operators.mobile.int8 import Int8RoIAlign, Weighted
 from recaffe.operators.quantized import Rescale, quantization
 from recaffe.operators.registry import types_derived_from
-from recaffe.operators.roi import RoIAlign
 from recaffe.operators.spec import Array, Spec
 
 _ROUNDER = 1.5 * 2**23  # adding it to a float32 leaves no room for a fraction

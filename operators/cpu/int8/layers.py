@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import types
 
-from recaffe.operators.buffer import Buffer
-from recaffe.operators.convolution import Conv, ConvTranspose
+from recaffe.operators.backend.buffer import Buffer
+from recaffe.operators.backend.kernel import Site
 from recaffe.operators.cpu.gemm import PackedWeights, pack, split_product
 from recaffe.operators.cpu.image import pixel_taps
 from recaffe.operators.cpu.int8.vector import (
@@ -45,9 +45,9 @@ from recaffe.operators.cpu.jit.vector import (
 )
 from recaffe.operators.cpu.launch import NUMBA, Pointer, launch, row_offsets, scratch, split_range, task_count
 from recaffe.operators.cpu.records import Groups, TapTable
-from recaffe.operators.int8 import Int8AveragePool, Int8MaxPool, Int8ResizeNearest, Product
-from recaffe.operators.kernel import Site
 from recaffe.operators.layout import Window, channels_last
+from recaffe.operators.mobile.int8 import Int8AveragePool, Int8MaxPool, Int8ResizeNearest, Product
+from recaffe.operators.nn.convolution import Conv, ConvTranspose
 from recaffe.operators.quantized import Rescale, centred, integers, quantization
 from recaffe.operators.registry import types_derived_from
 from recaffe.operators.spec import INT32, Array, Shape, as_matrix

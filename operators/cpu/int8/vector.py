@@ -9,7 +9,7 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 
-from recaffe.operators.buffer import Buffer
+from recaffe.operators.backend.buffer import Buffer
 from recaffe.operators.cpu.jit.compiler import inline
 from recaffe.operators.cpu.jit.target import PAIR_PRODUCTS
 from recaffe.operators.cpu.jit.vector import (

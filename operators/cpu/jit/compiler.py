@@ -17,8 +17,8 @@ from llvmlite import binding as llvm
 from llvmlite import ir
 from numba import types
 
-from recaffe.operators.buffer import address_of
-from recaffe.operators.code_cache import cache_folder, cached_code
+from recaffe.operators.backend.buffer import address_of
+from recaffe.operators.backend.code_cache import cache_folder, cached_code
 from recaffe.operators.cpu.jit import abi, target
 from recaffe.operators.cpu.jit.vector import DOUBLE, FLOAT, I64, Doubles, Floats, Int32s, Ints, TaskInt
 

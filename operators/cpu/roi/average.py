@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from recaffe.operators.buffer import Buffer, round_up
+from recaffe.operators.backend.buffer import Buffer, round_up
+from recaffe.operators.backend.kernel import Site
 from recaffe.operators.cpu.elementwise import dense, transpose, transpose_matrix
 from recaffe.operators.cpu.image import from_pixels, pixels
 from recaffe.operators.cpu.jit.compiler import Microkernel, inline
@@ -47,9 +48,8 @@ from recaffe.operators.cpu.roi.boxes import (
     sampling_of,
 )
 from recaffe.operators.cpu.roi.sampling import align_by_samples
+from recaffe.operators.detection.roi import RoIAlign
 from recaffe.operators.gradient import Gradient
-from recaffe.operators.kernel import Site
-from recaffe.operators.roi import RoIAlign
 from recaffe.operators.spec import INT32
 
 _BINS = 1  # where in a box's list the starts of its bins begin

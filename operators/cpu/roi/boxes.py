@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from recaffe.operators.buffer import Buffer
+from recaffe.operators.backend.buffer import Buffer
+from recaffe.operators.backend.kernel import Site
 from recaffe.operators.cpu.elementwise import dense
 from recaffe.operators.cpu.jit.compiler import inline
 from recaffe.operators.cpu.jit.vector import Floats, TaskInt, advance, load, store
 from recaffe.operators.cpu.launch import Pointer, filled
 from recaffe.operators.cpu.records import Matrix
-from recaffe.operators.kernel import Site
-from recaffe.operators.roi import RoIAlign, RoIAlignRotated, RoIOperator
+from recaffe.operators.detection.roi import RoIAlign, RoIAlignRotated, RoIOperator
 from recaffe.operators.spec import FLOAT32
 
 

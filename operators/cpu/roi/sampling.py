@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from recaffe.operators.buffer import Buffer
+from recaffe.operators.backend.buffer import Buffer
+from recaffe.operators.backend.kernel import Site
 from recaffe.operators.cpu.elementwise import dense
 from recaffe.operators.cpu.image import from_pixels, pixels
 from recaffe.operators.cpu.jit.compiler import Microkernel, inline
@@ -44,8 +45,7 @@ from recaffe.operators.cpu.roi.boxes import (
     sampling_of,
     scaled_box,
 )
-from recaffe.operators.kernel import Site
-from recaffe.operators.roi import RoIAlign, RoIAlignRotated, RoIOperator, RoIPool
+from recaffe.operators.detection.roi import RoIAlign, RoIAlignRotated, RoIOperator, RoIPool
 from recaffe.operators.spec import INT32
 
 

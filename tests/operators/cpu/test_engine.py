@@ -11,7 +11,7 @@ from samples import samples, with_gradients
 
 from recaffe.operators import OPERATORS
 from recaffe.operators.cpu import NUMBA
-from recaffe.runtime.parsing import parse_operator
+from recaffe.runtime.graph.parsing import parse_operator
 
 # Written out, so that a kernel cannot go missing together with its test.
 KERNELS = """

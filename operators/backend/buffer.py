@@ -1,0 +1,169 @@
+"""Memory as a plan sees it: blocks that have no address yet, and strided views of them."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from recaffe.operators.backend.device import Device, DeviceArray
+from recaffe.operators.spec import FLOAT32, Array, DType, Shape, Spec
+
+ALIGNMENT = 64  # a cache line, and the widest vector
+
+
+def aligned_empty(shape: Shape, dtype: DType = FLOAT32) -> Array:
+    """Like np.empty, but vector loads from it do not straddle cache lines."""
+    if dtype.hasobject:
+        return np.empty(shape, dtype)
+    raw = np.empty(math.prod(shape) * dtype.itemsize + ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, raw, -address_of(raw) % ALIGNMENT)
+
+
+def address_of(array: Array) -> int:
+    return array.ctypes.data
+
+
+def round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple
+
+
+@dataclass(eq=False)
+class Block:
+    """A run of bytes. Unless it comes with an `array`, the plan decides where it lives."""
+
+    nbytes: int
+    dtype: DType = FLOAT32
+    array: Array | DeviceArray | None = None
+    gpu: Device | None = None
+    per_thread: bool = False  # scratch space, of which each thread has its own
+
+
+@dataclass(frozen=True, slots=True)
+class Buffer:
+    """A view of a block, with the parts of ndarray's interface that move no data. Units are elements."""
+
+    block: Block
+    shape: Shape
+    strides: Shape
+    offset: int = 0
+    dtype: DType = FLOAT32
+
+    @classmethod
+    def new(cls, shape: Shape, dtype: DType = FLOAT32, order: Sequence[int] | None = None) -> "Buffer":
+        """A dense buffer. `order` lists its axes from the slowest-moving in memory to the fastest."""
+        strides, size = [0] * len(shape), 1
+        for axis in reversed(range(len(shape)) if order is None else order):
+            strides[axis], size = size, size * shape[axis]
+        return cls(Block(size * dtype.itemsize, dtype), shape, tuple(strides), 0, dtype)
+
+    @classmethod
+    def holding(cls, array: Array) -> "Buffer":
+        buffer = cls.new(array.shape, array.dtype)
+        buffer.block.array = np.asarray(array, order="C")
+        return buffer
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def spec(self) -> Spec:
+        return Spec(self.shape, self.dtype)
+
+    @property
+    def order(self) -> Shape:
+        """Its axes from the slowest-moving in memory to the fastest."""
+        return tuple(sorted(range(self.ndim), key=lambda axis: (self.shape[axis] > 1, -self.strides[axis])))
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether it is laid out like a C-contiguous array."""
+        flat = self.reshape((self.size,))
+        return flat is not None and flat.runs_along(0)
+
+    def runs_along(self, axis: int) -> bool:
+        """Whether neighbours along `axis` are neighbours in memory."""
+        return self.strides[axis] == 1 or self.shape[axis] <= 1
+
+    def view(self, shape: Sequence[int], strides: Sequence[int], shift: int = 0) -> "Buffer":
+        return Buffer(self.block, tuple(shape), tuple(strides), self.offset + shift, self.dtype)
+
+    def transpose(self, axes: Sequence[int], /) -> "Buffer":
+        return self.view([self.shape[axis] for axis in axes], [self.strides[axis] for axis in axes])
+
+    def broadcast_to(self, shape: Shape) -> "Buffer":
+        strides = [stride if size > 1 else 0 for size, stride in zip(self.shape, self.strides)]
+        return self.view(shape, [0] * (len(shape) - self.ndim) + strides)
+
+    def __getitem__(self, index: Any) -> "Buffer":
+        """Index with integers, slices and at most one ellipsis."""
+        items = list(index) if isinstance(index, tuple) else [index]
+        gap = items.index(...) if ... in items else len(items)
+        items[gap : gap + 1] = [slice(None)] * (self.ndim - len(items) + (gap < len(items)))
+        shape, strides, shift = [], [], 0
+        for item, size, stride in zip(items, self.shape, self.strides):
+            chosen = range(size)[item]
+            if isinstance(chosen, range):
+                shape.append(len(chosen))
+                strides.append(stride * chosen.step)
+            shift += stride * (chosen.start if isinstance(chosen, range) else chosen)
+        return self.view(shape, strides, shift)
+
+    def reshape(self, shape: Sequence[int]) -> "Buffer | None":
+        """The same elements in another shape, or None if that would take a copy."""
+        old = [(size, stride) for size, stride in zip(self.shape, self.strides) if size != 1]
+        strides, left, step = [], 1, 1
+        for size in reversed(shape) if self.size else ():
+            while left % size:  # this axis spans the next old one too
+                outer, stride = old.pop()
+                if left > 1 and stride != step * left:
+                    return None
+                left, step = left * outer, step if left > 1 else stride
+            strides.append(step)
+            left, step = left // size, step * size
+        return self.view(shape, strides[::-1] or [1] * len(shape))
+
+    def reshaped(self, *shape: int) -> "Buffer":
+        """`reshape`, where it cannot fail: for a dense buffer, or when axes are only split."""
+        buffer = self.reshape(shape)
+        assert buffer is not None, f"{self} cannot be viewed as {shape}"
+        return buffer
+
+    def within(self, memory: Array, start: int = 0) -> Array:
+        """This view as an array, given the contiguous memory in which its block starts at byte `start`."""
+        if not self.size:
+            return np.empty(self.shape, self.dtype)
+        if self.dtype.hasobject:  # only ever viewed whole
+            return memory.reshape(self.shape)
+        item = self.dtype.itemsize
+        return np.ndarray(
+            self.shape, self.dtype, memory, start + self.offset * item, [s * item for s in self.strides]
+        )
+
+
+def offsets(shape: Sequence[int], strides: Sequence[int]) -> Array:
+    """The offset of each element of a view, in C order."""
+    total = np.zeros((), np.int64)
+    for size, stride in zip(shape, strides):
+        total = np.add.outer(total, np.arange(size, dtype=np.int64) * stride)
+    return total.ravel()
+
+
+def merged(*buffers: Buffer) -> list[Buffer]:
+    """Buffers of one shape, with axes in the first one's memory order and joined wherever all allow it."""
+    views = [buffer.transpose(buffers[0].order) for buffer in buffers]
+    shape: list[int] = []
+    strides: list[list[int]] = []
+    for size, *steps in zip(views[0].shape, *(view.strides for view in views)):
+        if shape and strides[-1] == [step * size for step in steps]:
+            shape[-1], strides[-1] = shape[-1] * size, steps
+        elif size > 1:
+            shape.append(size)
+            strides.append(steps)
+    return [view.view(shape or [1], [steps[k] for steps in strides] or [1]) for k, view in enumerate(views)]

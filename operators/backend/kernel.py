@@ -1,0 +1,141 @@
+"""How tuned kernels attach to operators, and what they are given while a plan is made."""
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import numpy as np
+
+from recaffe.operators.backend.buffer import Buffer
+from recaffe.operators.base import Operator
+from recaffe.operators.quantized import quantization_of
+from recaffe.operators.registry import operator_type
+from recaffe.operators.spec import FLOAT32, Array, DType, Spec
+
+# What a layer's kernel can take in after it.
+ADDED_THEN_RELU = ("Sum|Add", "Relu")
+
+
+class Planning(Protocol):
+    """What a kernel may ask of the plan that it is joining."""
+
+    threads: int
+    weight_bytes: int  # of the whole net, which decides whether they stay in cache between runs
+
+    def is_steady(self, buffer: Buffer) -> bool:
+        """Whether it holds weights, which stay the same from run to run."""
+
+    def prepared(self, function: Callable[..., Array], weights: Buffer, *settings: Hashable) -> Buffer:
+        """`function(weights, *settings)` for steady weights, worked out once and shared between plans."""
+
+    def table(self, function: Callable[..., Array], *settings: Hashable) -> Buffer:
+        """`function(*settings)`, worked out once for this plan."""
+
+    def converted(self, buffer: Buffer, dtype: DType) -> Buffer:
+        """A dense copy in another type, made by NumPy before the kernel's launches. For small tensors."""
+
+
+class Part(NamedTuple):
+    """An operator that is fused into its neighbour's kernel."""
+
+    op: Any
+    others: Sequence[Buffer]  # its inputs, less the one that runs through the chain
+
+
+@dataclass
+class Site:
+    """One use of an operator in a plan. Its kernel adds launches, and returns the output buffers.
+
+    Shapes and types are already checked, nothing is empty, and every float is float32. The first input
+    is that of the first part in `before`, and the first output that of the last part in `after`.
+    """
+
+    plan: Planning
+    inputs: Sequence[Buffer]
+    outputs: Sequence[Spec]
+    wanted: Sequence[bool]  # for each output, whether anything reads it
+    # A buffer for the first output, with its axes in the given order. It may have gaps between rows,
+    # when it is a piece of a Concat's output.
+    output: Callable[[Sequence[int]], Buffer]
+    before: Sequence[Part] = ()
+    after: Sequence[Part] = ()
+    # A layer whose output only this one reads, and which is to be computed along with it. The first input is
+    # then that layer's.
+    feeder: "tuple[Any, Site] | None" = None
+    rng: np.random.RandomState | None = None  # of a random operator
+    # Its samples are boxes, whose number keeps changing. How it packs weights should not follow that.
+    on_boxes: bool = False
+    label: str = ""  # the method chosen, for benchmark reports
+    launches: list[Any] = field(default_factory=list)
+    scratch_bytes: int = 0
+
+    @property
+    def added(self) -> Buffer | None:
+        """The tensor that a Sum or Add after the operator adds to its output."""
+        return next((part.others[0] for part in self.after if part.others), None)
+
+    def floor(self, parts: Sequence[Part]) -> float:
+        """The least value that may pass: 0 if a Relu is among `parts`."""
+        return 0.0 if any(part.op.type_name == "Relu" for part in parts) else -math.inf
+
+
+# Gives the leading outputs, at least up to the last one wanted. None leaves the work to the reference.
+Lowering = Callable[[Any, Site], Sequence[Buffer] | None]
+L = TypeVar("L", bound=Lowering)
+
+
+@dataclass(frozen=True)
+class Kernel:
+    engine: "Engine"
+    lower: Lowering
+    any_type: bool  # it does no arithmetic, so it is not limited to float32
+    # The operator types that it can take in, in the order in which they would have run. "A|B" is either.
+    before: Sequence[str]
+    after: Sequence[str]
+    # Whether it can take in one such operator in front, given its own, that one, and its other inputs' count.
+    accepts: Callable[[Any, Any, int], bool]
+    # Whether it can take a feeder, given its operator and input specs, and then the feeder's.
+    fed_by: Callable[[Any, Sequence[Spec], Any, Sequence[Spec]], bool] | None
+
+    def suits(self, inputs: Sequence[Spec], outputs: Sequence[Spec]) -> bool:
+        """Whether it is for tensors of these sizes and types."""
+        every = [*inputs, *outputs]
+        if not all(0 < spec.size <= self.engine.most_elements for spec in every):
+            return False
+        if any(quantization_of(spec.dtype) for spec in every):
+            return self.engine.takes_quantized and all(
+                x.dtype == FLOAT32 for x in inputs if x.dtype.kind == "f"
+            )
+        floats = [*(spec for spec in every if spec.dtype.kind == "f"), *inputs[:1], *outputs[:1]]
+        numbers = all(spec.dtype.kind in "fiub" for spec in every)
+        return numbers and (self.any_type or all(spec.dtype == FLOAT32 for spec in floats))
+
+
+class Engine:
+    """A set of kernels, at most one for each operator type."""
+
+    def __init__(self, name: str, most_elements: float = math.inf, takes_quantized: bool = False) -> None:
+        self.name, self.most_elements, self.takes_quantized = name, most_elements, takes_quantized
+        # Copies float32 between any two layouts, for a result that a kernel left as a view.
+        self.copy: Callable[[Site, Buffer, Buffer], object] | None = None
+        self.kernels: dict[type[Operator], Kernel] = {}
+
+    def kernel(
+        self,
+        *types: str,
+        any_type: bool = False,
+        before: Sequence[str] = (),
+        after: Sequence[str] = (),
+        accepts: Callable[[Any, Any, int], bool] = lambda op, part, others: True,
+        fed_by: Callable[[Any, Sequence[Spec], Any, Sequence[Spec]], bool] | None = None,
+    ) -> Callable[[L], L]:
+        """Register a function as the kernel of the named operator types."""
+
+        def register(lower: L) -> L:
+            self.kernels |= dict.fromkeys(
+                map(operator_type, types), Kernel(self, lower, any_type, before, after, accepts, fed_by)
+            )
+            return lower
+
+        return register

@@ -1,0 +1,1 @@
+"""Arithmetic: element by element, in matrix products, and in reductions."""

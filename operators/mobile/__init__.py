@@ -1,0 +1,1 @@
+"""The 8-bit and camera operators of mobile nets."""

@@ -1,0 +1,1 @@
+"""The general forms that only imported ONNX models need."""

@@ -1,0 +1,1 @@
+"""Embedding tables, and reductions over ragged batches."""

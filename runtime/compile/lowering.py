@@ -1,0 +1,218 @@
+"""Making a plan: lowering each group of nodes to a step, and choosing the buffers between steps."""
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import Any
+
+from recaffe.operators import Array, Operator
+from recaffe.operators.backend.buffer import Block, Buffer
+from recaffe.operators.backend.device import Device
+from recaffe.operators.backend.kernel import Kernel, Part, Site
+from recaffe.operators.checks import require_room
+from recaffe.operators.math.casts import Cast
+from recaffe.operators.spec import FLOAT32, DType
+from recaffe.operators.tensor.shapes import Concat, Copy
+from recaffe.proto.tensors import data_type
+from recaffe.runtime.compile.fusion import Group, concat_pieces, fuse
+from recaffe.runtime.compile.selection import Selector
+from recaffe.runtime.compile.steps import Lowered, Mode, Step
+from recaffe.runtime.compile.weight_cache import WeightCache, Weights
+from recaffe.runtime.graph.ir import Graph, Node, Origin, Value, specs
+from recaffe.runtime.graph.passes import remove_dead_operators
+from recaffe.runtime.graph.placement import NUMBA
+
+
+class Planner:
+    """Plans a graph whose shapes are known. Kernels see it as their `Planning`."""
+
+    def __init__(self, graph: Graph, cache: WeightCache, least_work: float) -> None:
+        remove_dead_operators(graph)
+        for node in (node for node in graph.nodes if not node.origin.gpu):
+            with node.origin.blamed():
+                require_room(specs(node.outputs))
+        self._graph, self._selector = graph, Selector(graph, least_work)
+        self._weights = Weights(cache, graph.assumed)
+        self.threads = self._selector.threads
+        constants = {x for node in graph.nodes for x in node.inputs if x.constant is not None}
+        self.weight_bytes = sum(spec.nbytes for spec in specs(list(constants)))
+        self._buffers: dict[Value, dict[Device | None, Buffer]] = {}  # a value may be on several devices
+        self._homes: dict[Value, Buffer] = {}  # handed out before the value's step was made
+        self._pieces: dict[Value, Node] = {}
+        self._on_boxes = _on_boxes(graph)
+        self._steps: list[Step] = []
+        # Those of the step in hand.
+        self._origin: Origin
+        self._gpu: Device | None = None
+
+    def plan(self, places: Sequence[Device | None]) -> Lowered:
+        """`places` says where each input is."""
+        graph = self._graph
+        inputs = [self._first_buffer(value, gpu) for value, gpu in zip(graph.inputs, places)]
+        kernels = {node: found[0] for node in graph.nodes if (found := self._selector.candidates(node))}
+        groups = fuse(graph, kernels)
+        self._pieces = concat_pieces(groups, kernels)
+        for group in groups:
+            self._add(group)
+        taken = {buffer.block for buffer in inputs}
+        results = [self._result(value, taken) for value in graph.results]
+        used = {block for step in self._steps for block in step.blocks()} | {b.block for b in results}
+        self._weights.fill(used.difference(buffer.block for buffer in inputs))
+        return Lowered(self._steps, inputs, results, self.threads)
+
+    @property
+    def packed(self) -> dict[Hashable, Any]:
+        return self._weights.kept
+
+    def is_steady(self, buffer: Buffer) -> bool:
+        return buffer.block in self._weights.constants
+
+    def prepared(self, function: Callable[..., Array], weights: Buffer, *settings: Hashable) -> Buffer:
+        return self._weights.prepared(function, weights, *settings)
+
+    def table(self, function: Callable[..., Array], *settings: Hashable) -> Buffer:
+        return self._weights.table(self._gpu, function, *settings)
+
+    def converted(self, buffer: Buffer, dtype: DType) -> Buffer:
+        return self._helper(Cast(to=data_type(dtype)), buffer, dtype).outputs[0]
+
+    def _first_buffer(self, value: Value, gpu: Device | None) -> Buffer:
+        """For a value that no step makes: an input, a constant, or one that follows from shapes."""
+        (spec,) = specs([value])
+        known = spec.data if value.constant is None else None
+        buffer = Buffer.new(spec.shape, spec.dtype) if known is None else Buffer.holding(known)
+        buffer.block.gpu = gpu
+        if value.constant is not None:
+            self._weights.constants[buffer.block] = value.constant
+        self._buffers.setdefault(value, {})[gpu] = buffer
+        return buffer
+
+    def _buffer(self, value: Value, gpu: Device | None) -> Buffer:
+        """A value on the given device, copied there if need be."""
+        copies = self._buffers.get(value, {})
+        if gpu not in copies:
+            if not copies or value.constant is not None:
+                return self._first_buffer(value, gpu)
+            step = self._helper(Copy(), next(iter(copies.values())))
+            step.mode, step.kernel, step.outputs[0].block.gpu = Mode.TRANSFER, "transfer", gpu
+            copies[gpu] = step.outputs[0]
+        return copies[gpu]
+
+    def _home(self, value: Value, order: Sequence[int]) -> Buffer:
+        """Where a kernel should write a value: in its piece of a Concat's output, if the layouts agree."""
+        chain = [value]
+        while chain[-1] in self._pieces and chain[-1] not in self._homes:
+            chain.append(self._pieces[chain[-1]].outputs[0])
+        for link in reversed(chain):
+            (spec,) = specs([link])
+            piece = self._piece(link) if link in self._pieces and link not in self._homes else None
+            suits = piece is not None and piece.runs_along(order[-1])
+            self._homes.setdefault(link, piece if piece and suits else Buffer.new(spec.shape, order=order))
+        return self._homes[value]
+
+    def _piece(self, value: Value) -> Buffer:
+        concat = self._pieces[value]
+        assert isinstance(concat.op, Concat)
+        pieces: list[Buffer] = concat.op.pieces(self._homes[concat.outputs[0]], specs(concat.inputs))
+        return pieces[concat.inputs.index(value)]
+
+    def _add(self, group: Group) -> None:
+        self._origin, step = group.anchor.origin, None
+        for kernel in self._selector.candidates(group.anchor)[: 1 if len(group.nodes) > 1 else None]:
+            with self._origin.blamed():
+                step = step or self._lower(group, kernel)
+        if step is None and len(group.nodes) > 1:
+            for node in group.nodes:
+                self._add(Group(node))
+            return
+        step = step or self._without_kernel(group)
+        self._buffers |= {value: {step.gpu: buffer} for value, buffer in zip(group.outputs, step.outputs)}
+        self._steps.append(step)
+
+    def _without_kernel(self, group: Group) -> Step:
+        outputs, gpu = [Buffer.new(spec.shape, spec.dtype) for spec in specs(group.outputs)], self._origin.gpu
+        if gpu and group.anchor.is_pure and not any(y.size or y.dtype.hasobject for y in outputs):
+            return _placed(Step(group, [], outputs, Mode.GPU, "CUDA nothing to do", gpu=gpu))
+        return Step(group, [self._buffer(value, None) for value in group.inputs], outputs)
+
+    def _lower(self, group: Group, kernel: Kernel) -> Step | None:
+        anchor, self._gpu = group.anchor, None if kernel.engine.name == NUMBA else self._origin.gpu
+        inputs = [self._buffer(value, self._gpu) for value in group.inputs]
+        site = self._site(group, dict(zip(group.inputs, inputs)), [])
+        buffers = kernel.lower(anchor.op, site)
+        if buffers is None:
+            return None
+        label = f"{kernel.engine.name} {site.label or ('kernel' if site.launches else 'view')}"
+        outputs, mode = list(buffers[: len(group.outputs)]), Mode.GPU if self._gpu else Mode.COMPILED
+        return _placed(
+            Step(group, inputs, outputs, mode, label, site.launches, site.scratch_bytes, self._gpu)
+        )
+
+    def _site(self, group: Group, given: dict[Value, Buffer], launches: list[Any]) -> Site:
+        anchor, feeder = group.anchor, group.feeder
+
+        def part(node: Node, through: Value) -> Part:
+            return Part(node.op, [given[value] for value in node.inputs if value is not through])
+
+        return Site(
+            plan=self,
+            inputs=[given[value] for value in (*group.inputs[:1], *anchor.inputs[1:])],
+            outputs=[*specs(group.outputs), *anchor.inferred[len(anchor.outputs) :]],
+            wanted=[value.is_needed and specs([value])[0].data is None for value in group.outputs],
+            output=partial(self._home, group.outputs[0]),
+            before=[part(node, node.inputs[0]) for node in group.before],
+            after=[part(node, last.outputs[0]) for last, node in zip([anchor, *group.after], group.after)],
+            feeder=(feeder.anchor.op, self._site(feeder, given, launches)) if feeder else None,
+            rng=anchor.origin.rng,
+            on_boxes=anchor.outputs[0] in self._on_boxes,
+            launches=launches,
+        )
+
+    def _result(self, value: Value, taken: set[Block]) -> Buffer:
+        """A result lives on its operator's device.
+
+        It outlives the run, so on the CPU it needs its own block.
+        """
+        assert value.producer is not None
+        self._origin = value.producer.origin
+        buffer = self._buffer(value, None if specs([value])[0].dtype.hasobject else self._origin.gpu)
+        block, whole = buffer.block, buffer.is_dense and buffer.spec.nbytes == buffer.block.nbytes
+        if not block.gpu and (
+            not whole or block in taken or self.is_steady(buffer) or block.array is not None
+        ):
+            buffer = self._dense_copy(buffer)
+        taken.add(buffer.block)
+        return buffer
+
+    def _dense_copy(self, source: Buffer) -> Buffer:
+        step, self._gpu = self._helper(Copy(), source), None
+        (target,) = step.outputs
+        if (engine := self._selector.cpu) and engine.copy and source.size and source.dtype == FLOAT32:
+            site = Site(self, [source], [target.spec], [True], lambda order: target)
+            engine.copy(site, source, target)
+            step.mode, step.kernel, step.launches = Mode.COMPILED, f"{engine.name} copy", site.launches
+        return target
+
+    def _helper(self, op: Operator, source: Buffer, dtype: DType | None = None) -> Step:
+        """Add a step that makes a dense copy, and charge it to the operator in hand."""
+        target = Buffer.new(source.shape, source.dtype if dtype is None else dtype)
+        node = Node(
+            op, [Value("", spec=source.spec)], [Value("", spec=target.spec)], self._origin, is_helper=True
+        )
+        self._steps.append(Step(Group(node), [source], [target]))
+        return self._steps[-1]
+
+
+def _on_boxes(graph: Graph) -> set[Value]:
+    """The values that follow from pooling regions."""
+    values: set[Value] = set()
+    for node in graph.nodes:
+        if node.op.rows_are_boxes or not values.isdisjoint(node.inputs):
+            values.update(node.outputs)
+    return values
+
+
+def _placed(step: Step) -> Step:
+    """Everything that a GPU's kernel touches is on that GPU."""
+    for block in step.blocks() if step.gpu else ():
+        block.gpu = step.gpu
+    return step

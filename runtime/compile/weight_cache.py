@@ -1,0 +1,71 @@
+"""The weights and tables that are built into a plan."""
+
+import weakref
+from collections.abc import Callable, Hashable, Iterable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from recaffe.operators import Array
+from recaffe.operators.backend.buffer import ALIGNMENT, Block, Buffer, address_of, aligned_empty
+from recaffe.operators.backend.device import Device
+from recaffe.runtime.graph.constants import Constant, array_of, sources
+from recaffe.runtime.graph.tables import Table
+from recaffe.runtime.graph.tensor import Tensor
+
+# Packed, folded and uploaded weights by description. An entry lasts for as long as a plan or stage has it.
+WeightCache = weakref.WeakValueDictionary[Hashable, Any]
+
+
+class Weights:
+    """Knows which of one plan's blocks are constants. Those that go into the plan are added to `assumed`."""
+
+    def __init__(self, cache: WeightCache, assumed: set[Tensor]) -> None:
+        self.constants: dict[Block, Constant] = {}
+        self._cache, self._assumed = cache, assumed
+        self.kept: dict[Hashable, Any] = {}  # the cache's entries that this plan uses
+        self._tables: dict[Hashable, Buffer] = {}
+
+    def prepared(self, function: Callable[..., Array], weights: Buffer, *settings: Hashable) -> Buffer:
+        constant = self.constants[weights.block]
+
+        def make() -> Array:
+            return function(weights.within(np.asarray(array_of(constant), order="C")), *settings)
+
+        key = constant, weights.shape, weights.strides, weights.offset, function, settings
+        return Buffer.holding(self._cached(key, constant, make))
+
+    def table(self, gpu: Device | None, function: Callable[..., Array], *settings: Hashable) -> Buffer:
+        if (gpu, function, settings) not in self._tables:
+            self._tables[gpu, function, settings] = Buffer.holding(function(*settings))
+        return self._tables[gpu, function, settings]
+
+    def fill(self, blocks: Iterable[Block]) -> None:
+        """Give an array on the right device to each block that is a constant or a table."""
+        for block in blocks:
+            if block in self.constants:
+                constant = self.constants[block]
+                block.array = self._cached(
+                    (constant, block.gpu), constant, partial(array_of, constant), block.gpu
+                )
+            elif block.gpu and isinstance(block.array, np.ndarray):
+                block.array = block.gpu.upload(block.array)
+
+    def _cached(
+        self, key: Hashable, constant: Constant, make: Callable[[], Array], gpu: Device | None = None
+    ) -> Any:
+        self._assumed.update(sources(constant))
+        if (found := self._cache.get(key)) is not None:
+            return self.kept.setdefault(key, found)
+        array = make()
+        # A Table's memory will change, so a view of it would not do.
+        lent = any(isinstance(source, Table) for source in sources(constant))
+        if not (gpu or array.dtype.hasobject) and (
+            lent or not array.flags.c_contiguous or address_of(array) % ALIGNMENT
+        ):
+            array, loose = aligned_empty(array.shape, array.dtype), array
+            array[...] = loose
+        # A view is an object of its own, so only plans and stages keep the entry alive.
+        found = self._cache[key] = self.kept[key] = gpu.upload(array) if gpu else array.view()
+        return found

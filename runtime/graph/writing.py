@@ -1,0 +1,122 @@
+"""From graph to NetDef."""
+
+import bisect
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from recaffe.operators import Array, Operator
+from recaffe.proto import OperatorDef, OperatorError, make_argument
+from recaffe.runtime.graph.ir import Graph, Node, Value
+
+_FILLS = {"f4": "", "f8": "Double", "i2": "Int16", "i4": "Int", "i8": "Int64", "b1": "Bool", "O": "String"}
+
+
+def operator_def(
+    kind: str, inputs: str | Sequence[str], outputs: str | Sequence[str], **arguments: Any
+) -> OperatorDef:
+    """An OperatorDef. Several blob names may be given in one string, with spaces between."""
+    reads, writes = (names.split() if isinstance(names, str) else names for names in (inputs, outputs))
+    return OperatorDef(
+        type=kind, input=reads, output=writes, arg=[make_argument(*item) for item in arguments.items()]
+    )
+
+
+def definition_of(
+    op: Operator, inputs: Sequence[str], outputs: Sequence[str], like: OperatorDef | None
+) -> OperatorDef:
+    """An OperatorDef for `op`, with the device and engine of `like`."""
+    definition = operator_def(op.type_name, inputs, outputs, **op.arguments())
+    if like is not None and like.HasField("device_option"):
+        definition.device_option.CopyFrom(like.device_option)
+    if like is not None and like.HasField("engine"):
+        definition.engine = like.engine
+    return definition
+
+
+def can_be_filled(array: Array) -> bool:
+    """Whether a fill can hold the array exactly. Arguments have no doubles."""
+    return array.dtype.str[1:] in _FILLS and (
+        array.dtype != "f8" or bool((array.astype("f4") == array).all())
+    )
+
+
+def fill_for(name: str, array: Array) -> OperatorDef:
+    """An operator that writes `array` to a blob."""
+    if array.dtype.str[1:] not in _FILLS:
+        raise OperatorError(f"no fill can write blob {name!r}, which is {array.dtype}")
+    kind = f"GivenTensor{_FILLS[array.dtype.str[1:]]}Fill"
+    return operator_def(kind, [], [name], shape=array.shape, values=array)
+
+
+def write_operators(graph: Graph, reserved: Collection[str]) -> list[OperatorDef]:
+    """The graph's operators. Values keep their names where they can; a new name avoids `reserved`."""
+    _settle_names(graph, reserved)
+    return list(map(_definition, graph.nodes))
+
+
+def _definition(node: Node) -> OperatorDef:
+    inputs, outputs = [value.name for value in node.inputs], [value.name for value in node.outputs]
+    if node.is_edited or node.origin.definition is None:
+        return definition_of(node.op, inputs, outputs, node.origin.definition)
+    definition = OperatorDef()
+    definition.CopyFrom(node.origin.definition)
+    if not node.bodies:  # whose blobs cannot have been renamed
+        definition.input[:], definition.output[: len(outputs)] = inputs, outputs
+    return definition
+
+
+def _settle_names(graph: Graph, reserved: Collection[str]) -> None:
+    """Rename each value that would be overwritten while it is needed, or would overwrite another."""
+    position = {node: index for index, node in enumerate(graph.nodes)}
+    constants = [v for node in graph.nodes for v in node.inputs if v.producer is None]
+    values = list(
+        dict.fromkeys([*graph.inputs, *constants, *(v for node in graph.nodes for v in node.outputs)])
+    )
+    taken = {*reserved, *(value.name for value in values)}
+    inputs, rewritten = set(graph.inputs), {value.name for value in graph.results}
+    holders: dict[str, list[Value]] = defaultdict(list)
+
+    def start(value: Value) -> float:
+        return position[value.producer] if value.producer else -1
+
+    def end(value: Value) -> float:
+        outlives_run = value.is_result or (value.producer is None and value.name not in rewritten)
+        return (
+            math.inf if outlives_run else max((position[node] for node in value.uses), default=start(value))
+        )
+
+    def clash(first: Value, second: Value) -> bool:
+        if second.producer and end(first) == start(second) and first in second.producer.inputs:
+            return not _works_in_place(second.producer, first, second)
+        return end(first) >= start(second)
+
+    for value in sorted(values, key=lambda v: not (v in inputs or v.is_result or v.is_bound)):
+        free = value not in inputs and not value.is_result and not value.is_bound
+        others = holders[value.name]
+        at = bisect.bisect(others, start(value), key=start)
+        neighbours = [(other, value) for other in others[max(at - 1, 0) : at]] + [
+            (value, other) for other in others[at : at + 1]
+        ]
+        new_weight = value.producer is None and value.name in reserved
+        if free and (not value.name or new_weight or any(clash(*pair) for pair in neighbours)):
+            stem = value.name or "part"
+            value.name = next(
+                name for k in itertools.count(len(taken)) if (name := f"{stem}_{k}") not in taken
+            )
+            taken.add(value.name)
+        else:
+            others.insert(at, value)
+
+
+def _works_in_place(node: Node, x: Value, y: Value) -> bool:
+    """Whether Caffe2 lets this operator write y over x: it did so before, or it is of a kind that can."""
+    before = node.origin
+    ports = node.inputs.index(x), node.outputs.index(y)
+    if not node.is_edited and before.inputs[ports[0] :][:1] == before.outputs[ports[1] :][:1]:
+        return True
+    return bool(node.bodies) or (
+        ports == (0, 0) and node.op.type_name in ("Relu", "Sigmoid", "Tanh", "Scale", "Sum")
+    )
