@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol, Self, dataclass_transfor
 import numpy as np
 
 from recaffe.operators.arguments import convert_arguments
-from recaffe.operators.checks import require_room
+from recaffe.operators.checks import require_memory
 from recaffe.operators.signature import Signature, by_name
 from recaffe.operators.spec import FLOAT16, FLOAT32, INT64, MOST_AXES, Array, DType, Spec, require
 from recaffe.proto import OperatorError
@@ -137,7 +137,7 @@ class Operator:
         """Nominal arithmetic, for benchmark figures and for choosing an engine."""
         return max((spec.size for spec in (*inputs, *outputs)), default=0)
 
-    def output_type(self, given: DType | None) -> DType | None:
+    def guess_type(self, given: DType | None) -> DType | None:
         """Its first output's type, from its first input's alone. As in Caffe2, unknown floats are float32."""
         if given is None and self.keeps_type and self.types == "float":
             return FLOAT32
@@ -202,7 +202,7 @@ class Operator:
     def __call__(self, *inputs: Array, rng: np.random.RandomState | None = None) -> tuple[Array, ...]:
         """Check the inputs and run the reference."""
         specs = self.output_specs([Spec.of(x) for x in inputs])
-        require_room(specs)
+        require_memory(specs)
         return self.compute(inputs, specs, rng)
 
     def compute(

@@ -75,7 +75,7 @@ def available_bytes() -> int:
     return min(limits)
 
 
-def require_room(specs: Iterable[Spec]) -> None:
+def require_memory(specs: Iterable[Spec]) -> None:
     """The system would grant a tensor that does not fit, and kill the process when it was used."""
     for spec in specs:
         if spec.nbytes > _SMALL and spec.nbytes > (free := available_bytes()):

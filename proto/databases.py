@@ -12,9 +12,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from typing import Any, BinaryIO, Protocol
 
-from recaffe.proto.atomic_write import Draft, FilePath, file_errors
+from recaffe.proto.atomic_write import AtomicFile, FilePath, file_errors
 from recaffe.proto.errors import FormatError, optional_module
-from recaffe.proto.sniffing import impostor
+from recaffe.proto.sniffing import other_format
 
 Record = tuple[bytes, bytes]
 
@@ -78,7 +78,7 @@ def _minidb_records(path: FilePath) -> Iterator[Record]:
 
 def _minidb_fault(file: BinaryIO, start: int) -> str:
     file.seek(0)
-    known = None if start else impostor(file.read(1024))
+    known = None if start else other_format(file.read(1024))
     return known or f"is truncated, damaged or not a minidb: the record at byte {start} is not whole"
 
 
@@ -86,7 +86,7 @@ class _MinidbWriter:
     def __init__(self, path: FilePath, append: bool) -> None:
         self._path = path
         with file_errors("write", path):
-            self._draft = Draft(path)
+            self._pending = AtomicFile(path)
             if append and os.path.isfile(path):
                 try:
                     for record in _minidb_records(path):
@@ -99,15 +99,15 @@ class _MinidbWriter:
         if not key or max(len(key), len(value)) >= 2**31:
             raise FormatError(f"cannot write {self._path}: a record needs a key, and must be under 2 GiB")
         with file_errors("write", self._path):
-            self._draft.file.writelines([_LENGTHS.pack(len(key), len(value)), key, value])
+            self._pending.file.writelines([_LENGTHS.pack(len(key), len(value)), key, value])
 
     def commit(self) -> None:
         with file_errors("write", self._path):
-            self._draft.publish()
+            self._pending.publish()
 
     def close(self) -> None:
         with file_errors("write", self._path):
-            self._draft.close()
+            self._pending.close()
 
 
 def _lmdb_file(path: FilePath) -> str:
@@ -121,8 +121,8 @@ def _lmdb_errors(verb: str, path: FilePath) -> Iterator[Any]:
         with file_errors(verb, path):
             yield lmdb
     except lmdb.Error as error:
-        cure = " Close it first." if "already open" in str(error) else ""
-        raise FormatError(f"cannot {verb} the LMDB {path}: {error}{cure}") from None
+        hint = " Close it first." if "already open" in str(error) else ""
+        raise FormatError(f"cannot {verb} the LMDB {path}: {error}{hint}") from None
 
 
 def _lmdb_records(path: FilePath) -> Iterator[Record]:

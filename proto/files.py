@@ -14,12 +14,12 @@ from google.protobuf import text_format
 from google.protobuf.message import DecodeError, Message
 
 from recaffe.proto.arguments import sub_nets
-from recaffe.proto.atomic_write import Draft, file_errors
+from recaffe.proto.atomic_write import AtomicFile, file_errors
 from recaffe.proto.atomic_write import FilePath as FilePath
 from recaffe.proto.caffe2_pb2 import NetDef
 from recaffe.proto.errors import FormatError
 from recaffe.proto.old_names import modernize
-from recaffe.proto.sniffing import CAFFE_1, GET_IT_AGAIN, ONNX, impostor, is_caffe_1, is_onnx
+from recaffe.proto.sniffing import CAFFE_1, GET_IT_AGAIN, ONNX, is_caffe_1, is_onnx, other_format
 
 M = TypeVar("M", bound=Message)
 NetSource = NetDef | bytes | FilePath
@@ -53,7 +53,7 @@ def save_net(net: NetDef, path: FilePath) -> None:
 def parse(kind: type[M], data: bytes, label: str) -> M:
     """Parse binary or text, whichever `data` is. `label` names it in errors."""
     text = _as_text(data)
-    if known := impostor(data if text is None else text[:1024].encode()):
+    if known := other_format(data if text is None else text[:1024].encode()):
         raise FormatError(f"{label} {known}")
     if text is None:
         return parse_binary(kind, data, label)
@@ -129,9 +129,9 @@ def _drained(pipe: BinaryIO) -> bytes:
 
 def write_file(path: FilePath, data: bytes) -> None:
     """Replace a file in one step."""
-    with file_errors("write", path), closing(Draft(path)) as draft:
-        draft.file.write(data)
-        draft.publish()
+    with file_errors("write", path), closing(AtomicFile(path)) as pending:
+        pending.file.write(data)
+        pending.publish()
 
 
 def decode_text(data: bytes) -> str:

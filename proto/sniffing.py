@@ -34,7 +34,7 @@ def bad_download(data: bytes) -> str | None:
     return _recognized(data, _BAD_DOWNLOADS)
 
 
-def impostor(data: bytes) -> str | None:
+def other_format(data: bytes) -> str | None:
     """What is wrong with a file that is plainly not a model."""
     return _recognized(data, _BAD_DOWNLOADS | _OTHER_KINDS)
 

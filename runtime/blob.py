@@ -9,7 +9,7 @@ from recaffe.operators.quantized import quantization_of
 from recaffe.operators.spec import Array
 from recaffe.proto import FormatError, TensorProto, WorkspaceError, from_tensor_proto
 from recaffe.proto.tensors import plain_array
-from recaffe.runtime.execute.buffer_pool import Recycler
+from recaffe.runtime.execute.buffer_pool import BufferPool
 from recaffe.runtime.graph.tensor import UNWRITTEN, DeviceTensor, Tensor
 
 
@@ -32,19 +32,19 @@ class Exposed:
 class Blob:
     """A named place for a tensor. A string or a database reader is held as an array with no axes."""
 
-    __slots__ = ("_recycler", "content", "name")
+    __slots__ = ("_pool", "content", "name")
 
     def __init__(self, name: str, content: Tensor | Pending = UNWRITTEN) -> None:
         self.name = name
         self.content = content
-        self._recycler: Recycler | None = None
+        self._pool: BufferPool | None = None
 
     def read(self) -> Tensor:
         content = self.content
         return content if isinstance(content, Tensor) else content.resolve(self.name)
 
     def clear(self) -> None:
-        self.content, self._recycler = UNWRITTEN, None
+        self.content, self._pool = UNWRITTEN, None
 
     def feed(self, array: Array | DeviceArray) -> None:
         """Store what `feedable` gave: a copy if it is on the host, and otherwise the array itself."""
@@ -53,8 +53,8 @@ class Blob:
         elif array.dtype.hasobject:
             self.content = Tensor(array)
         else:
-            self._recycler = self._recycler or Recycler()
-            tensor = self._recycler.take(array.shape, array.dtype)
+            self._pool = self._pool or BufferPool()
+            tensor = self._pool.take(array.shape, array.dtype)
             np.copyto(tensor.array, array)
             self.content = tensor
 

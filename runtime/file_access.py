@@ -3,7 +3,7 @@
 from recaffe.operators import OPERATORS
 from recaffe.proto import NetDef, NetSource, OperatorError, load_net
 from recaffe.proto.arguments import sub_nets
-from recaffe.runtime.graph.host import Action
+from recaffe.runtime.graph.host import HostOperator
 from recaffe.runtime.graph.ir import Origin
 from recaffe.runtime.graph.parsing import parse_operator
 
@@ -16,11 +16,11 @@ def require_no_files(net: NetSource, cure: str = "if you trust this model, pass 
         for index, op in enumerate(current.op):
             for argument in op.arg:
                 waiting += sub_nets(argument)
-            if op.type in OPERATORS and issubclass(OPERATORS[op.type], Action):
+            if op.type in OPERATORS and issubclass(OPERATORS[op.type], HostOperator):
                 origin = Origin(
                     current.name, index, op.type, op.name, (*op.input,), (*op.output,), op.device_option
                 )
-                with origin.blamed():
-                    action = parse_operator(op)
-                    if isinstance(action, Action) and action.touches_files:
+                with origin.error_context():
+                    operator = parse_operator(op)
+                    if isinstance(operator, HostOperator) and operator.touches_files:
                         raise OperatorError(f"it reads or writes files; {cure}")

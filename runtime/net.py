@@ -8,7 +8,7 @@ from typing import Protocol
 from recaffe.proto import NetDef, WorkspaceError
 from recaffe.runtime.blob import Blob
 from recaffe.runtime.compile.steps import Observer
-from recaffe.runtime.execute.partition import Resources, remembered
+from recaffe.runtime.execute.partition import Resources, lru_get
 from recaffe.runtime.execute.program import Program
 from recaffe.runtime.graph.ir import Value
 from recaffe.runtime.graph.parsing import Parser, declared_outputs, overwritten_inputs, unread_outputs
@@ -85,8 +85,8 @@ class Net:
         ]
         with self._lock:
             # A blob that is read after run upon run is cheaper to keep than to recover.
-            popular = sorted(self._reads[0] & self._reads[1])
-            program = self._keeping(popular) if popular else self._program
+            hot = sorted(self._reads[0] & self._reads[1])
+            program = self._keeping(hot) if hot else self._program
             results = program.run(tensors, observe)
             if not keep:
                 return
@@ -100,7 +100,7 @@ class Net:
                 run = _Run(
                     self,
                     tensors + results[: len(self._unrepeatable)],
-                    dict(zip(popular, results[len(self._results) :])),
+                    dict(zip(hot, results[len(self._results) :])),
                 )
                 self._reads = self._reads[1], run.read
                 skipped = program.left_alone(self.graph)
@@ -137,7 +137,7 @@ class Net:
                 program = (
                     self._recovering(names)
                     if not few
-                    else remembered(self._programs, name, lambda: self._recovering(names), _PROGRAMS_KEPT)
+                    else lru_get(self._programs, name, lambda: self._recovering(names), _PROGRAMS_KEPT)
                 )
                 run.computed.update(zip(names, program.run(run.known)))
             run.read.add(name)
@@ -148,7 +148,7 @@ class Net:
 
     def _keeping(self, names: list[str]) -> Program:
         results = [*self._results, *(self.graph.written[name] for name in names)]
-        return remembered(self._programs, tuple(names), lambda: self._make_program(results), _PROGRAMS_KEPT)
+        return lru_get(self._programs, tuple(names), lambda: self._make_program(results), _PROGRAMS_KEPT)
 
     def _recovering(self, names: list[str]) -> Program:
         graph = self.graph

@@ -156,7 +156,7 @@ def _weights(init: NetDef) -> dict[str, Tensor]:
     values: dict[Value, Array] = {}
     for node in graph.nodes:
         if node.is_pure and not node.bodies and all(value in values for value in node.inputs):
-            with node.origin.blamed():
+            with node.origin.error_context():
                 values |= dict(zip(node.outputs, node.op(*(values[value] for value in node.inputs))))
     return {name: Tensor(values[value]) for name, value in graph.written.items() if value in values}
 

@@ -12,7 +12,7 @@ from recaffe.runtime import host_ops  # noqa: F401 (it registers operators)
 from recaffe.runtime.benchmark import BenchmarkReport, benchmark
 from recaffe.runtime.blob import Blob, feedable, is_on_a_gpu
 from recaffe.runtime.compile.weight_cache import WeightCache
-from recaffe.runtime.execute.partition import Resources, remembered
+from recaffe.runtime.execute.partition import Resources, lru_get
 from recaffe.runtime.execute.plan_def import PlanRunner
 from recaffe.runtime.graph.devices import find_gpu
 from recaffe.runtime.graph.parsing import Parser
@@ -182,7 +182,7 @@ class Workspace:
             self._instantiate(definition, _ONE_OFF_WORK).run()
             return
         key = definition.SerializeToString(), settings_key(self.engines)
-        once = remembered(
+        once = lru_get(
             self._one_off_nets, key, lambda: self._instantiate(definition, _ONE_OFF_WORK), _ONE_OFF_NETS_KEPT
         )
         if not all(node.is_pure for node in once.graph.nodes):

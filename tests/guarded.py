@@ -8,7 +8,7 @@ import numpy as np
 
 from recaffe.operators.backend.buffer import address_of, round_up
 from recaffe.operators.cpu.threads import pool
-from recaffe.runtime.execute.executable import Plan
+from recaffe.runtime.execute.executable import Executable
 
 _libc = ctypes.CDLL(None)
 _turns = itertools.count()
@@ -48,10 +48,10 @@ class FencedPool:
 
 
 def check_bounds(monkeypatch):
-    plain = Plan._run_compiled
+    plain = Executable._run_compiled
 
     def run_compiled(plan, start, stop):
         plan._pool = lambda: FencedPool(plan)
         plain(plan, start, stop)
 
-    monkeypatch.setattr(Plan, "_run_compiled", run_compiled)
+    monkeypatch.setattr(Executable, "_run_compiled", run_compiled)

@@ -14,6 +14,7 @@ from recaffe.proto.caffe2_pb2 import PlanDef
 from recaffe.proto.tensors import numpy_type
 from recaffe.runtime import blob as blobs
 from recaffe.runtime import net as nets
+from recaffe.runtime.graph.tensor import UNWRITTEN
 
 # Engine preferences hold for the whole process, as they did in Caffe2.
 ENGINES = runtime.EnginePreferences()
@@ -66,10 +67,10 @@ class TensorCPU:
     def reshape(self, dims: Sequence[int]) -> None:
         """As in Caffe2 the size may change, and then the values are lost. A new tensor is float32."""
         old = self._blob.read()
-        if old is not blobs.UNWRITTEN and old.spec.size == math.prod(dims):
+        if old is not UNWRITTEN and old.spec.size == math.prod(dims):
             self._blob.feed(old.array.reshape(dims))
         else:
-            self._blob.feed(np.zeros(dims, np.float32 if old is blobs.UNWRITTEN else old.spec.dtype))
+            self._blob.feed(np.zeros(dims, np.float32 if old is UNWRITTEN else old.spec.dtype))
 
 
 class Blob:

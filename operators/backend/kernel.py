@@ -17,17 +17,17 @@ from recaffe.operators.spec import FLOAT32, Array, DType, Spec
 ADDED_THEN_RELU = ("Sum|Add", "Relu")
 
 
-class Planning(Protocol):
+class Compiler(Protocol):
     """What a kernel may ask of the plan that it is joining."""
 
     threads: int
     weight_bytes: int  # of the whole net, which decides whether they stay in cache between runs
 
-    def is_steady(self, buffer: Buffer) -> bool:
+    def is_constant(self, buffer: Buffer) -> bool:
         """Whether it holds weights, which stay the same from run to run."""
 
     def prepared(self, function: Callable[..., Array], weights: Buffer, *settings: Hashable) -> Buffer:
-        """`function(weights, *settings)` for steady weights, worked out once and shared between plans."""
+        """`function(weights, *settings)` for constant weights, worked out once and shared between plans."""
 
     def table(self, function: Callable[..., Array], *settings: Hashable) -> Buffer:
         """`function(*settings)`, worked out once for this plan."""
@@ -44,14 +44,14 @@ class Part(NamedTuple):
 
 
 @dataclass
-class Site:
+class LoweringContext:
     """One use of an operator in a plan. Its kernel adds launches, and returns the output buffers.
 
     Shapes and types are already checked, nothing is empty, and every float is float32. The first input
     is that of the first part in `before`, and the first output that of the last part in `after`.
     """
 
-    plan: Planning
+    compiler: Compiler
     inputs: Sequence[Buffer]
     outputs: Sequence[Spec]
     wanted: Sequence[bool]  # for each output, whether anything reads it
@@ -62,7 +62,7 @@ class Site:
     after: Sequence[Part] = ()
     # A layer whose output only this one reads, and which is to be computed along with it. The first input is
     # then that layer's.
-    feeder: "tuple[Any, Site] | None" = None
+    fused_producer: "tuple[Any, LoweringContext] | None" = None
     rng: np.random.RandomState | None = None  # of a random operator
     # Its samples are boxes, whose number keeps changing. How it packs weights should not follow that.
     on_boxes: bool = False
@@ -81,12 +81,12 @@ class Site:
 
 
 # Gives the leading outputs, at least up to the last one wanted. None leaves the work to the reference.
-Lowering = Callable[[Any, Site], Sequence[Buffer] | None]
+Lowering = Callable[[Any, LoweringContext], Sequence[Buffer] | None]
 L = TypeVar("L", bound=Lowering)
 
 
 @dataclass(frozen=True)
-class Kernel:
+class KernelDef:
     engine: "Engine"
     lower: Lowering
     any_type: bool  # it does no arithmetic, so it is not limited to float32
@@ -95,8 +95,8 @@ class Kernel:
     after: Sequence[str]
     # Whether it can take in one such operator in front, given its own, that one, and its other inputs' count.
     accepts: Callable[[Any, Any, int], bool]
-    # Whether it can take a feeder, given its operator and input specs, and then the feeder's.
-    fed_by: Callable[[Any, Sequence[Spec], Any, Sequence[Spec]], bool] | None
+    # Whether it can take a producer, given its operator and input specs, and then the producer's.
+    fuses_producer: Callable[[Any, Sequence[Spec], Any, Sequence[Spec]], bool] | None
 
     def suits(self, inputs: Sequence[Spec], outputs: Sequence[Spec]) -> bool:
         """Whether it is for tensors of these sizes and types."""
@@ -118,8 +118,8 @@ class Engine:
     def __init__(self, name: str, most_elements: float = math.inf, takes_quantized: bool = False) -> None:
         self.name, self.most_elements, self.takes_quantized = name, most_elements, takes_quantized
         # Copies float32 between any two layouts, for a result that a kernel left as a view.
-        self.copy: Callable[[Site, Buffer, Buffer], object] | None = None
-        self.kernels: dict[type[Operator], Kernel] = {}
+        self.copy: Callable[[LoweringContext, Buffer, Buffer], object] | None = None
+        self.kernels: dict[type[Operator], KernelDef] = {}
 
     def kernel(
         self,
@@ -128,13 +128,14 @@ class Engine:
         before: Sequence[str] = (),
         after: Sequence[str] = (),
         accepts: Callable[[Any, Any, int], bool] = lambda op, part, others: True,
-        fed_by: Callable[[Any, Sequence[Spec], Any, Sequence[Spec]], bool] | None = None,
+        fuses_producer: Callable[[Any, Sequence[Spec], Any, Sequence[Spec]], bool] | None = None,
     ) -> Callable[[L], L]:
         """Register a function as the kernel of the named operator types."""
 
         def register(lower: L) -> L:
             self.kernels |= dict.fromkeys(
-                map(operator_type, types), Kernel(self, lower, any_type, before, after, accepts, fed_by)
+                map(operator_type, types),
+                KernelDef(self, lower, any_type, before, after, accepts, fuses_producer),
             )
             return lower
 

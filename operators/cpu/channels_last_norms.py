@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from recaffe.operators.backend.buffer import Buffer
-from recaffe.operators.backend.kernel import ADDED_THEN_RELU, Site
+from recaffe.operators.backend.kernel import ADDED_THEN_RELU, LoweringContext
 from recaffe.operators.cpu.elementwise import dense, in_rows
 from recaffe.operators.cpu.gemm import Epilogue
 from recaffe.operators.cpu.image import from_pixels, output_pixels, pixels
@@ -113,22 +113,22 @@ def _normalize_pixels(
             store(target, c, at_least(value, out.clamp.floor), left)
 
 
-def _parts(site: Site, pixels: int) -> tuple[Array, Array]:
+def _parts(ctx: LoweringContext, pixels: int) -> tuple[Array, Array]:
     """Runs of pixels that are short enough to be summed in float32."""
-    return split_range(pixels, max(-(-pixels // 256), min(pixels // 32, site.plan.threads)))
+    return split_range(pixels, max(-(-pixels // 256), min(pixels // 32, ctx.compiler.threads)))
 
 
 def normalize_pixels(
-    op: InstanceNorm | SpatialBN, site: Site, x: Buffer, scale: Buffer, bias: Buffer, batch: int
+    op: InstanceNorm | SpatialBN, ctx: LoweringContext, x: Buffer, scale: Buffer, bias: Buffer, batch: int
 ) -> list[Buffer]:
     """The output, the means, 1 / the deviations and the variances, for `batch` equal runs of pixels."""
     channels = x.shape[-1]
     size = x.size // (batch * channels)
-    starts, counts = _parts(site, size)
+    starts, counts = _parts(ctx, size)
     sample, _, start, count = task_grid(split_range(batch, batch), (starts, counts))
     moments = Buffer.new((batch, len(starts), 3, channels))
     own = Pointer(moments, np.arange(len(sample)) * 3 * channels)
-    launch(site, _pixel_moments(count, channels, x=rows_of(site, x, sample * size + start), out=own))
+    launch(ctx, _pixel_moments(count, channels, x=rows_of(ctx, x, sample * size + start), out=own))
 
     means, rstds, variances, gains, shifts = (Buffer.new((batch, channels)) for _ in range(5))
 
@@ -148,20 +148,18 @@ def normalize_pixels(
         rstds=Pointer(rstds, each * channels),
         variances=Pointer(variances, each * channels),
     )
-    launch(site, merge)
+    launch(ctx, merge)
 
-    out = Epilogue.of(site, output_pixels(op, site), (), functools.partial(pixels, op))
+    out = Epilogue.of(ctx, output_pixels(op, ctx), (), functools.partial(pixels, op))
     sample, _, start, count = task_grid(
-        split_range(batch, batch), split_range(size, -(-task_count(site, x.size / 4) // batch))
+        split_range(batch, batch), split_range(size, -(-task_count(ctx, x.size / 4) // batch))
     )
     row = sample * size + start
     launch(
-        site,
-        _normalize_pixels(
-            count, channels, rows_of(site, x, row), coefficients(sample), out.params(site, row)
-        ),
+        ctx,
+        _normalize_pixels(count, channels, rows_of(ctx, x, row), coefficients(sample), out.params(ctx, row)),
     )
-    site.label = "pixels"
+    ctx.label = "pixels"
     return [from_pixels(op, out.y), means, rstds, variances]
 
 
@@ -175,15 +173,15 @@ def _update_running_statistics(
 
 
 @NUMBA.kernel("SpatialBN", after=ADDED_THEN_RELU)
-def batch_norm(op: SpatialBN, site: Site) -> Sequence[Buffer] | None:
-    """At test time it has become an AffineChannel, if its parameters are steady."""
-    if op.is_test or len(site.inputs) != 5:
+def batch_norm(op: SpatialBN, ctx: LoweringContext) -> Sequence[Buffer] | None:
+    """At test time it has become an AffineChannel, if its parameters are constant."""
+    if op.is_test or len(ctx.inputs) != 5:
         return None
     x, (scale, bias, *running) = (
-        in_rows(site, pixels(op, site.inputs[0])),
-        (dense(site, b) for b in site.inputs[1:]),
+        in_rows(ctx, pixels(op, ctx.inputs[0])),
+        (dense(ctx, b) for b in ctx.inputs[1:]),
     )
-    y, mean, rstd, variance = normalize_pixels(op, site, x, scale, bias, 1)
+    y, mean, rstd, variance = normalize_pixels(op, ctx, x, scale, bias, 1)
     updated, count = [Buffer.new(b.shape) for b in running], x.size // scale.size
     update = _update_running_statistics(
         channels=scale.size,
@@ -193,7 +191,7 @@ def batch_norm(op: SpatialBN, site: Site) -> Sequence[Buffer] | None:
         old=_Moments(means=running[0], variances=running[1]),
         new=_Moments(means=updated[0], variances=updated[1]),
     )
-    launch(site, update)
+    launch(ctx, update)
     return [y, *updated, *(b.reshaped(*running[0].shape) for b in (mean, rstd))]
 
 
@@ -236,36 +234,36 @@ def _input_gradient(
 
 
 @NUMBA.kernel("SpatialBNGradient")
-def batch_norm_gradient(op: Gradient, site: Site) -> Sequence[Buffer] | None:
+def batch_norm_gradient(op: Gradient, ctx: LoweringContext) -> Sequence[Buffer] | None:
     norm = op.forward
     assert isinstance(norm, SpatialBN)
-    if norm.is_test or len(site.inputs) != 5:
+    if norm.is_test or len(ctx.inputs) != 5:
         return None
-    x, dy = (in_rows(site, pixels(norm, site.inputs[k])) for k in (0, 2))
-    scale, mean, rstd = (dense(site, site.inputs[k]) for k in (1, 3, 4))
+    x, dy = (in_rows(ctx, pixels(norm, ctx.inputs[k])) for k in (0, 2))
+    scale, mean, rstd = (dense(ctx, ctx.inputs[k]) for k in (1, 3, 4))
     channels, size, dx = scale.size, x.size // scale.size, Buffer.new(x.shape)
 
     def read(row: Array) -> dict[str, object]:
         saved = Statistics(means=mean, rstds=rstd)
         return {
             "channels": channels,
-            "x": rows_of(site, x, row),
-            "dy": rows_of(site, dy, row),
+            "x": rows_of(ctx, x, row),
+            "dy": rows_of(ctx, dy, row),
             "saved": saved,
         }
 
-    row, count = _parts(site, size)
+    row, count = _parts(ctx, size)
     parts = Buffer.new((len(row), 2 * channels))
-    launch(site, _gradient_sums(count, **read(row), sums=Pointer(parts, np.arange(len(row)) * 2 * channels)))
-    sums = reduce_axes(site, "Sum", parts, [0])
-    row, count = split_range(size, task_count(site, x.size / 2))
+    launch(ctx, _gradient_sums(count, **read(row), sums=Pointer(parts, np.arange(len(row)) * 2 * channels)))
+    sums = reduce_axes(ctx, "Sum", parts, [0])
+    row, count = split_range(size, task_count(ctx, x.size / 2))
     launch(
-        site,
+        ctx,
         _input_gradient(
             count, **read(row), scale=scale, sums=sums, share=1 / size, dx=Pointer(dx, row * channels)
         ),
     )
-    site.label = "pixels"
+    ctx.label = "pixels"
     return [
         from_pixels(norm, dx),
         *(part.reshaped(*scale.shape) for part in (sums[:channels], sums[channels:])),

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from recaffe.operators.backend.buffer import Buffer, merged
-from recaffe.operators.backend.kernel import Site
+from recaffe.operators.backend.kernel import LoweringContext
 from recaffe.operators.cpu.jit.compiler import Microkernel, inline
 from recaffe.operators.cpu.jit.target import LANES
 from recaffe.operators.cpu.jit.vector import (
@@ -130,52 +130,50 @@ def _copy_strided(rows: int, width: int, x: StridedRows, y: StridedRows) -> None
             y.data[y.offsets[row] + i * y.step] = x.data[x.offsets[row] + i * x.step]
 
 
-def _grid(site: Site, rows: int, width: int, cycles: float) -> list[Any]:
+def _grid(ctx: LoweringContext, rows: int, width: int, cycles: float) -> list[Any]:
     """Tasks over rows, which are cut as well if there are too few of them."""
-    tasks = task_count(site, cycles)
+    tasks = task_count(ctx, cycles)
     return task_grid(
         split_range(rows, tasks),
         split_range(width, 1 if rows >= 2 * tasks else -(-tasks // math.gcd(rows, tasks)), LANES),
     )
 
 
-def apply(site: Site, name: str, y: Buffer, *operands: Buffer, floor: float = -np.inf) -> None:
+def apply(ctx: LoweringContext, name: str, y: Buffer, *operands: Buffer, floor: float = -np.inf) -> None:
     """y = max(FUNCTIONS[name](*operands), floor). The operands are broadcast to y's shape."""
     out, *views = merged(y, *(operand.broadcast_to(y.shape) for operand in operands))
     if not out.runs_along(-1):  # a lone column of something wider
         out, *views = (view.reshaped(*view.shape, 1) for view in (out, *views))
     rows, width = out.size // out.shape[-1], out.shape[-1]
-    row, count, column, length = _grid(site, rows, width, 3 * rows * -(-width // LANES) * (1 + len(views)))
+    row, count, column, length = _grid(ctx, rows, width, 3 * rows * -(-width // LANES) * (1 + len(views)))
     sources = []
     for view in views:
         if view.strides[-1] and not view.runs_along(-1):
-            view = copy(site, view, Buffer.new(view.shape))
+            view = copy(ctx, view, Buffer.new(view.shape))
         step = min(view.strides[-1], 1) if width > 1 else 0
-        sources.append(strided_rows_of(site, view, row, column, step))
+        sources.append(strided_rows_of(ctx, view, row, column, step))
     a, b, c = (sources * 3)[:3]
-    launch(
-        site, map_microkernel(name)(count, length, floor, y=rows_of(site, out, row, column), a=a, b=b, c=c)
-    )
+    launch(ctx, map_microkernel(name)(count, length, floor, y=rows_of(ctx, out, row, column), a=a, b=b, c=c))
 
 
-def _matrices(site: Site, x: Buffer, first: Any, shift: Any, pitch: int) -> StridedRows:
+def _matrices(ctx: LoweringContext, x: Buffer, first: Any, shift: Any, pitch: int) -> StridedRows:
     """The matrices in the last two axes, for `transpose`."""
     return StridedRows(
-        data=Pointer(x, shift), offsets=Pointer(row_offsets(site, x[..., 0]), first), step=pitch
+        data=Pointer(x, shift), offsets=Pointer(row_offsets(ctx, x[..., 0]), first), step=pitch
     )
 
 
-def copy(site: Site, x: Buffer, y: Buffer) -> Buffer:
+def copy(ctx: LoweringContext, x: Buffer, y: Buffer) -> Buffer:
     """Copy between any two layouts."""
     target, source = merged(y, x)
     if source.strides[-1] in (0, 1) and target.runs_along(-1):
-        apply(site, "Copy", target, source)
+        apply(ctx, "Copy", target, source)
     elif 1 in source.strides and target.runs_along(-1):
         along = source.strides.index(1)
         axes = [*(axis for axis in range(source.ndim - 1) if axis != along), source.ndim - 1, along]
         source, target = source.transpose(axes), target.transpose(axes)
         *outer, rows, columns = source.shape
-        tasks = task_count(site, x.size / 2)
+        tasks = task_count(ctx, x.size / 2)
         parts = -(-tasks // math.prod(outer))
         cuts = (
             (split_range(rows, parts, LANES), split_range(columns, 1))
@@ -183,72 +181,74 @@ def copy(site: Site, x: Buffer, y: Buffer) -> Buffer:
             else (split_range(rows, 1), split_range(columns, parts, LANES))
         )
         first, count, i, height, j, width = task_grid(split_range(math.prod(outer), tasks), *cuts)
-        read = _matrices(site, source, first, i * source.strides[-2] + j, source.strides[-2])
-        write = _matrices(site, target, first, j * target.strides[-1] + i, target.strides[-1])
-        launch(site, transpose(count=count, rows=height, columns=width, x=read, y=write))
+        read = _matrices(ctx, source, first, i * source.strides[-2] + j, source.strides[-2])
+        write = _matrices(ctx, target, first, j * target.strides[-1] + i, target.strides[-1])
+        launch(ctx, transpose(count=count, rows=height, columns=width, x=read, y=write))
     else:
-        row, count, column, length = _grid(site, x.size // source.shape[-1], source.shape[-1], 2 * x.size)
-        read, write = (strided_rows_of(site, b, row, column, b.strides[-1]) for b in (source, target))
-        launch(site, _copy_strided(rows=count, width=length, x=read, y=write))
+        row, count, column, length = _grid(ctx, x.size // source.shape[-1], source.shape[-1], 2 * x.size)
+        read, write = (strided_rows_of(ctx, b, row, column, b.strides[-1]) for b in (source, target))
+        launch(ctx, _copy_strided(rows=count, width=length, x=read, y=write))
     return y
 
 
 NUMBA.copy = copy
 
 
-def dense(site: Site, x: Buffer) -> Buffer:
+def dense(ctx: LoweringContext, x: Buffer) -> Buffer:
     """x laid out like a C-contiguous array, copied if it has to be."""
-    return x if x.is_dense else copy(site, x, Buffer.new(x.shape))
+    return x if x.is_dense else copy(ctx, x, Buffer.new(x.shape))
 
 
-def in_rows(site: Site, x: Buffer) -> Buffer:
+def in_rows(ctx: LoweringContext, x: Buffer) -> Buffer:
     """x with its last axis contiguous, copied if it has to be."""
-    return x if x.runs_along(-1) else copy(site, x, Buffer.new(x.shape))
+    return x if x.runs_along(-1) else copy(ctx, x, Buffer.new(x.shape))
 
 
-def reshaped(site: Site, x: Buffer, *shape: int) -> Buffer:
-    return x.reshape(shape) or dense(site, x).reshaped(*shape)
+def reshaped(ctx: LoweringContext, x: Buffer, *shape: int) -> Buffer:
+    return x.reshape(shape) or dense(ctx, x).reshaped(*shape)
 
 
-def per_channel(site: Site, op: Ordered, values: Buffer, ndim: int) -> Buffer:
+def per_channel(ctx: LoweringContext, op: Ordered, values: Buffer, ndim: int) -> Buffer:
     """A vector, shaped to broadcast along the channels of a tensor in the operator's order."""
-    return reshaped(site, values, *op.channel_shape(values.size, ndim))
+    return reshaped(ctx, values, *op.channel_shape(values.size, ndim))
 
 
-def _finish(site: Site, name: str, *operands: Buffer, floor: float | None = None) -> Sequence[Buffer]:
+def _finish(
+    ctx: LoweringContext, name: str, *operands: Buffer, floor: float | None = None
+) -> Sequence[Buffer]:
     """Compute the output, laid out like the first operand that has its shape."""
-    shape = site.outputs[0].shape
-    y = site.output(next((x.order for x in operands if x.shape == shape), range(len(shape))))
-    apply(site, name, y, *operands, floor=site.floor(site.after) if floor is None else floor)
+    shape = ctx.outputs[0].shape
+    y = ctx.output(next((x.order for x in operands if x.shape == shape), range(len(shape))))
+    apply(ctx, name, y, *operands, floor=ctx.floor(ctx.after) if floor is None else floor)
     return [y]
 
 
 @NUMBA.kernel("Relu")
-def relu(op: Any, site: Site) -> Sequence[Buffer]:
-    return _finish(site, "Copy", *site.inputs, floor=0)
+def relu(op: Any, ctx: LoweringContext) -> Sequence[Buffer]:
+    return _finish(ctx, "Copy", *ctx.inputs, floor=0)
 
 
 @NUMBA.kernel(
     "Sigmoid", "Tanh", "Exp", "Log", "Negative", "Reciprocal", "Sqr", "Sqrt", "Rsqrt", "Abs", "Swish"
 )
 @NUMBA.kernel("ReluGradient", "SigmoidGradient", "TanhGradient")
-def function(op: Any, site: Site) -> Sequence[Buffer]:
-    return _finish(site, op.type_name, *site.inputs)
+def function(op: Any, ctx: LoweringContext) -> Sequence[Buffer]:
+    return _finish(ctx, op.type_name, *ctx.inputs)
 
 
 @NUMBA.kernel("Add", "Sub", "Mul", "Div", after=["Relu"])
-def arithmetic(op: Binary, site: Site) -> Sequence[Buffer]:
-    a, b = site.inputs
-    return _finish(site, op.type_name, a, b.reshaped(*op.aligned(a.shape, b.shape)))
+def arithmetic(op: Binary, ctx: LoweringContext) -> Sequence[Buffer]:
+    a, b = ctx.inputs
+    return _finish(ctx, op.type_name, a, b.reshaped(*op.aligned(a.shape, b.shape)))
 
 
 @NUMBA.kernel("Sum", "Max", "Min", after=["Relu"])
-def combine(op: Any, site: Site) -> Sequence[Buffer]:
-    (total, *terms), name = site.inputs, "Add" if op.type_name == "Sum" else op.type_name
+def combine(op: Any, ctx: LoweringContext) -> Sequence[Buffer]:
+    (total, *terms), name = ctx.inputs, "Add" if op.type_name == "Sum" else op.type_name
     for term in terms[:-1]:
         earlier, total = total, Buffer.new(total.shape, order=total.order)
-        apply(site, name, total, earlier, term)
-    return _finish(site, name if terms else "Copy", total, *terms[-1:])
+        apply(ctx, name, total, earlier, term)
+    return _finish(ctx, name if terms else "Copy", total, *terms[-1:])
 
 
 # The operators that are one of FUNCTIONS, given the numbers that follow from their arguments.
@@ -264,25 +264,25 @@ _WITH_NUMBERS: dict[str, Callable[[Any], tuple[Any, ...]]] = {
 
 
 @NUMBA.kernel(*_WITH_NUMBERS, after=["Relu"])
-def with_numbers(op: Any, site: Site) -> Sequence[Buffer]:
+def with_numbers(op: Any, ctx: LoweringContext) -> Sequence[Buffer]:
     name, *numbers = _WITH_NUMBERS[op.type_name](op)
-    return _finish(site, name, site.inputs[0], *(filled(site, number, 1).reshaped() for number in numbers))
+    return _finish(ctx, name, ctx.inputs[0], *(filled(ctx, number, 1).reshaped() for number in numbers))
 
 
 @NUMBA.kernel("Gelu")
-def gelu(op: Gelu, site: Site) -> Sequence[Buffer] | None:
-    return None if op.fast_gelu else _finish(site, "Gelu", *site.inputs)
+def gelu(op: Gelu, ctx: LoweringContext) -> Sequence[Buffer] | None:
+    return None if op.fast_gelu else _finish(ctx, "Gelu", *ctx.inputs)
 
 
 @NUMBA.kernel("AffineChannel", after=["Relu"])
-def affine_channel(op: Ordered, site: Site) -> Sequence[Buffer]:
-    x, *parameters = site.inputs
-    return _finish(site, "Affine", x, *(per_channel(site, op, values, x.ndim) for values in parameters))
+def affine_channel(op: Ordered, ctx: LoweringContext) -> Sequence[Buffer]:
+    x, *parameters = ctx.inputs
+    return _finish(ctx, "Affine", x, *(per_channel(ctx, op, values, x.ndim) for values in parameters))
 
 
 @NUMBA.kernel("PRelu")
-def prelu(op: Ordered, site: Site) -> Sequence[Buffer]:
-    x, slope = site.inputs
+def prelu(op: Ordered, ctx: LoweringContext) -> Sequence[Buffer]:
+    x, slope = ctx.inputs
     return _finish(
-        site, "PRelu", x, slope.reshaped() if slope.size == 1 else per_channel(site, op, slope, x.ndim)
+        ctx, "PRelu", x, slope.reshaped() if slope.size == 1 else per_channel(ctx, op, slope, x.ndim)
     )

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from recaffe.operators.backend.buffer import ALIGNMENT, Buffer
-from recaffe.operators.backend.kernel import Site
+from recaffe.operators.backend.kernel import LoweringContext
 from recaffe.operators.cpu.elementwise import dense
 from recaffe.operators.cpu.jit.compiler import Microkernel
 from recaffe.operators.cpu.jit.vector import (
@@ -105,18 +105,18 @@ def _arguments(
 
 
 @NUMBA.kernel(*_TYPES)
-def sum_segments(op: SegmentReduction, site: Site) -> Sequence[Buffer] | None:
-    *floats, indices, lengths = site.inputs
+def sum_segments(op: SegmentReduction, ctx: LoweringContext) -> Sequence[Buffer] | None:
+    *floats, indices, lengths = ctx.inputs
     if not (indices.is_dense and lengths.is_dense):
         return None
-    arguments = _arguments(op, [*(dense(site, x) for x in floats), indices, lengths], filled(site, 1, 1))
+    arguments = _arguments(op, [*(dense(ctx, x) for x in floats), indices, lengths], filled(ctx, 1, 1))
     if arguments is None:
         return None
-    y = Buffer.new(site.outputs[0].shape)
+    y = Buffer.new(ctx.outputs[0].shape)
     lines = indices.size * -(-y.size // (lengths.size * _LINE))
-    first, many = split_range(lengths.size, task_count(site, lines * _CYCLES_PER_LINE))
-    launch(site, _sum_segments(first, first + many, *arguments, y))
-    site.label = "prefetched rows"
+    first, many = split_range(lengths.size, task_count(ctx, lines * _CYCLES_PER_LINE))
+    launch(ctx, _sum_segments(first, first + many, *arguments, y))
+    ctx.label = "prefetched rows"
     return [y]
 
 

@@ -18,7 +18,7 @@ import numpy as np
 from numba import types
 
 from recaffe.operators.backend.buffer import Buffer, aligned_empty, offsets, round_up
-from recaffe.operators.backend.kernel import Site
+from recaffe.operators.backend.kernel import LoweringContext
 from recaffe.operators.cpu.elementwise import apply, copy, in_rows, reshaped
 from recaffe.operators.cpu.jit.compiler import Invocation, Microkernel, inline
 from recaffe.operators.cpu.jit.target import CACHE_BYTES, LANES, PANEL, TILE_ROWS
@@ -191,19 +191,19 @@ class PackedWeights:
     columns: int
 
     @classmethod
-    def pack(cls, site: Site, w: Buffer, column_axes: int = 1) -> "PackedWeights":
+    def pack(cls, ctx: LoweringContext, w: Buffer, column_axes: int = 1) -> "PackedWeights":
         """From a view of shape (groups, *depth, *columns).
 
-        Steady weights are packed once, others on each run.
+        Constant weights are packed once, others on each run.
         """
         shape = (*w.shape[:-column_axes], math.prod(w.shape[-column_axes:]))
         groups, depth, columns = shape[0], math.prod(shape[1:-1]), shape[-1]
-        if site.plan.is_steady(w):
-            return cls(site.plan.prepared(pack, w, shape), groups, depth, columns)
-        w, panels = reshaped(site, w, *shape), Buffer.new((groups, depth * round_up(columns, LANES)))
+        if ctx.compiler.is_constant(w):
+            return cls(ctx.compiler.prepared(pack, w, shape), groups, depth, columns)
+        w, panels = reshaped(ctx, w, *shape), Buffer.new((groups, depth * round_up(columns, LANES)))
         if columns % LANES and depth:  # the spare lanes of the last panel
-            apply(site, "Copy", panels[:, columns // PANEL * PANEL * depth :], filled(site, 0, 1).reshaped())
-        _fill_panels(lambda source, target: copy(site, source, target), w, panels)
+            apply(ctx, "Copy", panels[:, columns // PANEL * PANEL * depth :], filled(ctx, 0, 1).reshaped())
+        _fill_panels(lambda source, target: copy(ctx, source, target), w, panels)
         return cls(panels, groups, depth, columns)
 
     @property
@@ -249,40 +249,40 @@ class Epilogue:
 
     @classmethod
     def of(
-        cls, site: Site, y: Buffer, bias: Sequence[Buffer], view: Callable[[Buffer], Buffer]
+        cls, ctx: LoweringContext, y: Buffer, bias: Sequence[Buffer], view: Callable[[Buffer], Buffer]
     ) -> "Epilogue":
         """With the parts that were fused after the operator. `view` arranges a tensor as y is."""
-        vector = in_rows(site, reshaped(site, bias[0], bias[0].size)) if bias else None
-        return cls(y, vector, in_rows(site, view(site.added)) if site.added else None, *_bounds(site))
+        vector = in_rows(ctx, reshaped(ctx, bias[0], bias[0].size)) if bias else None
+        return cls(y, vector, in_rows(ctx, view(ctx.added)) if ctx.added else None, *_bounds(ctx))
 
-    def cap(self, site: Site) -> None:
+    def cap(self, ctx: LoweringContext) -> None:
         """Apply the ceiling in a pass of its own."""
         if self.ceiling < np.inf:
-            apply(site, "Min", self.y, self.y, filled(site, self.ceiling, 1).reshaped())
+            apply(ctx, "Min", self.y, self.y, filled(ctx, self.ceiling, 1).reshaped())
 
     @property
     def clamp(self) -> Clamp:
         return Clamp(floor=self.floor, ceiling=self.ceiling)
 
-    def params(self, site: Site, row: Any, column: Any = 0) -> EpilogueParams:
+    def params(self, ctx: LoweringContext, row: Any, column: Any = 0) -> EpilogueParams:
         """For tasks that start at this row and column."""
-        y = rows_of(site, self.y, row, column)
+        y = rows_of(ctx, self.y, row, column)
         return EpilogueParams(
             y=y,
             bias=Pointer(self.bias or self.y, column),
             has_bias=bool(self.bias),
-            residual=rows_of(site, self.residual, row, column) if self.residual else y,
+            residual=rows_of(ctx, self.residual, row, column) if self.residual else y,
             has_residual=bool(self.residual),
             clamp=self.clamp,
         )
 
 
-def _bounds(site: Site) -> tuple[float, float]:
-    last = site.after[-1].op if site.after else None
+def _bounds(ctx: LoweringContext) -> tuple[float, float]:
+    last = ctx.after[-1].op if ctx.after else None
     if isinstance(last, Clip):
         low, high = last.bounds(FLOAT32)
         return min(low, high), high  # where they cross, the upper one wins
-    return (0.0, last.n) if isinstance(last, ReluN) else (site.floor(site.after), np.inf)
+    return (0.0, last.n) if isinstance(last, ReluN) else (ctx.floor(ctx.after), np.inf)
 
 
 def run_table(shape: Shape, strides: Shape) -> Array:
@@ -297,7 +297,7 @@ def run_table(shape: Shape, strides: Shape) -> Array:
 
 
 def multiply(
-    site: Site, x: Rows, window: Buffer, w: PackedWeights, out: Epilogue, tasks: Sequence[Any],
+    ctx: LoweringContext, x: Rows, window: Buffer, w: PackedWeights, out: Epilogue, tasks: Sequence[Any],
     steps: tuple[int, int] | None = None, local: bool = False,
 ) -> Invocation:  # fmt: skip
     """A call for `tasks`: first rows, row counts, first columns and column counts.
@@ -306,25 +306,31 @@ def multiply(
     default side by side. With `local`, y holds only the task's own columns.
     """
     row, count, column, width = tasks
-    runs = site.plan.table(run_table, window.shape, window.strides)
+    runs = ctx.compiler.table(run_table, window.shape, window.strides)
     x_step, y_step = steps or (window.shape[-1], w.columns)
     return gemm_microkernel(False)(
         rows=count,
         columns=width,
         x=IndirectMatrix(rows=x, runs=runs, run_count=runs.shape[0], pitch=1),
         w=Pointer(w.panels, column * w.depth),
-        zeros=filled(site, 0, PANEL),
-        out=out.params(site, row, 0 if local else column),
+        zeros=filled(ctx, 0, PANEL),
+        out=out.params(ctx, row, 0 if local else column),
         groups=Groups(number=w.groups, x_step=x_step, w_step=w.panels.size // w.groups, y_step=y_step),
     )
 
 
 def sum_over_rows(
-    site: Site, rows: int, columns: Any, x: IndirectMatrix, panels: Buffer, y: Pointer, groups: Groups
+    ctx: LoweringContext,
+    rows: int,
+    columns: Any,
+    x: IndirectMatrix,
+    panels: Buffer,
+    y: Pointer,
+    groups: Groups,
 ) -> Invocation:
     """A call for a product whose sums run down the columns of x, as those of a filter's gradient do."""
-    zeros = filled(site, 0, PANEL)
-    sums = Rows(data=y, offsets=site.plan.table(offsets, (rows,), y.buffer.shape[-1:]))
+    zeros = filled(ctx, 0, PANEL)
+    sums = Rows(data=y, offsets=ctx.compiler.table(offsets, (rows,), y.buffer.shape[-1:]))
     unclamped = Clamp(floor=-np.inf, ceiling=np.inf)
     out = EpilogueParams(
         y=sums, bias=zeros, has_bias=False, residual=sums, has_residual=False, clamp=unclamped
@@ -334,14 +340,14 @@ def sum_over_rows(
     )
 
 
-def split_product(site: Site, rows: int, row_bytes: float, w: PackedWeights) -> list[Array]:
+def split_product(ctx: LoweringContext, rows: int, row_bytes: float, w: PackedWeights) -> list[Array]:
     """Tasks for a product whose input takes `row_bytes` for each row."""
     threads, panels, tile = (
-        site.plan.threads,
+        ctx.compiler.threads,
         -(-w.columns // PANEL),
         TILE_ROWS[min(-(-w.columns // LANES), len(TILE_ROWS)) - 1],
     )
-    tasks = task_count(site, max(w.cycles(rows), w.nbytes / 16))
+    tasks = task_count(ctx, max(w.cycles(rows), w.nbytes / 16))
     # Each panel passes over a block of rows, which should stay in cache, as should the rows it writes.
     blocks = math.ceil(rows / max(8 * tile, CACHE_BYTES / 2 / row_bytes))
     # Threads share out whichever is larger, so that only the smaller is read by all.

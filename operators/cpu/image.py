@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from recaffe.operators.backend.buffer import Buffer
-from recaffe.operators.backend.kernel import Site
+from recaffe.operators.backend.kernel import LoweringContext
 from recaffe.operators.cpu.elementwise import apply, in_rows, reshaped
 from recaffe.operators.cpu.jit.compiler import Invocation, Microkernel
 from recaffe.operators.cpu.jit.target import LANES
@@ -40,8 +40,8 @@ def from_pixels(op: Ordered, x: Buffer) -> Buffer:
     return channels_first(x) if op.order == "NCHW" else x
 
 
-def output_pixels(op: Ordered, site: Site) -> Buffer:
-    return pixels(op, site.output(last_axis_order(site.outputs[0].ndim, 1 if op.order == "NCHW" else -1)))
+def output_pixels(op: Ordered, ctx: LoweringContext) -> Buffer:
+    return pixels(op, ctx.output(last_axis_order(ctx.outputs[0].ndim, 1 if op.order == "NCHW" else -1)))
 
 
 @Microkernel
@@ -86,14 +86,14 @@ class ImageView:
         return cls(x, tuple(tuple(range(n)) for n in x.shape[1:-1]))
 
     @classmethod
-    def of(cls, op: Ordered, site: Site) -> "ImageView":
+    def of(cls, op: Ordered, ctx: LoweringContext) -> "ImageView":
         """The first input, through the parts that were fused in front of the operator."""
-        x, affine = pixels(op, site.inputs[0]), next((part for part in site.before if part.others), None)
+        x, affine = pixels(op, ctx.inputs[0]), next((part for part in ctx.before if part.others), None)
         vectors = (
-            [in_rows(site, reshaped(site, vector, vector.size)) for vector in affine.others] if affine else []
+            [in_rows(ctx, reshaped(ctx, vector, vector.size)) for vector in affine.others] if affine else []
         )
-        source = replace(cls.whole(x), affine=vectors, floor=site.floor(site.before))
-        for part in site.before:
+        source = replace(cls.whole(x), affine=vectors, floor=ctx.floor(ctx.before))
+        for part in ctx.before:
             if isinstance(part.op, Selection):
                 source = source.through(part.op.sources(source.size))
         return source
@@ -125,12 +125,12 @@ class ImageView:
             return None
         return self.x[(slice(None), *(slice(m[0], m[-1] + 1) for m in self.maps))]
 
-    def plain(self, site: Site) -> "ImageView":
+    def plain(self, ctx: LoweringContext) -> "ImageView":
         """The same image, for a reader that can follow the maps but do no more."""
         if not self.changes_values:
-            return replace(self, x=in_rows(site, self.x))
+            return replace(self, x=in_rows(ctx, self.x))
         x = Buffer.new(self.x.shape)
-        apply(site, "Affine" if self.affine else "Copy", x, self.x, *self.affine, floor=self.floor)
+        apply(ctx, "Affine" if self.affine else "Copy", x, self.x, *self.affine, floor=self.floor)
         return ImageView(x, self.maps, fill=self.fill)
 
     def axis_offsets(self, axis: int, positions: Array) -> Array:
@@ -140,11 +140,11 @@ class ImageView:
         ]
         return np.where(at < 0, OUTSIDE, at * self.x.strides[1 + axis])
 
-    def gather(self, site: Site, first: Any, count: Any, y: Buffer, y_first: Any = 0) -> Invocation:
+    def gather(self, ctx: LoweringContext, first: Any, count: Any, y: Buffer, y_first: Any = 0) -> Invocation:
         """A call that writes `count` pixels, from number `first` in row order, to the rows of y."""
-        x = self.x if self.channels <= 4 and not self.changes_values else in_rows(site, self.x)
-        sources = site.plan.table(_pixel_offsets, x.shape[0], self.maps, x.strides[:-1])
-        scale, bias = self.affine or [filled(site, 0, 1)] * 2
+        x = self.x if self.channels <= 4 and not self.changes_values else in_rows(ctx, self.x)
+        sources = ctx.compiler.table(_pixel_offsets, x.shape[0], self.maps, x.strides[:-1])
+        scale, bias = self.affine or [filled(ctx, 0, 1)] * 2
         step = 1 if x.runs_along(-1) else x.strides[-1]
         return _gather(
             count=count,
@@ -154,12 +154,12 @@ class ImageView:
             affine=Affine(scale=scale, bias=bias),
             is_affine=bool(self.affine),
             floor=self.floor,
-            y=rows_of(site, y, y_first),
+            y=rows_of(ctx, y, y_first),
         )
 
-    def write(self, site: Site, y: Buffer) -> Buffer:
-        first, count = split_range(y.size // self.channels, task_count(site, y.size / 4))
-        launch(site, self.gather(site, first, count, y, first))
+    def write(self, ctx: LoweringContext, y: Buffer) -> Buffer:
+        first, count = split_range(y.size // self.channels, task_count(ctx, y.size / 4))
+        launch(ctx, self.gather(ctx, first, count, y, first))
         return y
 
 
@@ -196,11 +196,11 @@ def accepts(op: Ordered, part: Any, others: int) -> bool:
 
 
 @NUMBA.kernel("PadImage", "ResizeNearest", "UpsampleNearest")
-def select_pixels(op: Selection, site: Site) -> Sequence[Buffer] | None:
-    if len(site.inputs) > 1:
+def select_pixels(op: Selection, ctx: LoweringContext) -> Sequence[Buffer] | None:
+    if len(ctx.inputs) > 1:
         return None
-    source = ImageView.of(op, site)
+    source = ImageView.of(op, ctx)
     source = replace(
         source.through(op.sources(source.size)), fill=op.value if isinstance(op, PadImage) else 0
     )
-    return [from_pixels(op, source.write(site, output_pixels(op, site)))]
+    return [from_pixels(op, source.write(ctx, output_pixels(op, ctx)))]

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from recaffe.operators.backend.buffer import ALIGNMENT, Block, Buffer, offsets, round_up
-from recaffe.operators.backend.kernel import Engine, Site
+from recaffe.operators.backend.kernel import Engine, LoweringContext
 from recaffe.operators.cpu.jit.compiler import OFFSET_BITS, Invocation
 from recaffe.operators.spec import FLOAT32, Array, DType, Shape, Spec
 
@@ -67,21 +67,21 @@ def _word(argument: Any, kind: Any, slot: Callable[[Block], int]) -> Any:
     return (slot(buffer.block) << OFFSET_BITS) + (buffer.offset + shift) * buffer.dtype.itemsize
 
 
-def launch(site: Site, *calls: Invocation) -> None:
-    site.launches.append(Launch(calls))
+def launch(ctx: LoweringContext, *calls: Invocation) -> None:
+    ctx.launches.append(Launch(calls))
 
 
-def scratch(site: Site, *shape: int, dtype: DType = FLOAT32) -> Buffer:
+def scratch(ctx: LoweringContext, *shape: int, dtype: DType = FLOAT32) -> Buffer:
     """Space that belongs to whichever thread runs a task, for as long as the task lasts."""
     dense = Buffer.new(tuple(map(int, shape)), dtype)
-    start = site.scratch_bytes
-    site.scratch_bytes += round_up(dense.block.nbytes, ALIGNMENT)
+    start = ctx.scratch_bytes
+    ctx.scratch_bytes += round_up(dense.block.nbytes, ALIGNMENT)
     return Buffer(_SCRATCH, dense.shape, dense.strides, start // dtype.itemsize, dtype)
 
 
-def task_count(site: Site, cycles: float) -> int:
+def task_count(ctx: LoweringContext, cycles: float) -> int:
     """How many tasks to cut work into: a few for each thread, so that a slow one can be helped out."""
-    threads = site.plan.threads
+    threads = ctx.compiler.threads
     if threads == 1 or cycles < _TASK_CYCLES * threads:
         return min(threads, max(1, int(cycles / _TASK_CYCLES)))
     return threads * int(np.clip(cycles / (threads * 20 * _TASK_CYCLES), 1, 4))
@@ -101,13 +101,13 @@ def task_grid(*ranges: tuple[Array, Array]) -> list[Array]:
     return [part[index] for pair, index in zip(ranges, grid) for part in pair]
 
 
-def row_offsets(site: Site, buffer: Buffer) -> Buffer:
+def row_offsets(ctx: LoweringContext, buffer: Buffer) -> Buffer:
     """A table of where each row starts. The last axis runs along a row."""
-    return site.plan.table(offsets, buffer.shape[:-1], buffer.strides[:-1])
+    return ctx.compiler.table(offsets, buffer.shape[:-1], buffer.strides[:-1])
 
 
-def filled(site: Site, value: float, count: int) -> Buffer:
-    return site.plan.table(np.full, count, np.float32(value))
+def filled(ctx: LoweringContext, value: float, count: int) -> Buffer:
+    return ctx.compiler.table(np.full, count, np.float32(value))
 
 
 def last_axis_order(ndim: int, axis: int) -> Shape:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from recaffe.operators.backend.buffer import Buffer, round_up
-from recaffe.operators.backend.kernel import ADDED_THEN_RELU, Site
+from recaffe.operators.backend.kernel import ADDED_THEN_RELU, LoweringContext
 from recaffe.operators.cpu.channels_last_norms import normalize_pixels
 from recaffe.operators.cpu.elementwise import apply, dense, in_rows
 from recaffe.operators.cpu.image import from_pixels, output_pixels, pixels
@@ -136,44 +136,44 @@ def _normalize_rows(
             store(out, i, load(out, i, left) * load(affine.scale, i, left) + load(affine.bias, i, left), left)
 
 
-def _vectors(site: Site, buffers: Sequence[Buffer]) -> list[Buffer]:
-    return [dense(site, buffer) for buffer in buffers]
+def _vectors(ctx: LoweringContext, buffers: Sequence[Buffer]) -> list[Buffer]:
+    return [dense(ctx, buffer) for buffer in buffers]
 
 
 @NUMBA.kernel("InstanceNorm", "GroupNorm", after=ADDED_THEN_RELU)
-def grouped_norm(op: GroupedNorm, site: Site) -> Sequence[Buffer]:
-    x, (scale, bias) = op.to_nchw(site.inputs[0]), _vectors(site, site.inputs[1:])
+def grouped_norm(op: GroupedNorm, ctx: LoweringContext) -> Sequence[Buffer]:
+    x, (scale, bias) = op.to_nchw(ctx.inputs[0]), _vectors(ctx, ctx.inputs[1:])
     batch, channels = x.shape[:2]
     if isinstance(op, InstanceNorm) and channels > 1 and x.runs_along(1):
-        return normalize_pixels(op, site, pixels(op, site.inputs[0]), scale, bias, batch)
-    groups, y, added = op.groups(channels), Buffer.new(x.shape), site.added
+        return normalize_pixels(op, ctx, pixels(op, ctx.inputs[0]), scale, bias, batch)
+    groups, y, added = op.groups(channels), Buffer.new(x.shape), ctx.added
     means, rstds = Buffer.new((batch, groups)), Buffer.new((batch, groups))
-    first, count = split_range(batch * groups, task_count(site, x.size / 2))
-    size, floor = x.size // (batch * channels), site.floor(site.after)
+    first, count = split_range(batch * groups, task_count(ctx, x.size / 2))
+    size, floor = x.size // (batch * channels), ctx.floor(ctx.after)
     call = _normalize_groups(
         first=first,
         count=count,
         grouping=_Grouping(groups=groups, planes=channels // groups, size=size),
-        x=dense(site, x),
+        x=dense(ctx, x),
         affine=Affine(scale=scale, bias=bias),
         epsilon=op.epsilon,
         floor=-np.inf if added else floor,
         y=_output(y, size),
         statistics=Statistics(means=means, rstds=rstds),
     )
-    launch(site, call)
+    launch(ctx, call)
     if added:
-        apply(site, "Add", y, y, op.to_nchw(added), floor=floor)
-    site.label = "planes"
+        apply(ctx, "Add", y, y, op.to_nchw(added), floor=floor)
+    ctx.label = "planes"
     return [op.from_nchw(y), means, rstds]
 
 
 @NUMBA.kernel("LayerNorm")
-def layer_norm(op: LayerNorm, site: Site) -> Sequence[Buffer]:
-    x, *affine = _vectors(site, site.inputs)
+def layer_norm(op: LayerNorm, ctx: LoweringContext) -> Sequence[Buffer]:
+    x, *affine = _vectors(ctx, ctx.inputs)
     rows, size = as_matrix(x.shape, op.axis)
-    y, means, stds = (Buffer.new(spec.shape) for spec in site.outputs)
-    row, count = split_range(rows, task_count(site, x.size / 2))
+    y, means, stds = (Buffer.new(spec.shape) for spec in ctx.outputs)
+    row, count = split_range(rows, task_count(ctx, x.size / 2))
     scale, bias = affine or [x, x]
     call = _normalize_rows(
         count=count,
@@ -186,7 +186,7 @@ def layer_norm(op: LayerNorm, site: Site) -> Sequence[Buffer]:
         means=Pointer(means, row),
         stds=Pointer(stds, row),
     )
-    launch(site, call)
+    launch(ctx, call)
     return [y, means, stds]
 
 
@@ -221,16 +221,16 @@ def _norm_backward(
 
 
 @NUMBA.kernel("InstanceNormGradient")
-def instance_norm_gradient(op: Gradient, site: Site) -> Sequence[Buffer]:
-    norm, (x, scale, _, dy) = op.forward, site.inputs[:4]
+def instance_norm_gradient(op: Gradient, ctx: LoweringContext) -> Sequence[Buffer]:
+    norm, (x, scale, _, dy) = op.forward, ctx.inputs[:4]
     assert isinstance(norm, InstanceNorm)
-    x, scale, dy = _vectors(site, [norm.to_nchw(x), scale, norm.to_nchw(dy)])
+    x, scale, dy = _vectors(ctx, [norm.to_nchw(x), scale, norm.to_nchw(dy)])
     planes, dx, sums = (
         x.shape[0] * x.shape[1],
         Buffer.new(x.shape),
         [Buffer.new(x.shape[:2]) for _ in range(2)],
     )
-    (first, count), size = split_range(planes, task_count(site, x.size)), x.size // planes
+    (first, count), size = split_range(planes, task_count(ctx, x.size)), x.size // planes
     call = _norm_backward(
         first=first,
         count=count,
@@ -242,12 +242,11 @@ def instance_norm_gradient(op: Gradient, site: Site) -> Sequence[Buffer]:
         dx=_output(dx, size),
         grads=Affine(scale=sums[0], bias=sums[1]),
     )
-    launch(site, call)
+    launch(ctx, call)
     totals = [
-        reduce_axes(site, "Sum", part, [0]).reshaped(*spec.shape)
-        for part, spec in zip(sums, site.outputs[1:])
+        reduce_axes(ctx, "Sum", part, [0]).reshaped(*spec.shape) for part, spec in zip(sums, ctx.outputs[1:])
     ]
-    site.label = "planes"
+    ctx.label = "planes"
     return [norm.from_nchw(dx), *totals]
 
 
@@ -285,18 +284,18 @@ def _lrn(count: int, channels: int, x: Rows, params: _LRNParams, space: Matrix, 
 
 
 @NUMBA.kernel("LRN")
-def lrn(op: LRN, site: Site) -> Sequence[Buffer] | None:
-    if any(site.wanted[1:]) or not (op.bias > 1e-20 and op.alpha >= 0 and op.beta > 0) or op.size > 1024:
+def lrn(op: LRN, ctx: LoweringContext) -> Sequence[Buffer] | None:
+    if any(ctx.wanted[1:]) or not (op.bias > 1e-20 and op.alpha >= 0 and op.beta > 0) or op.size > 1024:
         return None
-    x, y = in_rows(site, pixels(op, site.inputs[0])), output_pixels(op, site)
+    x, y = in_rows(ctx, pixels(op, ctx.inputs[0])), output_pixels(op, ctx)
     channels = x.shape[-1]
-    row, count = split_range(x.size // channels, task_count(site, x.size))
+    row, count = split_range(x.size // channels, task_count(ctx, x.size))
     pitch = round_up(channels, WIDE) + round_up(op.size, LANES)
     params = _LRNParams(size=op.size, alpha=op.alpha / op.size, beta=op.beta, bias=op.bias)
-    space = Matrix(data=scratch(site, 8 * pitch), pitch=pitch)
+    space = Matrix(data=scratch(ctx, 8 * pitch), pitch=pitch)
     launch(
-        site,
-        _lrn(count, channels, x=rows_of(site, x, row), params=params, space=space, y=rows_of(site, y, row)),
+        ctx,
+        _lrn(count, channels, x=rows_of(ctx, x, row), params=params, space=space, y=rows_of(ctx, y, row)),
     )
     return [from_pixels(op, y)]
 
@@ -321,9 +320,9 @@ def _softmax(count: int, size: int, x: Floats, y: Floats) -> None:
 
 
 @NUMBA.kernel("Softmax")
-def softmax(op: Softmax, site: Site) -> Sequence[Buffer]:
-    x, y = dense(site, site.inputs[0]), Buffer.new(site.inputs[0].shape)
+def softmax(op: Softmax, ctx: LoweringContext) -> Sequence[Buffer]:
+    x, y = dense(ctx, ctx.inputs[0]), Buffer.new(ctx.inputs[0].shape)
     rows, size = as_matrix(x.shape, op.axis)
-    row, count = split_range(rows, task_count(site, 2 * x.size))
-    launch(site, _softmax(count, size, Pointer(x, row * size), Pointer(y, row * size)))
+    row, count = split_range(rows, task_count(ctx, 2 * x.size))
+    launch(ctx, _softmax(count, size, Pointer(x, row * size), Pointer(y, row * size)))
     return [y]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from recaffe.operators.backend.buffer import Buffer
-from recaffe.operators.backend.kernel import Site
+from recaffe.operators.backend.kernel import LoweringContext
 from recaffe.operators.cpu.conv.depthwise import WIDEST, SlidingWindow
 from recaffe.operators.cpu.conv.forward import can_fuse_producer, fused_input
 from recaffe.operators.cpu.elementwise import apply, dense, in_rows
@@ -31,25 +31,23 @@ from recaffe.operators.gradient import Gradient
 from recaffe.operators.nn.pooling import AveragePool, Pool
 
 
-@NUMBA.kernel("MaxPool", "AveragePool", fed_by=can_fuse_producer)
-def pool(op: Pool, site: Site) -> Sequence[Buffer] | None:
-    source, producer = fused_input(op, site)
+@NUMBA.kernel("MaxPool", "AveragePool", fuses_producer=can_fuse_producer)
+def pool(op: Pool, ctx: LoweringContext) -> Sequence[Buffer] | None:
+    source, producer = fused_input(op, ctx)
     window = op.geometry(source.size)
     if op.is_whole_image(window) and not producer:
         kind = "Mean" if isinstance(op, AveragePool) else "Max"
-        return [
-            reduce_axes(site, kind, source.x, range(1, source.x.ndim - 1)).reshaped(*site.outputs[0].shape)
-        ]
+        return [reduce_axes(ctx, kind, source.x, range(1, source.x.ndim - 1)).reshaped(*ctx.outputs[0].shape)]
     if window.kernel[-1] > WIDEST:
         return None
-    y = output_pixels(op, site)
+    y = output_pixels(op, ctx)
     if isinstance(op, AveragePool):
         factors = Buffer.holding(np.broadcast_to(1 / op.counts(window), y.shape[:-1]).astype(np.float32))
-        slide = SlidingWindow("mean", window, factors, filled(site, 0, source.channels), Epilogue(y))
+        slide = SlidingWindow("mean", window, factors, filled(ctx, 0, source.channels), Epilogue(y))
     else:
-        lowest = filled(site, -np.inf, source.channels)
+        lowest = filled(ctx, -np.inf, source.channels)
         slide = SlidingWindow("max", window, lowest, lowest, Epilogue(y))
-    slide.run(site, source.plain(site), producer)
+    slide.run(ctx, source.plain(ctx), producer)
     return [from_pixels(op, y)]
 
 
@@ -90,18 +88,18 @@ def _pool_backward(
 
 
 @NUMBA.kernel("MaxPoolGradient", "AveragePoolGradient")
-def pool_gradient(op: Gradient, site: Site) -> Sequence[Buffer]:
+def pool_gradient(op: Gradient, ctx: LoweringContext) -> Sequence[Buffer]:
     layer = op.forward
     assert isinstance(layer, Pool)
-    x, _, dy = (pixels(layer, tensor) for tensor in site.inputs)
-    dy, dx, window = in_rows(site, dy), Buffer.new(x.shape), layer.geometry(x.shape[1:-1])
+    x, _, dy = (pixels(layer, tensor) for tensor in ctx.inputs)
+    dy, dx, window = in_rows(ctx, dy), Buffer.new(x.shape), layer.geometry(x.shape[1:-1])
     is_max = not isinstance(layer, AveragePool)
     shares = 1 / layer.counts(window) if isinstance(layer, AveragePool) else np.ones(window.output)
     if not is_max and layer.is_whole_image(window):
-        apply(site, "Mul", dx, dy, filled(site, shares.item(), 1).reshaped())
+        apply(ctx, "Mul", dx, dy, filled(ctx, shares.item(), 1).reshaped())
         return [from_pixels(layer, dx)]
     batch, channels, size = x.shape[0], x.shape[-1], dx.strides[0]
-    tasks = task_count(site, dy.size * window.taps / 2)
+    tasks = task_count(ctx, dy.size * window.taps / 2)
     sample, count, column, width = task_grid(
         split_range(batch, tasks), split_range(channels, -(-tasks // batch), LANES)
     )
@@ -112,7 +110,7 @@ def pool_gradient(op: Gradient, site: Site) -> Sequence[Buffer]:
         factors=Buffer.holding(shares.astype(np.float32)),
         is_max=is_max,
     )
-    image, grads = (Pointer(b, sample * size + column) for b in (dense(site, x) if is_max else dx, dx))
-    rows = rows_of(site, dy, sample * shares.size, column)
-    launch(site, _pool_backward(count, width, windows, x=image, dy=rows, dx=grads, size=size, pitch=channels))
+    image, grads = (Pointer(b, sample * size + column) for b in (dense(ctx, x) if is_max else dx, dx))
+    rows = rows_of(ctx, dy, sample * shares.size, column)
+    launch(ctx, _pool_backward(count, width, windows, x=image, dy=rows, dx=grads, size=size, pitch=channels))
     return [from_pixels(layer, dx)]

@@ -7,7 +7,7 @@ compiled code.
 from typing import Any, NamedTuple
 
 from recaffe.operators.backend.buffer import Buffer
-from recaffe.operators.backend.kernel import Site
+from recaffe.operators.backend.kernel import LoweringContext
 from recaffe.operators.cpu.jit.vector import Floats, Ints, TaskInt
 from recaffe.operators.cpu.launch import Pointer, row_offsets
 
@@ -92,11 +92,11 @@ class Output(NamedTuple):
     streaming: bool  # whether to write it past the cache
 
 
-def rows_of(site: Site, buffer: Buffer, row: Any = 0, column: Any = 0) -> Rows:
+def rows_of(ctx: LoweringContext, buffer: Buffer, row: Any = 0, column: Any = 0) -> Rows:
     """From each task's first row and column on. The last axis runs along a row."""
-    return Rows(data=Pointer(buffer, column), offsets=Pointer(row_offsets(site, buffer), row))
+    return Rows(data=Pointer(buffer, column), offsets=Pointer(row_offsets(ctx, buffer), row))
 
 
-def strided_rows_of(site: Site, buffer: Buffer, row: Any, column: Any, step: int) -> StridedRows:
-    data, offsets = rows_of(site, buffer, row, column * step)
+def strided_rows_of(ctx: LoweringContext, buffer: Buffer, row: Any, column: Any, step: int) -> StridedRows:
+    data, offsets = rows_of(ctx, buffer, row, column * step)
     return StridedRows(data=data, offsets=offsets, step=step)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from recaffe.operators.backend.buffer import Buffer, round_up
-from recaffe.operators.backend.kernel import Site
+from recaffe.operators.backend.kernel import LoweringContext
 from recaffe.operators.cpu.elementwise import apply, dense, reshaped
 from recaffe.operators.cpu.jit.compiler import Microkernel, inline
 from recaffe.operators.cpu.jit.target import LANES
@@ -153,16 +153,16 @@ def along_rows(kind: str) -> Microkernel:
     return Microkernel(rows, kind)
 
 
-def _reduce_middle(site: Site, kind: str, x: Buffer, y: Buffer) -> None:
+def _reduce_middle(ctx: LoweringContext, kind: str, x: Buffer, y: Buffer) -> None:
     """From (outer, length, inner), whose last axis is contiguous, to (outer, inner)."""
     outer, length, inner = x.shape
     kind, count = ("Sum", length) if kind == "Mean" else (kind, 1)
-    tasks = task_count(site, x.size / 4)
+    tasks = task_count(ctx, x.size / 4)
     if inner == 1 and x.runs_along(1) and outer >= tasks:
         row, height = split_range(outer, tasks)
-        spare = scratch(site, 2 * LANES, dtype=FLOAT64)
+        spare = scratch(ctx, 2 * LANES, dtype=FLOAT64)
         launch(
-            site,
+            ctx,
             along_rows(kind)(
                 height, length, Pointer(x, row * x.strides[0]), x.strides[0], count, Pointer(y, row), spare
             ),
@@ -170,19 +170,19 @@ def _reduce_middle(site: Site, kind: str, x: Buffer, y: Buffer) -> None:
     elif inner >= 256 * tasks or (outer >= tasks and (inner >= LANES or length < 256)):
         strips = max(-(-inner // _STRIP), -(-tasks // outer))
         index, _, column, width = task_grid(split_range(outer, outer), split_range(inner, strips, LANES))
-        totals = scratch(site, round_up(int(width.max()), LANES), dtype=FLOAT64)
+        totals = scratch(ctx, round_up(int(width.max()), LANES), dtype=FLOAT64)
         launch(
-            site,
+            ctx,
             down_columns(kind)(
                 length, width, Pointer(x, index * x.strides[0] + column), x.strides[1], 0, totals
             ),
             merge_totals(kind)(1, 0, 1, width, totals, count, Pointer(y, index * inner + column)),
         )
     else:
-        _reduce_tall(site, kind, x, y, count, -(-tasks // outer))
+        _reduce_tall(ctx, kind, x, y, count, -(-tasks // outer))
 
 
-def _reduce_tall(site: Site, kind: str, x: Buffer, y: Buffer, count: int, parts: int) -> None:
+def _reduce_tall(ctx: LoweringContext, kind: str, x: Buffer, y: Buffer, count: int, parts: int) -> None:
     """For narrow rows: lay several side by side to fill whole vectors, and share the length among tasks."""
     outer, length, inner = x.shape
     folds = 1
@@ -195,18 +195,18 @@ def _reduce_tall(site: Site, kind: str, x: Buffer, y: Buffer, count: int, parts:
     totals = Buffer.new((outer * parts, round_up(width, LANES)), FLOAT64)
     tail = np.where(row + rows == length // folds, length % folds * inner, 0)
     source, own = Pointer(x, index * x.strides[0] + row * pitch), np.arange(len(index)) * totals.shape[1]
-    launch(site, down_columns(kind)(rows, width, source, pitch, tail, Pointer(totals, own)))
+    launch(ctx, down_columns(kind)(rows, width, source, pitch, tail, Pointer(totals, own)))
     index = np.arange(outer)
     own = index * parts * totals.shape[1]
     launch(
-        site,
+        ctx,
         merge_totals(kind)(
             parts, totals.shape[1], folds, inner, Pointer(totals, own), count, Pointer(y, index * inner)
         ),
     )
 
 
-def reduce_axes(site: Site, kind: str, x: Buffer, axes: Iterable[int]) -> Buffer:
+def reduce_axes(ctx: LoweringContext, kind: str, x: Buffer, axes: Iterable[int]) -> Buffer:
     """Reduce over `axes`. The result has the other axes, in the memory order that they have in x."""
     reduced = set(axes)
     order = [axis for axis in x.order if x.shape[axis] > 1]
@@ -216,33 +216,33 @@ def reduce_axes(site: Site, kind: str, x: Buffer, axes: Iterable[int]) -> Buffer
     units = [axis for axis in range(x.ndim) if axis not in order and axis not in reduced]
     groups = (units + before, [axis for axis in x.order if axis in reduced], after)
     shape = [math.prod(x.shape[axis] for axis in group) for group in groups]
-    view = reshaped(site, x.transpose([axis for group in groups for axis in group]), *shape)
+    view = reshaped(ctx, x.transpose([axis for group in groups for axis in group]), *shape)
     y = Buffer.new(
         tuple(1 if axis in reduced else n for axis, n in enumerate(x.shape)),
         order=[*groups[1], *groups[0], *after],
     )
-    _reduce_middle(site, kind, view if view.runs_along(2) else dense(site, view), y)
-    site.label = kind.lower()
+    _reduce_middle(ctx, kind, view if view.runs_along(2) else dense(ctx, view), y)
+    ctx.label = kind.lower()
     return y[tuple(0 if axis in reduced else slice(None) for axis in range(x.ndim))]
 
 
 @NUMBA.kernel(*REDUCTIONS)
-def reduce(op: Reduction, site: Site) -> Sequence[Buffer] | None:
-    x, *lengths = site.inputs
+def reduce(op: Reduction, ctx: LoweringContext) -> Sequence[Buffer] | None:
+    x, *lengths = ctx.inputs
     return (
         None
         if lengths
-        else [reduce_axes(site, op.kind, x, op.reduced_axes(x.ndim)).reshaped(*site.outputs[0].shape)]
+        else [reduce_axes(ctx, op.kind, x, op.reduced_axes(x.ndim)).reshaped(*ctx.outputs[0].shape)]
     )
 
 
 @NUMBA.kernel(*(f"Reduce{end}{kind}Gradient" for end in ("Front", "Back", "") for kind in ("Sum", "Mean")))
-def reduce_gradient(op: Gradient, site: Site) -> Sequence[Buffer] | None:
+def reduce_gradient(op: Gradient, ctx: LoweringContext) -> Sequence[Buffer] | None:
     assert isinstance(op.forward, Reduction)
-    if "lengths" in op.named(site.inputs):
+    if "lengths" in op.named(ctx.inputs):
         return None
-    dy, shape = site.inputs[0], site.outputs[0].shape
-    axes, dx = op.forward.reduced_axes(len(shape)), site.output(range(len(shape)))
-    factor = filled(site, dy.size / dx.size if op.forward.kind == "Mean" else 1, 1).reshaped()
-    apply(site, "Mul", dx, dy.reshaped(*(1 if axis in axes else n for axis, n in enumerate(shape))), factor)
+    dy, shape = ctx.inputs[0], ctx.outputs[0].shape
+    axes, dx = op.forward.reduced_axes(len(shape)), ctx.output(range(len(shape)))
+    factor = filled(ctx, dy.size / dx.size if op.forward.kind == "Mean" else 1, 1).reshaped()
+    apply(ctx, "Mul", dx, dy.reshaped(*(1 if axis in axes else n for axis, n in enumerate(shape))), factor)
     return [dx]

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from recaffe.operators.backend.buffer import ALIGNMENT, Buffer
-from recaffe.operators.backend.kernel import Site
+from recaffe.operators.backend.kernel import LoweringContext
 from recaffe.operators.cpu.elementwise import apply, dense
 from recaffe.operators.cpu.jit.compiler import Microkernel, inline
 from recaffe.operators.cpu.jit.target import LANES
@@ -148,81 +148,81 @@ def _rms_prop(
         _put(wanted & 4, new_moment, i, step, left)
 
 
-def _shares(site: Site, tensors: int) -> tuple[Any, Any]:
+def _shares(ctx: LoweringContext, tensors: int) -> tuple[Any, Any]:
     """Each task's start and length. No two of them write to one cache line."""
-    size = site.outputs[0].size
-    return split_range(size, task_count(site, 3 * tensors * size / LANES), ALIGNMENT // FLOAT32.itemsize)
+    size = ctx.outputs[0].size
+    return split_range(size, task_count(ctx, 3 * tensors * size / LANES), ALIGNMENT // FLOAT32.itemsize)
 
 
 def _update(
-    site: Site, microkernel: Microkernel, outputs: int, params: object, **tensors: Buffer
+    ctx: LoweringContext, microkernel: Microkernel, outputs: int, params: object, **tensors: Buffer
 ) -> Sequence[Buffer]:
     """The results are dense, as a blob has to be, so an input in another layout is made dense too."""
-    ys = [Buffer.new(site.outputs[0].shape) for _ in range(outputs)]
-    wanted = [*site.wanted, *[False] * (outputs - len(site.wanted))]
-    start, length = _shares(site, len(tensors) + sum(wanted))
-    sources = {name: Pointer(dense(site, x), start) for name, x in tensors.items()}
+    ys = [Buffer.new(ctx.outputs[0].shape) for _ in range(outputs)]
+    wanted = [*ctx.wanted, *[False] * (outputs - len(ctx.wanted))]
+    start, length = _shares(ctx, len(tensors) + sum(wanted))
+    sources = {name: Pointer(dense(ctx, x), start) for name, x in tensors.items()}
     # An output that is not wanted is never written, so any address will do for it.
     targets = [Pointer(y, start) if is_wanted else sources["grad"] for y, is_wanted in zip(ys, wanted)]
     bits = sum(is_wanted << index for index, is_wanted in enumerate(wanted))
-    launch(site, microkernel(length, bits, *targets, **sources, params=params))
+    launch(ctx, microkernel(length, bits, *targets, **sources, params=params))
     return ys
 
 
 @NUMBA.kernel("WeightedSum")
-def weighted_sum(op: Any, site: Site) -> Sequence[Buffer]:
-    y, terms, weights = Buffer.new(site.outputs[0].shape), site.inputs[::2], site.inputs[1::2]
+def weighted_sum(op: Any, ctx: LoweringContext) -> Sequence[Buffer]:
+    y, terms, weights = Buffer.new(ctx.outputs[0].shape), ctx.inputs[::2], ctx.inputs[1::2]
     if len(terms) == 1:
-        apply(site, "Mul", y, terms[0], weights[0].reshaped())
+        apply(ctx, "Mul", y, terms[0], weights[0].reshaped())
         return [y]
-    start, length = _shares(site, len(terms) + 1)
-    total, first, *others = (Pointer(dense(site, x), start) for x in (y, *terms))
+    start, length = _shares(ctx, len(terms) + 1)
+    total, first, *others = (Pointer(dense(ctx, x), start) for x in (y, *terms))
     calls = [_axpby(length, total, first, others[0], *weights[:2])]
     for x, weight in zip(others[1:], weights[2:]):
-        calls.append(_axpby(length, total, total, x, filled(site, 1, 1), weight))
-    launch(site, *calls)
+        calls.append(_axpby(length, total, total, x, filled(ctx, 1, 1), weight))
+    launch(ctx, *calls)
     return [y]
 
 
 @NUMBA.kernel("MomentumSGD", "MomentumSGDUpdate")
-def momentum_sgd(op: WithMomentum, site: Site) -> Sequence[Buffer]:
-    grad, moment, lr, *param = site.inputs
+def momentum_sgd(op: WithMomentum, ctx: LoweringContext) -> Sequence[Buffer]:
+    grad, moment, lr, *param = ctx.inputs
     params = _MomentumParams(lr=lr, momentum=op.momentum, nesterov=op.nesterov)
     return _update(
-        site, _momentum_sgd, 3, params, grad=grad, moment=moment, param=param[0] if param else moment
+        ctx, _momentum_sgd, 3, params, grad=grad, moment=moment, param=param[0] if param else moment
     )
 
 
 @NUMBA.kernel("Adagrad")
-def adagrad(op: Adagrad, site: Site) -> Sequence[Buffer]:
-    param, moment, grad, lr = site.inputs
+def adagrad(op: Adagrad, ctx: LoweringContext) -> Sequence[Buffer]:
+    param, moment, grad, lr = ctx.inputs
     params = _AdagradParams(lr=lr, epsilon=op.epsilon, decay=op.decay, weight_decay=op.weight_decay)
-    return _update(site, _adagrad, 4, params, param=param, moment=moment, grad=grad)
+    return _update(ctx, _adagrad, 4, params, param=param, moment=moment, grad=grad)
 
 
 @NUMBA.kernel("Adam")
-def adam(op: Adam, site: Site) -> Sequence[Buffer] | None:
-    param, first, second, grad, lr, count = site.inputs
+def adam(op: Adam, ctx: LoweringContext) -> Sequence[Buffer] | None:
+    param, first, second, grad, lr, count = ctx.inputs
     if count.dtype != INT64:
         return None
-    betas = site.plan.table(np.array, (op.beta1, op.beta2), np.float64)  # 1 - beta needs more than float32
+    betas = ctx.compiler.table(np.array, (op.beta1, op.beta2), np.float64)  # 1 - beta needs more than float32
     params = _AdamParams(lr=lr, iteration=count, betas=betas, epsilon=op.epsilon)
-    return _update(site, _adam, 4, params, param=param, first=first, second=second, grad=grad)
+    return _update(ctx, _adam, 4, params, param=param, first=first, second=second, grad=grad)
 
 
 @NUMBA.kernel("RmsProp")
-def rms_prop(op: RmsProp, site: Site) -> Sequence[Buffer]:
-    grad, squares, moment, lr = site.inputs
+def rms_prop(op: RmsProp, ctx: LoweringContext) -> Sequence[Buffer]:
+    grad, squares, moment, lr = ctx.inputs
     params = _RmsPropParams(lr=lr, gain=1 - op.decay, momentum=op.momentum, epsilon=op.epsilon)
-    return _update(site, _rms_prop, 3, params, grad=grad, squares=squares, moment=moment)
+    return _update(ctx, _rms_prop, 3, params, grad=grad, squares=squares, moment=moment)
 
 
 @NUMBA.kernel("SumSqrElements")
-def sum_of_squares(op: SumSqrElements, site: Site) -> Sequence[Buffer]:
+def sum_of_squares(op: SumSqrElements, ctx: LoweringContext) -> Sequence[Buffer]:
     """Clipping takes one of these for each gradient."""
-    (x,), y = site.inputs, Buffer.new(())
-    norm = reduce_axes(site, "L2", x, range(x.ndim)).reshaped()
-    apply(site, "Sqr", y, norm)
+    (x,), y = ctx.inputs, Buffer.new(())
+    norm = reduce_axes(ctx, "L2", x, range(x.ndim)).reshaped()
+    apply(ctx, "Sqr", y, norm)
     if op.average:
-        apply(site, "Div", y, y, filled(site, x.size, 1).reshaped())
+        apply(ctx, "Div", y, y, filled(ctx, x.size, 1).reshaped())
     return [y]

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from recaffe.operators.backend.buffer import Buffer
-from recaffe.operators.backend.kernel import ADDED_THEN_RELU, Site
+from recaffe.operators.backend.kernel import ADDED_THEN_RELU, LoweringContext
 from recaffe.operators.cuda.launch import CUDA, OptionalTensor, Product, mapped, optional, per_element, read
 from recaffe.operators.cuda.movement import dense, from_planes, new_planes, planes
 from recaffe.operators.cuda.reductions import reduce_axes
@@ -111,15 +111,15 @@ class Epilogue(NamedTuple):
     extra: Buffer | None = None
     floor: float = -math.inf
 
-    def tail(self, site: Site, images: slice = slice(None)) -> Tail:
+    def tail(self, ctx: LoweringContext, images: slice = slice(None)) -> Tail:
         extra = self.extra and self.extra[images]
-        return Tail(optional(site, self.bias, ZERO), optional(site, extra, ZERO), self.floor)
+        return Tail(optional(ctx, self.bias, ZERO), optional(ctx, extra, ZERO), self.floor)
 
-    def write(self, site: Site, sums: Buffer, y: Buffer, images: slice = slice(None)) -> None:
+    def write(self, ctx: LoweringContext, sums: Buffer, y: Buffer, images: slice = slice(None)) -> None:
         """Both are (images, channels, pixels), and may be the same buffer."""
         if sums != y or self != Epilogue():
             sizes = tuple(map(Divisor.of, y.shape[1:]))
-            mapped(site, _finish, y, sums, sizes, sums.strides, self.tail(site, images))
+            mapped(ctx, _finish, y, sums, sizes, sums.strides, self.tail(ctx, images))
 
 
 def _flat(x: Buffer) -> Buffer:
@@ -129,7 +129,7 @@ def _flat(x: Buffer) -> Buffer:
 class Layer(NamedTuple):
     """A convolution from x to y, both dense and channels-first. ConvTranspose runs it backwards."""
 
-    site: Site
+    ctx: LoweringContext
     window: Window
     axes: tuple[Axis, Axis]
     groups: int
@@ -149,27 +149,27 @@ class Layer(NamedTuple):
 
     def _unfolded(self, x: Buffer) -> Buffer:
         matrix = self._matrix(x.shape[1], x.shape[0])
-        per_element(self.site, _unfold, matrix.size // self.window.taps, x, *x.shape[:2], *self.axes, matrix)
+        per_element(self.ctx, _unfold, matrix.size // self.window.taps, x, *x.shape[:2], *self.axes, matrix)
         return matrix
 
     def _by_channel(self, y: Buffer) -> Buffer:
-        return self._grouped(dense(self.site, _flat(y).transpose((1, 0, 2))))
+        return self._grouped(dense(self.ctx, _flat(y).transpose((1, 0, 2))))
 
     def forward(self, x: Buffer, y: Buffer, epilogue: Epilogue) -> None:
-        site, out = self.site, _flat(y)
+        ctx, out = self.ctx, _flat(y)
         if 1 < self.groups == x.shape[1] == y.shape[1]:
-            per_element(site, _depthwise, y.size, x, self.w, self.groups, *self.axes, epilogue.tail(site), y)
+            per_element(ctx, _depthwise, y.size, x, self.w, self.groups, *self.axes, epilogue.tail(ctx), y)
         elif self._reads_in_place(x.shape[0]):
             w = self._grouped(self.w)
-            site.launches.append(Product(w.broadcast_to((x.shape[0], *w.shape[1:])), _flat(x), out))
-            epilogue.write(site, out, out)
+            ctx.launches.append(Product(w.broadcast_to((x.shape[0], *w.shape[1:])), _flat(x), out))
+            epilogue.write(ctx, out, out)
         else:
             for images, count in self._parts(x.shape[0]):
                 sums = Buffer.new((y.shape[1], count, out.shape[2]))
-                site.launches.append(
+                ctx.launches.append(
                     Product(self._grouped(self.w), self._unfolded(x[images]), self._grouped(sums))
                 )
-                epilogue.write(site, sums.transpose((1, 0, 2)), out[images], images)
+                epilogue.write(ctx, sums.transpose((1, 0, 2)), out[images], images)
 
     def _reads_in_place(self, batch: int) -> bool:
         """Whether each image is its own unfolded matrix, and is large enough for a product of its own."""
@@ -181,61 +181,61 @@ class Layer(NamedTuple):
     def backward(self, y: Buffer, x: Buffer, epilogue: Epilogue) -> None:
         for images, count in self._parts(x.shape[0]):
             matrix, w = self._matrix(x.shape[1], count), self._grouped(self.w).transpose((0, 2, 1))
-            self.site.launches.append(Product(w, self._by_channel(y[images]), matrix))
-            per_element(self.site, _fold, x[images].size, matrix, count, x.shape[1], *self.axes, x[images])
-        epilogue.write(self.site, _flat(x), _flat(x))
+            self.ctx.launches.append(Product(w, self._by_channel(y[images]), matrix))
+            per_element(self.ctx, _fold, x[images].size, matrix, count, x.shape[1], *self.axes, x[images])
+        epilogue.write(self.ctx, _flat(x), _flat(x))
 
     def filter_gradient(self, x: Buffer, y: Buffer) -> Buffer:
         dw = Buffer.new(self.w.shape)
         for images, _ in self._parts(x.shape[0]):
             sides = self._by_channel(y[images]), self._unfolded(x[images]).transpose((0, 2, 1))
-            self.site.launches.append(Product(*sides, self._grouped(dw), accumulate=images.start > 0))
+            self.ctx.launches.append(Product(*sides, self._grouped(dw), accumulate=images.start > 0))
         return dw
 
 
-def _layer(op: Any, site: Site) -> tuple[Layer | None, Buffer]:
-    x, w = (planes(site, op, tensor) for tensor in site.inputs[:2])
+def _layer(op: Any, ctx: LoweringContext) -> tuple[Layer | None, Buffer]:
+    x, w = (planes(ctx, op, tensor) for tensor in ctx.inputs[:2])
     window = op.geometry(x.shape[2:], w.shape[2:])
     axes = axes_of(window)
-    return Layer(site, window, axes, op.group, w) if axes else None, x
+    return Layer(ctx, window, axes, op.group, w) if axes else None, x
 
 
 @CUDA.kernel("Conv", "ConvTranspose", after=ADDED_THEN_RELU)
-def conv(op: Any, site: Site) -> Sequence[Buffer] | None:
-    (layer, x), y, added = _layer(op, site), new_planes(op, site), site.added
+def conv(op: Any, ctx: LoweringContext) -> Sequence[Buffer] | None:
+    (layer, x), y, added = _layer(op, ctx), new_planes(op, ctx), ctx.added
     if layer is None:
         return None
     epilogue = Epilogue(
-        next(iter(site.inputs[2:]), None), added and planes(site, op, added), site.floor(site.after)
+        next(iter(ctx.inputs[2:]), None), added and planes(ctx, op, added), ctx.floor(ctx.after)
     )
     (layer.forward if isinstance(op, Conv) else layer.backward)(x, y, epilogue)
-    site.label = "cublas" if any(isinstance(launch, Product) for launch in site.launches) else "depthwise"
-    return [from_planes(site, op, y)]
+    ctx.label = "cublas" if any(isinstance(launch, Product) for launch in ctx.launches) else "depthwise"
+    return [from_planes(ctx, op, y)]
 
 
 @CUDA.kernel("ConvGradient", "ConvTransposeGradient")
-def conv_gradient(op: Any, site: Site) -> Sequence[Buffer] | None:
-    (layer, x), is_conv = _layer(op.forward, site), isinstance(op.forward, Conv)
+def conv_gradient(op: Any, ctx: LoweringContext) -> Sequence[Buffer] | None:
+    (layer, x), is_conv = _layer(op.forward, ctx), isinstance(op.forward, Conv)
     if layer is None:
         return None
-    dy, names = planes(site, op.forward, site.inputs[2]), [port.name for port in op.signature.outputs]
-    grads = [from_planes(site, op.forward, layer.filter_gradient(*((x, dy) if is_conv else (dy, x))))]
+    dy, names = planes(ctx, op.forward, ctx.inputs[2]), [port.name for port in op.signature.outputs]
+    grads = [from_planes(ctx, op.forward, layer.filter_gradient(*((x, dy) if is_conv else (dy, x))))]
     if "db" in names:
         grads.append(
-            reduce_axes(site, "Sum", reduce_axes(site, "Sum", _flat(dy), [2]).reshaped(*dy.shape[:2]), [0])
+            reduce_axes(ctx, "Sum", reduce_axes(ctx, "Sum", _flat(dy), [2]).reshaped(*dy.shape[:2]), [0])
         )
-    if any(site.wanted[len(grads) :]):
+    if any(ctx.wanted[len(grads) :]):
         dx = Buffer.new(x.shape)
         (layer.backward if is_conv else layer.forward)(dy, dx, Epilogue())
-        grads.append(from_planes(site, op.forward, dx))
-    site.label = "cublas"
+        grads.append(from_planes(ctx, op.forward, dx))
+    ctx.label = "cublas"
     return grads
 
 
-def _product(site: Site, a: Buffer, b: Buffer, shape: Shape) -> Buffer:
+def _product(ctx: LoweringContext, a: Buffer, b: Buffer, shape: Shape) -> Buffer:
     y, batch_of_one = Buffer.new(shape), [x.reshaped(1, *x.shape) for x in (a, b)]
-    site.launches.append(Product(batch_of_one[0], batch_of_one[1], y.reshaped(1, a.shape[0], b.shape[1])))
-    site.label = "cublas"
+    ctx.launches.append(Product(batch_of_one[0], batch_of_one[1], y.reshaped(1, a.shape[0], b.shape[1])))
+    ctx.label = "cublas"
     return y
 
 
@@ -244,25 +244,25 @@ def _as_matrix(x: Buffer, axis: int, transposed: bool = False) -> Buffer:
 
 
 @CUDA.kernel("FC", after=ADDED_THEN_RELU)
-def fully_connected(op: FC, site: Site) -> Sequence[Buffer]:
-    x, w, *bias = site.inputs
-    y = _product(site, _as_matrix(x, op.axis), _as_matrix(w, op.axis_w, True), site.outputs[0].shape)
+def fully_connected(op: FC, ctx: LoweringContext) -> Sequence[Buffer]:
+    x, w, *bias = ctx.inputs
+    y = _product(ctx, _as_matrix(x, op.axis), _as_matrix(w, op.axis_w, True), ctx.outputs[0].shape)
     rows = y.reshaped(*as_matrix(y.shape, -1), 1)
-    Epilogue(next(iter(bias), None), site.added, site.floor(site.after)).write(site, rows, rows)
+    Epilogue(next(iter(bias), None), ctx.added, ctx.floor(ctx.after)).write(ctx, rows, rows)
     return [y]
 
 
 @CUDA.kernel("FCGradient")
-def fully_connected_gradient(op: Any, site: Site) -> Sequence[Buffer]:
-    x, w, dy = site.inputs
-    dw = _product(site, _as_matrix(dy, -1, True), _as_matrix(x, op.forward.axis), w.shape)
-    grads = [dw, reduce_axes(site, "Sum", _as_matrix(dy, -1), [0])]
-    if any(site.wanted[2:]):
-        grads.append(_product(site, _as_matrix(dy, -1), _as_matrix(w, op.forward.axis_w), x.shape))
+def fully_connected_gradient(op: Any, ctx: LoweringContext) -> Sequence[Buffer]:
+    x, w, dy = ctx.inputs
+    dw = _product(ctx, _as_matrix(dy, -1, True), _as_matrix(x, op.forward.axis), w.shape)
+    grads = [dw, reduce_axes(ctx, "Sum", _as_matrix(dy, -1), [0])]
+    if any(ctx.wanted[2:]):
+        grads.append(_product(ctx, _as_matrix(dy, -1), _as_matrix(w, op.forward.axis_w), x.shape))
     return grads
 
 
 @CUDA.kernel("MatMul")
-def matmul(op: MatMul, site: Site) -> Sequence[Buffer]:
-    a, b = map(_as_matrix, site.inputs, (op.axis_a, op.axis_b), (op.trans_a, op.trans_b))
-    return [_product(site, a, b, site.outputs[0].shape)]
+def matmul(op: MatMul, ctx: LoweringContext) -> Sequence[Buffer]:
+    a, b = map(_as_matrix, ctx.inputs, (op.axis_a, op.axis_b), (op.trans_a, op.trans_b))
+    return [_product(ctx, a, b, ctx.outputs[0].shape)]

@@ -11,7 +11,7 @@ import numpy as np
 
 from recaffe.operators.backend.buffer import Block, Buffer
 from recaffe.operators.backend.device import leaves
-from recaffe.operators.backend.kernel import Engine, Site
+from recaffe.operators.backend.kernel import Engine, LoweringContext
 from recaffe.operators.cuda.scalars import (
     MOST_ELEMENTS,
     UNROLL,
@@ -84,17 +84,15 @@ class Product(NamedTuple):
         return False
 
 
-def per_element(site: Site, kernel: PerElement, count: int, *arguments: Any) -> None:
+def per_element(ctx: LoweringContext, kernel: PerElement, count: int, *arguments: Any) -> None:
     if count:
-        site.launches.append(Launch(kernel, -(-count // THREADS), THREADS, (count, arguments)))
+        ctx.launches.append(Launch(kernel, -(-count // THREADS), THREADS, (count, arguments)))
 
 
-def mapped(site: Site, kernel: Map, y: Buffer, *arguments: Any) -> Buffer:
+def mapped(ctx: LoweringContext, kernel: Map, y: Buffer, *arguments: Any) -> Buffer:
     """Write all of y."""
     if y.size:
-        site.launches.append(
-            Launch(kernel, -(-y.size // (THREADS * UNROLL)), THREADS, (y.size, y, arguments))
-        )
+        ctx.launches.append(Launch(kernel, -(-y.size // (THREADS * UNROLL)), THREADS, (y.size, y, arguments)))
     return y
 
 
@@ -129,7 +127,7 @@ def tiling(groups: Groups, twice: bool = False, one_part: bool = False) -> Tilin
     return Tiling(number, length, threads, slots, lanes, parts, Divisor.of(tiles), inner == 1, minor, half)
 
 
-def per_group(site: Site, kernel: PerGroup, groups: Groups, y: Buffer, *arguments: Any) -> None:
+def per_group(ctx: LoweringContext, kernel: PerGroup, groups: Groups, y: Buffer, *arguments: Any) -> None:
     """Reduce each group. `y` is where the kernel emits, if it does."""
     tiles, emit = tiling(groups, twice=bool(kernel.emit)), EMIT * bool(kernel.emit)
     partials, stages = y, [(REDUCE | emit, tiles)]
@@ -137,12 +135,12 @@ def per_group(site: Site, kernel: PerGroup, groups: Groups, y: Buffer, *argument
         partials = Buffer.new((groups.number, tiles.parts, kernel.shared_floats))
         merging = tiling(Groups(groups.number, tiles.parts), one_part=True)
         stages = [(REDUCE, tiles), (MERGE, merging), (emit, tiles)][: 2 + bool(emit)]
-    site.launches += (_stage(kernel, *stage, partials, y, arguments) for stage in stages)
+    ctx.launches += (_stage(kernel, *stage, partials, y, arguments) for stage in stages)
 
 
-def emit_only(site: Site, kernel: PerGroup, groups: Groups, y: Buffer, *arguments: Any) -> None:
+def emit_only(ctx: LoweringContext, kernel: PerGroup, groups: Groups, y: Buffer, *arguments: Any) -> None:
     """For when what the kernel's `finish` would store is already there."""
-    site.launches.append(_stage(kernel, EMIT, tiling(groups), y, y, arguments))
+    ctx.launches.append(_stage(kernel, EMIT, tiling(groups), y, y, arguments))
 
 
 def _stage(kernel: PerGroup, stages: int, tiles: Tiling, *others: Any) -> Launch:
@@ -154,8 +152,8 @@ def _fill(i: int, value: Real) -> tuple[int, Real]:
     return i, value
 
 
-def fill(site: Site, y: Buffer, value: float) -> Buffer:
-    return mapped(site, _fill, y, value)
+def fill(ctx: LoweringContext, y: Buffer, value: float) -> Buffer:
+    return mapped(ctx, _fill, y, value)
 
 
 class OptionalTensor(NamedTuple):
@@ -165,11 +163,11 @@ class OptionalTensor(NamedTuple):
     step: int
 
 
-def optional(site: Site, given: Buffer | None, stand_in: Any) -> OptionalTensor:
+def optional(ctx: LoweringContext, given: Buffer | None, stand_in: Any) -> OptionalTensor:
     return (
         OptionalTensor(given, 1)
         if given
-        else OptionalTensor(site.plan.table(np.full, 1, stand_in, stand_in.dtype), 0)
+        else OptionalTensor(ctx.compiler.table(np.full, 1, stand_in, stand_in.dtype), 0)
     )
 
 

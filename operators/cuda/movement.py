@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from recaffe.operators.backend.buffer import Buffer, merged
-from recaffe.operators.backend.kernel import Site
+from recaffe.operators.backend.kernel import LoweringContext
 from recaffe.operators.base import Operator
 from recaffe.operators.cuda.launch import CUDA, mapped, per_element
 from recaffe.operators.cuda.scalars import ZERO, Divisor, Pointer, Real, divide, narrow, split
@@ -30,7 +30,7 @@ def _copy(i: int, x: Pointer, sizes: tuple[Divisor, ...], reads: Shape, writes: 
     return a * writes[0] + b * writes[1] + c * writes[2] + d * writes[3], value
 
 
-def copy(site: Site, x: Buffer, y: Buffer) -> Buffer:
+def copy(ctx: LoweringContext, x: Buffer, y: Buffer) -> Buffer:
     """Copy between any two layouts. It writes y straight through, as the cache mends only scattered reads."""
     target, source = merged(y, x)
     for index in np.ndindex(source.shape[:-_RANK]) if y.size else ():
@@ -38,25 +38,25 @@ def copy(site: Site, x: Buffer, y: Buffer) -> Buffer:
             view[index].reshaped(*[1] * (_RANK - view.ndim), *view.shape[-_RANK:])
             for view in (source, target)
         )
-        mapped(site, _copy, b, a, tuple(map(Divisor.of, a.shape[1:])), a.strides, b.strides)
+        mapped(ctx, _copy, b, a, tuple(map(Divisor.of, a.shape[1:])), a.strides, b.strides)
     return y
 
 
-def dense(site: Site, x: Buffer) -> Buffer:
-    return x if x.is_dense else copy(site, x, Buffer.new(x.shape))
+def dense(ctx: LoweringContext, x: Buffer) -> Buffer:
+    return x if x.is_dense else copy(ctx, x, Buffer.new(x.shape))
 
 
-def planes(site: Site, op: Ordered, x: Buffer) -> Buffer:
+def planes(ctx: LoweringContext, op: Ordered, x: Buffer) -> Buffer:
     """A tensor in the operator's order, as the dense channels-first one that kernels read."""
-    return dense(site, op.to_nchw(x))
+    return dense(ctx, op.to_nchw(x))
 
 
-def from_planes(site: Site, op: Ordered, y: Buffer) -> Buffer:
-    return dense(site, op.from_nchw(y))
+def from_planes(ctx: LoweringContext, op: Ordered, y: Buffer) -> Buffer:
+    return dense(ctx, op.from_nchw(y))
 
 
-def new_planes(op: Ordered, site: Site, index: int = 0) -> Buffer:
-    batch, channels, size = op.split(site.outputs[index])
+def new_planes(op: Ordered, ctx: LoweringContext, index: int = 0) -> Buffer:
+    batch, channels, size = op.split(ctx.outputs[index])
     return Buffer.new((batch, channels, *size))
 
 
@@ -71,36 +71,36 @@ def _unquantized(base: type[Operator]) -> list[str]:
 
 
 @CUDA.kernel(*_unquantized(View), any_type=True)
-def view(op: View, site: Site) -> Sequence[Buffer]:
-    return [site.inputs[0].reshaped(*site.outputs[0].shape)]
+def view(op: View, ctx: LoweringContext) -> Sequence[Buffer]:
+    return [ctx.inputs[0].reshaped(*ctx.outputs[0].shape)]
 
 
 @CUDA.kernel(*_unquantized(Permutation))
-def permute(op: Permutation, site: Site) -> Sequence[Buffer]:
-    return [dense(site, site.inputs[0].transpose(op.permutation(site.inputs[0].ndim)))]
+def permute(op: Permutation, ctx: LoweringContext) -> Sequence[Buffer]:
+    return [dense(ctx, ctx.inputs[0].transpose(op.permutation(ctx.inputs[0].ndim)))]
 
 
 @CUDA.kernel("Concat")
-def concat(op: Concat, site: Site) -> Sequence[Buffer]:
-    y = Buffer.new(site.outputs[0].shape)
-    for part, piece in zip(site.inputs, op.pieces(y, [part.spec for part in site.inputs])):
-        copy(site, part, piece)
+def concat(op: Concat, ctx: LoweringContext) -> Sequence[Buffer]:
+    y = Buffer.new(ctx.outputs[0].shape)
+    for part, piece in zip(ctx.inputs, op.pieces(y, [part.spec for part in ctx.inputs])):
+        copy(ctx, part, piece)
     return [y]
 
 
 @CUDA.kernel("Split")
-def split_up(op: Split, site: Site) -> Sequence[Buffer]:
-    return [copy(site, piece, Buffer.new(piece.shape)) for piece in op.pieces(site.inputs[0], site.outputs)]
+def split_up(op: Split, ctx: LoweringContext) -> Sequence[Buffer]:
+    return [copy(ctx, piece, Buffer.new(piece.shape)) for piece in op.pieces(ctx.inputs[0], ctx.outputs)]
 
 
 @CUDA.kernel("ChannelShuffle", "ChannelShuffleGradient")
-def channel_shuffle(op: Any, site: Site) -> Sequence[Buffer]:
-    shuffle, (x,) = forward_of(op), site.inputs
+def channel_shuffle(op: Any, ctx: LoweringContext) -> Sequence[Buffer]:
+    shuffle, (x,) = forward_of(op), ctx.inputs
     groups, y = (
         shuffle.group if op is shuffle else shuffle.split(x.spec)[1] // shuffle.group,
         Buffer.new(x.shape),
     )
-    copy(site, *shuffle.interleaving(x, y, groups))
+    copy(ctx, *shuffle.interleaving(x, y, groups))
     return [y]
 
 
@@ -141,21 +141,21 @@ _SELECTIONS = ("PadImage", "ResizeNearest", "UpsampleNearest")
 
 
 @CUDA.kernel(*_SELECTIONS)
-def select_pixels(op: Any, site: Site) -> Sequence[Buffer] | None:
-    if len(site.inputs) > 1:
+def select_pixels(op: Any, ctx: LoweringContext) -> Sequence[Buffer] | None:
+    if len(ctx.inputs) > 1:
         return None
-    x, y = planes(site, op, site.inputs[0]), new_planes(op, site)
+    x, y = planes(ctx, op, ctx.inputs[0]), new_planes(op, ctx)
     tables = [Buffer.holding(sources.astype(INT32)) for sources in op.sources(x.shape[2:])]
-    per_element(site, _select, y.size, x, x.shape[2:], *tables, y.shape[2:], getattr(op, "value", 0.0), y)
-    return [from_planes(site, op, y)]
+    per_element(ctx, _select, y.size, x, x.shape[2:], *tables, y.shape[2:], getattr(op, "value", 0.0), y)
+    return [from_planes(ctx, op, y)]
 
 
 @CUDA.kernel(*(f"{name}Gradient" for name in _SELECTIONS))
-def collect_pixels(op: Any, site: Site) -> Sequence[Buffer] | None:
-    given = op.named(site.inputs)
+def collect_pixels(op: Any, ctx: LoweringContext) -> Sequence[Buffer] | None:
+    given = op.named(ctx.inputs)
     if "scales" in given:
         return None
-    dy, dx = planes(site, op.forward, given["dy"]), new_planes(op.forward, site)
+    dy, dx = planes(ctx, op.forward, given["dy"]), new_planes(op.forward, ctx)
     tables = [Buffer.holding(_readers(*pair)) for pair in zip(op.forward.sources(dx.shape[2:]), dx.shape[2:])]
-    per_element(site, _collect, dx.size, dy, dy.shape[2:], *tables, dx.shape[2:], dx)
-    return [from_planes(site, op.forward, dx)]
+    per_element(ctx, _collect, dx.size, dy, dy.shape[2:], *tables, dx.shape[2:], dx)
+    return [from_planes(ctx, op.forward, dx)]

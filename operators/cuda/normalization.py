@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from recaffe.operators.backend.buffer import Buffer
-from recaffe.operators.backend.kernel import ADDED_THEN_RELU, Site
+from recaffe.operators.backend.kernel import ADDED_THEN_RELU, LoweringContext
 from recaffe.operators.cuda.elementwise import apply, per_channel
 from recaffe.operators.cuda.launch import (
     CUDA,
@@ -155,57 +155,55 @@ def _grouped(op: InstanceNorm | SpatialBN, x: Buffer) -> tuple[Groups, Planes, S
     return groups, planes, Statistics(op.epsilon, *(Buffer.new((groups.number,)) for _ in range(4)))
 
 
-def _rstd(op: SpatialBN, site: Site, variance: Buffer) -> Buffer:
-    return apply(site, "Rsqrt", variance.shape, apply(site, "Add", variance.shape, variance, op.epsilon))
+def _rstd(op: SpatialBN, ctx: LoweringContext, variance: Buffer) -> Buffer:
+    return apply(ctx, "Rsqrt", variance.shape, apply(ctx, "Add", variance.shape, variance, op.epsilon))
 
 
 @CUDA.kernel("InstanceNorm", "SpatialBN", after=ADDED_THEN_RELU)
-def norm(op: InstanceNorm | SpatialBN, site: Site) -> Sequence[Buffer] | None:
+def norm(op: InstanceNorm | SpatialBN, ctx: LoweringContext) -> Sequence[Buffer] | None:
     if isinstance(op, SpatialBN) and op.is_multi_batch:
         return None
-    x, scale, bias, *running = site.inputs
+    x, scale, bias, *running = ctx.inputs
     (groups, planes, statistics), y = _grouped(op, x), Buffer.new(x.shape)
-    affine = Affine(scale, bias, optional(site, site.added, ZERO), site.floor(site.after))
+    affine = Affine(scale, bias, optional(ctx, ctx.added, ZERO), ctx.floor(ctx.after))
     if isinstance(op, SpatialBN) and op.is_test:
-        exact, rstd = site.plan.table(np.zeros, groups.number, np.float32), _rstd(op, site, running[1])
-        emit_only(
-            site, _normalize, groups, y, planes, Statistics(0.0, running[0], exact, exact, rstd), affine
-        )
+        exact, rstd = ctx.compiler.table(np.zeros, groups.number, np.float32), _rstd(op, ctx, running[1])
+        emit_only(ctx, _normalize, groups, y, planes, Statistics(0.0, running[0], exact, exact, rstd), affine)
         return [y]
-    per_group(site, _normalize, groups, y, planes, statistics, affine)
+    per_group(ctx, _normalize, groups, y, planes, statistics, affine)
     sides = [statistics.mean, statistics.rstd]
     if isinstance(op, SpatialBN):
         new, shares = tuple(Buffer.new(old.shape) for old in running), (op.momentum, 1 - op.momentum)
         unbiasing = groups.length / max(groups.length - 1, 1)
-        per_element(site, _follow, groups.number, statistics, unbiasing, shares, tuple(running), new)
+        per_element(ctx, _follow, groups.number, statistics, unbiasing, shares, tuple(running), new)
         sides = [*new, *sides]
-    return [y, *(side.reshaped(*spec.shape) for side, spec in zip(sides, site.outputs[1:]))]
+    return [y, *(side.reshaped(*spec.shape) for side, spec in zip(sides, ctx.outputs[1:]))]
 
 
 @CUDA.kernel("InstanceNormGradient", "SpatialBNGradient")
-def norm_gradient(op: Any, site: Site) -> Sequence[Buffer] | None:
-    given = op.named(site.inputs)
+def norm_gradient(op: Any, ctx: LoweringContext) -> Sequence[Buffer] | None:
+    given = op.named(ctx.inputs)
     if "scale_sums" in given:
         return None
-    grads = (_fixed_gradients if "var" in given else _gradients)(op.forward, site, given)
-    return [grad.reshaped(*spec.shape) for grad, spec in zip(grads, site.outputs)]
+    grads = (_fixed_gradients if "var" in given else _gradients)(op.forward, ctx, given)
+    return [grad.reshaped(*spec.shape) for grad, spec in zip(grads, ctx.outputs)]
 
 
-def _gradients(op: Any, site: Site, given: dict[str, Buffer]) -> list[Buffer]:
+def _gradients(op: Any, ctx: LoweringContext, given: dict[str, Buffer]) -> list[Buffer]:
     (groups, planes, statistics), dx = _grouped(op, given["x"]), Buffer.new(given["x"].shape)
     channels = planes.channels.size
     shares = [Buffer.new((groups.number // channels, channels)) for _ in range(2)]
     per_group(
-        site, _differentiate, groups, dx, planes, statistics, Backward(given["dy"], given["scale"], *shares)
+        ctx, _differentiate, groups, dx, planes, statistics, Backward(given["dy"], given["scale"], *shares)
     )
-    return [dx, *(sum_to(site, share, (channels,)) for share in shares)]
+    return [dx, *(sum_to(ctx, share, (channels,)) for share in shares)]
 
 
-def _fixed_gradients(op: SpatialBN, site: Site, given: dict[str, Buffer]) -> list[Buffer]:
+def _fixed_gradients(op: SpatialBN, ctx: LoweringContext, given: dict[str, Buffer]) -> list[Buffer]:
     """For statistics that were given, and so do not depend on x."""
     x, dy = given["x"], given["dy"]
     mean, variance, scale = (per_channel(op, given[name], x.ndim) for name in ("mean", "var", "scale"))
-    rstd = _rstd(op, site, variance)
-    pull = sum_to(site, apply(site, "Mul", x.shape, apply(site, "Sub", x.shape, x, mean), dy), mean.shape)
-    dx = apply(site, "Mul", x.shape, dy, apply(site, "Mul", mean.shape, rstd, scale))
-    return [dx, apply(site, "Mul", mean.shape, pull, rstd), sum_to(site, dy, mean.shape)]
+    rstd = _rstd(op, ctx, variance)
+    pull = sum_to(ctx, apply(ctx, "Mul", x.shape, apply(ctx, "Sub", x.shape, x, mean), dy), mean.shape)
+    dx = apply(ctx, "Mul", x.shape, dy, apply(ctx, "Mul", mean.shape, rstd, scale))
+    return [dx, apply(ctx, "Mul", mean.shape, pull, rstd), sum_to(ctx, dy, mean.shape)]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from recaffe.operators.backend.buffer import Buffer
-from recaffe.operators.backend.kernel import Site
+from recaffe.operators.backend.kernel import LoweringContext
 from recaffe.operators.cuda.elementwise import apply
 from recaffe.operators.cuda.launch import CUDA, per_element
 from recaffe.operators.cuda.movement import from_planes, new_planes, planes
@@ -66,26 +66,26 @@ def _averaging(op: Pool, window: Window, unused: Buffer) -> tuple[bool, Buffer]:
 
 
 @CUDA.kernel("MaxPool", "AveragePool")
-def pool(op: Pool, site: Site) -> Sequence[Buffer] | None:
-    x, y = planes(site, op, site.inputs[0]), new_planes(op, site)
+def pool(op: Pool, ctx: LoweringContext) -> Sequence[Buffer] | None:
+    x, y = planes(ctx, op, ctx.inputs[0]), new_planes(op, ctx)
     window = op.geometry(x.shape[2:])
     if op.is_whole_image(window):
         kind = "Mean" if isinstance(op, AveragePool) else "Max"
-        return [reduce_axes(site, kind, x, range(2, x.ndim)).reshaped(*site.outputs[0].shape)]
+        return [reduce_axes(ctx, kind, x, range(2, x.ndim)).reshaped(*ctx.outputs[0].shape)]
     if (axes := axes_of(window)) is None:
         return None
-    per_element(site, _pool, y.size, x, *axes, *_averaging(op, window, x), y)
-    return [from_planes(site, op, y)]
+    per_element(ctx, _pool, y.size, x, *axes, *_averaging(op, window, x), y)
+    return [from_planes(ctx, op, y)]
 
 
 @CUDA.kernel("MaxPoolGradient", "AveragePoolGradient")
-def pool_gradient(op: Any, site: Site) -> Sequence[Buffer] | None:
-    pooling, shape = op.forward, site.outputs[0].shape
-    window = pooling.geometry(pooling.split(site.outputs[0])[2])
+def pool_gradient(op: Any, ctx: LoweringContext) -> Sequence[Buffer] | None:
+    pooling, shape = op.forward, ctx.outputs[0].shape
+    window = pooling.geometry(pooling.split(ctx.outputs[0])[2])
     if isinstance(pooling, AveragePool) and pooling.is_whole_image(window):
-        return [apply(site, "Mul", shape, site.inputs[2], 1 / math.prod(window.size))]
+        return [apply(ctx, "Mul", shape, ctx.inputs[2], 1 / math.prod(window.size))]
     if (axes := axes_of(window)) is None:
         return None
-    (x, y, dy), dx = (planes(site, pooling, tensor) for tensor in site.inputs), new_planes(pooling, site)
-    per_element(site, _unpool, dx.size, x, y, dy, *axes, *_averaging(pooling, window, x), dx)
-    return [from_planes(site, pooling, dx)]
+    (x, y, dy), dx = (planes(ctx, pooling, tensor) for tensor in ctx.inputs), new_planes(pooling, ctx)
+    per_element(ctx, _unpool, dx.size, x, y, dy, *axes, *_averaging(pooling, window, x), dx)
+    return [from_planes(ctx, pooling, dx)]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from recaffe.operators.backend.buffer import Buffer
-from recaffe.operators.backend.kernel import Site
+from recaffe.operators.backend.kernel import LoweringContext
 from recaffe.operators.cuda.launch import (
     CUDA,
     FLAG,
@@ -99,39 +99,39 @@ def _arrangement(shape: Shape, axes: Iterable[int]) -> tuple[list[int], Shape]:
     return [axis for group in groups for axis in group], sizes
 
 
-def _as_three_axes(site: Site, x: Buffer, axes: Iterable[int]) -> Buffer:
+def _as_three_axes(ctx: LoweringContext, x: Buffer, axes: Iterable[int]) -> Buffer:
     order, sizes = _arrangement(x.shape, axes)
-    return dense(site, x.transpose(order)).reshaped(*sizes)
+    return dense(ctx, x.transpose(order)).reshaped(*sizes)
 
 
-def _reduced(site: Site, sizes: Shape, lengths: Buffer | None) -> Reduced:
+def _reduced(ctx: LoweringContext, sizes: Shape, lengths: Buffer | None) -> Reduced:
     if lengths:
-        per_element(site, _check_lengths, lengths.size, lengths, sizes[1], FLAG)
-    return Reduced(Divisor.of(sizes[1]), Divisor.of(sizes[2]), optional(site, lengths, np.int32(sizes[1])))
+        per_element(ctx, _check_lengths, lengths.size, lengths, sizes[1], FLAG)
+    return Reduced(Divisor.of(sizes[1]), Divisor.of(sizes[2]), optional(ctx, lengths, np.int32(sizes[1])))
 
 
 def reduce_axes(
-    site: Site, name: str, x: Buffer, axes: Iterable[int], lengths: Buffer | None = None
+    ctx: LoweringContext, name: str, x: Buffer, axes: Iterable[int], lengths: Buffer | None = None
 ) -> Buffer:
     """A flat buffer of the results."""
-    x = _as_three_axes(site, x, axes)
+    x = _as_three_axes(ctx, x, axes)
     (outer, length, inner), y = x.shape, Buffer.new((x.size // x.shape[1],))
     groups = Groups(outer * inner, length, inner)
-    per_group(site, _reducing(name), groups, y, x, _reduced(site, x.shape, lengths), y)
+    per_group(ctx, _reducing(name), groups, y, x, _reduced(ctx, x.shape, lengths), y)
     return y
 
 
-def sum_to(site: Site, x: Buffer, shape: Shape) -> Buffer:
+def sum_to(ctx: LoweringContext, x: Buffer, shape: Shape) -> Buffer:
     """Sum over the axes along which a tensor of `shape` was broadcast to give x."""
     padded = (1,) * (x.ndim - len(shape)) + shape
     axes = [axis for axis, size in enumerate(padded) if size != x.shape[axis]]
-    return (reduce_axes(site, "Sum", x, axes) if axes else x).reshaped(*shape)
+    return (reduce_axes(ctx, "Sum", x, axes) if axes else x).reshaped(*shape)
 
 
 @CUDA.kernel(*REDUCTIONS)
-def reduce(op: Reduction, site: Site) -> Sequence[Buffer]:
-    x, *lengths = site.inputs
-    return [reduce_axes(site, op.kind, x, op.reduced_axes(x.ndim), *lengths).reshaped(*site.outputs[0].shape)]
+def reduce(op: Reduction, ctx: LoweringContext) -> Sequence[Buffer]:
+    x, *lengths = ctx.inputs
+    return [reduce_axes(ctx, op.kind, x, op.reduced_axes(x.ndim), *lengths).reshaped(*ctx.outputs[0].shape)]
 
 
 @functools.cache
@@ -151,11 +151,11 @@ def _spreading(name: str) -> Map:
 
 
 @CUDA.kernel(*(f"{name}Gradient" for name in REDUCTIONS))
-def reduce_gradient(op: Gradient, site: Site) -> Sequence[Buffer]:
+def reduce_gradient(op: Gradient, ctx: LoweringContext) -> Sequence[Buffer]:
     assert isinstance(op.forward, Reduction)
-    given, shape = op.named(site.inputs), site.outputs[0].shape
+    given, shape = op.named(ctx.inputs), ctx.outputs[0].shape
     axes, dy = op.forward.reduced_axes(len(shape)), given["dy"]
     order, sizes = _arrangement(shape, axes)
-    x, y = (_as_three_axes(site, given["x"], axes), given["y"]) if "y" in given else (dy, dy)
+    x, y = (_as_three_axes(ctx, given["x"], axes), given["y"]) if "y" in given else (dy, dy)
     kernel, dx = _spreading(op.forward.kind.replace("Min", "Max")), Buffer.new(shape, order=order)
-    return [dense(site, mapped(site, kernel, dx, x, y, dy, _reduced(site, sizes, given.get("lengths"))))]
+    return [dense(ctx, mapped(ctx, kernel, dx, x, y, dy, _reduced(ctx, sizes, given.get("lengths"))))]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from recaffe.operators.backend.buffer import Buffer
-from recaffe.operators.backend.kernel import Site
+from recaffe.operators.backend.kernel import LoweringContext
 from recaffe.operators.cuda.launch import CUDA, ENOUGH_THREADS, WARP, per_element, power_of_two
 from recaffe.operators.cuda.reductions import reduce_axes
 from recaffe.operators.cuda.roi_bins import Bins, Tables, kept_at, measure, span
@@ -108,18 +108,18 @@ def _fits(op: RoIAlign, shape: Shape, boxes: int) -> bool:
 
 
 @CUDA.kernel("RoIAlign", "RoiAlign")
-def roi_align(op: RoIAlign, site: Site) -> Sequence[Buffer] | None:
-    (x, *boxes), shape = site.inputs, site.outputs[0].shape
+def roi_align(op: RoIAlign, ctx: LoweringContext) -> Sequence[Buffer] | None:
+    (x, *boxes), shape = ctx.inputs, ctx.outputs[0].shape
     if not _fits(op, op.to_nchw(x).shape, shape[0]):
         return None
-    tables = measure(op, site, op.to_nchw(x).shape, boxes, skip_gaps=True)
+    tables = measure(op, ctx, op.to_nchw(x).shape, boxes, skip_gaps=True)
     sizes = shape[0], -(-op.to_nchw(x).shape[1] // UNROLL), op.pooled_h, op.pooled_w
     lanes = _lanes(tables, math.prod(sizes))
     axes = coordinates((*sizes, *lanes), range(6) if op.order == "NCHW" else (0, 2, 3, 4, 5, 1))
     parts = math.prod(lanes)
     y = Buffer.new((*shape, parts))
-    per_element(site, _align, math.prod(sizes) * parts, axes, _image(op, x), tables, _image(op, y, parts))
-    return [(y if parts == 1 else reduce_axes(site, "Sum", y, [4])).reshaped(*shape)]
+    per_element(ctx, _align, math.prod(sizes) * parts, axes, _image(op, x), tables, _image(op, y, parts))
+    return [(y if parts == 1 else reduce_axes(ctx, "Sum", y, [4])).reshaped(*shape)]
 
 
 class Readers(NamedTuple):
@@ -195,20 +195,20 @@ def _spread(
 
 
 @CUDA.kernel("RoIAlignGradient")
-def roi_align_gradient(op: Any, site: Site) -> Sequence[Buffer] | None:
-    align, (_, rois, dy, *indices), dx = op.forward, site.inputs, Buffer.new(site.outputs[0].shape)
+def roi_align_gradient(op: Any, ctx: LoweringContext) -> Sequence[Buffer] | None:
+    align, (_, rois, dy, *indices), dx = op.forward, ctx.inputs, Buffer.new(ctx.outputs[0].shape)
     (batch, channels, height, width), count = (shape := align.to_nchw(dx).shape), rois.shape[0]
     if not _fits(align, shape, count):
         return None
-    tables, words = measure(align, site, shape, [rois, *indices], skip_gaps=False), -(-count // _WORD)
+    tables, words = measure(align, ctx, shape, [rois, *indices], skip_gaps=False), -(-count // _WORD)
     bins, masks = (
         Buffer.new((count, height + width, 2), INT32),
         Buffer.new((words, batch * height + width), INT32),
     )
     readers = Readers(count, bins, words, masks, batch)
-    per_element(site, _find_bins, count * (height + width), tables, readers)
-    per_element(site, _find_boxes, masks.size, tables, readers)
+    per_element(ctx, _find_bins, count * (height + width), tables, readers)
+    per_element(ctx, _find_boxes, masks.size, tables, readers)
     sizes = batch, -(-channels // UNROLL), height, width
     axes = coordinates(sizes, range(4) if align.order == "NCHW" else (0, 2, 3, 1))
-    per_element(site, _spread, math.prod(sizes), axes, _image(align, dy), tables, readers, _image(align, dx))
+    per_element(ctx, _spread, math.prod(sizes), axes, _image(align, dy), tables, readers, _image(align, dx))
     return [dx]

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from recaffe.operators.backend.buffer import Buffer
-from recaffe.operators.backend.kernel import Site
+from recaffe.operators.backend.kernel import LoweringContext
 from recaffe.operators.cuda.launch import FLAG, per_element, power_of_two
 from recaffe.operators.cuda.scalars import (
     HALF,
@@ -154,7 +154,9 @@ def _measure(i: int, lanes: int, boxes: Boxes, tables: Tables, skip_gaps: bool, 
         axis.weights[at] = _weight(pixel, start, step, low, high, axis.size) / samples
 
 
-def measure(op: RoIAlign, site: Site, shape: Shape, given: Sequence[Buffer], skip_gaps: bool) -> Tables:
+def measure(
+    op: RoIAlign, ctx: LoweringContext, shape: Shape, given: Sequence[Buffer], skip_gaps: bool
+) -> Tables:
     """For an image of `shape`, channels first. `given` is the boxes, and perhaps their batch indices."""
     rois, *indices = given
     (count, pitch), axes = rois.shape, []
@@ -169,5 +171,5 @@ def measure(op: RoIAlign, site: Site, shape: Shape, given: Sequence[Buffer], ski
     tables = Tables(Buffer.new((count,), INT32), *axes)
     lanes = power_of_two(max(axis.most_taps if skip_gaps else axis.size // axis.bins for axis in axes) // 2)
     threads = count * (op.pooled_h + op.pooled_w) * lanes
-    per_element(site, _measure, threads, lanes, boxes, tables, skip_gaps, FLAG)
+    per_element(ctx, _measure, threads, lanes, boxes, tables, skip_gaps, FLAG)
     return tables

@@ -78,7 +78,7 @@ class Divisor(NamedTuple):
 @device_function
 def divide(index: int, by: Divisor) -> tuple[int, int]:
     """`split` in three instructions, for kernels that do little else."""
-    quotient = narrow(np.int64(u32(index)) * np.int64(u32(by.multiplier)) >> by.shift)
+    quotient = narrow(np.int64(u32(index)) * np.int64(u32(i32(by.multiplier))) >> by.shift)
     return quotient, narrow(index - quotient * by.size)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from recaffe.operators.backend.buffer import Buffer
-from recaffe.operators.backend.kernel import Site
+from recaffe.operators.backend.kernel import LoweringContext
 from recaffe.operators.cuda.elementwise import apply
 from recaffe.operators.cuda.launch import CUDA, per_element
 from recaffe.operators.cuda.movement import from_planes, planes
@@ -19,22 +19,20 @@ from recaffe.operators.spec import Shape, as_matrix
 
 
 @CUDA.kernel("Softmax")
-def softmax(op: Softmax, site: Site) -> Sequence[Buffer]:
-    x = site.inputs[0].reshaped(*as_matrix(site.inputs[0].shape, op.axis))
-    shifted = apply(site, "Sub", x.shape, x, reduce_axes(site, "Max", x, [1]).reshaped(x.shape[0], 1))
-    powers = apply(site, "Exp", x.shape, shifted)
-    y = apply(site, "Div", x.shape, powers, reduce_axes(site, "Sum", powers, [1]).reshaped(x.shape[0], 1))
-    return [y.reshaped(*site.outputs[0].shape)]
+def softmax(op: Softmax, ctx: LoweringContext) -> Sequence[Buffer]:
+    x = ctx.inputs[0].reshaped(*as_matrix(ctx.inputs[0].shape, op.axis))
+    shifted = apply(ctx, "Sub", x.shape, x, reduce_axes(ctx, "Max", x, [1]).reshaped(x.shape[0], 1))
+    powers = apply(ctx, "Exp", x.shape, shifted)
+    y = apply(ctx, "Div", x.shape, powers, reduce_axes(ctx, "Sum", powers, [1]).reshaped(x.shape[0], 1))
+    return [y.reshaped(*ctx.outputs[0].shape)]
 
 
 @CUDA.kernel("SoftmaxGradient")
-def softmax_gradient(op: Any, site: Site) -> Sequence[Buffer]:
-    y, dy = (x.reshaped(*as_matrix(x.shape, op.forward.axis)) for x in site.inputs)
-    average = reduce_axes(site, "Sum", apply(site, "Mul", y.shape, y, dy), [1]).reshaped(y.shape[0], 1)
+def softmax_gradient(op: Any, ctx: LoweringContext) -> Sequence[Buffer]:
+    y, dy = (x.reshaped(*as_matrix(x.shape, op.forward.axis)) for x in ctx.inputs)
+    average = reduce_axes(ctx, "Sum", apply(ctx, "Mul", y.shape, y, dy), [1]).reshaped(y.shape[0], 1)
     return [
-        apply(site, "Mul", y.shape, y, apply(site, "Sub", y.shape, dy, average)).reshaped(
-            *site.outputs[0].shape
-        )
+        apply(ctx, "Mul", y.shape, y, apply(ctx, "Sub", y.shape, dy, average)).reshaped(*ctx.outputs[0].shape)
     ]
 
 
@@ -69,23 +67,23 @@ def _local_response_back(
     dx[i] = dy[i] * math.pow(scales[i], -beta) - (alpha + alpha) * beta * x[i] * total
 
 
-def _respond(op: LRN, site: Site) -> tuple[list[Buffer], tuple[Any, ...]]:
+def _respond(op: LRN, ctx: LoweringContext) -> tuple[list[Buffer], tuple[Any, ...]]:
     """x, y and the scales, channels first; and the kernels' settings."""
-    x = planes(site, op, site.inputs[0])
+    x = planes(ctx, op, ctx.inputs[0])
     settings = (*x.shape[:2], math.prod(x.shape[2:])), op.size, (op.alpha / op.size, op.beta, op.bias)
     outputs = [Buffer.new(x.shape), Buffer.new(x.shape)]
-    per_element(site, _local_response, x.size, x, *settings, *outputs)
+    per_element(ctx, _local_response, x.size, x, *settings, *outputs)
     return [x, *outputs], settings
 
 
 @CUDA.kernel("LRN")
-def lrn(op: LRN, site: Site) -> Sequence[Buffer]:
-    return [from_planes(site, op, y) for y in _respond(op, site)[0][1 : 2 + any(site.wanted[1:])]]
+def lrn(op: LRN, ctx: LoweringContext) -> Sequence[Buffer]:
+    return [from_planes(ctx, op, y) for y in _respond(op, ctx)[0][1 : 2 + any(ctx.wanted[1:])]]
 
 
 @CUDA.kernel("LRNGradient")
-def lrn_gradient(op: Any, site: Site) -> Sequence[Buffer]:
-    (x, y, scales), settings = _respond(op.forward, site)
-    dy, dx = planes(site, op.forward, site.inputs[2]), Buffer.new(x.shape)
-    per_element(site, _local_response_back, dx.size, x, y, scales, dy, *settings, dx)
-    return [from_planes(site, op.forward, dx)]
+def lrn_gradient(op: Any, ctx: LoweringContext) -> Sequence[Buffer]:
+    (x, y, scales), settings = _respond(op.forward, ctx)
+    dy, dx = planes(ctx, op.forward, ctx.inputs[2]), Buffer.new(x.shape)
+    per_element(ctx, _local_response_back, dx.size, x, y, scales, dy, *settings, dx)
+    return [from_planes(ctx, op.forward, dx)]

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from recaffe.operators.backend.buffer import Buffer
-from recaffe.operators.backend.kernel import Site
+from recaffe.operators.backend.kernel import LoweringContext
 from recaffe.operators.cuda.elementwise import apply
 from recaffe.operators.cuda.launch import CUDA, FLAG, fill, per_element
 from recaffe.operators.cuda.movement import forward_of
@@ -38,15 +38,15 @@ def _mask(i: int, x: Pointer, mask: Pointer, gain: Real, y: Pointer) -> None:
 
 
 @CUDA.kernel("Dropout", "DropoutGrad")
-def dropout(op: Any, site: Site) -> Sequence[Buffer] | None:
+def dropout(op: Any, ctx: LoweringContext) -> Sequence[Buffer] | None:
     settings: Dropout = forward_of(op)
-    (x, *masks), y, rng = site.inputs, Buffer.new(site.outputs[0].shape), site.rng
+    (x, *masks), y, rng = ctx.inputs, Buffer.new(ctx.outputs[0].shape), ctx.rng
     if settings.is_test:
         return [x]
     if rng is not None:
         masks = [Buffer.new(x.shape, BOOL)]
         per_element(
-            site,
+            ctx,
             _draw_mask,
             x.size,
             lambda: np.int64(rng.randint(1 << 62, dtype=np.int64)),
@@ -55,7 +55,7 @@ def dropout(op: Any, site: Site) -> Sequence[Buffer] | None:
         )
     if not masks:
         return None
-    per_element(site, _mask, x.size, x, *masks, 1 / (1 - settings.ratio), y)
+    per_element(ctx, _mask, x.size, x, *masks, 1 / (1 - settings.ratio), y)
     return [y, *masks]
 
 
@@ -74,11 +74,11 @@ def _cross_entropy(
 
 
 @CUDA.kernel("LabelCrossEntropy", "LabelCrossEntropyGradient")
-def cross_entropy(op: Any, site: Site) -> Sequence[Buffer]:
-    x, labels, *dy = site.inputs
-    out = fill(site, Buffer.new(site.outputs[0].shape), 0.0)
+def cross_entropy(op: Any, ctx: LoweringContext) -> Sequence[Buffer]:
+    x, labels, *dy = ctx.inputs
+    out = fill(ctx, Buffer.new(ctx.outputs[0].shape), 0.0)
     per_element(
-        site,
+        ctx,
         _cross_entropy,
         labels.size,
         x,
@@ -92,21 +92,21 @@ def cross_entropy(op: Any, site: Site) -> Sequence[Buffer]:
 
 
 @CUDA.kernel("AveragedLoss")
-def averaged_loss(op: Any, site: Site) -> Sequence[Buffer]:
-    return [reduce_axes(site, "Mean", site.inputs[0], range(site.inputs[0].ndim)).reshaped()]
+def averaged_loss(op: Any, ctx: LoweringContext) -> Sequence[Buffer]:
+    return [reduce_axes(ctx, "Mean", ctx.inputs[0], range(ctx.inputs[0].ndim)).reshaped()]
 
 
 @CUDA.kernel("AveragedLossGradient")
-def averaged_loss_gradient(op: Any, site: Site) -> Sequence[Buffer]:
-    x, dy = site.inputs
-    return [apply(site, "Mul", x.shape, dy, 1 / x.size)]
+def averaged_loss_gradient(op: Any, ctx: LoweringContext) -> Sequence[Buffer]:
+    x, dy = ctx.inputs
+    return [apply(ctx, "Mul", x.shape, dy, 1 / x.size)]
 
 
 @CUDA.kernel("WeightedSum")
-def weighted_sum(op: Any, site: Site) -> Sequence[Buffer]:
+def weighted_sum(op: Any, ctx: LoweringContext) -> Sequence[Buffer]:
     total: Any = 0.0
-    for x, weight in zip(site.inputs[::2], site.inputs[1::2]):
-        total = apply(site, "Affine", x.shape, x, weight.reshaped(), total)
+    for x, weight in zip(ctx.inputs[::2], ctx.inputs[1::2]):
+        total = apply(ctx, "Affine", x.shape, x, weight.reshaped(), total)
     return [total]
 
 
@@ -127,7 +127,7 @@ def _descend(
 
 
 @CUDA.kernel("MomentumSGDUpdate")
-def momentum_sgd_update(op: MomentumSGDUpdate, site: Site) -> Sequence[Buffer]:
-    outputs = tuple(Buffer.new(spec.shape) for spec in site.outputs)
-    per_element(site, _descend, outputs[0].size, *site.inputs, op.momentum, op.nesterov, outputs)
+def momentum_sgd_update(op: MomentumSGDUpdate, ctx: LoweringContext) -> Sequence[Buffer]:
+    outputs = tuple(Buffer.new(spec.shape) for spec in ctx.outputs)
+    per_element(ctx, _descend, outputs[0].size, *ctx.inputs, op.momentum, op.nesterov, outputs)
     return outputs

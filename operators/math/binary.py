@@ -79,7 +79,7 @@ class Broadcasting(Operator):
 class Binary(Broadcasting):
     """Arithmetic, which keeps the element type and has gradients."""
 
-    def output_type(self, given: DType | None) -> DType | None:
+    def guess_type(self, given: DType | None) -> DType | None:
         return given
 
     def slopes(self, a: Array, b: Array) -> tuple[Array | int, Array | int]:

@@ -21,7 +21,7 @@ class Conversion(Unary):
     def target(self) -> DType:
         raise NotImplementedError
 
-    def output_type(self, given: DType | None) -> DType:
+    def guess_type(self, given: DType | None) -> DType:
         return self.target
 
     def infer(self, x: Spec) -> Spec:

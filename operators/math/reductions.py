@@ -62,7 +62,7 @@ REDUCERS = {
 class Reduction(Operator):
     """Every reduction works on a matrix with a row for each output and the reduced axes along it."""
 
-    def output_type(self, given: DType | None) -> DType | None:
+    def guess_type(self, given: DType | None) -> DType | None:
         return given
 
     @property

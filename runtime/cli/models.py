@@ -77,9 +77,9 @@ def load_predictor(model: Model, options: argparse.Namespace) -> Predictor:
     )
 
 
-def run_once(predictor: Predictor, inputs: Mapping[str, Array], cure: str) -> None:
-    """`cure` is the option that gives an input, with {} for its name."""
+def run_once(predictor: Predictor, inputs: Mapping[str, Array], hint: str) -> None:
+    """`hint` is the option that gives an input, with {} for its name."""
     for name in () if inputs else predictor.inputs:
         if not predictor.workspace.has_blob(name):
-            raise WorkspaceError(f"blob {name!r} has no value; give it one, as in {cure.format(name)}")
+            raise WorkspaceError(f"blob {name!r} has no value; give it one, as in {hint.format(name)}")
     predictor.run(inputs)

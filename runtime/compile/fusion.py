@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from recaffe.operators.backend.kernel import Kernel
+from recaffe.operators.backend.kernel import KernelDef
 from recaffe.runtime.graph.ir import Graph, Node, Value, specs
 
 
@@ -14,16 +14,21 @@ class Group:
     anchor: Node
     before: list[Node] = field(default_factory=list)
     after: list[Node] = field(default_factory=list)
-    feeder: "Group | None" = None  # a whole layer in front, which is computed piece by piece as it is read
+    producer: "Group | None" = None  # a whole layer in front, which is computed piece by piece as it is read
 
     @property
     def nodes(self) -> list[Node]:
-        return [*(self.feeder.nodes if self.feeder else ()), *self.before, self.anchor, *self.after]
+        return [
+            *(self.producer.nodes if self.producer else ()),
+            *self.before,
+            self.anchor,
+            *self.after,
+        ]
 
     @property
     def leader(self) -> Node:
         """The node that reports charge the step to."""
-        return (self.feeder or self).anchor
+        return (self.producer or self).anchor
 
     @property
     def inputs(self) -> list[Value]:
@@ -35,7 +40,7 @@ class Group:
         return [*self.nodes[-1].outputs[:1], *self.anchor.outputs[1:]]
 
 
-def fuse(graph: Graph, kernels: Mapping[Node, Kernel]) -> list[Group]:
+def fuse(graph: Graph, kernels: Mapping[Node, KernelDef]) -> list[Group]:
     """Groups that cover the graph, in an order in which they can run."""
     groups = {node: Group(node) for node in graph.nodes}
     position = {node: index for index, node in enumerate(graph.nodes)}
@@ -78,28 +83,30 @@ def fuse(graph: Graph, kernels: Mapping[Node, Kernel]) -> list[Group]:
                 extend(groups[node])
     ending_at = {group.nodes[-1]: group for group in groups.values()}
     for group in list(ending_at.values()):
-        if group.anchor in kernels and (feeder := _feeder(group, ending_at, kernels)):
-            group.feeder = ending_at.pop(feeder.nodes[-1])
+        if group.anchor in kernels and (producer := _producer(group, ending_at, kernels)):
+            group.producer = ending_at.pop(producer.nodes[-1])
     return [ending_at[node] for node in graph.nodes if node in ending_at]
 
 
-def _feeder(group: Group, ending_at: Mapping[Node, Group], kernels: Mapping[Node, Kernel]) -> Group | None:
+def _producer(
+    group: Group, ending_at: Mapping[Node, Group], kernels: Mapping[Node, KernelDef]
+) -> Group | None:
     reader, kernel = group.anchor, kernels[group.anchor]
-    if kernel.fed_by is None or group.before or not reader.inputs[0].sole_reader:
+    if kernel.fuses_producer is None or group.before or not reader.inputs[0].sole_reader:
         return None
-    feeder = ending_at.get(reader.inputs[0].producer) if reader.inputs[0].producer else None
+    producer = ending_at.get(reader.inputs[0].producer) if reader.inputs[0].producer else None
     if (
-        feeder is None
-        or feeder.feeder
-        or feeder.anchor not in kernels
-        or any(len(n.inputs) > 1 for n in feeder.after)
+        producer is None
+        or producer.producer
+        or producer.anchor not in kernels
+        or any(len(n.inputs) > 1 for n in producer.after)
     ):
         return None
-    node = feeder.anchor
+    node = producer.anchor
     suits = node.runs_with(reader) and kernels[node].engine is kernel.engine
     return (
-        feeder
-        if suits and kernel.fed_by(reader.op, specs(reader.inputs), node.op, specs(node.inputs))
+        producer
+        if suits and kernel.fuses_producer(reader.op, specs(reader.inputs), node.op, specs(node.inputs))
         else None
     )
 
@@ -110,7 +117,7 @@ def _adds_a_like_tensor(node: Node) -> bool:
     return len(node.inputs) == 1 + binary and all(x.spec == node.inputs[0].spec for x in node.inputs)
 
 
-def concat_pieces(groups: Sequence[Group], kernels: Mapping[Node, Kernel]) -> dict[Value, Node]:
+def concat_pieces(groups: Sequence[Group], kernels: Mapping[Node, KernelDef]) -> dict[Value, Node]:
     """For each value that could be written straight into a Concat's output, that Concat."""
     pieces: dict[Value, Node] = {}
     for node in (group.anchor for group in groups):

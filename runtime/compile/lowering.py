@@ -7,8 +7,8 @@ from typing import Any
 from recaffe.operators import Array, Operator
 from recaffe.operators.backend.buffer import Block, Buffer
 from recaffe.operators.backend.device import Device
-from recaffe.operators.backend.kernel import Kernel, Part, Site
-from recaffe.operators.checks import require_room
+from recaffe.operators.backend.kernel import KernelDef, LoweringContext, Part
+from recaffe.operators.checks import require_memory
 from recaffe.operators.math.casts import Cast
 from recaffe.operators.spec import FLOAT32, DType
 from recaffe.operators.tensor.shapes import Concat, Copy
@@ -16,22 +16,22 @@ from recaffe.proto.tensors import data_type
 from recaffe.runtime.compile.fusion import Group, concat_pieces, fuse
 from recaffe.runtime.compile.selection import Selector
 from recaffe.runtime.compile.steps import Lowered, Mode, Step
-from recaffe.runtime.compile.weight_cache import WeightCache, Weights
+from recaffe.runtime.compile.weight_cache import Constants, WeightCache
 from recaffe.runtime.graph.ir import Graph, Node, Origin, Value, specs
 from recaffe.runtime.graph.passes import remove_dead_operators
 from recaffe.runtime.graph.placement import NUMBA
 
 
-class Planner:
+class Lowerer:
     """Plans a graph whose shapes are known. Kernels see it as their `Planning`."""
 
     def __init__(self, graph: Graph, cache: WeightCache, least_work: float) -> None:
         remove_dead_operators(graph)
         for node in (node for node in graph.nodes if not node.origin.gpu):
-            with node.origin.blamed():
-                require_room(specs(node.outputs))
+            with node.origin.error_context():
+                require_memory(specs(node.outputs))
         self._graph, self._selector = graph, Selector(graph, least_work)
-        self._weights = Weights(cache, graph.assumed)
+        self._weights = Constants(cache, graph.assumed)
         self.threads = self._selector.threads
         constants = {x for node in graph.nodes for x in node.inputs if x.constant is not None}
         self.weight_bytes = sum(spec.nbytes for spec in specs(list(constants)))
@@ -63,7 +63,7 @@ class Planner:
     def packed(self) -> dict[Hashable, Any]:
         return self._weights.kept
 
-    def is_steady(self, buffer: Buffer) -> bool:
+    def is_constant(self, buffer: Buffer) -> bool:
         return buffer.block in self._weights.constants
 
     def prepared(self, function: Callable[..., Array], weights: Buffer, *settings: Hashable) -> Buffer:
@@ -118,7 +118,7 @@ class Planner:
     def _add(self, group: Group) -> None:
         self._origin, step = group.anchor.origin, None
         for kernel in self._selector.candidates(group.anchor)[: 1 if len(group.nodes) > 1 else None]:
-            with self._origin.blamed():
+            with self._origin.error_context():
                 step = step or self._lower(group, kernel)
         if step is None and len(group.nodes) > 1:
             for node in group.nodes:
@@ -134,34 +134,34 @@ class Planner:
             return _placed(Step(group, [], outputs, Mode.GPU, "CUDA nothing to do", gpu=gpu))
         return Step(group, [self._buffer(value, None) for value in group.inputs], outputs)
 
-    def _lower(self, group: Group, kernel: Kernel) -> Step | None:
+    def _lower(self, group: Group, kernel: KernelDef) -> Step | None:
         anchor, self._gpu = group.anchor, None if kernel.engine.name == NUMBA else self._origin.gpu
         inputs = [self._buffer(value, self._gpu) for value in group.inputs]
-        site = self._site(group, dict(zip(group.inputs, inputs)), [])
-        buffers = kernel.lower(anchor.op, site)
+        ctx = self._site(group, dict(zip(group.inputs, inputs)), [])
+        buffers = kernel.lower(anchor.op, ctx)
         if buffers is None:
             return None
-        label = f"{kernel.engine.name} {site.label or ('kernel' if site.launches else 'view')}"
+        label = f"{kernel.engine.name} {ctx.label or ('kernel' if ctx.launches else 'view')}"
         outputs, mode = list(buffers[: len(group.outputs)]), Mode.GPU if self._gpu else Mode.COMPILED
-        return _placed(
-            Step(group, inputs, outputs, mode, label, site.launches, site.scratch_bytes, self._gpu)
-        )
+        return _placed(Step(group, inputs, outputs, mode, label, ctx.launches, ctx.scratch_bytes, self._gpu))
 
-    def _site(self, group: Group, given: dict[Value, Buffer], launches: list[Any]) -> Site:
-        anchor, feeder = group.anchor, group.feeder
+    def _site(self, group: Group, given: dict[Value, Buffer], launches: list[Any]) -> LoweringContext:
+        anchor, fused_producer = group.anchor, group.producer
 
         def part(node: Node, through: Value) -> Part:
             return Part(node.op, [given[value] for value in node.inputs if value is not through])
 
-        return Site(
-            plan=self,
+        return LoweringContext(
+            compiler=self,
             inputs=[given[value] for value in (*group.inputs[:1], *anchor.inputs[1:])],
             outputs=[*specs(group.outputs), *anchor.inferred[len(anchor.outputs) :]],
             wanted=[value.is_needed and specs([value])[0].data is None for value in group.outputs],
             output=partial(self._home, group.outputs[0]),
             before=[part(node, node.inputs[0]) for node in group.before],
             after=[part(node, last.outputs[0]) for last, node in zip([anchor, *group.after], group.after)],
-            feeder=(feeder.anchor.op, self._site(feeder, given, launches)) if feeder else None,
+            fused_producer=(fused_producer.anchor.op, self._site(fused_producer, given, launches))
+            if fused_producer
+            else None,
             rng=anchor.origin.rng,
             on_boxes=anchor.outputs[0] in self._on_boxes,
             launches=launches,
@@ -177,7 +177,7 @@ class Planner:
         buffer = self._buffer(value, None if specs([value])[0].dtype.hasobject else self._origin.gpu)
         block, whole = buffer.block, buffer.is_dense and buffer.spec.nbytes == buffer.block.nbytes
         if not block.gpu and (
-            not whole or block in taken or self.is_steady(buffer) or block.array is not None
+            not whole or block in taken or self.is_constant(buffer) or block.array is not None
         ):
             buffer = self._dense_copy(buffer)
         taken.add(buffer.block)
@@ -187,9 +187,9 @@ class Planner:
         step, self._gpu = self._helper(Copy(), source), None
         (target,) = step.outputs
         if (engine := self._selector.cpu) and engine.copy and source.size and source.dtype == FLOAT32:
-            site = Site(self, [source], [target.spec], [True], lambda order: target)
-            engine.copy(site, source, target)
-            step.mode, step.kernel, step.launches = Mode.COMPILED, f"{engine.name} copy", site.launches
+            ctx = LoweringContext(self, [source], [target.spec], [True], lambda order: target)
+            engine.copy(ctx, source, target)
+            step.mode, step.kernel, step.launches = Mode.COMPILED, f"{engine.name} copy", ctx.launches
         return target
 
     def _helper(self, op: Operator, source: Buffer, dtype: DType | None = None) -> Step:

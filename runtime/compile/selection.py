@@ -1,6 +1,6 @@
 """Choosing the kernel of each node. A node without one runs its reference."""
 
-from recaffe.operators.backend.kernel import Engine, Kernel
+from recaffe.operators.backend.kernel import Engine, KernelDef
 from recaffe.runtime.compile.batch_tiling import split_batches
 from recaffe.runtime.graph.ir import Graph, Node, specs
 from recaffe.runtime.graph.passes import prepare_for_kernels
@@ -34,7 +34,7 @@ class Selector:
         if self.cpu:
             split_batches(graph, cpu.target.SHARED_CACHE_BYTES)
 
-    def candidates(self, node: Node) -> list[Kernel]:
+    def candidates(self, node: Node) -> list[KernelDef]:
         """The kernels that may take a node, best first."""
         on_gpu = node.origin.gpu and node.origin.engine != REFERENCE
         engines = [self._gpu if on_gpu else None, self.cpu if node.origin.engine in self._tuned else None]

@@ -18,7 +18,7 @@ from recaffe.runtime.graph.tensor import Tensor
 WeightCache = weakref.WeakValueDictionary[Hashable, Any]
 
 
-class Weights:
+class Constants:
     """Knows which of one plan's blocks are constants. Those that go into the plan are added to `assumed`."""
 
     def __init__(self, cache: WeightCache, assumed: set[Tensor]) -> None:

@@ -7,7 +7,7 @@ from recaffe.operators.spec import Array, DType, Shape
 from recaffe.runtime.graph.tensor import Tensor
 
 
-class Recycler:
+class BufferPool:
     """Hands out arrays again once nothing refers to them. Fresh memory would cost a page fault per page."""
 
     _MOST = 3  # the blob's, the one that deferred blobs still need, and the one being written

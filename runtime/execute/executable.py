@@ -10,8 +10,8 @@ import numpy as np
 
 from recaffe.operators.backend.buffer import Buffer, address_of
 from recaffe.runtime.compile.steps import Mode, Observer, Step
-from recaffe.runtime.execute.buffer_pool import Recycler
-from recaffe.runtime.execute.frame import Arena, Memory
+from recaffe.runtime.execute.buffer_pool import BufferPool
+from recaffe.runtime.execute.frame import Arena, Frame
 from recaffe.runtime.graph.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -37,11 +37,11 @@ class _Stretch:
         return step.mode == last.mode == Mode.COMPILED
 
 
-class Plan:
+class Executable:
     def __init__(
         self, steps: list[Step], inputs: Sequence[Buffer], results: Sequence[Buffer], threads: int
     ) -> None:
-        self.steps, self.memory = steps, Memory(steps, inputs, results, threads)
+        self.steps, self.memory = steps, Frame(steps, inputs, results, threads)
         compiled = [
             (step, launch) for step in steps if step.mode == Mode.COMPILED for launch in step.launches
         ]
@@ -78,11 +78,11 @@ class Plan:
         self,
         inputs: Sequence[Tensor],
         arena: Arena,
-        recyclers: Sequence[Recycler],
+        pools: Sequence[BufferPool],
         observe: Observer | None = None,
     ) -> list[Tensor]:
         memory = self.memory
-        memory.open(inputs, arena, recyclers)
+        memory.open(inputs, arena, pools)
         try:
             for stretch in self._single if observe else self._joined:
                 if observe:
@@ -111,7 +111,7 @@ class Plan:
         if step.mode == Mode.COMPILED:
             self._run_compiled(stretch.launches.start, stretch.launches.stop)
         elif step.mode == Mode.TRANSFER:
-            with step.group.anchor.origin.blamed():
+            with step.group.anchor.origin.error_context():
                 self._transfer(step)
         elif step.mode == Mode.NUMPY or not self._run_on_gpu(stretch):
             self._run_references(step)

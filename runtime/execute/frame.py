@@ -10,11 +10,11 @@ from recaffe.operators.backend.buffer import ALIGNMENT, Block, Buffer, address_o
 from recaffe.operators.backend.device import Device, DeviceArray
 from recaffe.runtime.compile.memory_plan import Lifetimes, assign_offsets
 from recaffe.runtime.compile.steps import Mode, Step
-from recaffe.runtime.execute.buffer_pool import Recycler
+from recaffe.runtime.execute.buffer_pool import BufferPool
 from recaffe.runtime.graph.tensor import DeviceTensor, Tensor
 
 if TYPE_CHECKING:
-    from recaffe.runtime.execute.gpu_frame import GpuArena, GpuMemory
+    from recaffe.runtime.execute.gpu_frame import GpuArena, GpuFrame
 
 
 class Arena:
@@ -31,7 +31,7 @@ class Arena:
             self.address = address_of(self.memory)
 
 
-class Memory:
+class Frame:
     """Gives each block a slot, which holds its address for compiled code and its array for the rest.
 
     A block is one of: an input; a weight or table, which comes with its array; a result; a piece of its
@@ -66,12 +66,12 @@ class Memory:
         for block in made.difference(kept):
             self.dropped_after[lifetimes[block][1]].append(self.slots[block])
 
-        self.on_gpus: dict[Device, GpuMemory] = {}
+        self.on_gpus: dict[Device, GpuFrame] = {}
         for gpu in dict.fromkeys(block.gpu for block in self.slots if block.gpu):
             from recaffe.runtime.execute import gpu_frame as gpu_memory  # it imports numba
 
             spans = {block: span for block, span in written.items() if block.gpu is gpu}
-            self.on_gpus[gpu] = gpu_memory.GpuMemory(gpu, steps, self.slots, set(given), spans, set(kept))
+            self.on_gpus[gpu] = gpu_memory.GpuFrame(gpu, steps, self.slots, set(given), spans, set(kept))
         offsets, self.activation_bytes = assign_offsets(
             {block: span for block, span in written.items() if not block.gpu and block not in kept}
         )
@@ -80,7 +80,7 @@ class Memory:
         self._arena_bytes, self._arena_address = self.activation_bytes + threads * self.scratch_pitch, 0
         self.arrays: list[Any] = []
 
-    def open(self, inputs: Sequence[Tensor], arena: Arena, recyclers: Sequence[Recycler]) -> None:
+    def open(self, inputs: Sequence[Tensor], arena: Arena, pools: Sequence[BufferPool]) -> None:
         """Get ready for a run. There is a recycler for each result."""
         arrays, addresses = self._fixed.copy(), self._addresses
         arena.reserve(self._arena_bytes)
@@ -91,7 +91,7 @@ class Memory:
             # The address comes first, as asking for it makes a Table that was handed on rebuild itself.
             addresses[slot], arrays[slot] = inputs[index].address, inputs[index].storage
         for slot, index in self._fresh:
-            tensor = recyclers[index].take(self._results[index].shape, self._results[index].dtype)
+            tensor = pools[index].take(self._results[index].shape, self._results[index].dtype)
             arrays[slot], addresses[slot] = tensor.array, tensor.address
         for on_gpu in self.on_gpus.values():
             on_gpu.open(arrays, arena.on_gpus)

@@ -25,9 +25,9 @@ class GpuArena:
     def __init__(self, gpu: Device) -> None:
         self._gpu = gpu
         self._memory: DeviceArray | None = None
-        self._tenants: weakref.WeakSet[GpuMemory] = weakref.WeakSet()
+        self._tenants: weakref.WeakSet[GpuFrame] = weakref.WeakSet()
 
-    def reserve(self, nbytes: int, tenant: "GpuMemory") -> DeviceArray:
+    def reserve(self, nbytes: int, tenant: "GpuFrame") -> DeviceArray:
         if self._memory is None or nbytes > self._memory.nbytes:
             for other in self._tenants:  # so that the old memory is freed first
                 other.leave_arena()
@@ -41,7 +41,7 @@ def _flat(block: Block) -> tuple[tuple[int], Any]:
     return (block.nbytes // block.dtype.itemsize,), block.dtype
 
 
-class GpuMemory:
+class GpuFrame:
     """Of the blocks that kernels write, results are allocated for each run, and the rest share an arena."""
 
     def __init__(
@@ -66,7 +66,7 @@ class GpuMemory:
     def open(self, arrays: list[Any], arenas: dict[Device, GpuArena]) -> None:
         """Get ready for a run whose inputs are in `arrays`, and add the arrays for its results."""
         if self._offsets and not self._pieces:
-            with self._origins[max(self._offsets, key=lambda block: block.nbytes)].blamed():
+            with self._origins[max(self._offsets, key=lambda block: block.nbytes)].error_context():
                 memory = arenas.setdefault(self.gpu, GpuArena(self.gpu)).reserve(self._nbytes, self)
             self._pieces = {b: self.gpu.piece(memory, start, *_flat(b)) for b, start in self._offsets.items()}
         if changed := [slot for slot, pinned in self._pinned.items() if pinned() is not arrays[slot]]:
@@ -88,7 +88,7 @@ class GpuMemory:
         if key not in self._queues:
             queue = Queue(self.gpu)
             for step in steps:
-                with step.group.anchor.origin.blamed():
+                with step.group.anchor.origin.error_context():
                     queue.extend(step.launches, partial(self._locate, arrays))
             self._queues[key] = queue
         return self._queues[key]

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from recaffe.operators import Spec, require
-from recaffe.operators.checks import require_room
+from recaffe.operators.checks import require_memory
 from recaffe.operators.sparse.row_updates import RowUpdate
 from recaffe.operators.spec import FLOAT16
 from recaffe.runtime.compile.steps import owned
@@ -36,12 +36,12 @@ def run_unplanned(
 ) -> tuple[Sequence[Tensor], str]:
     """Its outputs, and the name of the kernel that made them. It changes only `owner`'s tables in place."""
     op, arrays = node.op, [tensor.array for tensor in inputs]
-    with node.origin.blamed():
+    with node.origin.error_context():
         specs = op.output_specs([Spec.of(array) for array in arrays])
         require(len(node.outputs) <= len(specs), f"has {len(node.outputs)} outputs but gives {len(specs)}")
         if isinstance(op, RowUpdate) and specs[0].size and all(x.dtype != FLOAT16 for x in arrays):
             return _update_rows(op, list(inputs), owner), REFERENCE
-        require_room(specs)
+        require_memory(specs)
         kernel = _kernels().UNPLANNED.get(type(op)) if tuned and node.origin.engine != REFERENCE else None
         if kernel and (outputs := kernel(op, arrays, specs)):
             return [Tensor(y) for y in outputs], f"{NUMBA} unplanned"

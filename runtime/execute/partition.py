@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from recaffe.operators import Spec
 from recaffe.proto import WorkspaceError
-from recaffe.runtime.compile.lowering import Planner
+from recaffe.runtime.compile.lowering import Lowerer
 from recaffe.runtime.compile.steps import Observer
 from recaffe.runtime.compile.weight_cache import WeightCache
-from recaffe.runtime.execute.buffer_pool import Recycler
-from recaffe.runtime.execute.executable import Plan
+from recaffe.runtime.execute.buffer_pool import BufferPool
+from recaffe.runtime.execute.executable import Executable
 from recaffe.runtime.execute.frame import Arena
 from recaffe.runtime.execute.interpreter import needs_no_plan
 from recaffe.runtime.graph.inference import infer_node
@@ -25,7 +25,7 @@ T = TypeVar("T")
 
 _PLANS_KEPT = 16
 # A weight that changes this many times, each within a few runs of the last, is an input from then on.
-_STRIKES, _FEW_RUNS = 2, 8
+_INVALIDATIONS, _FEW_RUNS = 2, 8
 _NEW_SHAPES = 4  # in a row, after which the shapes are taken never to repeat
 
 
@@ -39,7 +39,7 @@ class Resources:
     arena: Arena = field(default_factory=Arena)
 
 
-def remembered(cache: OrderedDict[Hashable, T], key: Hashable, make: Callable[[], T], most: int) -> T:
+def lru_get(cache: OrderedDict[Hashable, T], key: Hashable, make: Callable[[], T], most: int) -> T:
     """A least-recently-used cache look-up."""
     if key not in cache:
         cache[key] = make()
@@ -51,14 +51,14 @@ def remembered(cache: OrderedDict[Hashable, T], key: Hashable, make: Callable[[]
 
 @dataclass(frozen=True)
 class _Planned:
-    plan: Plan
+    plan: Executable
     stop: int  # the first node whose shapes could not be told, or the number of nodes
     results: list[Value]
-    recyclers: list[Recycler]
+    pools: list[BufferPool]
     input_specs: list[list[Spec]]  # of each node
 
 
-class Stage:
+class Partition:
     """The nodes in `span`, as far as their shapes can be told from the inputs."""
 
     def __init__(self, graph: Graph, span: range, resources: Resources) -> None:
@@ -68,16 +68,16 @@ class Stage:
         reads = (value for node in self._nodes for value in node.inputs if value.producer not in own)
         self._inputs = list(dict.fromkeys(reads))
         # Nodes that had better run without a plan: their shapes keep changing, and they lose nothing by it.
-        self.restless: set[Node] = set()
+        self.dynamic: set[Node] = set()
         self._plans: OrderedDict[Hashable, _Planned] = OrderedDict()
         self._packed: dict[Hashable, Any] = {}  # keeps weights packed after their plans have been dropped
-        self._recyclers: dict[Value, Recycler] = {}
+        self._pools: dict[Value, BufferPool] = {}
         self._current: _Planned | None = None
         self._last = [UNWRITTEN] * len(self._inputs)
         self._assumed: set[int] = set()  # the inputs whose values are built into plans
         data, state = graph.upstream(graph.results), {value.name for value in graph.results}
         self._varying = {k for k, x in enumerate(self._inputs) if x.producer or x in data or x.name in state}
-        self._strikes: dict[int, tuple[int, int]] = {}  # how many, and the run of the last
+        self._invalidations: dict[int, tuple[int, int]] = {}  # how many, and the run of the last
         self._runs = self._new_shapes = 0
 
     def run(self, known: dict[Value, Tensor], observe: Observer | None) -> int:
@@ -87,7 +87,7 @@ class Stage:
         tensors = [known[value] for value in self._inputs]
         planned = self._planned(tensors)
         known.update(
-            zip(planned.results, planned.plan.run(tensors, self._resources.arena, planned.recyclers, observe))
+            zip(planned.results, planned.plan.run(tensors, self._resources.arena, planned.pools, observe))
         )
         return planned.stop
 
@@ -101,11 +101,11 @@ class Stage:
             self._forget(self._assumed.intersection(changed))
             key, before = tuple(tensor.key for tensor in tensors), current
             self._new_shapes = self._new_shapes + 1 if self._plans and key not in self._plans else 0
-            current = remembered(self._plans, key, lambda: self._plan(tensors), _PLANS_KEPT)
+            current = lru_get(self._plans, key, lambda: self._plan(tensors), _PLANS_KEPT)
             if before and self._new_shapes >= _NEW_SHAPES and current.plan.is_compiled:
                 pairs = zip(self._nodes, before.input_specs, current.input_specs)
                 moved = {node for node, old, new in pairs if old != new}
-                self.restless = moved if all(map(needs_no_plan, moved)) else set()
+                self.dynamic = moved if all(map(needs_no_plan, moved)) else set()
         self._current, self._last = current, tensors
         return current
 
@@ -115,9 +115,9 @@ class Stage:
             self._assumed.clear()
             self._packed.clear()
         for k in changed:
-            strikes, when = self._strikes.get(k, (0, 0))
-            self._strikes[k] = (strikes + 1 if self._runs - when <= _FEW_RUNS else 1), self._runs
-            if self._strikes[k][0] >= _STRIKES:
+            invalidations, when = self._invalidations.get(k, (0, 0))
+            self._invalidations[k] = (invalidations + 1 if self._runs - when <= _FEW_RUNS else 1), self._runs
+            if self._invalidations[k][0] >= _INVALIDATIONS:
                 self._varying.add(k)
 
     def _plan(self, tensors: list[Tensor]) -> _Planned:
@@ -141,12 +141,12 @@ class Stage:
         graph.set_results(results.values())
         for value in graph.results:
             value.constant = None
-        planner = Planner(graph, self._resources.weights, self._resources.least_work)
-        plan = Plan(*planner.plan([tensor.gpu for tensor in tensors]))
-        self._packed |= planner.packed
+        lowerer = Lowerer(graph, self._resources.weights, self._resources.least_work)
+        plan = Executable(*lowerer.plan([tensor.gpu for tensor in tensors]))
+        self._packed |= lowerer.packed
         self._assumed.update(k for k, tensor in enumerate(tensors) if tensor in graph.assumed)
-        recyclers = [self._recyclers.setdefault(value, Recycler()) for value in results]
-        return _Planned(plan, stop, list(results), recyclers, input_specs)
+        pools = [self._pools.setdefault(value, BufferPool()) for value in results]
+        return _Planned(plan, stop, list(results), pools, input_specs)
 
 
 def require_fed(values: Sequence[Value], tensors: Sequence[Tensor]) -> None:

@@ -7,8 +7,8 @@ from recaffe.operators.sparse.row_updates import RowUpdate
 from recaffe.runtime.compile.fusion import Group
 from recaffe.runtime.compile.steps import Observer, Step
 from recaffe.runtime.execute.interpreter import run_unplanned
-from recaffe.runtime.execute.partition import Resources, Stage, require_fed
-from recaffe.runtime.graph.host import Action, Call, ControlFlow, truth
+from recaffe.runtime.execute.partition import Partition, Resources, require_fed
+from recaffe.runtime.graph.host import ControlFlow, HostCall, HostOperator, truth
 from recaffe.runtime.graph.ir import Graph, Node, Value
 from recaffe.runtime.graph.placement import REFERENCE
 from recaffe.runtime.graph.tensor import UNWRITTEN, Tensor
@@ -19,8 +19,8 @@ class Program:
 
     def __init__(self, graph: Graph, resources: Resources) -> None:
         self._graph, self._resources = graph, resources
-        self._restless: set[Node] = set()
-        self._stages: dict[int, Stage] = {}
+        self._dynamic: set[Node] = set()
+        self._partitions: dict[int, Partition] = {}
         self._bodies: dict[Graph, tuple[Program, list[str]]] = {}
         self._untouched: set[str] = set()
         self.unnamed: dict[str, Tensor] = {}  # what the last run wrote to blobs that the graph does not name
@@ -29,27 +29,27 @@ class Program:
         graph, start, self._untouched, self.unnamed = self._graph, 0, set(), {}
         known = dict(zip(graph.inputs, tensors))
         while True:
-            stage = self._stages.get(start) or self._new_stage(start)
-            stop = stage.run(known, observe)
-            if stage.restless:
-                self._restless |= stage.restless
-                self._stages = {}
+            partition = self._partitions.get(start) or self._new_partition(start)
+            stop = partition.run(known, observe)
+            if partition.dynamic:
+                self._dynamic |= partition.dynamic
+                self._partitions = {}
             if stop == len(graph.nodes):
                 return [known[value] for value in graph.results]
             self._run_unplanned(graph.nodes[stop], known, observe)
             start = stop + 1
 
-    def _new_stage(self, start: int) -> Stage:
+    def _new_partition(self, start: int) -> Partition:
         nodes = self._graph.nodes
         # An update in place has to see its tables as tensors, so it runs between plans too.
         alone = (
             k
             for k in range(start, len(nodes))
-            if nodes[k] in self._restless or isinstance(nodes[k].op, RowUpdate)
+            if nodes[k] in self._dynamic or isinstance(nodes[k].op, RowUpdate)
         )
         stop = next(alone, len(nodes))
-        self._stages[start] = Stage(self._graph, range(start, stop), self._resources)
-        return self._stages[start]
+        self._partitions[start] = Partition(self._graph, range(start, stop), self._resources)
+        return self._partitions[start]
 
     def left_alone(self, graph: Graph) -> set[str]:
         """The blobs of its graph that the last run did not write, because a sub-net did not run."""
@@ -59,13 +59,13 @@ class Program:
         began, kernel = time.perf_counter(), REFERENCE
         if isinstance(node.op, ControlFlow):
             known.update(zip(node.outputs, self._run_control(node, node.op, [known[x] for x in node.inputs])))
-        elif isinstance(node.op, Action):
-            with node.origin.blamed():
+        elif isinstance(node.op, HostOperator):
+            with node.origin.error_context():
                 known.update(zip(node.outputs, self._perform(node, node.op, [known[x] for x in node.inputs])))
         else:
             inputs = [known[value] for value in node.inputs]
             require_fed(node.inputs, inputs)
-            outputs, kernel = run_unplanned(node, inputs, self._resources.workspace, node in self._restless)
+            outputs, kernel = run_unplanned(node, inputs, self._resources.workspace, node in self._dynamic)
             known.update(zip(node.outputs, outputs))
         if observe:
             reads, writes = (
@@ -74,14 +74,14 @@ class Program:
             seen = Node(node.op, reads, writes, node.origin, node.bodies)
             observe(Step(Group(seen), [], [], kernel=kernel), time.perf_counter() - began)
 
-    def _perform(self, node: Node, op: Action, inputs: list[Tensor]) -> list[Tensor]:
+    def _perform(self, node: Node, op: HostOperator, inputs: list[Tensor]) -> list[Tensor]:
         origin, workspace = node.origin, self._resources.workspace
         named = inputs[: len(origin.inputs)]
         for name, tensor in zip(origin.inputs, named):
             require(tensor is not UNWRITTEN, f"blob {name!r} has no value")
         if op.sees_workspace:
             workspace = workspace.child(self.unnamed | {x.name: t for x, t in zip(node.inputs, inputs)})
-        written = op.perform(Call(origin, named, next(origin.runs), workspace))
+        written = op.perform(HostCall(origin, named, next(origin.runs), workspace))
         if op.sees_workspace:
             written = {name: workspace.blob(name).read() for name in workspace.local_blobs()} | dict(written)
             mentioned = {value.name for value in node.outputs}
@@ -95,7 +95,7 @@ class Program:
             if name in node.bodies:
                 touched.update(self._run_body(node, node.bodies[name], blobs))
 
-        with node.origin.blamed():
+        with node.origin.error_context():
             op.execute(lambda: truth(blobs, node.inputs[0].name), run)
         touched.update(
             x.name

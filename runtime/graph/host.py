@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Call:
+class HostCall:
     """One run of an action."""
 
     origin: Origin  # which names its inputs and outputs
@@ -29,7 +29,7 @@ class Call:
         return name if is_absolute else f"{self.workspace.root_folder}/{name}"
 
 
-class Action(Operator):
+class HostOperator(Operator):
     """It runs exactly once in each run, between two plans, and checks its own inputs."""
 
     types, has_effects = "any", True
@@ -46,7 +46,7 @@ class Action(Operator):
     def infer(self, *inputs: Spec) -> Any:
         raise NeedsData
 
-    def perform(self, call: Call) -> Mapping[str, Tensor]:
+    def perform(self, call: HostCall) -> Mapping[str, Tensor]:
         """Do its work, and give the blobs that it writes."""
         raise NotImplementedError
 

@@ -7,7 +7,7 @@ import numpy as np
 from recaffe.operators import NeedsData, Spec, require
 from recaffe.operators.layout import Ordered
 from recaffe.proto import OperatorError, RecaffeError
-from recaffe.runtime.graph.host import Action
+from recaffe.runtime.graph.host import HostOperator
 from recaffe.runtime.graph.ir import Graph, Node
 
 # Only a tensor this small can be a shape, a size or a scale that a shape rule reads.
@@ -17,16 +17,16 @@ _SETTING_SIZE = 256
 def infer_node(graph: Graph, node: Node) -> bool:
     """Set the specs of a node's outputs. False if they depend on something unknown."""
     specs = [spec for spec in map(graph.spec_of, node.inputs) if spec is not None]
-    if len(specs) < len(node.inputs) or node.bodies or isinstance(node.op, Action):
+    if len(specs) < len(node.inputs) or node.bodies or isinstance(node.op, HostOperator):
         return False
-    with node.origin.blamed():
+    with node.origin.error_context():
         try:
             outputs = _with_values(graph, node, specs, _output_specs(graph, node, specs))
         except NeedsData:
             return False
         except OperatorError as fault:
-            if cure := _image_cure(node, specs):
-                fault.args = (f"{fault} ({cure})",)
+            if hint := _image_hint(node, specs):
+                fault.args = (f"{fault} ({hint})",)
             raise
         require(
             len(node.outputs) <= len(outputs), f"has {len(node.outputs)} outputs but gives {len(outputs)}"
@@ -37,18 +37,18 @@ def infer_node(graph: Graph, node: Node) -> bool:
     return True
 
 
-def _image_cure(node: Node, specs: list[Spec]) -> str | None:
+def _image_hint(node: Node, specs: list[Spec]) -> str | None:
     """What to feed in place of one image, as a library reads it, if that would suit the operator."""
     if not (isinstance(node.op, Ordered) and specs and specs[0].ndim == 3):
         return None
     shape = specs[0].shape
-    cures = {(1, *shape): "for a batch of one, feed x[None]"}
+    hints = {(1, *shape): "for a batch of one, feed x[None]"}
     if node.op.order == "NCHW":
-        cures[1, shape[2], *shape[:2]] = "for an HWC image, feed x.transpose(2, 0, 1)[None]"
-    for better, cure in cures.items():
+        hints[1, shape[2], *shape[:2]] = "for an HWC image, feed x.transpose(2, 0, 1)[None]"
+    for better, hint in hints.items():
         with contextlib.suppress(OperatorError, NeedsData):
             node.op.output_specs([specs[0].like(better), *specs[1:]])
-            return cure
+            return hint
     return None
 
 
@@ -81,4 +81,4 @@ def infer_what_is_known(graph: Graph, strict: bool = False) -> None:
         with contextlib.nullcontext() if strict else contextlib.suppress(RecaffeError):
             infer_node(graph, node)
         if node.outputs and node.outputs[0].spec is None:
-            node.outputs[0].dtype = node.op.output_type(node.inputs[0].element_type if node.inputs else None)
+            node.outputs[0].dtype = node.op.guess_type(node.inputs[0].element_type if node.inputs else None)

@@ -20,7 +20,7 @@ from recaffe.runtime.graph.tensor import Tensor
 # A longer chain of operators on weights is left to run, which also bounds the recursion here.
 _FOLDING_DEPTH = 8
 # For the wrong types that people feed most, by how the fault ends.
-_CURES = {
+_HINTS = {
     "got strings": "; if that is a file's name, read the file and feed its array",
     "got uint8": "; convert it with astype(np.float32), and scale it as the model expects",
 }
@@ -40,7 +40,7 @@ class Origin:
     gpu: Device | None = None  # where its outputs live, and where it runs if it can
     engine: str | None = None
     rng: np.random.RandomState | None = None
-    runs: Iterator[int] = field(default_factory=itertools.count)  # which only actions count
+    runs: Iterator[int] = field(default_factory=itertools.count)  # which only host operators count
     definition: OperatorDef | None = None  # kept only by those who will write the net out again
 
     def __str__(self) -> str:
@@ -52,13 +52,13 @@ class Origin:
         if not isinstance(cause, RecaffeError):
             raise OperatorError(f"{self}: {type(cause).__name__}: {cause}") from cause
         if isinstance(cause, InputTypeError) and cause.position < len(self.inputs):
-            cure = next((cure for ending, cure in _CURES.items() if str(cause).endswith(ending)), "")
-            fault = f"blob {self.inputs[cause.position]!r} has the wrong type: {cause}{cure}"
+            hint = next((hint for ending, hint in _HINTS.items() if str(cause).endswith(ending)), "")
+            fault = f"blob {self.inputs[cause.position]!r} has the wrong type: {cause}{hint}"
             raise OperatorError(f"{self}: {fault}") from None
         raise type(cause)(f"{self}: {cause}") from None
 
     @contextmanager
-    def blamed(self) -> Iterator[None]:
+    def error_context(self) -> Iterator[None]:
         try:
             yield
         except Exception as cause:

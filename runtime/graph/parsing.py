@@ -10,7 +10,7 @@ from recaffe.operators import OPERATORS, NeedsData, Operator, Spec, operator_typ
 from recaffe.proto import DeviceOption, NetDef, OperatorDef, WorkspaceError, argument_value
 from recaffe.proto.arguments import sub_nets
 from recaffe.runtime.graph.devices import find_gpu
-from recaffe.runtime.graph.host import Action, ControlFlow
+from recaffe.runtime.graph.host import ControlFlow, HostOperator
 from recaffe.runtime.graph.ir import Graph, Node, Origin, Value
 from recaffe.runtime.graph.placement import EnginePreferences, inherited
 
@@ -72,7 +72,7 @@ class Parser:
         for index, definition in enumerate(net.op):
             op, origin, bodies = self._operator(definition, net.name, index, device, depth)
             reads, writes = list(origin.inputs), list(origin.outputs[: op.written(len(origin.outputs))])
-            if isinstance(op, Action) and op.sees_workspace:
+            if isinstance(op, HostOperator) and op.sees_workspace:
                 # It is like a sub-net that may read and write every blob that matters to this net.
                 writes = list(dict.fromkeys([*writes, *latest, *read_first(net.op[index + 1 :])]))
                 reads += writes
@@ -87,7 +87,7 @@ class Parser:
                 reads += inner_reads + kept
             node = graph.add(op, list(map(read, reads)), list(map(Value, writes)), origin)
             node.bodies, node.is_edited = bodies, False
-            for value in (*node.inputs, *node.outputs) if bodies or isinstance(op, Action) else ():
+            for value in (*node.inputs, *node.outputs) if bodies or isinstance(op, HostOperator) else ():
                 value.is_bound = True
             for value in node.outputs:
                 latest[value.name] = graph.written[value.name] = value
@@ -99,7 +99,7 @@ class Parser:
         device = inherited(outer, definition.device_option) if definition.HasField("device_option") else outer
         names = tuple(definition.input), tuple(definition.output)
         origin = Origin(net, index, definition.type, definition.name, *names, device)
-        with origin.blamed():
+        with origin.error_context():
             op = (
                 _foreign(definition)
                 if self.editing and definition.type not in OPERATORS
@@ -110,7 +110,7 @@ class Parser:
                 for name, body in op.nets().items():
                     bodies[name] = self.parse(body, device, depth + 1)
                     bodies[name].bindings = op.bindings(*names)
-            if isinstance(op, Action) and op.sees_workspace:
+            if isinstance(op, HostOperator) and op.sees_workspace:
                 require(not depth, "it works on the whole workspace, so it cannot be in a sub-net")
                 bodies["workspace"] = Graph(net)
             if self.editing:

@@ -15,7 +15,7 @@ from recaffe.proto.databases import database_exists, read_records, write_records
 from recaffe.proto.errors import suggestion
 from recaffe.proto.files import parse_binary
 from recaffe.runtime.graph.devices import find_gpu
-from recaffe.runtime.graph.host import Action, Call
+from recaffe.runtime.graph.host import HostCall, HostOperator
 from recaffe.runtime.graph.tensor import UNWRITTEN, Tensor, placed
 from recaffe.runtime.host_ops.readers import reader_in
 from recaffe.runtime.host_ops.serialization import assemble, blob_name, blob_records
@@ -23,7 +23,7 @@ from recaffe.runtime.host_ops.serialization import assemble, blob_name, blob_rec
 _CHUNK_SIZE = 1_000_000
 
 
-class DatabaseAction(Action):
+class DatabaseAction(HostOperator):
     """Without `absolute_path`, a database's name is taken to be inside the workspace's root folder."""
 
     db_type: str = ""
@@ -54,11 +54,11 @@ class Save(DatabaseAction):
         require(not (self.strip_prefix and self.blob_name_overrides), "takes a prefix or overrides, not both")
         require(self.chunk_size >= -1, f"chunk_size must be -1 or more, got {self.chunk_size}")
 
-    def perform(self, call: Call) -> Mapping[str, Tensor]:
+    def perform(self, call: HostCall) -> Mapping[str, Tensor]:
         self.save(call, self.db)
         return {}
 
-    def save(self, call: Call, db: str) -> None:
+    def save(self, call: HostCall, db: str) -> None:
         names = self.blob_name_overrides or [_after(self.strip_prefix, name) for name in call.origin.inputs]
         require(len(names) == len(call.inputs), f"has {len(names)} overrides for {len(call.inputs)} blobs")
         _require_distinct(names)
@@ -81,7 +81,7 @@ class Checkpoint(Save):
         super().__post_init__()
         require(self.every > 0, f"every must be positive, got {self.every}")
 
-    def perform(self, call: Call) -> Mapping[str, Tensor]:
+    def perform(self, call: HostCall) -> Mapping[str, Tensor]:
         counter = call.inputs[0].spec
         is_count = counter.size == 1 and counter.dtype.kind in "iu"
         require(is_count, f"the first input should be one iteration count, got {counter}")
@@ -120,7 +120,7 @@ class Load(DatabaseAction):
     def sees_workspace(self) -> bool:
         return self.load_all or self.allow_incomplete
 
-    def perform(self, call: Call) -> Mapping[str, Tensor]:
+    def perform(self, call: HostCall) -> Mapping[str, Tensor]:
         outputs = call.origin.outputs
         sources = self.source_blob_names or outputs
         require(len(sources) == len(outputs), f"has {len(sources)} sources for {len(outputs)} outputs")
@@ -139,7 +139,7 @@ class Load(DatabaseAction):
             raise FormatError(fault + (f", and lacks {more} more" if more else ""))
         return loaded
 
-    def _databases(self, call: Call) -> list[tuple[str, str]]:
+    def _databases(self, call: HostCall) -> list[tuple[str, str]]:
         if call.inputs:
             return [(reader.db_type, reader.path) for reader in map(reader_in, call.inputs)]
         require((self.db or self.dbs) and self.db_type, "needs a reader, or `db` and `db_type` arguments")
@@ -159,7 +159,7 @@ class Load(DatabaseAction):
             raise FormatError(f"{path} is empty; copy or download it again")
         return pieces
 
-    def _tensor(self, call: Call, path: str, pieces: list[BlobProto]) -> Tensor:
+    def _tensor(self, call: HostCall, path: str, pieces: list[BlobProto]) -> Tensor:
         try:
             array = assemble(pieces)
         except FormatError as error:
@@ -177,13 +177,13 @@ class DBExists(DatabaseAction):
 
     db_name: str = ""
 
-    def perform(self, call: Call) -> Mapping[str, Tensor]:
+    def perform(self, call: HostCall) -> Mapping[str, Tensor]:
         exists = database_exists(self.db_type, call.path(self.db_name, self.absolute_path))
         return {call.origin.outputs[0]: Tensor(np.array(exists))}
 
 
 @operator("-> names sizes")
-class EstimateAllBlobSizes(Action):
+class EstimateAllBlobSizes(HostOperator):
     """The name of every blob, these two included, and about how many bytes Save would write for it."""
 
     include_shared: bool = True  # the blobs of a parent workspace
@@ -193,7 +193,7 @@ class EstimateAllBlobSizes(Action):
     def sees_workspace(self) -> bool:
         return True
 
-    def perform(self, call: Call) -> Mapping[str, Tensor]:
+    def perform(self, call: HostCall) -> Mapping[str, Tensor]:
         workspace, (names_blob, sizes_blob) = call.workspace, call.origin.outputs
         names = workspace.blobs() if self.include_shared else (workspace.parent or workspace).local_blobs()
         tensors = {name: workspace.blob(name).read() for name in names}

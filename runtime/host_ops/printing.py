@@ -8,13 +8,13 @@ import numpy as np
 
 from recaffe.operators import operator, require
 from recaffe.proto.atomic_write import file_errors
-from recaffe.runtime.graph.host import Action, Call
+from recaffe.runtime.graph.host import HostCall, HostOperator
 from recaffe.runtime.graph.tensor import Tensor
 
 _C_TYPES = {"float32": "float", "float64": "double", "int32": "int", "int64": "long int", "object": "string"}
 
 
-class Logger(Action):
+class Logger(HostOperator):
     """With `to_file` it writes to a file in the root folder, which is named after its input."""
 
     to_file: bool = False
@@ -23,7 +23,7 @@ class Logger(Action):
     def touches_files(self) -> bool:
         return self.to_file
 
-    def log(self, call: Call, suffix: str, line: str) -> None:
+    def log(self, call: HostCall, suffix: str, line: str) -> None:
         """A net's first run starts the file again."""
         path = call.path(call.origin.inputs[0] + suffix)
         with file_errors("write", path):
@@ -42,7 +42,7 @@ class Print(Logger):
     def __post_init__(self) -> None:
         require(self.every_n > 0 and self.limit >= 0, "every_n must be positive, and limit not negative")
 
-    def perform(self, call: Call) -> Mapping[str, Tensor]:
+    def perform(self, call: HostCall) -> Mapping[str, Tensor]:
         if call.number % self.every_n == 0:
             x = call.inputs[0].array
             kind, dims = _C_TYPES.get(str(x.dtype), x.dtype), "".join(f"{size}," for size in x.shape)
@@ -56,7 +56,7 @@ class Print(Logger):
 class Summarize(Logger):
     """The minimum, maximum, mean and sample deviation of x. `to_file` adds them to NAME.summary."""
 
-    def perform(self, call: Call) -> Mapping[str, Tensor]:
+    def perform(self, call: HostCall) -> Mapping[str, Tensor]:
         x = call.inputs[0].array
         require(x.dtype.kind == "f", f"x should hold floats, got {x.dtype}")
         summary = np.zeros(4, x.dtype)

@@ -8,7 +8,7 @@ from recaffe.operators import Backward, operator, require
 from recaffe.operators.base import Handle
 from recaffe.operators.tensor.fills import ConstantFill
 from recaffe.runtime.blob import Blob
-from recaffe.runtime.graph.host import Action, Call
+from recaffe.runtime.graph.host import HostCall, HostOperator
 from recaffe.runtime.graph.tensor import UNWRITTEN, Tensor
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ def register_function(
     return token
 
 
-class FunctionCall(Action):
+class FunctionCall(HostOperator):
     token: str = ""
     grad_output_indices: tuple[int, ...] = ()
     grad_input_indices: tuple[int, ...] = ()
@@ -56,7 +56,7 @@ class FunctionCall(Action):
         require(self.token in _functions, fault)
         return _functions[self.token]
 
-    def call(self, function: Function, call: Call) -> Mapping[str, Tensor]:
+    def call(self, function: Function, call: HostCall) -> Mapping[str, Tensor]:
         reads, writes = call.origin.inputs, call.origin.outputs
         if self.sees_workspace:
             blobs = {name: call.workspace.create_blob(name) for name in (*reads, *writes)}
@@ -74,7 +74,7 @@ class FunctionCall(Action):
 class Python(FunctionCall):
     """Call a function of this process, which `net.Python` registered."""
 
-    def perform(self, call: Call) -> Mapping[str, Tensor]:
+    def perform(self, call: HostCall) -> Mapping[str, Tensor]:
         return self.call(self.registered.forward, call)
 
     def gradient(self, g: Backward) -> Sequence[Handle | None]:
@@ -94,7 +94,7 @@ class Python(FunctionCall):
 class PythonGradient(FunctionCall):
     """Call the gradient function of a Python operator, with its inputs, its outputs and their gradients."""
 
-    def perform(self, call: Call) -> Mapping[str, Tensor]:
+    def perform(self, call: HostCall) -> Mapping[str, Tensor]:
         backward = self.registered.backward
         require(backward, "its Python operator has no `grad_f`")
         assert backward is not None

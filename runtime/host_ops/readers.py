@@ -10,7 +10,7 @@ from recaffe.proto import FormatError, from_tensor_proto
 from recaffe.proto.caffe2_pb2 import TensorProtos
 from recaffe.proto.databases import Reader, Record
 from recaffe.proto.files import parse_binary
-from recaffe.runtime.graph.host import Action, Call
+from recaffe.runtime.graph.host import HostCall, HostOperator
 from recaffe.runtime.graph.tensor import Tensor, holding, placed
 
 _MOST_RECORDS = 2**24  # in a batch
@@ -24,7 +24,7 @@ def reader_in(tensor: Tensor) -> Reader:
 
 
 @operator("-> reader")
-class CreateDB(Action):
+class CreateDB(HostOperator):
     """Open the database `db` for reading: every `num_shards`-th record, from `shard_id` on."""
 
     db: str = ""
@@ -42,14 +42,14 @@ class CreateDB(Action):
     def touches_files(self) -> bool:
         return True
 
-    def perform(self, call: Call) -> Mapping[str, Tensor]:
+    def perform(self, call: HostCall) -> Mapping[str, Tensor]:
         reader = Reader(self.db_type, os.path.abspath(self.db), self.num_shards, self.shard_id)
         reader.peek()  # so that a missing database is found now
         return {call.origin.outputs[0]: Tensor(holding(reader))}
 
 
 @operator("reader:any -> tensors*")
-class TensorProtosDBInput(Action):
+class TensorProtosDBInput(HostOperator):
     """Stack the next `batch_size` records, each a TensorProtos with one tensor for each output.
 
     After the last record comes the first again. A batch_size of 0 gives one record, with no batch axis.
@@ -64,7 +64,7 @@ class TensorProtosDBInput(Action):
     def touches_files(self) -> bool:
         return True
 
-    def perform(self, call: Call) -> Mapping[str, Tensor]:
+    def perform(self, call: HostCall) -> Mapping[str, Tensor]:
         reader, names = reader_in(call.inputs[0]), call.origin.outputs
         records = reader.take(self.batch_size or 1)
         rows = [_tensors(reader, record, len(names)) for record in records]

@@ -8,7 +8,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from recaffe.proto import FormatError
-from recaffe.proto.atomic_write import Draft, FilePath, file_errors
+from recaffe.proto.atomic_write import AtomicFile, FilePath, file_errors
 from recaffe.runtime.jobs.job import Record
 
 _OPENING = b'{"job": "'
@@ -35,9 +35,9 @@ class Journal:
             self._done.add(os.path.abspath(name))
             size += len(line)
         if size != self._path.stat().st_size or not line.endswith(b"\n"):
-            with closing(Draft(self._path)) as draft:
-                draft.file.writelines(kept.rstrip() + b"\n" for kept, _ in self._finished())
-                draft.publish()
+            with closing(AtomicFile(self._path)) as pending:
+                pending.file.writelines(kept.rstrip() + b"\n" for kept, _ in self._finished())
+                pending.publish()
 
     def has(self, name: str) -> bool:
         return os.path.abspath(name) in self._done

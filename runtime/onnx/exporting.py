@@ -129,11 +129,11 @@ def _evaluate(node: Node) -> None:
     arrays = [given.data for given in specs(node.inputs) if given.data is not None]
     if not node.is_pure or len(arrays) < len(node.inputs):
         return
-    steady = all(value.constant is not None for value in node.inputs)
-    if steady or all(output.size <= _SHAPE_SIZE for output in specs(node.outputs)):
-        with node.origin.blamed():
+    is_constant = all(value.constant is not None for value in node.inputs)
+    if is_constant or all(output.size <= _SHAPE_SIZE for output in specs(node.outputs)):
+        with node.origin.error_context():
             for value, array in zip(node.outputs, node.op(*arrays)):
-                value.spec, value.constant = Spec.of(array), Tensor(array) if steady else None
+                value.spec, value.constant = Spec.of(array), Tensor(array) if is_constant else None
 
 
 def _translate(writer: Writer, node: Node, obstacles: Obstacles) -> None:

@@ -12,7 +12,7 @@ from recaffe.operators import Array, require
 from recaffe.operators.spec import DType
 from recaffe.proto import FormatError
 from recaffe.proto.files import FilePath, read_file
-from recaffe.proto.sniffing import GET_IT_AGAIN, impostor
+from recaffe.proto.sniffing import GET_IT_AGAIN, other_format
 
 ModelSource = ModelProto | bytes | FilePath
 
@@ -34,7 +34,7 @@ def load_model(source: ModelSource) -> tuple[ModelProto, Path | None]:
         model = ModelProto()
     if not model.graph.output or not all(isinstance(name, str) for name in _names(model.graph)):
         damage = "truncated, damaged or not an ONNX model" if data else "empty"
-        fault = impostor(data) or f"is {damage} ({len(data)} bytes); {GET_IT_AGAIN}"
+        fault = other_format(data) or f"is {damage} ({len(data)} bytes); {GET_IT_AGAIN}"
         raise FormatError(f"{label} {fault}")
     return model, None if isinstance(source, bytes) else Path(source).absolute().parent
 

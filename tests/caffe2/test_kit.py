@@ -39,10 +39,10 @@ class FlawedSquare(Operator):
 
 
 @NUMBA.kernel("FlawedSquare")
-def square(op, site):
-    (x,) = site.inputs
-    y = site.output(x.order)
-    apply(site, "Abs" if op.flaw == "kernel" else "Sqr", y, x)
+def square(op, ctx):
+    (x,) = ctx.inputs
+    y = ctx.output(x.order)
+    apply(ctx, "Abs" if op.flaw == "kernel" else "Sqr", y, x)
     return [y]
 
 

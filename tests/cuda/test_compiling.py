@@ -89,16 +89,25 @@ def test_the_block_reduction_is_right_with_real_threads_and_barriers():
     code = """
 import numpy as np
 from numba import cuda
-from recaffe.operators.cuda.shapes import THREADS, Grid, PerRow
+from recaffe.operators.cuda.launch import Groups, tiling
+from recaffe.operators.cuda.templates import EMIT, REDUCE, Grid, PerGroup
 
-def run(blocks, given):
-    grid = Grid(lambda count: [cuda.blockIdx.x], lambda: [cuda.threadIdx.x], cuda.syncthreads)
-    pairs = cuda.shared.array(2 * THREADS, np.float32)
-    PerRow(lambda row, k, x: (x[row, k], np.float32(1))).build(grid)(blocks, given, pairs)
+def finish(group, totals, x, sums):
+    sums[group] = totals[0]
 
-x, out = np.arange(1800, dtype="f4").reshape(3, 600), np.zeros(6, "f4")
-cuda.jit(lambda out: run(2, (3, 1, 600, out, (x,))))[2, THREADS](out)
-assert out[::2].tolist() == x.sum(1).tolist() and out[1::2].tolist() == [600] * 3, out
+x = np.arange(1800, dtype="f4").reshape(3, 600)
+kernel = PerGroup(
+    lambda g, k, x, sums: (x[g, k],), finish=finish, emit=lambda g, k, x, s: (600 * g + k, s[g] - x[g, k])
+)
+grid = Grid(lambda count: [cuda.blockIdx.x], lambda count: [cuda.threadIdx.x], cuda.syncthreads)
+tiles, y = tiling(Groups(3, 600)), np.zeros(1800, "f4")
+
+def run(y, sums):
+    shared = cuda.shared.array(tiles.threads, np.float32)
+    kernel.build(grid)(tiles.tiles.size, (REDUCE | EMIT, tiles, y, y, (x, sums)), shared)
+
+cuda.jit(run)[tiles.tiles.size, tiles.threads](y, np.zeros(3, "f4"))
+assert (y.reshape(3, 600) == x.sum(1, keepdims=True) - x).all(), y
 """
     env = {**os.environ, "NUMBA_ENABLE_CUDASIM": "1"}
     done = subprocess.run(

@@ -15,8 +15,7 @@ from guarded import check_bounds
 from helpers import ENGINES, ROOT, assert_close, net, op, workspace_on
 from samples import samples, with_gradients
 
-from recaffe.operators import OPERATORS
-from recaffe.operators import checks as room
+from recaffe.operators import OPERATORS, checks
 from recaffe.operators.arguments import argument_types
 from recaffe.proto import OperatorDef, RecaffeError, make_argument
 from recaffe.runtime.graph.host import ControlFlow
@@ -129,7 +128,7 @@ ALL = [each for each in samples(3) if not isinstance(parse_operator(each.definit
 @pytest.mark.parametrize("sample", ALL, ids=[f"{each.definition.type}-{k}" for k, each in enumerate(ALL)])
 def test_wrong_input_gives_the_reference_result_or_a_clear_error(sample, monkeypatch):
     check_bounds(monkeypatch)
-    monkeypatch.setattr(room, "available_bytes", lambda: 10**7)
+    monkeypatch.setattr(checks, "available_bytes", lambda: 10**7)
     rng = np.random.RandomState(zlib.crc32(sample.definition.SerializeToString()))
     for original, given in uses(sample):
         for turn in range(ROUNDS):
@@ -180,7 +179,7 @@ import guarded, helpers, pytest
 from recaffe.operators.cpu import elementwise
 guarded.check_bounds(pytest.MonkeyPatch())
 grid = elementwise._grid
-elementwise._grid = lambda site, rows, width, cycles: grid(site, rows, width + 1, cycles)
+elementwise._grid = lambda ctx, rows, width, cycles: grid(ctx, rows, width + 1, cycles)
 for _ in range(2):
     helpers.run("Relu", helpers.normal(5), engine="NUMBA")
 """

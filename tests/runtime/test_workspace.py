@@ -7,7 +7,7 @@ from helpers import ENGINES, assert_close, kernels, net, normal, op, run, worksp
 
 from recaffe.proto import DeviceError, DeviceOption, NetDef, caffe2_pb2
 from recaffe.runtime import Predictor, Workspace
-from recaffe.runtime.compile import lowering as planner
+from recaffe.runtime.compile import lowering as lowerer
 from recaffe.runtime.graph.writing import fill_for
 
 X, W = normal(2, 8, 9, 9), normal(8, 8, 3, 3)
@@ -23,9 +23,9 @@ def block():
 
 @pytest.fixture
 def plans_made(monkeypatch):
-    made, plan = [], planner.Planner.plan
+    made, plan = [], lowerer.Lowerer.plan
     monkeypatch.setattr(
-        planner.Planner, "plan", lambda self, *args: made.append(plan(self, *args)) or made[-1]
+        lowerer.Lowerer, "plan", lambda self, *args: made.append(plan(self, *args)) or made[-1]
     )
     return made
 

@@ -9,7 +9,7 @@ import numpy as np
 from numba import types
 
 from recaffe.operators.backend.buffer import Buffer
-from recaffe.operators.backend.kernel import Site
+from recaffe.operators.backend.kernel import LoweringContext
 from recaffe.operators.cpu.elementwise import apply, dense
 from recaffe.operators.cpu.gemm import Epilogue
 from recaffe.operators.cpu.image import ImageView, tap_table
@@ -129,13 +129,13 @@ class SlidingWindow(NamedTuple):
     start: Buffer
     out: Epilogue
 
-    def run(self, site: Site, source: ImageView, producer: Producer | None = None) -> None:
+    def run(self, ctx: LoweringContext, source: ImageView, producer: Producer | None = None) -> None:
         """With a producer, the image is never stored: each task computes the band that it reads."""
         ys, x = self._row_table(source), source.x
-        tasks, pitch = task_count(site, self.out.y.size * self.window.taps / 16), x.strides[-3]
+        tasks, pitch = task_count(ctx, self.out.y.size * self.window.taps / 16), x.strides[-3]
         calls: Sequence[Invocation] = ()
         if producer:
-            tasks = site.plan.threads * math.ceil(x.spec.nbytes / (CACHE_BYTES * site.plan.threads))
+            tasks = ctx.compiler.threads * math.ceil(x.spec.nbytes / (CACHE_BYTES * ctx.compiler.threads))
         row, count = split_range(len(ys), tasks)
         if producer:
             bands = [
@@ -144,16 +144,16 @@ class SlidingWindow(NamedTuple):
             first, stop = np.array(
                 [(band.min(), band.max() + 1) if band.size else (0, 1) for band in bands]
             ).T
-            band = scratch(site, (stop - first).max() * x.shape[-2], source.channels)
+            band = scratch(ctx, (stop - first).max() * x.shape[-2], source.channels)
             calls = producer(first * x.shape[-2], (stop - first) * x.shape[-2], band)
         launch(
-            site,
+            ctx,
             *calls,
             self._call(
-                site, source, Pointer(band, -first * pitch) if producer else Pointer(x), ys, row, count
+                ctx, source, Pointer(band, -first * pitch) if producer else Pointer(x), ys, row, count
             ),
         )
-        site.label = f"direct and {self.kind}" if producer else self.kind
+        ctx.label = f"direct and {self.kind}" if producer else self.kind
 
     def _row_table(self, source: ImageView) -> Array:
         """For each row of the output, where each row of its windows is."""
@@ -161,12 +161,12 @@ class SlidingWindow(NamedTuple):
         return tap_table(np.arange(source.x.shape[0]) * source.x.strides[0], axes)
 
     def _call(
-        self, site: Site, source: ImageView, x: Pointer, ys: Array, row: Array, count: Array
+        self, ctx: LoweringContext, source: ImageView, x: Pointer, ys: Array, row: Array, count: Array
     ) -> Invocation:
         window, y, columns = self.window, self.out.y, self.window.output[-1]
         reach = window.reach[-1] + _BLOCK * window.stride[-1]
         xs = source.axis_offsets(len(window.size) - 1, np.arange(reach) - window.before[-1])
-        neutral = filled(site, -np.inf if self.kind == "max" else 0, WINDOW_LANES)
+        neutral = filled(ctx, -np.inf if self.kind == "max" else 0, WINDOW_LANES)
         height, factors = ys.shape[1], Pointer(self.w, row * columns if self.kind == "mean" else 0)
         return window_microkernel(self.kind, window.kernel[-1], window.stride[-1], window.dilation[-1])(
             rows=count,
@@ -177,20 +177,25 @@ class SlidingWindow(NamedTuple):
             ),
             window=_Filter(height=height, w=factors, start=self.start),
             clamp=self.out.clamp,
-            y=strided_rows_of(site, y[..., 0], row, 0, y.strides[-2]),
+            y=strided_rows_of(ctx, y[..., 0], row, 0, y.strides[-2]),
         )
 
 
 def depthwise(
-    site: Site, source: ImageView, window: Window, w: Buffer, out: Epilogue, producer: Producer | None
+    ctx: LoweringContext,
+    source: ImageView,
+    window: Window,
+    w: Buffer,
+    out: Epilogue,
+    producer: Producer | None,
 ) -> None:
     """w is (channels, *kernel)."""
     taps = w.transpose((*range(1, w.ndim), 0))
-    taps = site.plan.prepared(np.asarray, taps) if site.plan.is_steady(taps) else dense(site, taps)
-    start = out.bias or filled(site, 0, source.channels)
+    taps = ctx.compiler.prepared(np.asarray, taps) if ctx.compiler.is_constant(taps) else dense(ctx, taps)
+    start = out.bias or filled(ctx, 0, source.channels)
     SlidingWindow("depthwise", window, taps, start, Epilogue(out.y) if out.residual else out).run(
-        site, source, producer
+        ctx, source, producer
     )
     if out.residual:
-        apply(site, "Add", out.y, out.y, out.residual, floor=out.floor)
-        out.cap(site)
+        apply(ctx, "Add", out.y, out.y, out.residual, floor=out.floor)
+        out.cap(ctx)

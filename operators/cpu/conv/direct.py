@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from recaffe.operators.backend.buffer import Buffer, offsets, round_up
-from recaffe.operators.backend.kernel import Site
+from recaffe.operators.backend.kernel import LoweringContext
 from recaffe.operators.cpu.gemm import Epilogue, PackedWeights, multiply, split_product
 from recaffe.operators.cpu.image import ImageView
 from recaffe.operators.cpu.jit.compiler import Invocation, Microkernel
@@ -34,30 +34,38 @@ def window_views(image: Buffer, window: Window) -> tuple[Buffer, Buffer]:
     return corners, image.view((*window.kernel, image.shape[-1]), (*taps, 1))
 
 
-def stage(site: Site, source: ImageView, first: Array, last: Array) -> tuple[Invocation, Pointer]:
+def partition(
+    ctx: LoweringContext, source: ImageView, first: Array, last: Array
+) -> tuple[Invocation, Pointer]:
     """Have each task copy pixels `first` to `last` into scratch space, padding and all.
 
     Gives that call, and where the whole image would start if it were there.
     """
-    band = scratch(site, (last - first).max() + 1, source.channels)
-    return source.gather(site, first, last - first + 1, band), Pointer(band, -first * source.channels)
+    band = scratch(ctx, (last - first).max() + 1, source.channels)
+    return source.gather(ctx, first, last - first + 1, band), Pointer(band, -first * source.channels)
 
 
-def convolve(site: Site, source: ImageView, window: Window, filters: Buffer, out: Epilogue) -> None:
+def convolve(ctx: LoweringContext, source: ImageView, window: Window, filters: Buffer, out: Epilogue) -> None:
     """One matrix product, with a row for each output pixel."""
     weights, row_bytes = (
-        PackedWeights.pack(site, filters),
+        PackedWeights.pack(ctx, filters),
         4 * source.channels * min(math.prod(window.stride), window.taps),
     )
-    tasks = split_product(site, out.y.size // out.y.shape[-1], row_bytes, weights)
-    launch(site, *product_calls(site, source, window, filters.shape[1:-2], weights, out, tasks))
-    site.label = "direct"
+    tasks = split_product(ctx, out.y.size // out.y.shape[-1], row_bytes, weights)
+    launch(ctx, *product_calls(ctx, source, window, filters.shape[1:-2], weights, out, tasks))
+    ctx.label = "direct"
 
 
 def product_calls(
-    site: Site, source: ImageView, window: Window, kernel: Shape, weights: PackedWeights, out: Epilogue,
-    tasks: Sequence[Any], own_rows: bool = False,
-) -> list[Invocation]:  # fmt: skip
+    ctx: LoweringContext,
+    source: ImageView,
+    window: Window,
+    kernel: Shape,
+    weights: PackedWeights,
+    out: Epilogue,
+    tasks: Sequence[Any],
+    own_rows: bool = False,
+) -> list[Invocation]:
     """The calls of a direct convolution. With `own_rows`, y holds only the task's own rows."""
     source, (row, count, column, width) = padded(source, window), tasks
     view, channels = source.direct(), source.channels
@@ -65,12 +73,12 @@ def product_calls(
     if view is None:
         starts, span = offsets(corners.shape, corners.strides), offsets(window.kernel, taps.strides)[-1]
         first, last = starts[row] // channels, (starts[row + count - 1] + span) // channels
-        *calls, x = stage(site, source, first, last)
+        *calls, x = partition(ctx, source, first, last)
     else:
         calls, x = [], Pointer(view)
-    rows = Rows(data=x, offsets=Pointer(row_offsets(site, corners), row))
+    rows = Rows(data=x, offsets=Pointer(row_offsets(ctx, corners), row))
     taps = taps.view((*kernel, channels // weights.groups), taps.strides)
-    return [*calls, multiply(site, rows, taps, weights, out, (0 if own_rows else row, count, column, width))]
+    return [*calls, multiply(ctx, rows, taps, weights, out, (0 if own_rows else row, count, column, width))]
 
 
 def has_few_outputs(window: Window, outputs: int) -> bool:
@@ -93,39 +101,39 @@ def _add_shifted(
 
 
 def convolve_few_outputs(
-    site: Site, source: ImageView, window: Window, filters: Buffer, out: Epilogue
+    ctx: LoweringContext, source: ImageView, window: Window, filters: Buffer, out: Epilogue
 ) -> None:
     """Give each tap along a row its own columns of the product, then add those up, shifted into line."""
     source, channels, rank = padded(source, window), source.channels, len(window.size)
     width, outputs = window.kernel[-1], filters.shape[-1]
     moved = filters.transpose((*range(rank), rank + 1, rank, rank + 2))
-    weights = PackedWeights.pack(site, moved, column_axes=2)
+    weights = PackedWeights.pack(ctx, moved, column_axes=2)
     image = Buffer.new((source.x.shape[0], *source.size, channels))
     # Every pixel along a row of the padded image starts a window that is one pixel wide.
     narrow = replace(window, output=(*window.output[:-1], source.size[-1]), kernel=(*window.kernel[:-1], 1))
     corners, taps = window_views(image, narrow)
     grid = Buffer.new(corners.shape)[..., : window.output[-1], :]
     rows = offsets(grid.shape, grid.strides)
-    row, count = split_product(site, len(rows), channels + 2 * weights.columns, replace(weights, columns=1))[
+    row, count = split_product(ctx, len(rows), channels + 2 * weights.columns, replace(weights, columns=1))[
         :2
     ]
     first, last = rows[row], rows[row + count - 1] + (width - 1) * window.dilation[-1]
     starts, span = offsets(corners.shape, corners.strides), offsets(narrow.kernel, taps.strides)[-1]
-    gather, x = stage(site, source, starts[first] // channels, (starts[last] + span) // channels)
+    gather, x = partition(ctx, source, starts[first] // channels, (starts[last] + span) // channels)
     pitch = round_up(weights.columns, LANES)
-    sums = scratch(site, (last - first).max() + 2, pitch)  # with a spare row, as whole vectors are read
+    sums = scratch(ctx, (last - first).max() + 2, pitch)  # with a spare row, as whole vectors are read
     tasks = 0, last - first + 1, 0, weights.columns
-    windows = Rows(data=x, offsets=Pointer(row_offsets(site, corners), first))
-    product = multiply(site, windows, taps, weights, Epilogue(sums), tasks)
+    windows = Rows(data=x, offsets=Pointer(row_offsets(ctx, corners), first))
+    product = multiply(ctx, windows, taps, weights, Epilogue(sums), tasks)
     add = _add_shifted(
         count=count,
         outputs=outputs,
         sums=Matrix(data=Pointer(sums, -first * pitch), pitch=pitch),
-        starts=Pointer(row_offsets(site, grid), row),
+        starts=Pointer(row_offsets(ctx, grid), row),
         taps=width,
         step=window.dilation[-1] * pitch + outputs,
-        out=out.params(site, row),
+        out=out.params(ctx, row),
     )
-    launch(site, gather, product, add)
-    out.cap(site)
-    site.label = "few outputs"
+    launch(ctx, gather, product, add)
+    out.cap(ctx)
+    ctx.label = "few outputs"

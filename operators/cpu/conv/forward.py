@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from recaffe.operators.backend.buffer import Buffer
-from recaffe.operators.backend.kernel import ADDED_THEN_RELU, Site
+from recaffe.operators.backend.kernel import ADDED_THEN_RELU, LoweringContext
 from recaffe.operators.cpu.conv import direct, winograd
 from recaffe.operators.cpu.conv.depthwise import WIDEST, Producer, depthwise
 from recaffe.operators.cpu.gemm import Epilogue, PackedWeights
@@ -42,15 +42,15 @@ def can_fuse_producer(reader: Any, reader_inputs: Sequence[Spec], op: Any, input
     return is_direct and fits and kernel[1] <= WIDEST and between.nbytes > CACHE_BYTES * thread_count()
 
 
-def fused_input(reader: Ordered, site: Site) -> tuple[ImageView, Producer | None]:
+def fused_input(reader: Ordered, ctx: LoweringContext) -> tuple[ImageView, Producer | None]:
     """A layer's input and, if that is never stored, how to compute part of it."""
-    if site.feeder is None:
-        return ImageView.of(reader, site), None
-    op, own = site.feeder
+    if ctx.fused_producer is None:
+        return ImageView.of(reader, ctx), None
+    op, own = ctx.fused_producer
     source, w = ImageView.of(op, own), pixels(op, own.inputs[1])
     window = op.geometry(source.size, w.shape[1:-1])
     weights, image = (
-        PackedWeights.pack(site, as_filters(w, 1)),
+        PackedWeights.pack(ctx, as_filters(w, 1)),
         Buffer.new((source.x.shape[0], *window.output, w.shape[0])),
     )
     out = Epilogue.of(own, image, own.inputs[2:], partial(pixels, op))
@@ -58,48 +58,54 @@ def fused_input(reader: Ordered, site: Site) -> tuple[ImageView, Producer | None
     def produce(first: Array, count: Array, band: Buffer) -> Sequence[Invocation]:
         tasks = first, count, 0, weights.columns
         return direct.product_calls(
-            site, source, window, window.kernel, weights, replace(out, y=band), tasks, own_rows=True
+            ctx, source, window, window.kernel, weights, replace(out, y=band), tasks, own_rows=True
         )
 
     return ImageView.whole(image), produce
 
 
 @NUMBA.kernel(
-    "Conv", before=PROLOGUE, after=("Sum|Add", "Relu|ReluN|Clip"), accepts=accepts, fed_by=can_fuse_producer
+    "Conv",
+    before=PROLOGUE,
+    after=("Sum|Add", "Relu|ReluN|Clip"),
+    accepts=accepts,
+    fuses_producer=can_fuse_producer,
 )
-def conv(op: Conv, site: Site) -> Sequence[Buffer]:
-    (source, producer), w = fused_input(op, site), pixels(op, site.inputs[1])
-    out = Epilogue.of(site, output_pixels(op, site), site.inputs[2:], partial(pixels, op))
+def conv(op: Conv, ctx: LoweringContext) -> Sequence[Buffer]:
+    (source, producer), w = fused_input(op, ctx), pixels(op, ctx.inputs[1])
+    out = Epilogue.of(ctx, output_pixels(op, ctx), ctx.inputs[2:], partial(pixels, op))
     window = op.geometry(source.size, w.shape[1:-1])
     # In training, rounding decides which side of a Relu a value falls on, and such differences grow.
-    convolve(site, source, window, as_filters(w, op.group), out, producer, exact=not site.plan.is_steady(w))
+    convolve(
+        ctx, source, window, as_filters(w, op.group), out, producer, exact=not ctx.compiler.is_constant(w)
+    )
     return [from_pixels(op, out.y)]
 
 
 @NUMBA.kernel("ConvTranspose", after=ADDED_THEN_RELU)
-def conv_transpose(op: ConvTranspose, site: Site) -> Sequence[Buffer]:
-    source, w = ImageView.of(op, site), pixels(op, site.inputs[1])
-    out = Epilogue.of(site, output_pixels(op, site), site.inputs[2:], partial(pixels, op))
-    convolve_transposed(site, source.plain(site), op.geometry(source.size, w.shape[1:-1]), w, op.group, out)
+def conv_transpose(op: ConvTranspose, ctx: LoweringContext) -> Sequence[Buffer]:
+    source, w = ImageView.of(op, ctx), pixels(op, ctx.inputs[1])
+    out = Epilogue.of(ctx, output_pixels(op, ctx), ctx.inputs[2:], partial(pixels, op))
+    convolve_transposed(ctx, source.plain(ctx), op.geometry(source.size, w.shape[1:-1]), w, op.group, out)
     return [from_pixels(op, out.y)]
 
 
 def convolve(
-    site: Site, source: ImageView, window: Window, filters: Buffer, out: Epilogue,
+    ctx: LoweringContext, source: ImageView, window: Window, filters: Buffer, out: Epilogue,
     producer: Producer | None = None, exact: bool = False,
 ) -> None:  # fmt: skip
     """Convolve by whichever method is quickest."""
     groups, outputs = filters.shape[0], filters.shape[-1]
     if not filters.size:
-        direct.convolve(site, source, window, filters, out)
+        direct.convolve(ctx, source, window, filters, out)
     elif 1 < groups == source.channels and outputs == 1 and window.kernel[-1] <= WIDEST:
-        depthwise(site, source.plain(site), window, filters[..., 0, 0], out, producer)
+        depthwise(ctx, source.plain(ctx), window, filters[..., 0, 0], out, producer)
     elif groups == 1 and direct.has_few_outputs(window, outputs):
-        direct.convolve_few_outputs(site, source, window, filters, out)
-    elif groups == 1 and (tile := winograd.best_tile(site, window, source.x, filters[0], exact)):
-        winograd.convolve(site, source.plain(site), window, filters[0], out, tile)
+        direct.convolve_few_outputs(ctx, source, window, filters, out)
+    elif groups == 1 and (tile := winograd.best_tile(ctx, window, source.x, filters[0], exact)):
+        winograd.convolve(ctx, source.plain(ctx), window, filters[0], out, tile)
     else:
-        direct.convolve(site, source, window, filters, out)
+        direct.convolve(ctx, source, window, filters, out)
 
 
 def as_filters(w: Buffer, groups: int) -> Buffer:
@@ -108,7 +114,7 @@ def as_filters(w: Buffer, groups: int) -> Buffer:
 
 
 def convolve_transposed(
-    site: Site, source: ImageView, window: Window, w: Buffer, groups: int, out: Epilogue
+    ctx: LoweringContext, source: ImageView, window: Window, w: Buffer, groups: int, out: Epilogue
 ) -> None:
     """The transposed convolution, as an ordinary one for each phase of the stride.
 
@@ -129,7 +135,7 @@ def convolve_transposed(
         part = replace(out, y=out.y[where], residual=out.residual and out.residual[where])
         kernel = tuple(max(n, 1) for n in chosen.shape[1:-2])
         convolve(
-            site,
+            ctx,
             source,
             Window(source.size, part.y.shape[1:-1], kernel, (1,) * rank, dilation, before),
             chosen,

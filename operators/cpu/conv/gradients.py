@@ -10,9 +10,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from recaffe.operators.backend.buffer import Buffer, offsets, round_up
-from recaffe.operators.backend.kernel import Site
+from recaffe.operators.backend.kernel import LoweringContext
 from recaffe.operators.cpu.conv import winograd_gradient
-from recaffe.operators.cpu.conv.direct import padded, stage, window_views
+from recaffe.operators.cpu.conv.direct import padded, partition, window_views
 from recaffe.operators.cpu.conv.forward import as_filters, convolve, convolve_transposed
 from recaffe.operators.cpu.elementwise import in_rows
 from recaffe.operators.cpu.gemm import Epilogue, IndirectMatrix, sum_over_rows
@@ -30,91 +30,101 @@ from recaffe.operators.spec import Array
 
 
 @NUMBA.kernel("ConvGradient", "ConvTransposeGradient")
-def convolution_gradient(op: Gradient, site: Site) -> Sequence[Buffer]:
+def convolution_gradient(op: Gradient, ctx: LoweringContext) -> Sequence[Buffer]:
     layer = op.forward
     assert isinstance(layer, Convolution)
-    x, w, dy = (pixels(layer, tensor) for tensor in site.inputs)
-    dy, is_conv = in_rows(site, dy), isinstance(layer, Conv)
+    x, w, dy = (pixels(layer, tensor) for tensor in ctx.inputs)
+    dy, is_conv = in_rows(ctx, dy), isinstance(layer, Conv)
     window = layer.geometry(x.shape[1:-1], w.shape[1:-1])
-    wanted = {port.name for port, wanted in zip(op.signature.outputs, site.wanted) if wanted}
+    wanted = {port.name for port, wanted in zip(op.signature.outputs, ctx.wanted) if wanted}
     grads = {"dw": Buffer.new(w.shape), "db": Buffer.new(dy.shape[-1:]), "dx": Buffer.new(x.shape)}
     if "db" in wanted:
-        grads["db"] = reduce_axes(site, "Sum", dy, range(dy.ndim - 1))
+        grads["db"] = reduce_axes(ctx, "Sum", dy, range(dy.ndim - 1))
     if "dw" in wanted:
-        image, small = (x, dy) if is_conv else (dy, in_rows(site, x))
-        if layer.group == 1 and (tile := winograd_gradient.best_tile(site, window, image, small)):
-            filters = winograd_gradient.filter_gradient(site, in_rows(site, image), window, small, tile)
-            site.label = f"winograd {tile}x{tile}"
+        image, small = (x, dy) if is_conv else (dy, in_rows(ctx, x))
+        if layer.group == 1 and (tile := winograd_gradient.best_tile(ctx, window, image, small)):
+            filters = winograd_gradient.filter_gradient(ctx, in_rows(ctx, image), window, small, tile)
+            ctx.label = f"winograd {tile}x{tile}"
         else:
-            filters = _filter_gradient(site, ImageView.whole(image), window, small, layer.group)
-            site.label = "direct"
+            filters = _filter_gradient(ctx, ImageView.whole(image), window, small, layer.group)
+            ctx.label = "direct"
         grads["dw"] = filters.transpose((filters.ndim - 1, *range(filters.ndim - 1)))
     if "dx" in wanted and is_conv:
-        convolve_transposed(site, ImageView.whole(dy), window, w, layer.group, Epilogue(grads["dx"]))
+        convolve_transposed(ctx, ImageView.whole(dy), window, w, layer.group, Epilogue(grads["dx"]))
     elif "dx" in wanted:
-        convolve(site, ImageView.whole(dy), window, as_filters(w, layer.group), Epilogue(grads["dx"]))
+        convolve(ctx, ImageView.whole(dy), window, as_filters(w, layer.group), Epilogue(grads["dx"]))
     names = [port.name for port in op.signature.outputs]
     return [grads[name] if name == "db" else from_pixels(layer, grads[name]) for name in names]
 
 
-def _filter_gradient(site: Site, source: ImageView, window: Window, dy: Buffer, groups: int) -> Buffer:
+def _filter_gradient(
+    ctx: LoweringContext, source: ImageView, window: Window, dy: Buffer, groups: int
+) -> Buffer:
     """As (*kernel, channels of a group, outputs). Tasks take rows of pixels; their sums are added last."""
     source, channels, outputs = padded(source, window), source.channels, dy.shape[-1]
     view = source.direct()
     corners, taps = window_views(view or Buffer.new((dy.shape[0], *source.size, channels)), window)
     taps = taps[..., : channels // groups]
     starts, width = offsets(corners.shape[:-2], corners.strides[:-2]), window.output[-1]
-    rows, columns = _split(site, len(starts), width, taps.size, channels, outputs, groups)
+    rows, columns = _split(ctx, len(starts), width, taps.size, channels, outputs, groups)
     row, count, column, length = task_grid(rows, columns)
     calls: list[Invocation] = []
     if view is None:
         span = (width - 1) * corners.strides[-2] + offsets(window.kernel, taps.strides)[-1]
-        gather, x = stage(site, source, starts[row] // channels, (starts[row + count - 1] + span) // channels)
+        gather, x = partition(
+            ctx, source, starts[row] // channels, (starts[row + count - 1] + span) // channels
+        )
         calls.append(gather)
     else:
         x = Pointer(view)
     sums = Buffer.new((len(rows[0]), *taps.shape, outputs))
     own = Pointer(sums, np.searchsorted(rows[0], row) * sums.strides[0] + column)
     image = IndirectMatrix(
-        rows=Rows(data=x, offsets=site.plan.table(offsets, taps.shape, taps.strides)),
+        rows=Rows(data=x, offsets=ctx.compiler.table(offsets, taps.shape, taps.strides)),
         runs=Pointer(Buffer.holding(np.stack([starts, starts + width], -1)), 2 * row),
         run_count=count,
         pitch=corners.strides[-2],
     )
-    grads = rows_of(site, dy, row * width, column)
+    grads = rows_of(ctx, dy, row * width, column)
     if groups == channels == outputs:
         calls.append(_sum_taps(taps=window.taps, channels=channels, x=image, dy=grads, sums=own))
     else:
-        calls += _sum_products(site, image, grads, count * width, length, groups, own)
-    launch(site, *calls)
-    return reduce_axes(site, "Sum", sums, [0]) if len(rows[0]) > 1 else sums[0]
+        calls += _sum_products(ctx, image, grads, count * width, length, groups, own)
+    launch(ctx, *calls)
+    return reduce_axes(ctx, "Sum", sums, [0]) if len(rows[0]) > 1 else sums[0]
 
 
 def _split(
-    site: Site, rows: int, width: int, taps: int, channels: int, outputs: int, groups: int
+    ctx: LoweringContext, rows: int, width: int, taps: int, channels: int, outputs: int, groups: int
 ) -> list[tuple[Array, Array]]:
     """Cuts of the rows of pixels and of a group's outputs.
 
     A task's pixels should fit the cache, unless the sums of so many tasks would be larger than the pixels.
     """
     values = rows * width * (channels + outputs)
-    tasks = task_count(site, rows * width * taps * outputs / LANES / 2)
+    tasks = task_count(ctx, rows * width * taps * outputs / LANES / 2)
     parts = min(max(tasks, math.ceil(8 * values / CACHE_BYTES)), max(1, values // (2 * taps * outputs)))
-    parts = round_up(parts, site.plan.threads) if parts >= min(tasks, 2) and tasks > 1 else parts
+    parts = round_up(parts, ctx.compiler.threads) if parts >= min(tasks, 2) and tasks > 1 else parts
     return [split_range(rows, parts), split_range(outputs // groups, -(-tasks // parts), PANEL)]
 
 
 def _sum_products(
-    site: Site, image: IndirectMatrix, grads: Rows, depth: Array, length: Array, groups: int, own: Pointer
+    ctx: LoweringContext,
+    image: IndirectMatrix,
+    grads: Rows,
+    depth: Array,
+    length: Array,
+    groups: int,
+    own: Pointer,
 ) -> list[Invocation]:
     """Each task packs its part of dy as if it were weights, and multiplies."""
     sums, outputs = own.buffer[0], own.buffer.shape[-1]
     taps, group_size = sums.size // outputs, depth * (-(-length // LANES) * LANES)
-    panels = scratch(site, groups * group_size.max())
+    panels = scratch(ctx, groups * group_size.max())
     each = Groups(number=groups, x_step=sums.shape[-2], w_step=group_size, y_step=outputs // groups)
     return [
         _pack_rows(count=depth, columns=length, groups=each, dy=grads, panels=panels),
-        sum_over_rows(site, taps, length, image, panels, own, each),
+        sum_over_rows(ctx, taps, length, image, panels, own, each),
     ]
 
 

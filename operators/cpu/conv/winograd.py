@@ -15,7 +15,7 @@ from numba import types
 from numpy.polynomial import polynomial
 
 from recaffe.operators.backend.buffer import Buffer, aligned_empty, round_up
-from recaffe.operators.backend.kernel import Site
+from recaffe.operators.backend.kernel import LoweringContext
 from recaffe.operators.cpu.elementwise import reshaped
 from recaffe.operators.cpu.gemm import Epilogue, PackedWeights, multiply, pack
 from recaffe.operators.cpu.image import ImageView
@@ -239,26 +239,26 @@ def _mix_planes(count: int, rows: int, terms: int, mixtures: Floats, x: Matrix, 
     return bool(total(poison) != 0)  # something was not finite
 
 
-def mix_planes(site: Site, mixtures: Array, x: Buffer) -> Buffer:
+def mix_planes(ctx: LoweringContext, mixtures: Array, x: Buffer) -> Buffer:
     """mixtures @ x, for a small matrix and a dense, wide one."""
     y = Buffer.new((len(mixtures), x.shape[1]))
-    first, count = split_range(x.shape[1], task_count(site, x.size * len(mixtures) / LANES), WIDE)
+    first, count = split_range(x.shape[1], task_count(ctx, x.size * len(mixtures) / LANES), WIDE)
     (rows, terms), source = mixtures.shape, Matrix(data=Pointer(x, first), pitch=x.shape[1])
     launch(
-        site,
+        ctx,
         _mix_planes(count, rows, terms, mixtures=Buffer.holding(mixtures), x=source, y=Pointer(y, first)),
     )
     return y
 
 
-def _weights(site: Site, w: Buffer, tile: int) -> PackedWeights:
-    """Steady weights are transformed once, and those that are being trained on each run."""
+def _weights(ctx: LoweringContext, w: Buffer, tile: int) -> PackedWeights:
+    """Constant weights are transformed once, and those that are being trained on each run."""
     kernel, _, channels, outputs = w.shape
     planes = (tile + kernel - 1) ** 2
-    if site.plan.is_steady(w):
-        return PackedWeights(site.plan.prepared(_transformed, w, tile), planes, channels, outputs)
-    taps = PackedWeights.pack(site, reshaped(site, w, kernel * kernel, channels, outputs)).panels
-    return PackedWeights(mix_planes(site, filter_transform(tile, kernel), taps), planes, channels, outputs)
+    if ctx.compiler.is_constant(w):
+        return PackedWeights(ctx.compiler.prepared(_transformed, w, tile), planes, channels, outputs)
+    taps = PackedWeights.pack(ctx, reshaped(ctx, w, kernel * kernel, channels, outputs)).panels
+    return PackedWeights(mix_planes(ctx, filter_transform(tile, kernel), taps), planes, channels, outputs)
 
 
 def suits(window: Window, channels: int) -> bool:
@@ -266,7 +266,7 @@ def suits(window: Window, channels: int) -> bool:
     return square and {*window.stride, *window.dilation} == {1} and 2 * channels >= LANES
 
 
-def best_tile(site: Site, window: Window, x: Buffer, w: Buffer, exact: bool) -> int | None:
+def best_tile(ctx: LoweringContext, window: Window, x: Buffer, w: Buffer, exact: bool) -> int | None:
     """The quickest tile size by the cost model, or None if the direct method is quicker.
 
     With `exact` it must round no worse than the direct method, which only the smallest transform does.
@@ -274,9 +274,9 @@ def best_tile(site: Site, window: Window, x: Buffer, w: Buffer, exact: bool) -> 
     kernel, channels, vectors = window.kernel[0], x.shape[-1], -(-w.shape[-1] // LANES)
     if not suits(window, channels):
         return None
-    batch = _USUAL_BOXES if site.on_boxes else x.shape[0]
-    cached = site.plan.weight_bytes < SHARED_CACHE_BYTES / 2
-    vector_cycles = 4 * LANES * site.plan.threads * (_CACHED_BYTE_CYCLES if cached else MEMORY_BYTE_CYCLES)
+    batch = _USUAL_BOXES if ctx.on_boxes else x.shape[0]
+    cached = ctx.compiler.weight_bytes < SHARED_CACHE_BYTES / 2
+    vector_cycles = 4 * LANES * ctx.compiler.threads * (_CACHED_BYTE_CYCLES if cached else MEMORY_BYTE_CYCLES)
 
     def cycles(rows: int, planes: int, transforms: float) -> float:
         arithmetic, memory = (planes * channels * vectors * each for each in (rows / 2, vector_cycles))
@@ -287,14 +287,14 @@ def best_tile(site: Site, window: Window, x: Buffer, w: Buffer, exact: bool) -> 
         planes = (tile + kernel - 1) ** 2
         tiles = batch * math.prod(-(-n // tile) for n in window.output)
         costs[tile] = cycles(tiles, planes, TRANSFORM_CYCLES * (-(-channels // LANES) + vectors))
-        if not site.plan.is_steady(w):
+        if not ctx.compiler.is_constant(w):
             costs[tile] += planes * channels * vectors * (kernel * kernel + vector_cycles)
     return min(costs, key=costs.__getitem__)
 
 
-def _split(site: Site, tiles: int, tile_bytes: int, w: PackedWeights) -> list[Array]:
+def _split(ctx: LoweringContext, tiles: int, tile_bytes: int, w: PackedWeights) -> list[Array]:
     """Blocks of tiles whose scratch space fits the cache, but which are long enough to repay reading w."""
-    threads, rows = site.plan.threads, TILE_ROWS[min(-(-w.columns // LANES), len(TILE_ROWS)) - 1]
+    threads, rows = ctx.compiler.threads, TILE_ROWS[min(-(-w.columns // LANES), len(TILE_ROWS)) - 1]
     cached = w.nbytes < CACHE_BYTES * 5 // 4
     most = rows * max(2 if cached else 5, CACHE_BYTES // (4 if cached else 1) // (tile_bytes * rows))
     blocks, panels = -(-tiles // most), -(-w.columns // PANEL)
@@ -329,29 +329,31 @@ def as_planes(space: Buffer) -> Planes:
     return Planes(data=space, pitch=space.strides[1], plane=space.strides[0])
 
 
-def planes_for(site: Site, size: int, counts: Array, length: int) -> Buffer:
+def planes_for(ctx: LoweringContext, size: int, counts: Array, length: int) -> Buffer:
     """Scratch space for a task's tiles, as (size * size, tiles, length)."""
     # An odd number of cache lines apart, so that a tile's planes do not all fall in one cache set.
     rows, pitch = int(counts.max()), round_up(length, LANES)
     plane = round_up(rows * pitch, 32) + 16
-    return scratch(site, size * size * plane).view((size * size, rows, length), (plane, pitch, 1))
+    return scratch(ctx, size * size * plane).view((size * size, rows, length), (plane, pitch, 1))
 
 
-def convolve(site: Site, source: ImageView, window: Window, w: Buffer, out: Epilogue, tile: int) -> None:
+def convolve(
+    ctx: LoweringContext, source: ImageView, window: Window, w: Buffer, out: Epilogue, tile: int
+) -> None:
     """w is (kernel, kernel, channels, outputs)."""
     kernel, _, channels, outputs = w.shape
     size, corners = tile + kernel - 1, [np.arange(0, n, tile) for n in window.output]
-    weights = _weights(site, w, tile)
+    weights = _weights(ctx, w, tile)
     number = source.x.shape[0] * len(corners[0]) * len(corners[1])
-    first, count, column, width = _split(site, number, 4 * size * size * (channels + outputs), weights)
+    first, count, column, width = _split(ctx, number, 4 * size * size * (channels + outputs), weights)
     tiles, zeros = (
         Tiles(first=first, number=count, across=len(corners[1])),
-        filled(site, 0, max(channels, outputs)),
+        filled(ctx, 0, max(channels, outputs)),
     )
-    v, sums = (planes_for(site, size, count, length) for length in (channels, int(width.max())))
+    v, sums = (planes_for(ctx, size, count, length) for length in (channels, int(width.max())))
     x = tiled(source, [at - before for at, before in zip(corners, window.before)], size, zeros)
     ending = _TileEpilogue(
-        y=tiled(ImageView.whole(out.y), corners, tile, scratch(site, outputs), column),
+        y=tiled(ImageView.whole(out.y), corners, tile, scratch(ctx, outputs), column),
         bias=Pointer(out.bias or zeros, column),
         residual=tiled(ImageView.whole(out.residual or out.y), corners, tile, zeros, column),
         has_residual=bool(out.residual),
@@ -359,10 +361,10 @@ def convolve(site: Site, source: ImageView, window: Window, w: Buffer, out: Epil
     )
     tasks, steps = (0, count, column, width), (v.strides[0], sums.strides[0])
     launch(
-        site,
+        ctx,
         transform_input(size)(tiles=tiles, channels=channels, x=x, v=as_planes(v)),
-        multiply(site, rows_of(site, v[0]), v[0, 0], weights, Epilogue(sums[0]), tasks, steps, local=True),
+        multiply(ctx, rows_of(ctx, v[0]), v[0, 0], weights, Epilogue(sums[0]), tasks, steps, local=True),
         transform_output(tile, kernel)(tiles=tiles, channels=width, sums=as_planes(sums), out=ending),
     )
-    out.cap(site)
-    site.label = f"winograd {tile}x{tile}"
+    out.cap(ctx)
+    ctx.label = f"winograd {tile}x{tile}"

@@ -9,7 +9,7 @@ import math
 import numpy as np
 
 from recaffe.operators.backend.buffer import Buffer, round_up
-from recaffe.operators.backend.kernel import Site
+from recaffe.operators.backend.kernel import LoweringContext
 from recaffe.operators.cpu.conv import winograd
 from recaffe.operators.cpu.gemm import IndirectMatrix, sum_over_rows
 from recaffe.operators.cpu.image import ImageView
@@ -22,36 +22,36 @@ from recaffe.operators.layout import Window
 _FEWEST_TILES = 64  # in a task, to repay writing out its sums
 
 
-def _tasks(site: Site, window: Window, x: Buffer, dy: Buffer, tile: int) -> tuple[int, int]:
+def _tasks(ctx: LoweringContext, window: Window, x: Buffer, dy: Buffer, tile: int) -> tuple[int, int]:
     """How many tiles there are, and how many tasks share them."""
     tiles = x.shape[0] * math.prod(-(-n // tile) for n in window.output)
     tile_bytes = 4 * (tile + window.kernel[0] - 1) ** 2 * (x.shape[-1] + dy.shape[-1])
-    return tiles, round_up(-(-tiles // max(_FEWEST_TILES, CACHE_BYTES // tile_bytes)), site.plan.threads)
+    return tiles, round_up(-(-tiles // max(_FEWEST_TILES, CACHE_BYTES // tile_bytes)), ctx.compiler.threads)
 
 
-def best_tile(site: Site, window: Window, x: Buffer, dy: Buffer) -> int | None:
+def best_tile(ctx: LoweringContext, window: Window, x: Buffer, dy: Buffer) -> int | None:
     """The quickest tile size by the cost model, or None if the direct method is quicker."""
     channels, vectors = x.shape[-1], -(-dy.shape[-1] // LANES)
     if not winograd.suits(window, channels):
         return None
     costs: dict[int | None, float] = {None: dy.size / dy.shape[-1] * window.taps * channels * vectors / 2}
     for tile in winograd.TILES[window.kernel[0]]:
-        tiles, tasks = _tasks(site, window, x, dy, tile)
+        tiles, tasks = _tasks(ctx, window, x, dy, tile)
         each = channels * vectors / 2 + winograd.TRANSFORM_CYCLES * (-(-channels // LANES) + vectors)
         sums = 8 * LANES * winograd.MEMORY_BYTE_CYCLES * tasks + window.taps
         costs[tile] = (tile + window.kernel[0] - 1) ** 2 * (tiles * each + sums * channels * vectors)
     return min(costs, key=costs.__getitem__)
 
 
-def filter_gradient(site: Site, x: Buffer, window: Window, dy: Buffer, tile: int) -> Buffer:
+def filter_gradient(ctx: LoweringContext, x: Buffer, window: Window, dy: Buffer, tile: int) -> Buffer:
     """As (kernel, kernel, channels, outputs)."""
     kernel, channels, outputs = window.kernel[0], x.shape[-1], dy.shape[-1]
     size, corners = tile + kernel - 1, [np.arange(0, n, tile) for n in window.output]
-    first, count = split_range(*_tasks(site, window, x, dy, tile))
-    v, u = (winograd.planes_for(site, size, count, length) for length in (channels, outputs))
+    first, count = split_range(*_tasks(ctx, window, x, dy, tile))
+    v, u = (winograd.planes_for(ctx, size, count, length) for length in (channels, outputs))
     tiles = winograd.Tiles(first=first, number=count, across=len(corners[1]))
     zeros, starts = (
-        filled(site, 0, max(channels, outputs)),
+        filled(ctx, 0, max(channels, outputs)),
         [at - pad for at, pad in zip(corners, window.before)],
     )
     image, grads = (
@@ -67,14 +67,14 @@ def filter_gradient(site: Site, x: Buffer, window: Window, dy: Buffer, tile: int
         calls.append(winograd.transform_gradient(tile, kernel)(tiles=tiles, channels=width, x=part, v=panel))
     sums, task = Buffer.new((len(first), size * size, channels, outputs)), np.arange(len(first))
     by_channel = IndirectMatrix(
-        rows=Rows(data=v, offsets=site.plan.table(np.arange, channels)),
+        rows=Rows(data=v, offsets=ctx.compiler.table(np.arange, channels)),
         runs=Pointer(Buffer.holding(np.stack([0 * count, count], -1)), 2 * task),
         run_count=1,
         pitch=v.strides[1],
     )
     planes = Groups(number=size * size, x_step=v.strides[0], w_step=u.strides[0], y_step=sums.strides[1])
     own = Pointer(sums, task * sums.strides[0])
-    launch(site, *calls, sum_over_rows(site, channels, outputs, by_channel, u, own, planes))
-    total = reduce_axes(site, "Sum", sums, [0]).reshaped(size * size, channels * outputs)
-    taps = winograd.mix_planes(site, winograd.filter_transform(tile, kernel).T, total)
+    launch(ctx, *calls, sum_over_rows(ctx, channels, outputs, by_channel, u, own, planes))
+    total = reduce_axes(ctx, "Sum", sums, [0]).reshaped(size * size, channels * outputs)
+    taps = winograd.mix_planes(ctx, winograd.filter_transform(tile, kernel).T, total)
     return taps.reshaped(kernel, kernel, channels, outputs)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from recaffe.operators.backend.buffer import Buffer
-from recaffe.operators.backend.kernel import Site
+from recaffe.operators.backend.kernel import LoweringContext
 from recaffe.operators.cpu.elementwise import dense
 from recaffe.operators.cpu.int8.vector import (
     Bytes,
@@ -62,58 +62,58 @@ def _add(count: int, a: _Term, b: _Term, rule: Doubles, y: Bytes) -> None:
         store_rescaled(y, i, sums, rescale, left)
 
 
-def _tasks(site: Site, size: int) -> tuple[Array, Array]:
-    return split_range(size, task_count(site, size / 2), WIDE)
+def _tasks(ctx: LoweringContext, size: int) -> tuple[Array, Array]:
+    return split_range(size, task_count(ctx, size / 2), WIDE)
 
 
-def _quantized(site: Site, x: Buffer) -> Buffer:
+def _quantized(ctx: LoweringContext, x: Buffer) -> Buffer:
     """x as the operator's output."""
-    x, y, (first, count) = dense(site, x), Buffer.new(x.shape, site.outputs[0].dtype), _tasks(site, x.size)
-    launch(site, _quantize(count, Pointer(x, first), *quantization(y.dtype)[1:], Pointer(y, first)))
+    x, y, (first, count) = dense(ctx, x), Buffer.new(x.shape, ctx.outputs[0].dtype), _tasks(ctx, x.size)
+    launch(ctx, _quantize(count, Pointer(x, first), *quantization(y.dtype)[1:], Pointer(y, first)))
     return y
 
 
-def _dequantized(site: Site, x: Buffer) -> Buffer:
-    y, (first, count) = Buffer.new(x.shape), _tasks(site, x.size)
-    launch(site, _dequantize(count, Pointer(x, first), *quantization(x.dtype)[1:], Pointer(y, first)))
+def _dequantized(ctx: LoweringContext, x: Buffer) -> Buffer:
+    y, (first, count) = Buffer.new(x.shape), _tasks(ctx, x.size)
+    launch(ctx, _dequantize(count, Pointer(x, first), *quantization(x.dtype)[1:], Pointer(y, first)))
     return y
 
 
-def _added(site: Site, terms: Sequence[Buffer], weights: Sequence[int], rescale: Rescale) -> Buffer:
-    y, (first, count) = Buffer.new(terms[0].shape, site.outputs[0].dtype), _tasks(site, terms[0].size)
+def _added(ctx: LoweringContext, terms: Sequence[Buffer], weights: Sequence[int], rescale: Rescale) -> Buffer:
+    y, (first, count) = Buffer.new(terms[0].shape, ctx.outputs[0].dtype), _tasks(ctx, terms[0].size)
     a, b = (
         _Term(data=Pointer(x, first), zero=quantization(x.dtype).zero_point, weight=w)
         for x, w in zip(terms, weights)
     )
-    launch(site, _add(count, a, b, rule=rescale_table(rescale), y=Pointer(y, first)))
+    launch(ctx, _add(count, a, b, rule=rescale_table(rescale), y=Pointer(y, first)))
     return y
 
 
 @NUMBA.kernel("Int8Quantize")
-def quantize(op: Any, site: Site) -> Sequence[Buffer]:
-    return [_quantized(site, site.inputs[0])]
+def quantize(op: Any, ctx: LoweringContext) -> Sequence[Buffer]:
+    return [_quantized(ctx, ctx.inputs[0])]
 
 
 @NUMBA.kernel("Int8Dequantize")
-def dequantize(op: Any, site: Site) -> Sequence[Buffer]:
-    return [_dequantized(site, site.inputs[0])]
+def dequantize(op: Any, ctx: LoweringContext) -> Sequence[Buffer]:
+    return [_dequantized(ctx, ctx.inputs[0])]
 
 
 @NUMBA.kernel(*types_derived_from(Weighted))
-def add(op: Weighted, site: Site) -> Sequence[Buffer]:
-    return [_added(site, site.inputs, *op.weights(*(x.dtype for x in site.inputs)))]
+def add(op: Weighted, ctx: LoweringContext) -> Sequence[Buffer]:
+    return [_added(ctx, ctx.inputs, *op.weights(*(x.dtype for x in ctx.inputs)))]
 
 
 @NUMBA.kernel("Int8Relu")
-def relu(op: Any, site: Site) -> Sequence[Buffer]:
-    (x,) = site.inputs
-    return [_added(site, (x, x), (1, 0), Rescale.to(x.dtype, 1.0, rectified=True))]
+def relu(op: Any, ctx: LoweringContext) -> Sequence[Buffer]:
+    (x,) = ctx.inputs
+    return [_added(ctx, (x, x), (1, 0), Rescale.to(x.dtype, 1.0, rectified=True))]
 
 
 @NUMBA.kernel("Int8RoIAlign")
-def roi_align(op: Int8RoIAlign, site: Site) -> Sequence[Buffer] | None:
-    (x, rois), y = site.inputs, Spec(site.outputs[0].shape)
-    inner = replace(site, inputs=[_dequantized(site, x), rois], outputs=[y])  # it shares the list of launches
+def roi_align(op: Int8RoIAlign, ctx: LoweringContext) -> Sequence[Buffer] | None:
+    (x, rois), y = ctx.inputs, Spec(ctx.outputs[0].shape)
+    inner = replace(ctx, inputs=[_dequantized(ctx, x), rois], outputs=[y])  # it shares the list of launches
     pooled = NUMBA.kernels[RoIAlign].lower(op, inner)
-    site.scratch_bytes = inner.scratch_bytes
-    return pooled and [_quantized(site, pooled[0])]
+    ctx.scratch_bytes = inner.scratch_bytes
+    return pooled and [_quantized(ctx, pooled[0])]

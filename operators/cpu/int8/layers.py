@@ -13,7 +13,7 @@ import numpy as np
 from numba import types
 
 from recaffe.operators.backend.buffer import Buffer
-from recaffe.operators.backend.kernel import Site
+from recaffe.operators.backend.kernel import LoweringContext
 from recaffe.operators.cpu.gemm import PackedWeights, pack, split_product
 from recaffe.operators.cpu.image import pixel_taps
 from recaffe.operators.cpu.int8.vector import (
@@ -181,12 +181,12 @@ class _Layer(NamedTuple):
         y, bias = Pointer(self.y, start + column), Pointer(self.bias, column)
         return _Output(data=y, bias=bias, rescale=rescale_table(self.rescale))
 
-    def multiply(self, site: Site, filters: Buffer, taps: Shape | None = None) -> None:
+    def multiply(self, ctx: LoweringContext, filters: Buffer, taps: Shape | None = None) -> None:
         """`filters` is (groups, *kernel, channels, outputs). Of its taps, all or only some are read."""
         groups, *_, channels, outputs = filters.shape
         depth = -(-self.taps * channels // 2)
-        w = PackedWeights(site.plan.prepared(_packed, filters, taps), groups, depth, outputs)
-        row, count, column, width = split_product(site, self.pixels, 4 * depth, w)
+        w = PackedWeights(ctx.compiler.prepared(_packed, filters, taps), groups, depth, outputs)
+        row, count, column, width = split_product(ctx, self.pixels, 4 * depth, w)
         call = _multiply(
             count=count,
             columns=width,
@@ -194,20 +194,20 @@ class _Layer(NamedTuple):
             w=_Panels(data=Pointer(w.panels, column * depth), depth=depth),
             groups=Groups(number=groups, x_step=channels, w_step=w.panels.size // groups, y_step=outputs),
             out=self._output(0, column),
-            y_rows=Pointer(row_offsets(site, self.y), row),
-            rows=scratch(site, (count.max() + _TALLEST) * depth + WIDE),
-            sums=scratch(site, _TALLEST, PANEL),
+            y_rows=Pointer(row_offsets(ctx, self.y), row),
+            rows=scratch(ctx, (count.max() + _TALLEST) * depth + WIDE),
+            sums=scratch(ctx, _TALLEST, PANEL),
         )
-        launch(site, call)
-        site.label = "int8 product"
+        launch(ctx, call)
+        ctx.label = "int8 product"
 
-    def slide(self, site: Site, w: Buffer | None) -> None:
+    def slide(self, ctx: LoweringContext, w: Buffer | None) -> None:
         """w is (taps, channels). Without it, take the largest."""
         channels = self.y.shape[-1]
-        row, count = split_range(self.pixels, task_count(site, self.y.size * (self.taps + 4) / LANES))
+        row, count = split_range(self.pixels, task_count(ctx, self.y.size * (self.taps + 4) / LANES))
         x, out, step = self._input(row, channels), self._output(row * channels), w.strides[0] if w else 0
-        launch(site, _slide(count, x, w=w or self.bias, w_step=step, largest=w is None, out=out))
-        site.label = "int8 windows"
+        launch(ctx, _slide(count, x, w=w or self.bias, w_step=step, largest=w is None, out=out))
+        ctx.label = "int8 windows"
 
 
 def _packed(filters: Array, taps: Shape | None) -> Array:
@@ -229,8 +229,8 @@ def _fits(terms: int, bias: Buffer) -> bool:
     return terms * 255**2 + int(np.abs(np.asarray(bias.block.array, np.int64)).max()) < 2**31
 
 
-def _filled(site: Site, value: int, count: int) -> Buffer:
-    return site.plan.table(np.full, count, value, INT32)
+def _filled(ctx: LoweringContext, value: int, count: int) -> Buffer:
+    return ctx.compiler.table(np.full, count, value, INT32)
 
 
 def _positions(window: Window) -> list[Array]:
@@ -248,7 +248,7 @@ def _phases(window: Window, axis: int) -> Iterator[tuple[slice, Array, Array]]:
         yield slice(phase, None, stride), taps, own[:, taps]
 
 
-def _convolve_transposed(site: Site, layer: _Layer, window: Window, w: Buffer, groups: int) -> None:
+def _convolve_transposed(ctx: LoweringContext, layer: _Layer, window: Window, w: Buffer, groups: int) -> None:
     """The transposed convolution. w is (channels, *kernel, outputs of a group)."""
     rank = len(window.size)
     filters = w.reshaped(groups, w.shape[0] // groups, *w.shape[1:])
@@ -257,52 +257,54 @@ def _convolve_transposed(site: Site, layer: _Layer, window: Window, w: Buffer, g
         where, taps, positions = zip(*phase)
         chosen = np.ravel_multi_index(np.ix_(*taps), window.kernel).ravel().tolist()
         layer._replace(y=layer.y[(slice(None), *where)], positions=positions).multiply(
-            site, filters, tuple(chosen)
+            ctx, filters, tuple(chosen)
         )
 
 
 @NUMBA.kernel(*types_derived_from(Product))
-def product(op: Any, site: Site) -> Sequence[Buffer] | None:
-    (x, w, *b), y = site.inputs, Buffer.new(site.outputs[0].shape, site.outputs[0].dtype)
-    if getattr(op, "order", "NHWC") != "NHWC" or not all(map(site.plan.is_steady, (w, *b))):
+def product(op: Any, ctx: LoweringContext) -> Sequence[Buffer] | None:
+    (x, w, *b), y = ctx.inputs, Buffer.new(ctx.outputs[0].shape, ctx.outputs[0].dtype)
+    if getattr(op, "order", "NHWC") != "NHWC" or not all(map(ctx.compiler.is_constant, (w, *b))):
         return None
     outputs = y.shape[-1]
-    bias = site.plan.prepared(integers, b[0]) if b else _filled(site, 0, outputs)
+    bias = ctx.compiler.prepared(integers, b[0]) if b else _filled(ctx, 0, outputs)
     if not _fits(w.size // outputs, bias):
         return None
     layer = _Layer(x, y, (), bias, op.rescale(x.dtype, w.dtype))
     if isinstance(op, ConvTranspose):
-        _convolve_transposed(site, layer, op.geometry(x.shape[1:-1], w.shape[1:-1]), w, op.group)
+        _convolve_transposed(ctx, layer, op.geometry(x.shape[1:-1], w.shape[1:-1]), w, op.group)
     elif isinstance(op, Conv):
         layer = layer._replace(positions=_positions(op.geometry(x.shape[1:-1], w.shape[1:-1])))
         if 1 < op.group == x.shape[-1] == outputs:
-            layer.slide(site, site.plan.prepared(_tap_weights, w))
+            layer.slide(ctx, ctx.compiler.prepared(_tap_weights, w))
         else:
-            layer.multiply(site, channels_last(w.reshaped(op.group, outputs // op.group, *w.shape[1:])))
+            layer.multiply(ctx, channels_last(w.reshaped(op.group, outputs // op.group, *w.shape[1:])))
     else:
         rows, depth = as_matrix(x.shape, op.axis)
         layer = layer._replace(x=x.reshaped(rows, depth), y=y.reshaped(rows, outputs))
-        layer.multiply(site, channels_last(w.reshaped(1, outputs, depth)))
+        layer.multiply(ctx, channels_last(w.reshaped(1, outputs, depth)))
     return [y]
 
 
 @NUMBA.kernel(*types_derived_from(Int8AveragePool), *types_derived_from(Int8MaxPool), "Int8ResizeNearest")
-def pool(op: Int8AveragePool | Int8MaxPool | Int8ResizeNearest, site: Site) -> Sequence[Buffer] | None:
+def pool(
+    op: Int8AveragePool | Int8MaxPool | Int8ResizeNearest, ctx: LoweringContext
+) -> Sequence[Buffer] | None:
     """Resizing takes the largest of one tap."""
     if op.order != "NHWC":
         return None
-    (x,), y = site.inputs, Buffer.new(site.outputs[0].shape, site.outputs[0].dtype)
+    (x,), y = ctx.inputs, Buffer.new(ctx.outputs[0].shape, ctx.outputs[0].dtype)
     size, channels = x.shape[1:-1], x.shape[-1]
     if isinstance(op, Int8ResizeNearest):
         positions = [along[:, None] for along in op.sources(size)]
     else:
         positions = _positions(op.geometry(size))
-    layer = _Layer(x, y, positions, _filled(site, -256, channels), Rescale.to(y.dtype, 1.0, op.rectified))
+    layer = _Layer(x, y, positions, _filled(ctx, -256, channels), Rescale.to(y.dtype, 1.0, op.rectified))
     if not isinstance(op, Int8AveragePool):
-        layer.slide(site, None)
+        layer.slide(ctx, None)
     elif layer.taps * 255 < 2**31:
-        layer = layer._replace(bias=_filled(site, 0, channels), rescale=op.rescale(x.dtype, layer.taps))
-        layer.slide(site, _filled(site, 1, channels).broadcast_to((layer.taps, channels)))
+        layer = layer._replace(bias=_filled(ctx, 0, channels), rescale=op.rescale(x.dtype, layer.taps))
+        layer.slide(ctx, _filled(ctx, 1, channels).broadcast_to((layer.taps, channels)))
     else:
         return None
     return [y]

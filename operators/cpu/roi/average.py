@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from recaffe.operators.backend.buffer import Buffer, round_up
-from recaffe.operators.backend.kernel import Site
+from recaffe.operators.backend.kernel import LoweringContext
 from recaffe.operators.cpu.elementwise import dense, transpose, transpose_matrix
 from recaffe.operators.cpu.image import from_pixels, pixels
 from recaffe.operators.cpu.jit.compiler import Microkernel, inline
@@ -292,7 +292,9 @@ def _taps_from(taps: _Taps, first: Any) -> _Taps:
     return taps._replace(entries=Pointer(taps.entries, at), weights=Pointer(taps.weights, at))
 
 
-def _listed_taps(op: RoIAlign, site: Site, x: Buffer, rois: Buffer, indices: Sequence[Buffer]) -> _Taps:
+def _listed_taps(
+    op: RoIAlign, ctx: LoweringContext, x: Buffer, rois: Buffer, indices: Sequence[Buffer]
+) -> _Taps:
     """Launch the work of listing every box's taps. x is (batch, height, width, channels)."""
     count, bins = rois.shape[0], bins_of(op)
     # Neighbouring bins share at most two pixels.
@@ -303,19 +305,19 @@ def _listed_taps(op: RoIAlign, site: Site, x: Buffer, rois: Buffer, indices: Seq
     taps = _Taps(
         entries=Buffer.new((count, pitch), INT32), weights=Buffer.new((count, pitch)), pitch=pitch, bins=bins
     )
-    first, share = split_range(count, task_count(site, 60 * count * sum(bins)))
+    first, share = split_range(count, task_count(ctx, 60 * count * sum(bins)))
     call = _list_taps(
-        boxes=boxes_of(op, site, rois, indices, first, share),
+        boxes=boxes_of(op, ctx, rois, indices, first, share),
         x=feature_map(x),
         sampling=sampling_of(op),
         taps=_taps_from(taps, first),
-        spare=scratch(site, LANES),
+        spare=scratch(ctx, LANES),
     )
-    launch(site, call)
+    launch(ctx, call)
     return taps
 
 
-def _pool_channels_last(site: Site, x: Buffer, taps: _Taps, count: int, tasks: int) -> Buffer:
+def _pool_channels_last(ctx: LoweringContext, x: Buffer, taps: _Taps, count: int, tasks: int) -> Buffer:
     y, (first, share) = Buffer.new((count, *taps.bins, x.shape[-1])), split_range(count, tasks)
     call = _align_pixels(
         count=share,
@@ -325,22 +327,22 @@ def _pool_channels_last(site: Site, x: Buffer, taps: _Taps, count: int, tasks: i
         channels=x.shape[-1],
         y=Pointer(y, first * y.strides[0]),
     )
-    launch(site, call)
-    site.label = "pixels"
+    launch(ctx, call)
+    ctx.label = "pixels"
     return y
 
 
-def _pool_channels_first(site: Site, x: Buffer, taps: _Taps, count: int, tasks: int) -> Buffer:
+def _pool_channels_first(ctx: LoweringContext, x: Buffer, taps: _Taps, count: int, tasks: int) -> Buffer:
     """Each task rearranges its own channels, so boxes are shared out only to give every thread work."""
     (_, height, width, channels), bins = x.shape, math.prod(taps.bins)
-    threads, blocks = min(tasks, site.plan.threads), -(-channels // WIDE)
+    threads, blocks = min(tasks, ctx.compiler.threads), -(-channels // WIDE)
     parts = threads // math.gcd(blocks, threads) if blocks < 4 * threads else 1
     if count >= 2 * parts:
         ranges = split_range(channels, blocks, WIDE), split_range(count, parts)
     else:
         ranges = split_range(channels, max(blocks, tasks)), split_range(count, 1)
     channel, own_channels, first, share = task_grid(*ranges)
-    planes, y = dense(site, x.transpose((0, 3, 1, 2))), Buffer.new((count, channels, *taps.bins))
+    planes, y = dense(ctx, x.transpose((0, 3, 1, 2))), Buffer.new((count, channels, *taps.bins))
     streaming = 4 * (x.size + y.size) > SHARED_CACHE_BYTES and not (own_channels % LANES).any()
     call = _align_planes(
         count=share,
@@ -348,25 +350,25 @@ def _pool_channels_first(site: Site, x: Buffer, taps: _Taps, count: int, tasks: 
         x=feature_map(x)._replace(data=Pointer(planes, channel * height * width)),
         channels=own_channels,
         y=Output(data=Pointer(y, (first * channels + channel) * bins), streaming=streaming),
-        staged=scratch(site, min(height * width, _STAGED_PIXELS), WIDE),
-        spare=scratch(site, max(2 * bins * WIDE, width + LANES)),
+        staged=scratch(ctx, min(height * width, _STAGED_PIXELS), WIDE),
+        spare=scratch(ctx, max(2 * bins * WIDE, width + LANES)),
     )
-    launch(site, call)
-    site.label = "planes"
+    launch(ctx, call)
+    ctx.label = "planes"
     return y
 
 
 @NUMBA.kernel("RoIAlign", "RoiAlign")
-def roi_align(op: RoIAlign, site: Site) -> Sequence[Buffer] | None:
+def roi_align(op: RoIAlign, ctx: LoweringContext) -> Sequence[Buffer] | None:
     if op.mode != "avg":
-        return align_by_samples(op, site)
-    x, rois, *indices = site.inputs
+        return align_by_samples(op, ctx)
+    x, rois, *indices = ctx.inputs
     x, count = pixels(op, x), rois.shape[0]
-    taps, channels = _listed_taps(op, site, x, rois, indices), x.shape[-1]
-    tasks = task_count(site, count * math.prod(taps.bins) * channels + x.size / 8)
+    taps, channels = _listed_taps(op, ctx, x, rois, indices), x.shape[-1]
+    tasks = task_count(ctx, count * math.prod(taps.bins) * channels + x.size / 8)
     if channels > 1 and x.runs_along(-1):
-        return [from_pixels(op, _pool_channels_last(site, x, taps, count, tasks))]
-    return [op.from_nchw(_pool_channels_first(site, x, taps, count, tasks))]
+        return [from_pixels(op, _pool_channels_last(ctx, x, taps, count, tasks))]
+    return [op.from_nchw(_pool_channels_first(ctx, x, taps, count, tasks))]
 
 
 @Microkernel
@@ -393,23 +395,23 @@ def _align_backward(count: int, taps: _Taps, dy: Matrix, channels: int, dx: _Ban
 
 
 @NUMBA.kernel("RoIAlignGradient")
-def roi_align_gradient(op: Gradient, site: Site) -> Sequence[Buffer] | None:
-    align, (x, rois, dy, *indices) = op.forward, site.inputs
+def roi_align_gradient(op: Gradient, ctx: LoweringContext) -> Sequence[Buffer] | None:
+    align, (x, rois, dy, *indices) = op.forward, ctx.inputs
     assert isinstance(align, RoIAlign)
     if align.mode != "avg":
         return None
-    x, dy = pixels(align, x), dense(site, pixels(align, dy))
-    (batch, height, width, channels), taps = x.shape, _listed_taps(align, site, x, rois, indices)
+    x, dy = pixels(align, x), dense(ctx, pixels(align, dy))
+    (batch, height, width, channels), taps = x.shape, _listed_taps(align, ctx, x, rois, indices)
     blocks = -(-channels // LANES)
     bands = max(
         -(-height * width * 4 * LANES // CACHE_BYTES),
-        -(-task_count(site, x.size + dy.size) // (batch * blocks)),
+        -(-task_count(ctx, x.size + dy.size) // (batch * blocks)),
     )
     image, _, channel, own_channels, top, rows = task_grid(
         split_range(batch, batch), split_range(channels, blocks, LANES), split_range(height, bands)
     )
-    band, dx = scratch(site, rows.max(), width, LANES), Buffer.new((batch, channels, height, width))
-    origin, plane = site.plan.table(np.zeros, 1, np.int64), height * width
+    band, dx = scratch(ctx, rows.max(), width, LANES), Buffer.new((batch, channels, height, width))
+    origin, plane = ctx.compiler.table(np.zeros, 1, np.int64), height * width
     target = Pointer(dx, (image * channels + channel) * plane + top * width)
     sums = _Band(pixels=Matrix(data=band, pitch=LANES), image=image, top=top, rows=rows, width=width)
     grads = Matrix(data=Pointer(dy, channel), pitch=channels)
@@ -418,7 +420,7 @@ def roi_align_gradient(op: Gradient, site: Site) -> Sequence[Buffer] | None:
         StridedRows(data=target, offsets=origin, step=plane),
     )
     launch(
-        site,
+        ctx,
         _align_backward(count=rois.shape[0], taps=taps, dy=grads, channels=own_channels, dx=sums),
         transpose(count=1, rows=rows * width, columns=own_channels, x=read, y=write),
     )

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from recaffe.operators.backend.buffer import Buffer
-from recaffe.operators.backend.kernel import Site
+from recaffe.operators.backend.kernel import LoweringContext
 from recaffe.operators.cpu.elementwise import dense
 from recaffe.operators.cpu.jit.compiler import inline
 from recaffe.operators.cpu.jit.vector import Floats, TaskInt, advance, load, store
@@ -65,14 +65,14 @@ def sampling_of(op: RoIAlign | RoIAlignRotated) -> Sampling:
 
 
 def boxes_of(
-    op: RoIOperator, site: Site, rois: Buffer, indices: Sequence[Buffer], first: Any, count: Any
+    op: RoIOperator, ctx: LoweringContext, rois: Buffer, indices: Sequence[Buffer], first: Any, count: Any
 ) -> Boxes:
     """For tasks that take `count` boxes from number `first`."""
-    rois, columns = dense(site, rois), rois.shape[1]
+    rois, columns = dense(ctx, rois), rois.shape[1]
     if indices:
-        images, pitch = site.plan.converted(indices[0], FLOAT32), 1
+        images, pitch = ctx.compiler.converted(indices[0], FLOAT32), 1
     else:
-        images, pitch = (rois, columns) if columns > op.box_columns else (filled(site, 0, 1), 0)
+        images, pitch = (rois, columns) if columns > op.box_columns else (filled(ctx, 0, 1), 0)
     return Boxes(
         number=count,
         corners=Matrix(data=Pointer(rois, (first + 1) * columns - op.box_columns), pitch=columns),

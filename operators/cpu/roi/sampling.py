@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from recaffe.operators.backend.buffer import Buffer
-from recaffe.operators.backend.kernel import Site
+from recaffe.operators.backend.kernel import LoweringContext
 from recaffe.operators.cpu.elementwise import dense
 from recaffe.operators.cpu.image import from_pixels, pixels
 from recaffe.operators.cpu.jit.compiler import Microkernel, inline
@@ -232,33 +232,35 @@ def _pool(boxes: Boxes, x: FeatureMap, bins: Bins, y: Floats, spare: Floats, par
     return False
 
 
-def _launch(op: RoIOperator, site: Site, microkernel: Microkernel, params: Callable[[Any], object]) -> Buffer:
+def _launch(
+    op: RoIOperator, ctx: LoweringContext, microkernel: Microkernel, params: Callable[[Any], object]
+) -> Buffer:
     """`params` gives the microkernel's last record, from each task's offset in the output."""
-    x, rois, *indices = site.inputs
-    x, bins = dense(site, pixels(op, x)), bins_of(op)
+    x, rois, *indices = ctx.inputs
+    x, bins = dense(ctx, pixels(op, x)), bins_of(op)
     y = Buffer.new((rois.shape[0], *bins, x.shape[-1]))
-    first, count = split_range(rois.shape[0], task_count(site, 2 * y.size))
-    boxes, start = boxes_of(op, site, rois, indices, first, count), first * y.strides[0]
+    first, count = split_range(rois.shape[0], task_count(ctx, 2 * y.size))
+    boxes, start = boxes_of(op, ctx, rois, indices, first, count), first * y.strides[0]
     launch(
-        site, microkernel(boxes, feature_map(x), bins, Pointer(y, start), scratch(site, LANES), params(start))
+        ctx, microkernel(boxes, feature_map(x), bins, Pointer(y, start), scratch(ctx, LANES), params(start))
     )
-    site.label = "samples"
+    ctx.label = "samples"
     return from_pixels(op, y)
 
 
-def align_by_samples(op: RoIAlign, site: Site) -> Sequence[Buffer]:
-    return [_launch(op, site, largest_sample(op.mode), lambda start: sampling_of(op))]
+def align_by_samples(op: RoIAlign, ctx: LoweringContext) -> Sequence[Buffer]:
+    return [_launch(op, ctx, largest_sample(op.mode), lambda start: sampling_of(op))]
 
 
 @NUMBA.kernel("RoIAlignRotated")
-def roi_align_rotated(op: RoIAlignRotated, site: Site) -> Sequence[Buffer]:
-    return [_launch(op, site, _align_rotated, lambda start: sampling_of(op))]
+def roi_align_rotated(op: RoIAlignRotated, ctx: LoweringContext) -> Sequence[Buffer]:
+    return [_launch(op, ctx, _align_rotated, lambda start: sampling_of(op))]
 
 
 @NUMBA.kernel("RoIPool")
-def roi_pool(op: RoIPool, site: Site) -> Sequence[Buffer] | None:
-    (count, channels, bins), locates = op.split(site.outputs[0]), any(site.wanted[1:])
-    if locates and math.prod(op.split(site.inputs[0].spec)[2]) > 1 << 24:  # positions are kept as float32
+def roi_pool(op: RoIPool, ctx: LoweringContext) -> Sequence[Buffer] | None:
+    (count, channels, bins), locates = op.split(ctx.outputs[0]), any(ctx.wanted[1:])
+    if locates and math.prod(op.split(ctx.inputs[0].spec)[2]) > 1 << 24:  # positions are kept as float32
         return None
     argmax = Buffer.new((count if locates else 1, *bins, channels), INT32)
 
@@ -272,5 +274,5 @@ def roi_pool(op: RoIPool, site: Site) -> Sequence[Buffer] | None:
             locates=locates,
         )
 
-    y = _launch(op, site, _pool, params)
+    y = _launch(op, ctx, _pool, params)
     return [y, from_pixels(op, argmax)] if locates else [y]

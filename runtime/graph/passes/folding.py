@@ -28,7 +28,7 @@ def fold_constant(graph: Graph, node: Node) -> bool:
     inputs = [constant for value in node.inputs if (constant := graph.constant(value)) is not None]
     if len(inputs) < len(node.inputs):
         return False
-    with node.origin.blamed():
+    with node.origin.error_context():
         arrays = node.op(*map(array_of, inputs))
     if not all(can_be_filled(array) for value, array in zip(node.outputs, arrays) if value.uses):
         return False

@@ -73,8 +73,8 @@ def test_a_kernel_runs_its_samples(name, uses, monkeypatch):
     """Within fences, so that a stray access at this vector width ends the process."""
     kernel, lowered = NUMBA.kernels[OPERATORS[name]], []
 
-    def lower(op, site):
-        lowered.append(kernel.lower(op, site))
+    def lower(op, ctx):
+        lowered.append(kernel.lower(op, ctx))
         return lowered[-1]
 
     monkeypatch.setitem(NUMBA.kernels, OPERATORS[name], dataclasses.replace(kernel, lower=lower))

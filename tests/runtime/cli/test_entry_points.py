@@ -107,7 +107,7 @@ def test_any_layout_of_an_array_runs_like_a_plain_one(predict, x):
 
 
 @pytest.mark.parametrize(
-    ("data", "cure"),
+    ("data", "hint"),
     [
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer.*git lfs pull"),
         (b"<!DOCTYPE html><html>", "web page.*download the raw file"),
@@ -116,9 +116,9 @@ def test_any_layout_of_an_array_runs_like_a_plain_one(predict, x):
     ],
     ids=["pointer", "web page", "truncated", "caffemodel"],
 )
-def test_a_wrong_file_comes_with_its_cure(predict, data, cure):
+def test_a_wrong_file_comes_with_its_cure(predict, data, hint):
     Path(PAIR[0]).write_bytes(data)
-    with pytest.raises(RecaffeError, match=cure):
+    with pytest.raises(RecaffeError, match=hint):
         predict(X)
 
 
@@ -132,7 +132,7 @@ def test_an_empty_file_is_named_or_shows_in_the_blobs_that_it_did_not_fill(predi
 
 
 @pytest.mark.parametrize(
-    ("x", "cure"),
+    ("x", "hint"),
     [
         (X[0], r"batch axis.*feed x\[None\]"),
         (X[0].transpose(1, 2, 0), r"HWC.*x\.transpose\(2, 0, 1\)\[None\]"),
@@ -142,8 +142,8 @@ def test_an_empty_file_is_named_or_shows_in_the_blobs_that_it_did_not_fill(predi
     ],
     ids=["no batch axis", "HWC", "NHWC", "uint8", "file name"],
 )
-def test_a_wrong_input_comes_with_its_cure(predict, x, cure):
-    with pytest.raises(RecaffeError, match=cure):
+def test_a_wrong_input_comes_with_its_cure(predict, x, hint):
+    with pytest.raises(RecaffeError, match=hint):
         predict(x)
 
 

@@ -19,7 +19,7 @@ from recaffe.operators.cpu.jit import compiler
 from recaffe.operators.cpu.threads import Pool
 from recaffe.runtime import Predictor
 from recaffe.runtime.compile import weight_cache as weights
-from recaffe.runtime.compile.lowering import Planner
+from recaffe.runtime.compile.lowering import Lowerer
 from recaffe.runtime.demo import detector_head, detector_inputs
 from recaffe.runtime.graph.writing import fill_for
 
@@ -192,12 +192,12 @@ def test_a_box_head_is_not_compiled_or_packed_again(monkeypatch):
     )
     predict.external_output[:] = ["scores"]
     predictor, inputs = Predictor(init, predict), detector_inputs(1)
-    packed, prepare, loaded, load = [], weights.Weights._cached, [], compiler.cached_code
+    packed, prepare, loaded, load = [], weights.Constants._cached, [], compiler.cached_code
 
     def watched(self, key, constant, make, *rest):
         return prepare(self, key, constant, lambda: packed.append(key) or make(), *rest)
 
-    monkeypatch.setattr(weights.Weights, "_cached", watched)
+    monkeypatch.setattr(weights.Constants, "_cached", watched)
     (every,) = predictor.run(inputs)
     assert packed and "REFERENCE" not in " ".join(kernels(predictor.workspace, predict.name))
     packed.clear()
@@ -218,8 +218,8 @@ def test_lists_of_indices_that_never_repeat_stop_being_planned_for(monkeypatch):
     ]
     feeds = {"x": normal(4, 9), "w": normal(70, 9), "table": normal(50, 70)}
     plain, tuned = both = [workspace_on(engine, **feeds) for engine in ("REFERENCE", "NUMBA")]
-    created, planned, plan = [each.create_net(net(*layers)) for each in both], [], Planner.plan
-    monkeypatch.setattr(Planner, "plan", lambda self, places: planned.append(self) or plan(self, places))
+    created, planned, plan = [each.create_net(net(*layers)) for each in both], [], Lowerer.plan
+    monkeypatch.setattr(Lowerer, "plan", lambda self, places: planned.append(self) or plan(self, places))
     for count in range(30):
         for each in both:
             each.feed_blob("lengths", np.int32([count, 0, 2, 1]))
