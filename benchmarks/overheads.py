@@ -78,7 +78,7 @@ def batches():
     one, ten = np.min(rounds, 0)
     print(f"ResNet-50 at batch 10 takes {ten / one:.1f} times as long as at batch 1")
     for job, net in zip(jobs, nets):
-        arena, alive = net._resources.arena.memory.size / 1e6, most_bytes_alive(job) / 1e6
+        arena, alive = net._context.arena.memory.size / 1e6, most_bytes_alive(job) / 1e6
         print(f"At batch {job.shape[0]} the arena has {arena:.1f} MB, and the live blobs {alive:.1f} MB")
 
 

@@ -12,6 +12,7 @@ from recaffe.operators.arguments import convert_arguments
 from recaffe.operators.checks import require_memory
 from recaffe.operators.signature import Signature, by_name
 from recaffe.operators.spec import FLOAT16, FLOAT32, INT64, MOST_AXES, Array, DType, Spec, require
+from recaffe.operators.symbolic import greatest
 from recaffe.proto import OperatorError
 
 _AWKWARD = frozenset([FLOAT16, np.dtype(np.uint64)])
@@ -74,6 +75,8 @@ class Operator:
     has_effects: ClassVar[bool] = False
     # It may read only a few rows of its first input, so that is not converted whole if it is float16.
     looks_up: ClassVar[bool] = False
+    # It picks among values, so the last bit of one can change all that follows. A run keeps its own choice.
+    chooses: ClassVar[bool] = False
     # Its first output has the element type of its first input.
     keeps_type: ClassVar[bool] = False
     # It treats each sample of its first input on its own, so a batch may run a part at a time.
@@ -135,7 +138,7 @@ class Operator:
 
     def flops(self, inputs: Sequence[Spec], outputs: Sequence[Spec]) -> int:
         """Nominal arithmetic, for benchmark figures and for choosing an engine."""
-        return max((spec.size for spec in (*inputs, *outputs)), default=0)
+        return greatest(0, *(spec.size for spec in (*inputs, *outputs)))  # type: ignore[no-any-return]
 
     def guess_type(self, given: DType | None) -> DType | None:
         """Its first output's type, from its first input's alone. As in Caffe2, unknown floats are float32."""
@@ -191,7 +194,7 @@ class Operator:
         self.signature.check_types(inputs, self.types)
         specs = as_tuple(self.infer(*inputs))
         for spec in specs:
-            require(min(spec.shape, default=0) >= 0, f"the output would have shape {spec.shape}")
+            require(all(n >= 0 for n in spec.shape), f"the output would have shape {spec.shape}")
             require(
                 spec.ndim <= MOST_AXES, f"the output would have {spec.ndim} axes; the most is {MOST_AXES}"
             )

@@ -10,6 +10,9 @@ from pathlib import Path
 import numpy as np
 
 from recaffe.operators.spec import Array, Spec, require
+from recaffe.operators.symbolic import (
+    hint,
+)
 from recaffe.proto import OperatorError
 
 _SMALL = 8 << 20  # not worth asking the system about
@@ -46,7 +49,10 @@ def require_one_value(**specs: Spec | None) -> None:
 
 def require_one_shape(*specs: Spec) -> None:
     shapes = [spec.shape for spec in specs]
-    require(len(set(shapes)) == 1, f"the inputs must have one shape, got {', '.join(map(str, shapes))}")
+    require(
+        all(shape == shapes[0] for shape in shapes),
+        f"the inputs must have one shape, got {', '.join(map(str, shapes))}",
+    )
 
 
 def require_divisor(b: Array) -> None:
@@ -78,6 +84,17 @@ def available_bytes() -> int:
 def require_memory(specs: Iterable[Spec]) -> None:
     """The system would grant a tensor that does not fit, and kill the process when it was used."""
     for spec in specs:
-        if spec.nbytes > _SMALL and spec.nbytes > (free := available_bytes()):
-            sizes = f"needs {spec.nbytes / 1e9:.3g} GB, but {free / 1e9:.3g} GB of memory is available"
-            require(False, f"a tensor of {spec} {sizes}")
+        if (nbytes := math.prod(hint(spec.shape)) * spec.dtype.itemsize) > _SMALL:
+            require_bytes(nbytes, f"a tensor of {spec}")
+
+
+def has_memory_for(nbytes: int) -> bool:
+    return nbytes <= _SMALL or nbytes <= available_bytes()
+
+
+def require_bytes(nbytes: int, user: str) -> None:
+    if not has_memory_for(nbytes):
+        free = available_bytes()
+        raise OperatorError(
+            f"{user} needs {nbytes / 1e9:.3g} GB, but {free / 1e9:.3g} GB of memory is available"
+        )

@@ -11,6 +11,11 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from recaffe.operators.base import Operator
 from recaffe.operators.spec import Array, Shape, Spec, require
+from recaffe.operators.symbolic import (
+    arange,
+    greatest,
+    select,
+)
 
 VALID, SAME, CAFFE_POOLING = 1, 2, 3  # values of legacy_pad
 LARGEST_STEP = 2**31 - 1  # Caffe2 holds kernels, strides and dilations in 32 bits
@@ -104,24 +109,26 @@ class Window:
     def reach(self) -> Shape:
         """The extent of the padded input that the windows cover."""
         steps = zip(self.output, self.stride, self.kernel, self.dilation)
-        return tuple(max(out - 1, 0) * stride + (k - 1) * d + 1 for out, stride, k, d in steps)
+        return tuple(greatest(out - 1, 0) * stride + (k - 1) * d + 1 for out, stride, k, d in steps)
 
     @property
     def extent(self) -> Shape:
         """The extent of the input with all the padding that is read."""
-        return tuple(max(r, b + n) for r, b, n in zip(self.reach, self.before, self.size))
+        return tuple(greatest(r, b + n) for r, b, n in zip(self.reach, self.before, self.size))
 
     def bounded(self) -> Self:
         """This window with no stride longer than it need be. Kernels size their tables by these fields."""
-        most = max(PADDED_PIXELS, PADDED_GROWTH * math.prod(self.size))
+        most = greatest(PADDED_PIXELS, PADDED_GROWTH * math.prod(self.size))
         fault = f"an image of {self.size} would be padded to {self.extent}; check pads, kernel and dilation"
         require(math.prod(self.extent) <= most, fault)
-        return replace(self, stride=tuple(min(s, n + 1) for s, n in zip(self.stride, self.extent)))
+        return replace(
+            self, stride=tuple(s if s <= n + 1 else int(n + 1) for s, n in zip(self.stride, self.extent))
+        )
 
     def positions(self, axis: int) -> Array:
         """The input position of each (output, tap) pair along one axis, or -1 in the padding."""
-        starts = np.arange(self.output[axis]) * self.stride[axis] - self.before[axis]
-        positions = starts[:, None] + np.arange(self.kernel[axis]) * self.dilation[axis]
+        starts = arange(self.output[axis]) * self.stride[axis] - self.before[axis]
+        positions = np.add.outer(starts, arange(self.kernel[axis]) * self.dilation[axis])
         return np.where((positions >= 0) & (positions < self.size[axis]), positions, -1)
 
     def patches(self, x: Array, fill: float = 0) -> Array:
@@ -218,13 +225,13 @@ class Windowed(Padded):
         """The output size and the padding in front, along one axis."""
         if self.legacy_pad == SAME:
             output = -(-size // stride)
-            return output, max(0, (output - 1) * stride + span - size) // 2
+            return output, greatest(0, (output - 1) * stride + span - size) // 2
         if self.legacy_pad == CAFFE_POOLING:
             output = -(-(size + 2 * before - span) // stride) + 1
-            return output - (before > 0 and (output - 1) * stride >= size + before), before
+            return output - select(before > 0 and (output - 1) * stride >= size + before, 1, 0), before
         if self.legacy_pad == VALID:
             before = after = 0
-        return (max(0, (size + before + after - span) // stride + 1) if size else 0), before
+        return (greatest(0, (size + before + after - span) // stride + 1) if size else 0), before
 
 
 def per_axis(

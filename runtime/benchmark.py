@@ -10,7 +10,8 @@ from typing import Any
 from recaffe.operators.spec import Shape
 from recaffe.proto import WorkspaceError
 from recaffe.runtime.compile.steps import Mode, Step
-from recaffe.runtime.graph.ir import Origin, specs
+from recaffe.runtime.graph.host import ControlFlow
+from recaffe.runtime.graph.ir import Origin
 from recaffe.runtime.net import Net
 
 FORMAT_VERSION = 1
@@ -39,7 +40,7 @@ class Layer:
     index: int
     name: str
     type: str
-    kernel: str = "removed"  # for an operator whose work was done while planning, or is not needed
+    kernel: str = "removed"  # for an operator whose work was done while compiling, or is not needed
     fused_into: int | None = None
     device: str = "cpu"
     fell_back: bool = False  # it was meant for a GPU, but ran on the CPU with copies there and back
@@ -152,7 +153,7 @@ def benchmark(net: Net, warmup_runs: int, main_runs: int, per_layer: bool) -> Be
         )
     net.forget_reads()
     steps: list[Step] = []
-    net.run(lambda step, seconds: steps.append(step), keep=warmup_runs > 0)  # which plans and compiles
+    net.run(lambda step, seconds: steps.append(step), keep=warmup_runs > 0)  # which compiles
     for _ in range(warmup_runs - 1):
         net.run()
     whole = Timing.of([_timed(net.run) for _ in range(main_runs)])
@@ -176,9 +177,9 @@ def _timed(function: Callable[[], object]) -> float:
 
 def _describe(net: Net, steps: Sequence[Step]) -> list[Layer]:
     layers = [_layer(node.origin) for node in net.graph.nodes]
-    for step in (step for step in steps if not step.is_helper):
-        layer = layers[step.group.leader.origin.index]
-        for origin in (origin for node in step.group.nodes for origin in (node.origin, *node.absorbed)):
+    for step in (step for step in steps if not step.work.is_helper):
+        layer = layers[step.work.origin.index]
+        for origin in (origin for each in step.work.computations for origin in (each.origin, *each.absorbed)):
             layers[origin.index].kernel, layers[origin.index].fused_into = "fused", layer.index
         _add_step(layer, step)
     return layers
@@ -186,25 +187,28 @@ def _describe(net: Net, steps: Sequence[Step]) -> list[Layer]:
 
 def _add_step(layer: Layer, step: Step) -> None:
     """A layer has several steps if a large batch goes through it a part at a time."""
-    leader, inputs, outputs = step.group.leader, step.group.inputs, step.group.outputs
+    work, has_bodies = step.work, isinstance(step.work.computations[0].op, ControlFlow)
+    inputs, outputs = work.specs(work.reads), work.specs(work.writes)
     layer.kernel, layer.fused_into, layer.device = step.kernel, None, step.gpu.name if step.gpu else "cpu"
-    layer.fell_back = leader.origin.gpu is not step.gpu and not leader.bodies
-    if leader.part == 0:
-        layer.input_shapes, layer.output_shapes = [], []
+    layer.fell_back = work.origin.gpu is not step.gpu and not has_bodies
+    if work.part == 0:
+        layer.input_shapes, layer.output_shapes = [x.shape for x in inputs], [y.shape for y in outputs]
         layer.flops = layer.bytes_read = layer.bytes_written = layer.parameter_bytes = 0
-    for shapes, values in ((layer.input_shapes, inputs), (layer.output_shapes, outputs)):
-        if not shapes:
-            shapes += (spec.shape for spec in specs(values))
-            continue
-        for index, (value, spec) in enumerate(zip(values, specs(values))):
-            if value.constant is None:
-                shapes[index] = (shapes[index][0] + spec.shape[0], *spec.shape[1:])
+    else:
+        for shapes, side, fixed in (
+            (layer.input_shapes, inputs, work.is_weight),
+            (layer.output_shapes, outputs, ()),
+        ):
+            for index, spec in enumerate(side):
+                if not any(fixed[index : index + 1]):
+                    shapes[index] = (shapes[index][0] + spec.shape[0], *spec.shape[1:])
     if step.launches or step.mode == Mode.NUMPY:  # a view computes and moves nothing
-        layer.flops += 0 if leader.bodies else step.flops
-        weights = sum(spec.nbytes for spec in specs([x for x in inputs if x.constant is not None]))
-        layer.bytes_read += sum(spec.nbytes for spec in specs(inputs)) - layer.parameter_bytes
+        layer.flops += 0 if has_bodies else work.flops
+        layer.bytes_read += sum(spec.nbytes for spec in inputs) - layer.parameter_bytes
         layer.bytes_written += sum(buffer.spec.nbytes for buffer in step.outputs)
-        layer.parameter_bytes = weights
+        layer.parameter_bytes = sum(
+            spec.nbytes for spec, is_weight in zip(inputs, work.is_weight) if is_weight
+        )
 
 
 def _layer(origin: Origin) -> Layer:
@@ -216,7 +220,7 @@ def _time_layers(net: Net, layers: Sequence[Layer], runs: int) -> None:
     for run in range(runs):
 
         def record(step: Step, elapsed: float, run: int = run) -> None:
-            seconds[step.group.leader.origin.index][run] += elapsed
+            seconds[step.work.origin.index][run] += elapsed
 
         net.run(record)
     for index, samples in seconds.items():

@@ -1,25 +1,52 @@
 """What a workspace holds: named blobs, and what may be fed to them."""
 
+import itertools
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import numpy as np
 
 from recaffe.operators.backend.device import DLPACK_CUDA, Device, DeviceArray
 from recaffe.operators.quantized import quantization_of
-from recaffe.operators.spec import Array
+from recaffe.operators.spec import Array, Spec
 from recaffe.proto import FormatError, TensorProto, WorkspaceError, from_tensor_proto
 from recaffe.proto.tensors import plain_array
-from recaffe.runtime.execute.buffer_pool import BufferPool
+from recaffe.runtime.graph.buffer_pool import BufferPool
 from recaffe.runtime.graph.tensor import UNWRITTEN, DeviceTensor, Tensor
+
+_CONTENT = itertools.repeat("content")
+
+
+class Changes:
+    """A token that is replaced whenever a watched blob is written, or any blob is added or removed.
+
+    That is done both before the change, in case Ctrl-C comes next, and after it, for other threads.
+    """
+
+    __slots__ = ("token",)
+
+    def __enter__(self) -> None:
+        self.token = object()
+
+    def __exit__(self, *_: object) -> None:
+        self.token = object()
+
+
+CHANGES = Changes()
+CHANGES.token = object()
 
 
 class Pending(Protocol):
     """Content that becomes a tensor when it is read."""
 
     def resolve(self, name: str) -> Tensor: ...
+    def spec(self, name: str) -> Spec: ...
+
+    def snapshot(self) -> "Pending":
+        """The same for another blob to hold, which later runs leave as it is."""
 
 
-class Exposed:
+class Exposed(Pending):
     """An array that the user may write to, so each reader gets a copy."""
 
     def __init__(self, array: Array) -> None:
@@ -28,35 +55,79 @@ class Exposed:
     def resolve(self, name: str) -> Tensor:
         return Tensor(self.array.copy())
 
+    def spec(self, name: str) -> Spec:
+        return Spec(self.array.shape, self.array.dtype)
+
+    def snapshot(self) -> Pending:
+        return self
+
+
+class Journal(dict[Any, Any]):
+    """What blobs held before a run wrote them."""
+
+    def commit(self) -> None:
+        self.clear()
+
+    def roll_back(self) -> None:
+        store_all(list(self), list(self.values()))
+
+
+def store_all(blobs: Sequence[Any], contents: Sequence[Any], journal: Journal | None = None) -> None:
+    """Write several blobs in one step. The loop is in C, where Ctrl-C cannot come between."""
+    for blob in blobs:
+        if journal is not None:
+            journal.setdefault(blob, blob.content)
+        if blob.is_watched:
+            CHANGES.token = object()
+    any(map(setattr, blobs, _CONTENT, contents))
+    for blob in blobs:
+        if blob.is_watched:
+            blob.is_watched, CHANGES.token = False, object()
+
 
 class Blob:
     """A named place for a tensor. A string or a database reader is held as an array with no axes."""
 
-    __slots__ = ("_pool", "content", "name")
+    __slots__ = ("_pool", "content", "is_watched", "name")
 
     def __init__(self, name: str, content: Tensor | Pending = UNWRITTEN) -> None:
-        self.name = name
-        self.content = content
+        self.name, self.content = name, content
+        self.is_watched = False  # some net will not look at it again until it is told of a change
         self._pool: BufferPool | None = None
 
     def read(self) -> Tensor:
         content = self.content
         return content if isinstance(content, Tensor) else content.resolve(self.name)
 
+    def spec(self) -> Spec:
+        """Its shape and type. For a deferred blob that seldom takes computing it."""
+        return self.content.spec if isinstance(self.content, Tensor) else self.content.spec(self.name)
+
+    def snapshot(self) -> Tensor | Pending:
+        return self.content if isinstance(self.content, Tensor) else self.content.snapshot()
+
+    def write(self, content: Tensor | Pending) -> None:
+        if self.is_watched:
+            CHANGES.token = object()
+        self.content = content
+        if self.is_watched:
+            self.is_watched, CHANGES.token = False, object()
+
     def clear(self) -> None:
-        self.content, self._pool = UNWRITTEN, None
+        self.write(UNWRITTEN)
+        self._pool = None
 
     def feed(self, array: Array | DeviceArray) -> None:
         """Store what `feedable` gave: a copy if it is on the host, and otherwise the array itself."""
         if isinstance(array, DeviceArray):
-            self.content = DeviceTensor(array)
+            self.write(DeviceTensor(array))
         elif array.dtype.hasobject:
-            self.content = Tensor(array)
+            self.write(Tensor(array))
         else:
-            self._pool = self._pool or BufferPool()
-            tensor = self._pool.take(array.shape, array.dtype)
-            np.copyto(tensor.array, array)
-            self.content = tensor
+            self._pool = pool = self._pool or BufferPool()
+            tensor = pool.take((array.shape, array.dtype, None))
+            tensor.storage[...] = array
+            self.write(tensor)
 
     def fetch(self) -> Any:
         """A copy of the array, or a string's bytes."""
@@ -75,7 +146,8 @@ class Blob:
             tensor = self.read()
             if tensor is UNWRITTEN:
                 raise WorkspaceError(f"blob {self.name!r} holds no tensor yet")
-            self.content = Exposed(tensor.array.copy())
+            self.write(Exposed(tensor.array.copy()))
+        assert isinstance(self.content, Exposed)
         return self.content.array
 
 

@@ -88,8 +88,8 @@ class Predictor:
         ]
 
     def _start(self) -> None:
-        self.workspace = self._new_session()
-        self.net = self.workspace.net(self._definition.name)
+        self.workspace = Workspace(self._weights, isolated=True)
+        self.net = self.workspace.create_net(self._definition)
         self._idle = [self.workspace]
 
     def __getstate__(self) -> dict[str, Any]:
@@ -133,7 +133,7 @@ class Predictor:
         )
 
     def _new_session(self) -> Workspace:
-        """Each caller at work has its own activations. All share the weights, packed ones too."""
+        """Each caller at work has its own activations. All share the weights and the executables."""
         session = Workspace(self._weights, isolated=True)
-        session.create_net(self._definition)
+        session._share(self.net.code)
         return session

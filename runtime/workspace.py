@@ -1,9 +1,13 @@
 """The Workspace: named blobs, and the nets that run on them."""
 
+import weakref
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping
 from typing import Any
 
+import numpy as np
+
+from recaffe.operators.spec import FLOAT32, INT32, INT64
 from recaffe.proto import BlobProto, DeviceOption, NetDef, NetSource, OperatorDef, WorkspaceError, load_net
 from recaffe.proto.caffe2_pb2 import PlanDef
 from recaffe.proto.errors import suggestion
@@ -11,20 +15,23 @@ from recaffe.proto.files import parse, parse_binary
 from recaffe.runtime import host_ops  # noqa: F401 (it registers operators)
 from recaffe.runtime.benchmark import BenchmarkReport, benchmark
 from recaffe.runtime.blob import Blob, feedable, is_on_a_gpu
+from recaffe.runtime.compile.pipeline import Settings
 from recaffe.runtime.compile.weight_cache import WeightCache
-from recaffe.runtime.execute.partition import Resources, lru_get
+from recaffe.runtime.execute.deferred import lru_get
 from recaffe.runtime.execute.plan_def import PlanRunner
 from recaffe.runtime.graph.devices import find_gpu
 from recaffe.runtime.graph.parsing import Parser
 from recaffe.runtime.graph.placement import CUDA, EnginePreferences, settings_key
-from recaffe.runtime.graph.tensor import UNWRITTEN, Tensor, placed
+from recaffe.runtime.graph.tensor import Tensor, placed
 from recaffe.runtime.host_ops.serialization import assemble, blob_protos
-from recaffe.runtime.net import Net
+from recaffe.runtime.net import Net, NetCode
+from recaffe.runtime.store import BlobStore
 
 # The least work, in the units of `Operator.flops`, for which a net is compiled unless an engine is named.
-# A created net will run many times, so it repays compiling sooner.
-_CREATED_WORK, _ONE_OFF_WORK = 1e5, 2e7
+# A created net will run many times, so any work at all repays that.
+_CREATED_WORK, _ONE_OFF_WORK = 1, 2e7
 _ONE_OFF_NETS_KEPT = 4
+_USUAL = (FLOAT32, INT64, INT32)  # types that can be fed with no more checks
 
 
 class Workspace:
@@ -45,38 +52,59 @@ class Workspace:
     ) -> None:
         find_gpu(DeviceOption(), device)
         self.parent, self.isolated = parent, isolated
-        self.device: str | None = device or (parent.device if parent else None)
         self.engines: EnginePreferences = engines or (parent.engines if parent else EnginePreferences())
-        self.root_folder: str = parent.root_folder if parent else "."
         self._weights: WeightCache = parent._weights if parent else WeightCache()
-        self._blobs: dict[str, Blob] = {}
         self._nets: dict[str, Net] = {}
         self._one_off_nets: OrderedDict[Hashable, Net] = OrderedDict()
-        self._changes = 0
+        self._own(BlobStore(parent and parent._store, isolated, device or (parent and parent.device)))
+
+    def _own(self, store: BlobStore) -> "Workspace":
+        """A net can outlive its workspace. A Python operator of that net then gets a new one."""
+        this, engines, self._store = weakref.ref(self), self.engines, store
+        store.workspace = lambda blobs: this() or Workspace(engines=engines)._own(blobs)
+        return self
+
+    @property
+    def device(self) -> str | None:
+        """The device that takes every net and blob, if there is one."""
+        return self._store.device
+
+    @device.setter
+    def device(self, device: str | None) -> None:
+        self._store.device = device
+
+    @property
+    def root_folder(self) -> str:
+        """Where operators such as Save keep their files."""
+        return self._store.root_folder
+
+    @root_folder.setter
+    def root_folder(self, folder: str) -> None:
+        self._store.root_folder = folder
 
     @property
     def version(self) -> int:
         """Grows whenever a blob is added or removed, here or in a parent."""
-        return self._changes + (self.parent.version if self.parent else 0)
+        return self._store.changes + (self.parent.version if self.parent else 0)
 
     def child(self, tensors: Mapping[str, Tensor]) -> "Workspace":
         """An isolated child that starts with these blobs of its own."""
         child = Workspace(self, isolated=True)
         for name, tensor in tensors.items():
-            child.create_blob(name).content = tensor
+            child.create_blob(name).write(tensor)
         return child
 
     def blobs(self) -> list[str]:
         """The names of all blobs that can be fetched, newest first."""
-        return list(dict.fromkeys([*reversed(self._blobs), *(self.parent.blobs() if self.parent else ())]))
+        return self._store.names()
 
     def local_blobs(self) -> list[str]:
         """The names of its own blobs, without its parent's."""
-        return list(reversed(self._blobs))
+        return list(reversed(self._store.own))
 
     def find_blob(self, name: str) -> Blob | None:
         """The blob of this name, here or in a parent, or None."""
-        return self._blobs.get(name) or (self.parent.find_blob(name) if self.parent else None)
+        return self._store.find(name)
 
     def has_blob(self, name: str) -> bool:
         """Whether it or a parent has this blob, written or not."""
@@ -91,22 +119,26 @@ class Workspace:
 
     def create_blob(self, name: str) -> Blob:
         """The blob that a write to `name` goes to. One that exists keeps its value."""
-        blob = self.find_blob(name)
-        if blob is None or (self.isolated and name not in self._blobs):
-            blob = self._blobs[name] = Blob(name, blob.content if blob else UNWRITTEN)
-            self._changes += 1
-        return blob
+        return self._store.create(name)
 
     def remove_blob(self, name: str) -> bool:
         """Drop a blob of its own, and say whether it had one."""
-        self._changes += 1
-        return self._blobs.pop(name, None) is not None
+        return self._store.remove(name)
 
     def feed_blob(self, name: str, value: Any, device_option: DeviceOption | bytes | None = None) -> None:
         """Store a copy of an array, a string or a TensorProto.
 
         Without a device option, an array that is on a GPU stays on it.
         """
+        blob = self._store.own.get(name)
+        if (
+            blob
+            and type(value) is np.ndarray
+            and value.dtype in _USUAL
+            and not (device_option or self._store.device)
+        ):
+            blob.feed(value)
+            return
         if isinstance(device_option, bytes):
             device_option = parse(DeviceOption, device_option, "the device option")
         if device_option is None and is_on_a_gpu(value):
@@ -117,7 +149,7 @@ class Workspace:
 
     def fetch_blob(self, name: str) -> Any:
         """A copy of a blob's array, or a string's bytes."""
-        return self.blob(name).fetch()
+        return (self._store.own.get(name) or self.blob(name)).fetch()
 
     def fetch_dlpack(self, name: str) -> Any:
         """A copy of a blob on the device where it lives, for `torch.from_dlpack` and the like."""
@@ -133,7 +165,7 @@ class Workspace:
         """A tensor goes to the device that it was serialized from."""
         saved = parse_binary(BlobProto, data, "the serialized blob")
         tensor = placed(assemble([saved]), find_gpu(saved.tensor.device_detail, self.device))
-        self.create_blob(name).content = tensor
+        self.create_blob(name).write(tensor)
 
     def blob_device(self, name: str) -> str:
         """Where a blob lives: "cpu", or the name of a GPU."""
@@ -160,7 +192,6 @@ class Workspace:
                 f"there is already a net {definition.name!r}; pass overwrite=True to replace it"
             )
         created = self._nets[definition.name] = self._instantiate(definition, _CREATED_WORK)
-        created.bind()
         return created
 
     def delete_net(self, name: str) -> None:
@@ -168,15 +199,15 @@ class Workspace:
         self._nets.pop(name, None)
 
     def run_net(self, name: str, num_iter: int = 1) -> None:
-        """Run a created net. A run that fails changes no blob."""
-        net = self.net(name)
+        """Run a created net. A run that fails changes no blob since its last commit point."""
+        net = self._nets.get(name) or self.net(name)
         for _ in range(num_iter):
             net.run()
 
     def run_net_once(self, net: NetSource) -> None:
         """Run a net without keeping it under its name."""
         definition = load_net(net)
-        # Scripts often do this for each image, so recent plans are kept. A net with fills is not: it may be
+        # Scripts often do this for each image, so recent nets are kept. A net with fills is not: it may be
         # huge, and a seeded fill starts again each time.
         if any(op.type.endswith("Fill") for op in definition.op):
             self._instantiate(definition, _ONE_OFF_WORK).run()
@@ -215,12 +246,14 @@ class Workspace:
 
     def reset(self) -> None:
         """Drop all blobs and nets."""
-        for blob in self._blobs.values():
-            blob.clear()  # a deferred blob and its net refer to each other
-        self._blobs, self._nets, self._one_off_nets = {}, {}, OrderedDict()
-        self._changes += 1
+        self._nets, self._one_off_nets = {}, OrderedDict()
+        self._store.clear()
 
     def _instantiate(self, definition: NetDef, least_work: float) -> Net:
-        return Net(
-            definition, self, Parser(self.engines, self.device), Resources(self, self._weights, least_work)
-        )
+        code = NetCode(definition, Parser(self.engines, self.device), Settings(self._weights, least_work))
+        return Net(code, self._store)
+
+    def _share(self, code: NetCode, defers: bool = True) -> Net:
+        """Create a net from what has been compiled for another."""
+        created = self._nets[code.name] = Net(code, self._store, defers)
+        return created

@@ -6,6 +6,7 @@ from commands import write_model
 from caffe2.python import core, workspace
 from recaffe.operators.cpu import set_thread_count
 from recaffe.runtime.cli import main
+from recaffe.runtime.execute import cache
 
 
 @pytest.fixture(autouse=True)
@@ -23,6 +24,16 @@ def threads(request):
     set_thread_count(request.param)
     yield
     set_thread_count(None)
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    """A list that gets each partition that is compiled."""
+    made, compile_partition = [], cache.compile_partition
+    monkeypatch.setattr(
+        cache, "compile_partition", lambda *given: made.append(compile_partition(*given)) or made[-1]
+    )
+    return made
 
 
 @pytest.fixture

@@ -1,14 +1,15 @@
 """Bounds checks for compiled kernels. They work on raw pointers, which numba's own checks do not cover."""
 
 import ctypes
+import functools
 import itertools
 import mmap
 
 import numpy as np
 
 from recaffe.operators.backend.buffer import address_of, round_up
-from recaffe.operators.cpu.threads import pool
-from recaffe.runtime.execute.executable import Executable
+from recaffe.operators.cpu.threads import Launcher
+from recaffe.runtime.execute.frame import Frame
 
 _libc = ctypes.CDLL(None)
 _turns = itertools.count()
@@ -23,35 +24,43 @@ def fenced(nbytes, at_the_end):
     return region[mmap.PAGESIZE + (inner - nbytes) * at_the_end :][:nbytes]
 
 
-class FencedPool:
-    """Runs each launch on fenced copies of its blocks, so that a stray access ends the process."""
-
-    def __init__(self, plan):
-        self.plan = plan
-
-    def run(self, launches, count, _table, _scratch, pitch, _threads):
-        plan, row = self.plan, self.plan._launches.strides[0]
-        for done in range(count):
-            step = plan._owners[(launches - plan._launch_table) // row + done]
-            addresses, at_the_end = plan.memory._addresses.copy(), next(_turns) % 3 > 0
-            blocks = {block for launch in step.launches for block in launch.blocks() if not block.per_thread}
-            copies = {plan.memory.slots[block]: fenced(block.nbytes, at_the_end) for block in blocks}
-            homes = {slot: int(addresses[slot]) for slot in copies}
-            for slot, copy in copies.items():
-                addresses[slot] = ctypes.memmove(address_of(copy), homes[slot], copy.size)
-            scratch = fenced(step.scratch_bytes, at_the_end)
-            if not pool().run(launches + done * row, 1, address_of(addresses), address_of(scratch), pitch, 1):
-                return done
-            for slot, copy in copies.items():
-                ctypes.memmove(homes[slot], address_of(copy), copy.size)
-        return count
-
-
 def check_bounds(monkeypatch):
-    plain = Executable._run_compiled
+    """Run each launch on fenced copies of its blocks, so that a stray access ends the process."""
+    bind = Frame.bind
 
-    def run_compiled(plan, start, stop):
-        plan._pool = lambda: FencedPool(plan)
-        plain(plan, start, stop)
+    def bind_fenced(frame, *arguments):
+        is_bound = bind(frame, *arguments)
+        if is_bound and frame._launcher:
+            frame._launcher.run = functools.partial(run_fenced, frame)
+            frame._launcher.run_all = functools.partial(run_fenced, frame, 0, len(frame._launches))
+        return is_bound
 
-    monkeypatch.setattr(Executable, "_run_compiled", run_compiled)
+    monkeypatch.setattr(Frame, "bind", bind_fenced)
+
+
+def run_fenced(frame, start, stop):
+    executable = frame.executable
+    for index in range(start, stop):
+        step, addresses, at_the_end = (
+            executable.steps[executable.owners[index]],
+            frame._table.copy(),
+            next(_turns) % 3 > 0,
+        )
+        blocks = {block for launch in step.launches for block in launch.blocks() if not block.per_thread}
+        copies = {
+            executable.slots[block]: fenced(frame._size_of(block.nbytes), at_the_end) for block in blocks
+        }
+        homes = {slot: int(addresses[slot]) for slot in copies}
+        for slot, copy in copies.items():
+            addresses[slot] = address_of(copy)
+            ctypes.memmove(address_of(copy), homes[slot], copy.size)
+        scratch, launcher = (
+            fenced(frame._size_of(step.scratch_bytes), at_the_end),
+            Launcher(frame._launches, addresses, 1),
+        )
+        launcher.prepare(address_of(scratch), 0)
+        if launcher.run(index, index + 1) == index:
+            return index
+        for slot, copy in copies.items():
+            ctypes.memmove(homes[slot], address_of(copy), copy.size)
+    return stop

@@ -51,7 +51,7 @@ class TensorCPU:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self._blob.read().spec.shape
+        return self._blob.spec().shape
 
     def feed(self, array: Array) -> None:
         self._blob.feed(blobs.feedable(self._blob.name, array))
@@ -152,12 +152,13 @@ class Workspace:
         return True
 
     def fetch_blob(self, name: Any) -> Any:
-        if quantization_of(self.inner.blob(str(name)).read().spec.dtype):
+        value = self.inner.fetch_blob(str(name))
+        if type(value) is not bytes and value.dtype.names and quantization_of(value.dtype):
             raise TypeError(f"blob {str(name)!r} is quantized; fetch it with FetchInt8Blob")
-        return self.inner.fetch_blob(str(name))
+        return value
 
     def fetch_int8_blob(self, name: Any) -> Int8Tensor:
-        quantization = quantization_of(self.inner.blob(str(name)).read().spec.dtype)
+        quantization = quantization_of(self.inner.blob(str(name)).spec().dtype)
         if quantization is None:
             raise TypeError(f"blob {str(name)!r} is not quantized; fetch it with FetchBlob")
         data = self.inner.fetch_blob(str(name)).view(quantization.storage)

@@ -100,7 +100,7 @@ def fetch_blob(name: str | bytes) -> Any:
 
 
 def get_blob_size_bytes(name: str | bytes) -> int:
-    return current().inner.blob(_text(name)).read().spec.nbytes
+    return current().inner.blob(_text(name)).spec().nbytes
 
 
 def serialize_blob(name: str | bytes) -> bytes:

@@ -1,7 +1,7 @@
-"""Memory as a plan sees it: blocks that have no address yet, and strided views of them."""
+"""Memory as the compiler sees it: blocks that have no address yet, and strided views of them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +9,11 @@ import numpy as np
 
 from recaffe.operators.backend.device import Device, DeviceArray
 from recaffe.operators.spec import FLOAT32, Array, DType, Shape, Spec
+from recaffe.operators.symbolic import (
+    greatest,
+    is_symbolic,
+    least,
+)
 
 ALIGNMENT = 64  # a cache line, and the widest vector
 
@@ -31,12 +36,13 @@ def round_up(count: int, multiple: int) -> int:
 
 @dataclass(eq=False)
 class Block:
-    """A run of bytes. Unless it comes with an `array`, the plan decides where it lives."""
+    """A run of bytes. Unless it comes with an `array`, the compiler decides where it lives."""
 
     nbytes: int
     dtype: DType = FLOAT32
     array: Array | DeviceArray | None = None
     gpu: Device | None = None
+    table: Any = None  # a symbolic array, which is worked out when sizes are bound
     per_thread: bool = False  # scratch space, of which each thread has its own
 
 
@@ -61,7 +67,10 @@ class Buffer:
     @classmethod
     def holding(cls, array: Array) -> "Buffer":
         buffer = cls.new(array.shape, array.dtype)
-        buffer.block.array = np.asarray(array, order="C")
+        if is_symbolic(array):
+            buffer.block.table = array
+        else:
+            buffer.block.array = np.asarray(array, order="C")
         return buffer
 
     @property
@@ -79,7 +88,9 @@ class Buffer:
     @property
     def order(self) -> Shape:
         """Its axes from the slowest-moving in memory to the fastest."""
-        return tuple(sorted(range(self.ndim), key=lambda axis: (self.shape[axis] > 1, -self.strides[axis])))
+        return tuple(
+            sorted(range(self.ndim), key=lambda axis: (bool(self.shape[axis] > 1), -self.strides[axis]))
+        )
 
     @property
     def is_dense(self) -> bool:
@@ -89,7 +100,12 @@ class Buffer:
 
     def runs_along(self, axis: int) -> bool:
         """Whether neighbours along `axis` are neighbours in memory."""
-        return self.strides[axis] == 1 or self.shape[axis] <= 1
+        return bool(self.strides[axis] == 1 or self.shape[axis] <= 1)
+
+    def sized(self, size_of: Callable[[Any], int]) -> "Buffer":
+        """With a real size for each symbol."""
+        shape, strides = tuple(map(size_of, self.shape)), tuple(map(size_of, self.strides))
+        return Buffer(self.block, shape, strides, size_of(self.offset), self.dtype)
 
     def view(self, shape: Sequence[int], strides: Sequence[int], shift: int = 0) -> "Buffer":
         return Buffer(self.block, tuple(shape), tuple(strides), self.offset + shift, self.dtype)
@@ -108,26 +124,29 @@ class Buffer:
         items[gap : gap + 1] = [slice(None)] * (self.ndim - len(items) + (gap < len(items)))
         shape, strides, shift = [], [], 0
         for item, size, stride in zip(items, self.shape, self.strides):
-            chosen = range(size)[item]
-            if isinstance(chosen, range):
-                shape.append(len(chosen))
-                strides.append(stride * chosen.step)
-            shift += stride * (chosen.start if isinstance(chosen, range) else chosen)
+            first, count, step = _chosen(item, size)
+            if isinstance(item, slice):
+                shape.append(count)
+                strides.append(stride * step)
+            shift += stride * first
         return self.view(shape, strides, shift)
 
     def reshape(self, shape: Sequence[int]) -> "Buffer | None":
         """The same elements in another shape, or None if that would take a copy."""
+        if not self.size:
+            return self.view(shape, [1] * len(shape))
         old = [(size, stride) for size, stride in zip(self.shape, self.strides) if size != 1]
-        strides, left, step = [], 1, 1
-        for size in reversed(shape) if self.size else ():
-            while left % size:  # this axis spans the next old one too
-                outer, stride = old.pop()
-                if left > 1 and stride != step * left:
-                    return None
-                left, step = left * outer, step if left > 1 else stride
-            strides.append(step)
-            left, step = left // size, step * size
-        return self.view(shape, strides[::-1] or [1] * len(shape))
+        strides, run, step, used = [], 1, 1, 1  # `used` of the `run` values that lie `step` apart
+        for size in reversed(shape):
+            if size != 1 and used == run:
+                (run, step), used = old.pop(), 1
+                while old and old[-1][1] == run * step:
+                    run *= old.pop()[0]
+            strides.append(step * used)
+            used *= size
+            if used > run:
+                return None
+        return self.view(shape, strides[::-1])
 
     def reshaped(self, *shape: int) -> "Buffer":
         """`reshape`, where it cannot fail: for a dense buffer, or when axes are only split."""
@@ -147,12 +166,18 @@ class Buffer:
         )
 
 
-def offsets(shape: Sequence[int], strides: Sequence[int]) -> Array:
-    """The offset of each element of a view, in C order."""
-    total = np.zeros((), np.int64)
-    for size, stride in zip(shape, strides):
-        total = np.add.outer(total, np.arange(size, dtype=np.int64) * stride)
-    return total.ravel()
+def _chosen(item: Any, size: int) -> tuple[int, int, int]:
+    """The first position, the count and the step of an index. `range` would do, but pins symbols."""
+    if not isinstance(item, slice):
+        return item + size if item < 0 else item, 1, 1
+    if (step := item.step or 1) < 0:
+        backwards = range(size)[item]
+        return backwards.start, len(backwards), step
+    start, stop = (
+        default if end is None else greatest(end + size, 0) if end < 0 else least(end, size)
+        for end, default in ((item.start, 0), (item.stop, size))
+    )
+    return start, size if item == slice(None) else greatest(-((start - stop) // step), 0), step
 
 
 def merged(*buffers: Buffer) -> list[Buffer]:

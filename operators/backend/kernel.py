@@ -30,7 +30,7 @@ class Compiler(Protocol):
         """`function(weights, *settings)` for constant weights, worked out once and shared between plans."""
 
     def table(self, function: Callable[..., Array], *settings: Hashable) -> Buffer:
-        """`function(*settings)`, worked out once for this plan."""
+        """`function(*settings)`, worked out once or, if a setting is a symbol, whenever sizes are bound."""
 
     def converted(self, buffer: Buffer, dtype: DType) -> Buffer:
         """A dense copy in another type, made by NumPy before the kernel's launches. For small tensors."""

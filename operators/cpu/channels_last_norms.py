@@ -4,8 +4,6 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from recaffe.operators.backend.buffer import Buffer
 from recaffe.operators.backend.kernel import ADDED_THEN_RELU, LoweringContext
 from recaffe.operators.cpu.elementwise import dense, in_rows
@@ -34,6 +32,11 @@ from recaffe.operators.cpu.reductions import reduce_axes
 from recaffe.operators.gradient import Gradient
 from recaffe.operators.nn.normalization import InstanceNorm, SpatialBN
 from recaffe.operators.spec import Array
+from recaffe.operators.symbolic import (
+    arange,
+    greatest,
+    least,
+)
 
 
 class _Coefficients(NamedTuple):
@@ -115,7 +118,7 @@ def _normalize_pixels(
 
 def _parts(ctx: LoweringContext, pixels: int) -> tuple[Array, Array]:
     """Runs of pixels that are short enough to be summed in float32."""
-    return split_range(pixels, max(-(-pixels // 256), min(pixels // 32, ctx.compiler.threads)))
+    return split_range(pixels, greatest(-(-pixels // 256), least(pixels // 32, ctx.compiler.threads)))
 
 
 def normalize_pixels(
@@ -126,8 +129,8 @@ def normalize_pixels(
     size = x.size // (batch * channels)
     starts, counts = _parts(ctx, size)
     sample, _, start, count = task_grid(split_range(batch, batch), (starts, counts))
-    moments = Buffer.new((batch, len(starts), 3, channels))
-    own = Pointer(moments, np.arange(len(sample)) * 3 * channels)
+    moments = Buffer.new((batch, starts.size, 3, channels))
+    own = Pointer(moments, arange(sample.size) * 3 * channels)
     launch(ctx, _pixel_moments(count, channels, x=rows_of(ctx, x, sample * size + start), out=own))
 
     means, rstds, variances, gains, shifts = (Buffer.new((batch, channels)) for _ in range(5))
@@ -136,9 +139,9 @@ def normalize_pixels(
         at = sample * channels
         return _Coefficients(means=Pointer(means, at), gains=Pointer(gains, at), shifts=Pointer(shifts, at))
 
-    each = np.arange(batch)
+    each = arange(batch)
     merge = _merge_moments(
-        parts=len(starts),
+        parts=starts.size,
         counts=Buffer.holding(counts),
         channels=channels,
         moments=Pointer(moments, each * moments.strides[0]),
@@ -186,7 +189,7 @@ def batch_norm(op: SpatialBN, ctx: LoweringContext) -> Sequence[Buffer] | None:
     update = _update_running_statistics(
         channels=scale.size,
         share=1 - op.momentum,
-        unbias=count / max(count - 1, 1),
+        unbias=count / greatest(count - 1, 1),
         batch=_Moments(means=mean, variances=variance),
         old=_Moments(means=running[0], variances=running[1]),
         new=_Moments(means=updated[0], variances=updated[1]),
@@ -253,8 +256,8 @@ def batch_norm_gradient(op: Gradient, ctx: LoweringContext) -> Sequence[Buffer] 
         }
 
     row, count = _parts(ctx, size)
-    parts = Buffer.new((len(row), 2 * channels))
-    launch(ctx, _gradient_sums(count, **read(row), sums=Pointer(parts, np.arange(len(row)) * 2 * channels)))
+    parts = Buffer.new((row.size, 2 * channels))
+    launch(ctx, _gradient_sums(count, **read(row), sums=Pointer(parts, arange(row.size) * 2 * channels)))
     sums = reduce_axes(ctx, "Sum", parts, [0])
     row, count = split_range(size, task_count(ctx, x.size / 2))
     launch(

@@ -42,6 +42,10 @@ from recaffe.operators.layout import Ordered
 from recaffe.operators.math.activations import Gelu
 from recaffe.operators.math.binary import Binary
 from recaffe.operators.spec import FLOAT32
+from recaffe.operators.symbolic import (
+    gcd,
+    select,
+)
 
 # Each is a function of three vectors. The compiler drops the loads of those that it ignores.
 FUNCTIONS: dict[str, Callable[[Vector, Vector, Vector], Vector]] = {
@@ -135,7 +139,7 @@ def _grid(ctx: LoweringContext, rows: int, width: int, cycles: float) -> list[An
     tasks = task_count(ctx, cycles)
     return task_grid(
         split_range(rows, tasks),
-        split_range(width, 1 if rows >= 2 * tasks else -(-tasks // math.gcd(rows, tasks)), LANES),
+        split_range(width, select(rows >= 2 * tasks, 1, -(-tasks // gcd(rows, tasks))), LANES),
     )
 
 
@@ -150,7 +154,7 @@ def apply(ctx: LoweringContext, name: str, y: Buffer, *operands: Buffer, floor: 
     for view in views:
         if view.strides[-1] and not view.runs_along(-1):
             view = copy(ctx, view, Buffer.new(view.shape))
-        step = min(view.strides[-1], 1) if width > 1 else 0
+        step = int(bool(view.strides[-1] and width > 1))
         sources.append(strided_rows_of(ctx, view, row, column, step))
     a, b, c = (sources * 3)[:3]
     launch(ctx, map_microkernel(name)(count, length, floor, y=rows_of(ctx, out, row, column), a=a, b=b, c=c))
@@ -176,9 +180,8 @@ def copy(ctx: LoweringContext, x: Buffer, y: Buffer) -> Buffer:
         tasks = task_count(ctx, x.size / 2)
         parts = -(-tasks // math.prod(outer))
         cuts = (
-            (split_range(rows, parts, LANES), split_range(columns, 1))
-            if rows > columns
-            else (split_range(rows, 1), split_range(columns, parts, LANES))
+            split_range(rows, select(rows > columns, parts, 1), LANES),
+            split_range(columns, select(rows > columns, 1, parts), LANES),
         )
         first, count, i, height, j, width = task_grid(split_range(math.prod(outer), tasks), *cuts)
         read = _matrices(ctx, source, first, i * source.strides[-2] + j, source.strides[-2])

@@ -3,10 +3,9 @@
 The time goes on waiting for memory, so each row is asked for well before its turn.
 """
 
+import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import NamedTuple
 
 from recaffe.operators.backend.buffer import ALIGNMENT, Buffer
 from recaffe.operators.backend.kernel import LoweringContext
@@ -22,13 +21,11 @@ from recaffe.operators.cpu.jit.vector import (
     splat_wide,
     store,
 )
-from recaffe.operators.cpu.launch import NUMBA, UNPLANNED, filled, launch, split_range, task_count
-from recaffe.operators.registry import operator_type
+from recaffe.operators.cpu.launch import NUMBA, filled, launch, split_range, task_count
 from recaffe.operators.sparse.segments import SegmentReduction
-from recaffe.operators.spec import FLOAT32, INT32, INT64, Array, Spec
+from recaffe.operators.spec import FLOAT32, INT32, INT64
 
 _TYPES = ("SparseLengthsSum", "SparseLengthsMean", "SparseLengthsWeightedSum")
-_ONE = np.ones(1, FLOAT32)
 _LINE = ALIGNMENT // FLOAT32.itemsize
 _ROWS_AHEAD = 64
 _CYCLES_PER_LINE = 16
@@ -84,49 +81,26 @@ def _sum_segments(
     return stop == segments.number and start != count
 
 
-def _arguments(
-    op: SegmentReduction, inputs: Sequence[Any], one: Any
-) -> tuple[_Segments, _Lookups, _Table] | None:
-    """The microkernel's records, from dense buffers or arrays. `one` holds a weight of 1."""
-    table, *weights, indices, lengths = inputs
-    if lengths.dtype != INT32 or indices.dtype not in (INT32, INT64):
-        return None
-    return (
-        _Segments(number=lengths.size, lengths=lengths, is_mean=op.kind == "Mean"),
-        _Lookups(
-            number=indices.size,
-            indices=indices,
-            is_long=indices.dtype == INT64,
-            weights=weights[0] if weights else one,
-            weight_step=len(weights),
-        ),
-        _Table(data=table, height=table.shape[0], width=table.size // table.shape[0]),
-    )
-
-
 @NUMBA.kernel(*_TYPES)
 def sum_segments(op: SegmentReduction, ctx: LoweringContext) -> Sequence[Buffer] | None:
     *floats, indices, lengths = ctx.inputs
-    if not (indices.is_dense and lengths.is_dense):
+    if not (
+        indices.is_dense and lengths.is_dense and lengths.dtype == INT32 and indices.dtype in (INT32, INT64)
+    ):
         return None
-    arguments = _arguments(op, [*(dense(ctx, x) for x in floats), indices, lengths], filled(ctx, 1, 1))
-    if arguments is None:
-        return None
+    table, *weights = (dense(ctx, x) for x in floats)
+    lookups = _Lookups(
+        number=indices.size,
+        indices=indices,
+        is_long=indices.dtype == INT64,
+        weights=weights[0] if weights else filled(ctx, 1, 1),
+        weight_step=len(weights),
+    )
+    segments = _Segments(number=lengths.size, lengths=lengths, is_mean=op.kind == "Mean")
+    rows = _Table(data=table, height=table.shape[0], width=math.prod(table.shape[1:]))
     y = Buffer.new(ctx.outputs[0].shape)
     lines = indices.size * -(-y.size // (lengths.size * _LINE))
     first, many = split_range(lengths.size, task_count(ctx, lines * _CYCLES_PER_LINE))
-    launch(ctx, _sum_segments(first, first + many, *arguments, y))
+    launch(ctx, _sum_segments(first, first + many, segments, lookups, rows, y))
     ctx.label = "prefetched rows"
     return [y]
-
-
-def _sum_unplanned(
-    op: SegmentReduction, inputs: Sequence[Array], outputs: Sequence[Spec]
-) -> Sequence[Array] | None:
-    if not inputs[0].size or any(x.dtype != FLOAT32 for x in inputs[:-2]):
-        return None
-    arguments, y = _arguments(op, inputs, _ONE), np.empty(outputs[0].shape, FLOAT32)
-    return None if arguments is None or _sum_segments.run(0, len(y), *arguments, y) else [y]
-
-
-UNPLANNED.update(dict.fromkeys(map(operator_type, _TYPES), _sum_unplanned))

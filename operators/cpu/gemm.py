@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import types
 
-from recaffe.operators.backend.buffer import Buffer, aligned_empty, offsets, round_up
+from recaffe.operators.backend.buffer import Buffer, aligned_empty, round_up
 from recaffe.operators.backend.kernel import LoweringContext
 from recaffe.operators.cpu.elementwise import apply, copy, in_rows, reshaped
 from recaffe.operators.cpu.jit.compiler import Invocation, Microkernel, inline
@@ -27,6 +27,12 @@ from recaffe.operators.cpu.launch import Pointer, filled, split_range, task_coun
 from recaffe.operators.cpu.records import Clamp, EpilogueParams, Groups, Rows, rows_of
 from recaffe.operators.math.activations import Clip, ReluN
 from recaffe.operators.spec import FLOAT32, Array, Shape
+from recaffe.operators.symbolic import (
+    greatest,
+    least,
+    offsets,
+    select,
+)
 
 # The rows of a panel that all tiles use before moving on, so that they stay in cache.
 _DEPTH = CACHE_BYTES // (4 * 4 * PANEL)
@@ -292,8 +298,12 @@ def run_table(shape: Shape, strides: Shape) -> Array:
     while sizes and (sizes[-1] == 1 or steps[len(sizes) - 1] == length):
         length *= sizes.pop()
     starts, lengths = split_range(length, -(-length // _DEPTH))
-    starts = np.add.outer(offsets(sizes, steps), starts)
-    return np.stack([starts, starts + lengths], -1).reshape(-1, 2)
+    return np.add.outer(offsets(sizes, steps), runs_of(starts, lengths)).reshape(-1, 2)  # type: ignore[no-any-return]
+
+
+def runs_of(starts: Array, lengths: Any) -> Array:
+    """A row for each run, with its start and its end."""
+    return starts[:, None] + np.multiply.outer(lengths, np.arange(2))  # type: ignore[no-any-return]
 
 
 def multiply(
@@ -345,21 +355,20 @@ def split_product(ctx: LoweringContext, rows: int, row_bytes: float, w: PackedWe
     threads, panels, tile = (
         ctx.compiler.threads,
         -(-w.columns // PANEL),
-        TILE_ROWS[min(-(-w.columns // LANES), len(TILE_ROWS)) - 1],
+        TILE_ROWS[least(-(-w.columns // LANES), len(TILE_ROWS)) - 1],
     )
-    tasks = task_count(ctx, max(w.cycles(rows), w.nbytes / 16))
+    tasks = task_count(ctx, greatest(w.cycles(rows), w.nbytes / 16))
     # Each panel passes over a block of rows, which should stay in cache, as should the rows it writes.
-    blocks = math.ceil(rows / max(8 * tile, CACHE_BYTES / 2 / row_bytes))
+    blocks = math.ceil(rows / greatest(8 * tile, CACHE_BYTES / 2 / row_bytes))
+    by_rows = greatest(blocks, least(tasks, greatest(threads, rows // (8 * tile))))
+    by_rows = select(by_rows > 1, round_up(by_rows, threads), 1)
     # Threads share out whichever is larger, so that only the smaller is read by all.
-    if w.nbytes > rows * row_bytes and panels >= min(tasks, threads):
-        parts = max(n for n in range(1, min(tasks, panels) + 1) if n == 1 or n % threads == 0 or n == tasks)
-        if panels % threads and panels < 4 * threads and rows >= 2 * tile:
-            parts, blocks = panels, round_up(blocks, threads)
-        column, width, row, count = task_grid(
-            split_range(w.columns, parts, PANEL), split_range(rows, blocks, tile)
-        )
-        return [row, count, column, width]
-    blocks = max(blocks, min(tasks, max(threads, rows // (8 * tile))))
-    return task_grid(
-        split_range(rows, round_up(blocks, threads) if blocks > 1 else 1, tile), split_range(w.columns, 1)
+    by_columns = (w.nbytes > rows * row_bytes) & (panels >= least(tasks, threads))
+    parts = select(tasks <= panels, tasks, greatest(1, panels // threads * threads))
+    uneven = (panels % threads != 0) & (panels < 4 * threads) & (rows >= 2 * tile)
+    parts, blocks = select(uneven, panels, parts), select(uneven, round_up(blocks, threads), blocks)
+    column, width, row, count = task_grid(
+        split_range(w.columns, select(by_columns, parts, 1), PANEL),
+        split_range(rows, select(by_columns, blocks, by_rows), tile),
     )
+    return [row, count, column, width]

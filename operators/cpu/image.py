@@ -26,6 +26,13 @@ from recaffe.operators.cpu.records import Affine, Rows, StridedRows, rows_of
 from recaffe.operators.layout import Ordered, channels_first, channels_last
 from recaffe.operators.nn.resampling import PadImage, Selection
 from recaffe.operators.spec import Array, Shape
+from recaffe.operators.symbolic import (
+    arange,
+    greatest,
+    least,
+    simplified,
+    take,
+)
 
 # What a kernel that reads through an `ImageView` can take in.
 PROLOGUE = ("AffineChannel", "Relu", "ResizeNearest", "UpsampleNearest", "PadImage")
@@ -71,19 +78,19 @@ def _gather(
                 store(y.data, target + c, at_least(value, floor), channels - c)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class ImageView:
     """An image as its reader sees it: x scaled, shifted and rectified, then resized and padded."""
 
     x: Buffer  # (batch, *space, channels)
-    maps: tuple[Shape, ...]  # along each spatial axis, the position in x of each pixel, or -1 for `fill`
+    maps: tuple[Array, ...]  # along each spatial axis, the position in x of each pixel, or -1 for `fill`
     affine: Sequence[Buffer] = ()
     floor: float = -np.inf
     fill: float = 0.0
 
     @classmethod
     def whole(cls, x: Buffer) -> "ImageView":
-        return cls(x, tuple(tuple(range(n)) for n in x.shape[1:-1]))
+        return cls(x, tuple(map(arange, x.shape[1:-1])))
 
     @classmethod
     def of(cls, op: Ordered, ctx: LoweringContext) -> "ImageView":
@@ -100,7 +107,7 @@ class ImageView:
 
     @property
     def size(self) -> Shape:
-        return tuple(map(len, self.maps))
+        return tuple(each.size for each in self.maps)
 
     @property
     def channels(self) -> int:
@@ -112,18 +119,16 @@ class ImageView:
 
     def through(self, positions: Sequence[Array]) -> "ImageView":
         """The image whose pixels are those at `positions` in this one. Any out of range are padding."""
-        maps = [
-            np.append(old, -1)[np.where((new >= 0) & (new < len(old)), new, -1)]
-            for old, new in zip(self.maps, positions)
-        ]
-        return replace(self, maps=tuple(tuple(positions.tolist()) for positions in maps))
+        return replace(self, maps=tuple(map(_looked_up, self.maps, positions)))
 
     def direct(self) -> Buffer | None:
         """The image as a plain view of x, if it is one."""
-        cropped = all(m[0] >= 0 and m == tuple(range(m[0], m[0] + len(m))) for m in self.maps)
-        if self.changes_values or not cropped or not self.x.runs_along(-1):
+        if self.changes_values or not self.x.runs_along(-1):
             return None
-        return self.x[(slice(None), *(slice(m[0], m[-1] + 1) for m in self.maps))]
+        cropped = all(m[0] >= 0 and (m - arange(m.size) == m[0]).all() for m in self.maps)
+        starts = (simplified(m[0]) * stride for m, stride in zip(self.maps, self.x.strides[1:]))
+        shape = (self.x.shape[0], *self.size, self.channels)
+        return self.x.view(shape, self.x.strides, sum(starts)) if cropped else None
 
     def plain(self, ctx: LoweringContext) -> "ImageView":
         """The same image, for a reader that can follow the maps but do no more."""
@@ -135,15 +140,13 @@ class ImageView:
 
     def axis_offsets(self, axis: int, positions: Array) -> Array:
         """Where along one axis of x the pixels at `positions` are; OUTSIDE for padding."""
-        at = np.append(self.maps[axis], -1)[
-            np.where(positions < len(self.maps[axis]), positions, -1).clip(-1)
-        ]
+        at = _looked_up(self.maps[axis], positions)
         return np.where(at < 0, OUTSIDE, at * self.x.strides[1 + axis])
 
     def gather(self, ctx: LoweringContext, first: Any, count: Any, y: Buffer, y_first: Any = 0) -> Invocation:
         """A call that writes `count` pixels, from number `first` in row order, to the rows of y."""
         x = self.x if self.channels <= 4 and not self.changes_values else in_rows(ctx, self.x)
-        sources = ctx.compiler.table(_pixel_offsets, x.shape[0], self.maps, x.strides[:-1])
+        sources = Buffer.holding(_pixel_offsets(x.shape[0], self.maps, x.strides[:-1]))
         scale, bias = self.affine or [filled(ctx, 0, 1)] * 2
         step = 1 if x.runs_along(-1) else x.strides[-1]
         return _gather(
@@ -163,12 +166,15 @@ class ImageView:
         return y
 
 
-def _pixel_offsets(batch: int, maps: tuple[Shape, ...], strides: Shape) -> Array:
-    axes = [
-        np.where(np.array(m) < 0, OUTSIDE, np.array(m) * stride)
-        for m, stride in zip((range(batch), *maps), strides)
-    ]
-    return np.asarray(functools.reduce(np.add.outer, axes)).ravel()
+def _looked_up(table: Array, positions: Array) -> Array:
+    """`table[positions]`, or -1 for those that are out of range."""
+    nearest = least(greatest(positions, 0), table.size - 1)
+    return np.where(nearest == positions, take(table, nearest), -1)
+
+
+def _pixel_offsets(batch: int, maps: tuple[Array, ...], strides: Shape) -> Array:
+    axes = [np.where(m < 0, OUTSIDE, m * stride) for m, stride in zip((arange(batch), *maps), strides)]
+    return functools.reduce(np.add.outer, axes).ravel()
 
 
 def tap_table(starts: Array, axes: Iterable[Array]) -> Array:
@@ -178,14 +184,15 @@ def tap_table(starts: Array, axes: Iterable[Array]) -> Array:
     """
     table = starts[:, None]
     for along in axes:
-        table = (table[:, None, :, None] + along[None, :, None, :]).reshape(len(table) * len(along), -1)
+        shape = table.shape[0] * along.shape[0], table.shape[1] * along.shape[1]
+        table = (table[:, None, :, None] + along[None, :, None, :]).reshape(shape)
     return table
 
 
 def pixel_taps(x: Buffer, positions: Iterable[Array]) -> Array:
     """The `tap_table` of an image, from positions that are -1 in the padding. Those get negative offsets."""
     axes = (np.where(at < 0, OUTSIDE, at * stride) for at, stride in zip(positions, x.strides[1:]))
-    return tap_table(np.arange(x.shape[0]) * x.strides[0], axes)
+    return tap_table(arange(x.shape[0]) * x.strides[0], axes)
 
 
 def accepts(op: Ordered, part: Any, others: int) -> bool:

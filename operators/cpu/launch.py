@@ -2,23 +2,33 @@
 
 A launch is a set of tasks that may run at the same time. Each task makes the same calls, one after
 another, so a later call finds an earlier one's output in cache. An argument that differs between
-tasks is an array with a value for each. All of it is worked out when the plan is made.
+tasks is an array with a value for each. Sizes may be symbols, so work is cut up with `select`, `least`
+and the like, and not with branches.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from recaffe.operators.backend.buffer import ALIGNMENT, Block, Buffer, offsets, round_up
+from recaffe.operators.backend.buffer import ALIGNMENT, Block, Buffer, round_up
 from recaffe.operators.backend.kernel import Engine, LoweringContext
+from recaffe.operators.cpu.binding import Word, encoded
 from recaffe.operators.cpu.jit.compiler import OFFSET_BITS, Invocation
-from recaffe.operators.spec import FLOAT32, Array, DType, Shape, Spec
+from recaffe.operators.spec import FLOAT32, Array, DType, Shape
+from recaffe.operators.symbolic import (
+    arange,
+    greatest,
+    is_symbolic,
+    least,
+    offsets,
+    select,
+    simplified,
+    take,
+)
 
 NUMBA = Engine("NUMBA", takes_quantized=True)
-# Kernels that need no plan, for inputs whose shapes never repeat. Each takes the operator, its checked inputs
-# and its outputs' specs, and gives None to leave the work to the reference.
-UNPLANNED: dict[type, Callable[[Any, Sequence[Array], Sequence[Spec]], Sequence[Array] | None]] = {}
 
 # Less work than this, in processor cycles, does not repay handing it to another thread.
 _TASK_CYCLES = 8_000
@@ -41,30 +51,30 @@ class Launch(NamedTuple):
                 if isinstance(argument, Buffer | Pointer):
                     yield (argument if isinstance(argument, Buffer) else argument.buffer).block
 
-    def encode(self, slot: Callable[[Block], int]) -> Array:
-        """A row for each task: for each call the microkernel's address, a count, and that many arguments."""
-        words: list[Any] = []
+    def words(self, slot: Callable[[Block], int]) -> list[Word]:
+        """A task's row: for each call the microkernel's address, a count and that many arguments; then 0."""
+        words: list[Word] = []
         for microkernel, arguments in self.calls:
-            words += [microkernel.address, len(arguments)]
+            words += [Word(microkernel.address), Word(len(arguments))]
             words += [
                 _word(argument, kind, slot) for argument, kind in zip(arguments, microkernel.word_kinds)
             ]
-        table = np.zeros(
-            (max(len(word) if isinstance(word, np.ndarray) else 1 for word in words), len(words) + 1),
-            np.int64,
-        )
+        return [*words, Word(0)]
+
+    @staticmethod
+    def task_table(words: Sequence[Word]) -> Array:
+        """A row for each task, from words that hold no symbols."""
+        table = np.empty((max(getattr(word.value, "size", 1) for word in words), len(words)), np.int64)
         for column, word in enumerate(words):
-            table[:, column] = word
+            table[:, column] = encoded(word)
         return table
 
 
-def _word(argument: Any, kind: Any, slot: Callable[[Block], int]) -> Any:
-    if kind is float:
-        return np.float64(argument).view(np.int64)
-    if kind is int:
-        return argument
+def _word(argument: Any, kind: Any, slot: Callable[[Block], int]) -> Word:
+    if kind in (int, float):
+        return Word(simplified(argument), int(kind is int))
     buffer, shift = (argument, 0) if isinstance(argument, Buffer) else argument
-    return (slot(buffer.block) << OFFSET_BITS) + (buffer.offset + shift) * buffer.dtype.itemsize
+    return Word(simplified(buffer.offset + shift), buffer.dtype.itemsize, slot(buffer.block) << OFFSET_BITS)
 
 
 def launch(ctx: LoweringContext, *calls: Invocation) -> None:
@@ -73,7 +83,7 @@ def launch(ctx: LoweringContext, *calls: Invocation) -> None:
 
 def scratch(ctx: LoweringContext, *shape: int, dtype: DType = FLOAT32) -> Buffer:
     """Space that belongs to whichever thread runs a task, for as long as the task lasts."""
-    dense = Buffer.new(tuple(map(int, shape)), dtype)
+    dense = Buffer.new(shape, dtype)
     start = ctx.scratch_bytes
     ctx.scratch_bytes += round_up(dense.block.nbytes, ALIGNMENT)
     return Buffer(_SCRATCH, dense.shape, dense.strides, start // dtype.itemsize, dtype)
@@ -82,23 +92,27 @@ def scratch(ctx: LoweringContext, *shape: int, dtype: DType = FLOAT32) -> Buffer
 def task_count(ctx: LoweringContext, cycles: float) -> int:
     """How many tasks to cut work into: a few for each thread, so that a slow one can be helped out."""
     threads = ctx.compiler.threads
-    if threads == 1 or cycles < _TASK_CYCLES * threads:
-        return min(threads, max(1, int(cycles / _TASK_CYCLES)))
-    return threads * int(np.clip(cycles / (threads * 20 * _TASK_CYCLES), 1, 4))
+    cycles = math.floor(cycles)
+    few: int = greatest(1, least(threads, cycles // _TASK_CYCLES))
+    return few * greatest(1, least(cycles // (threads * 20 * _TASK_CYCLES), 4)) if threads > 1 else 1
 
 
 def split_range(total: int, parts: int, multiple: int = 1) -> tuple[Array, Array]:
     """The starts and lengths of up to `parts` nearly equal pieces, starting at multiples of `multiple`."""
     units = -(-total // multiple)
-    parts = max(1, min(parts, units))
-    edges = np.minimum(np.arange(parts + 1, dtype=np.int64) * units // parts * multiple, total)
-    return edges[:-1], np.diff(edges)
+    parts = greatest(1, least(parts, units))
+    piece = arange(parts)
+    starts = piece * units // parts * multiple
+    return starts, least((piece + 1) * units // parts * multiple, total) - starts
 
 
 def task_grid(*ranges: tuple[Array, Array]) -> list[Array]:
     """The starts and lengths of each split, for a task for every combination. The last varies fastest."""
-    grid = np.indices([len(starts) for starts, _ in ranges]).reshape(len(ranges), -1)
-    return [part[index] for pair, index in zip(ranges, grid) for part in pair]
+    counts, parts = [starts.size for starts, _ in ranges], []
+    for axis, pair in enumerate(ranges):
+        index = offsets(counts, [int(other == axis) for other in range(len(ranges))])
+        parts += [take(part, index) for part in pair]
+    return parts
 
 
 def row_offsets(ctx: LoweringContext, buffer: Buffer) -> Buffer:
@@ -106,8 +120,12 @@ def row_offsets(ctx: LoweringContext, buffer: Buffer) -> Buffer:
     return ctx.compiler.table(offsets, buffer.shape[:-1], buffer.strides[:-1])
 
 
+def _filled(value: float, count: int) -> Array:
+    return select(arange(count) < 0, 0, value).astype(FLOAT32)  # type: ignore[no-any-return]
+
+
 def filled(ctx: LoweringContext, value: float, count: int) -> Buffer:
-    return ctx.compiler.table(np.full, count, np.float32(value))
+    return ctx.compiler.table(_filled, value if is_symbolic(value) else float(value), count)
 
 
 def last_axis_order(ndim: int, axis: int) -> Shape:

@@ -83,7 +83,7 @@ def _write(y: Floats, index: int, value: Vector, count: int, streaming: bool) ->
 
 def _output(y: Buffer, plane: int) -> Output:
     """It is streamed if it is too large to stay in cache, and each plane is whole, aligned vectors."""
-    return Output(data=y, streaming=y.spec.nbytes > SHARED_CACHE_BYTES and plane % WIDE == 0)
+    return Output(data=y, streaming=(y.spec.nbytes > SHARED_CACHE_BYTES) & (plane % WIDE == 0))
 
 
 @inline

@@ -1,5 +1,6 @@
 """MaxPool and AveragePool, and their gradients."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -29,6 +30,9 @@ from recaffe.operators.cpu.records import Rows, TapTable, rows_of
 from recaffe.operators.cpu.reductions import reduce_axes
 from recaffe.operators.gradient import Gradient
 from recaffe.operators.nn.pooling import AveragePool, Pool
+from recaffe.operators.symbolic import (
+    arange,
+)
 
 
 @NUMBA.kernel("MaxPool", "AveragePool", fuses_producer=can_fuse_producer)
@@ -42,7 +46,9 @@ def pool(op: Pool, ctx: LoweringContext) -> Sequence[Buffer] | None:
         return None
     y = output_pixels(op, ctx)
     if isinstance(op, AveragePool):
-        factors = Buffer.holding(np.broadcast_to(1 / op.counts(window), y.shape[:-1]).astype(np.float32))
+        factors = Buffer.holding(
+            np.add.outer(0 * arange(y.shape[0]), 1 / op.counts(window)).astype(np.float32)
+        )
         slide = SlidingWindow("mean", window, factors, filled(ctx, 0, source.channels), Epilogue(y))
     else:
         lowest = filled(ctx, -np.inf, source.channels)
@@ -94,9 +100,13 @@ def pool_gradient(op: Gradient, ctx: LoweringContext) -> Sequence[Buffer]:
     x, _, dy = (pixels(layer, tensor) for tensor in ctx.inputs)
     dy, dx, window = in_rows(ctx, dy), Buffer.new(x.shape), layer.geometry(x.shape[1:-1])
     is_max = not isinstance(layer, AveragePool)
-    shares = 1 / layer.counts(window) if isinstance(layer, AveragePool) else np.ones(window.output)
+    shares = (
+        1 / layer.counts(window)
+        if isinstance(layer, AveragePool)
+        else 0 * arange(math.prod(window.output)) + 1
+    )
     if not is_max and layer.is_whole_image(window):
-        apply(ctx, "Mul", dx, dy, filled(ctx, shares.item(), 1).reshaped())
+        apply(ctx, "Mul", dx, dy, filled(ctx, 1 / math.prod(window.size), 1).reshaped())
         return [from_pixels(layer, dx)]
     batch, channels, size = x.shape[0], x.shape[-1], dx.strides[0]
     tasks = task_count(ctx, dy.size * window.taps / 2)

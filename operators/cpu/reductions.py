@@ -45,6 +45,12 @@ from recaffe.operators.cpu.launch import (
 from recaffe.operators.gradient import Gradient
 from recaffe.operators.math.reductions import REDUCTIONS, Reduction
 from recaffe.operators.spec import FLOAT64
+from recaffe.operators.symbolic import (
+    arange,
+    gcd,
+    greatest,
+    least,
+)
 
 _STRIP = 2048  # columns at a time, so that their totals stay in the first-level cache
 
@@ -167,10 +173,10 @@ def _reduce_middle(ctx: LoweringContext, kind: str, x: Buffer, y: Buffer) -> Non
                 height, length, Pointer(x, row * x.strides[0]), x.strides[0], count, Pointer(y, row), spare
             ),
         )
-    elif inner >= 256 * tasks or (outer >= tasks and (inner >= LANES or length < 256)):
-        strips = max(-(-inner // _STRIP), -(-tasks // outer))
+    elif (inner >= 256 * tasks) | ((outer >= tasks) & ((inner >= LANES) | (length < 256))):
+        strips = greatest(-(-inner // _STRIP), -(-tasks // outer))
         index, _, column, width = task_grid(split_range(outer, outer), split_range(inner, strips, LANES))
-        totals = scratch(ctx, round_up(int(width.max()), LANES), dtype=FLOAT64)
+        totals = scratch(ctx, round_up(width.max(), LANES), dtype=FLOAT64)
         launch(
             ctx,
             down_columns(kind)(
@@ -187,16 +193,16 @@ def _reduce_tall(ctx: LoweringContext, kind: str, x: Buffer, y: Buffer, count: i
     outer, length, inner = x.shape
     folds = 1
     if x.strides[1] == inner:
-        folds = LANES // math.gcd(inner, LANES)
-        folds *= max(1, min(1024 // (folds * inner), length // (64 * folds * parts)))
+        folds = LANES // gcd(inner, LANES)
+        folds *= greatest(1, least(1024 // (folds * inner), length // (64 * folds * parts)))
     width, pitch = folds * inner, folds * x.strides[1]
     index, _, row, rows = task_grid(split_range(outer, outer), split_range(length // folds, parts))
-    parts = len(index) // outer
+    parts = index.size // outer
     totals = Buffer.new((outer * parts, round_up(width, LANES)), FLOAT64)
     tail = np.where(row + rows == length // folds, length % folds * inner, 0)
-    source, own = Pointer(x, index * x.strides[0] + row * pitch), np.arange(len(index)) * totals.shape[1]
+    source, own = Pointer(x, index * x.strides[0] + row * pitch), arange(index.size) * totals.shape[1]
     launch(ctx, down_columns(kind)(rows, width, source, pitch, tail, Pointer(totals, own)))
-    index = np.arange(outer)
+    index = arange(outer)
     own = index * parts * totals.shape[1]
     launch(
         ctx,

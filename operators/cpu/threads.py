@@ -7,6 +7,7 @@ descheduled costs only its help.
 
 import atexit
 import ctypes
+import functools
 import os
 import sys
 import threading
@@ -20,7 +21,7 @@ from recaffe.operators.backend.buffer import address_of, aligned_empty
 from recaffe.operators.cpu.jit import target
 from recaffe.operators.cpu.jit.compiler import Microkernel, inline
 from recaffe.operators.cpu.jit.vector import I32, I64, Ints, Simd, instruction
-from recaffe.operators.spec import INT64
+from recaffe.operators.spec import INT64, Array
 from recaffe.proto import RecaffeError
 
 # Words of the shared state, on separate cache lines where different threads write them.
@@ -157,7 +158,7 @@ class Pool:
         self._state = aligned_empty((_SHARES + _SHARE_PITCH * threads,), INT64)
         self._state[:] = 0
         self._shared = address_of(self._state)
-        self._run, self._serve = _run.entry, _serve.entry
+        self._serve = _serve.entry
         self._in_use = threading.Lock()
         self._alarms = [
             threading.Lock() for _ in range(1, threads)
@@ -169,17 +170,14 @@ class Pool:
         for worker in self._workers:
             worker.start()
 
-    def run(self, launches: int, count: int, blocks: int, scratch: int, pitch: int, threads: int) -> int:
-        """Run launches on `threads` threads, each with `pitch` bytes of scratch.
-
-        Gives the number completed.
-        """
-        if threads != self.threads or threads == 1 or self._in_use.locked():
-            return int(self._run(_Frame(launches, count, blocks, scratch, pitch, 0, 1), self._shared, 0))
+    def run(self, frame: Any) -> int:
+        """Call `_run` with the workers' help, or without if another caller has it."""
+        if frame[_THREADS] != self.threads or self._in_use.locked():
+            return _run.entry(_Frame(*frame[:_SHARED], 0, 1), frame, None)  # type: ignore[no-any-return]
         with self._in_use:  # unlike acquire and try, this leaves no gap for Ctrl-C
             self._wake()
-            frame = _Frame(launches, count, blocks, scratch, pitch, self._shared, threads)
-            return int(self._run(frame, self._shared, 0))
+            frame[_SHARED] = self._shared
+            return _run.entry(frame, frame, None)  # type: ignore[no-any-return]
 
     def close(self) -> None:
         self._state[_STOP] = 1
@@ -197,10 +195,37 @@ class Pool:
     def _worker(self, thread: int) -> None:
         while not self._state[_STOP]:
             self._alarms[thread - 1].acquire()
-            self._serve(_Frame(self._shared, thread, self.threads), self._shared, 0)
+            self._serve(frame := _Frame(self._shared, thread, self.threads), frame, None)
 
 
-_Frame = ctypes.c_int64 * 7
+class Launcher:
+    """Runs the launches in a table, whose blocks have their addresses in another."""
+
+    def __init__(self, launches: Array, addresses: Array, threads: int) -> None:
+        self._launches, self._tasks, self._threads = address_of(launches), launches[:, 1], threads
+        self._frame = _Frame(self._launches, len(launches), address_of(addresses))
+        self._alone = functools.partial(_run.entry, self._frame, self._frame, None)
+
+    def prepare(self, scratch: int, pitch: int) -> None:
+        """For the tasks that the table now has. Each thread has `pitch` bytes of scratch space."""
+        self._frame[3:] = scratch, pitch, 0, self._threads if max(self._tasks.tolist()) > 1 else 1
+        # Gives the number completed, which is fewer than all if one declined its data.
+        self.run_all = (
+            self._alone if self._frame[_THREADS] == 1 else functools.partial(_with_help, self._frame)
+        )
+
+    def run(self, start: int, stop: int) -> int:
+        """Gives the launch that declined its data, or `stop`."""
+        frame = _Frame(self._launches + 24 * start, stop - start, *self._frame[2:])
+        return start + (_with_help(frame) if frame[_THREADS] > 1 else _run.entry(frame, frame, None))  # type: ignore[no-any-return]
+
+
+def _with_help(frame: Any) -> int:
+    return (_pool or pool()).run(frame)
+
+
+_Frame = ctypes.c_int64 * 7  # the arguments of `_run`, of which the last two are these
+_SHARED, _THREADS = 5, 6
 _pool: Pool | None = None
 _requested: int | None = None
 _changing = threading.Lock()
@@ -215,7 +240,7 @@ def pool() -> Pool:
 
 
 def thread_count() -> int:
-    """The threads that a plan uses: as set, or else one for each CPU that this process may use."""
+    """The threads that a net uses: as set, or else one for each CPU that this process may use."""
     if _pool or _requested:
         return _pool.threads if _pool else _requested or 1
     for variable in ("RECAFFE_THREADS", "NUMBA_NUM_THREADS", "OMP_NUM_THREADS"):
@@ -229,7 +254,7 @@ def thread_count() -> int:
 
 
 def set_thread_count(threads: int | None) -> None:
-    """Choose the thread count of plans made from now on. None goes back to the default."""
+    """Choose the thread count of nets compiled from now on. None goes back to the default."""
     global _pool, _requested
     if threads is not None and threads < 1:
         raise RecaffeError(f"the thread count should be at least 1, got {threads}")

@@ -28,6 +28,8 @@ class CollectRpnProposals(Operator):
     The inputs are each level's RoIs, from `rpn_min_level` to `rpn_max_level`, and then each level's scores.
     """
 
+    chooses = True
+
     rpn_min_level: int = 2
     rpn_max_level: int = 6
     rpn_post_nms_topN: int = 2000
@@ -53,6 +55,8 @@ class CollectRpnProposals(Operator):
 
 class Distributing(BoxOperator):
     """A RoI goes to level `roi_canonical_level` + log2(its side / `roi_canonical_scale`), rounded down."""
+
+    chooses = True
 
     roi_canonical_scale: int = 224
     roi_canonical_level: int = 4

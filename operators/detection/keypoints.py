@@ -18,6 +18,8 @@ class HeatmapMaxKeypoint(Operator):
     value, and with `should_output_softmax` the highest pixel's probability, or else 0.
     """
 
+    chooses = True
+
     should_output_softmax: bool = False
 
     def infer(self, heatmaps: Spec, boxes: Spec) -> Spec:

@@ -77,6 +77,8 @@ class GenerateProposals(Decoding):
     a box.
     """
 
+    chooses = True
+
     spatial_scale: float = 1 / 16
     pre_nms_topN: int = 6000
     post_nms_topN: int = 300
@@ -184,6 +186,8 @@ class BoxWithNMSLimit(BoxOperator):
     `batch_splits` counts each image's rows, and `splits` its detections, which are in order of class and then
     score. `keeps` is each one's row within its image, and `keeps_size` their number by image and class.
     """
+
+    chooses = True
 
     score_thresh: float = 0.05
     nms: float = 0.3

@@ -12,9 +12,8 @@ from recaffe.operators.base import Backward, Handle, Operator
 from recaffe.operators.checks import require_divisor, require_one_shape
 from recaffe.operators.gradient import Gradient, SecondGradient
 from recaffe.operators.registry import operator, table_row
-from recaffe.operators.spec import Array, DType, Shape, Spec, require, wide
+from recaffe.operators.spec import Array, DType, Shape, Spec, broadcast_shapes, require, wide
 from recaffe.operators.tensor.shapes import Parted, grads_or_zeros
-from recaffe.proto import OperatorError
 
 
 class Broadcasting(Operator):
@@ -64,10 +63,7 @@ class Broadcasting(Operator):
         return (*[1] * axis, *b, *[1] * (len(a) - len(b) - axis))
 
     def infer(self, a: Spec, b: Spec) -> Spec:
-        try:
-            return a.like(np.broadcast_shapes(a.shape, self.aligned(a.shape, b.shape)))
-        except ValueError:
-            raise OperatorError(f"shapes {a.shape} and {b.shape} cannot be broadcast together") from None
+        return a.like(broadcast_shapes(a.shape, self.aligned(a.shape, b.shape)))
 
     def apply(self, a: Array, b: Array) -> Array:
         raise NotImplementedError

@@ -7,7 +7,7 @@ import numpy as np
 from recaffe.operators.arrays import flattened, sum_to
 from recaffe.operators.base import Backward, Handle, Operator
 from recaffe.operators.registry import operator
-from recaffe.operators.spec import FLOAT64, Array, Shape, Spec, as_matrix, require
+from recaffe.operators.spec import FLOAT64, Array, Shape, Spec, as_matrix, broadcast_shapes, require
 from recaffe.operators.tensor.shapes import ResizeLike
 
 
@@ -155,9 +155,7 @@ class BatchMatMul(Operator):
 
     def backward(self, a: Array, b: Array, dy: Array) -> tuple[Array, Array]:
         left, right = self._factors(a, b)
-        dy = dy.reshape(
-            *np.broadcast_shapes(left.shape[:-2], right.shape[:-2]), left.shape[-2], right.shape[-1]
-        )
+        dy = dy.reshape(*broadcast_shapes(left.shape[:-2], right.shape[:-2]), left.shape[-2], right.shape[-1])
         da = sum_to(dy @ _turned(right), left.shape)
         db = sum_to(_turned(left) @ dy, right.shape)
         return _turned(da, self.trans_a), _turned(db, self.trans_b)

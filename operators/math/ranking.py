@@ -15,6 +15,7 @@ from recaffe.operators.spec import INT64, Array, Spec, canonical_axis, require, 
 class ArgExtreme(Operator):
     """Of equal values the first counts, and an empty axis gives 0."""
 
+    chooses = True
     types = "number"
     find: ClassVar[Callable[..., Array]]
 
@@ -39,6 +40,7 @@ class TopK(Operator):
     NaN is largest, and of equal values the first comes first. Past the end of the axis come 0 and -1.
     """
 
+    chooses = True
     types = "number"
 
     k: int = 0

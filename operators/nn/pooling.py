@@ -21,6 +21,10 @@ from recaffe.operators.spec import (
     require_shape,
     wide,
 )
+from recaffe.operators.symbolic import (
+    arange,
+    greatest,
+)
 
 FREE_TAPS = 4096  # a window of up to this many taps is allowed on any image, however small
 
@@ -36,21 +40,23 @@ class Pool(Windowed):
         if self.global_pooling:
             require(size, "x needs batch, channel and spatial axes")
             ones = (1,) * len(size)
-            return Window(size, ones, tuple(max(n, 1) for n in size), ones, ones, (0,) * len(size))
+            return Window(size, ones, tuple(greatest(n, 1) for n in size), ones, ones, (0,) * len(size))
         window, (before, after) = self.window(size), self.padding(len(size))
         fits = all(
             max(b, a) <= (k - 1) * d for b, a, k, d in zip(before, after, window.kernel, window.dilation)
         )
         require(fits, f"pads {before + after} must be smaller than the kernel {window.kernel}")
-        fits = window.taps <= max(FREE_TAPS, 8 * math.prod(size)) or not all(size)
+        fits = window.taps <= greatest(FREE_TAPS, 8 * math.prod(size)) or not all(size)
         require(fits, f"a kernel of {window.kernel} is far larger than an image of {size}")
         return window
 
     def is_whole_image(self, window: Window) -> bool:
         """Whether this is a plain reduction of each plane."""
+        if self.global_pooling or math.prod(window.output) != 1:
+            return self.global_pooling and all(window.size)
         covered = tuple((window.positions(axis) >= 0).sum() for axis in range(len(window.size)))
         counts_padding = getattr(self, "count_include_pad", False) and window.kernel != window.size
-        return math.prod(window.output) == 1 and covered == window.size and not counts_padding
+        return covered == window.size and not counts_padding
 
     def infer(self, x: Spec) -> Spec | tuple[Spec, ...]:
         batch, channels, size = self.split(x)
@@ -123,10 +129,16 @@ class AveragePool(Pool, Linear):
 
     def counts(self, window: Window) -> Array:
         """What each window's sum is divided by."""
-        if self.count_include_pad:
-            return np.full(window.output, window.taps)
-        inside = [(window.positions(axis) >= 0).sum(1) for axis in range(len(window.size))]
-        return np.asarray(np.maximum(functools.reduce(np.multiply.outer, inside), 1))
+        inside = []
+        for size, output, kernel, stride, dilation, before in zip(*vars(window).values()):
+            starts = arange(output) * stride - before
+            first, stop = (-((starts - edge) // dilation) for edge in (0, size))  # as numbers of taps
+            inside.append(
+                0 * starts + kernel
+                if self.count_include_pad
+                else stop.clip(0, kernel) - first.clip(0, kernel)
+            )
+        return np.maximum(functools.reduce(np.multiply.outer, inside), 1)  # type: ignore[no-any-return]
 
     def reference(self, x: Array) -> Array:
         window, (x,) = self.prepare(x)
@@ -194,6 +206,8 @@ def _put(values: Array, index: Array, size: Shape) -> Array:
 @operator("x -> y index?", gradient="x dy index:int -> dx")
 class MaxPoolWithIndex(Pool):
     """The largest value in each window, and the flat position in its plane where it first occurs."""
+
+    chooses = True
 
     def infer(self, x: Spec) -> tuple[Spec, Spec]:
         y = super().infer(x)

@@ -1,7 +1,7 @@
 """Operators that pad or resize an image, one axis at a time."""
 
 from collections.abc import Mapping
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -9,6 +9,9 @@ from recaffe.operators.base import Linear
 from recaffe.operators.layout import Ordered, Padded
 from recaffe.operators.registry import operator
 from recaffe.operators.spec import FLOAT64, Array, Shape, Spec, require, specs_of
+from recaffe.operators.symbolic import (
+    arange,
+)
 
 # Along one axis: where each output reads, and with what weight. Several such terms are added.
 Terms = list[tuple[Array, Array | None]]
@@ -87,7 +90,7 @@ class PadImage(Padded, Selection):
     def sources(self, size: Shape, *settings: Spec) -> list[Array]:
         sources = []
         for before, n, total in zip(self.padding(2)[0], size, self.output_size(size)):
-            at = np.arange(total) - before
+            at = arange(total) - before
             if self.mode == "constant":
                 sources.append(np.where((at >= 0) & (at < n), at, -1))
             else:
@@ -122,7 +125,15 @@ class Scaling(Resampling):
         return factors
 
     def output_size(self, size: Shape, *settings: Spec) -> Shape:
-        return tuple(int(np.float32(n) * factor) for n, factor in zip(size, self.factors(*settings)))
+        return tuple(
+            n * int(factor) if _is_exact(n, factor) else int(np.float32(n) * factor)
+            for n, factor in zip(size, self.factors(*settings))
+        )
+
+
+def _is_exact(size: int, factor: Any) -> bool:
+    """Whether float32 would round nothing, so that integers will do. They keep a size symbolic."""
+    return bool(factor % 1 == 0 and size * int(factor) < 2**24)
 
 
 @operator("x scales:float? -> y", gradient="dy x scales:float? -> dx")
@@ -132,7 +143,9 @@ class ResizeNearest(Scaling, Selection):
     def sources(self, size: Shape, *settings: Spec) -> list[Array]:
         axes = zip(size, self.output_size(size, *settings), self.factors(*settings))
         return [
-            (np.arange(out, dtype=np.float32) / factor).astype(np.int64).clip(0, n - 1)
+            arange(out) // int(factor)
+            if _is_exact(n, factor)
+            else (np.arange(out, dtype=np.float32) / factor).astype(np.int64).clip(0, n - 1)
             for n, out, factor in axes
         ]
 
@@ -148,7 +161,7 @@ class UpsampleNearest(Selection):
         return tuple(n * self.scale for n in size)
 
     def sources(self, size: Shape, *settings: Spec) -> list[Array]:
-        return [np.arange(n * self.scale) // self.scale for n in size]
+        return [arange(n * self.scale) // self.scale for n in size]
 
 
 @operator("x scales:float? -> y", gradient="dy x scales:float? -> dx")

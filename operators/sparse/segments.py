@@ -1,5 +1,6 @@
 """Reducing each segment of a ragged batch to one row. The Sparse forms first look the rows up in a table."""
 
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
@@ -67,7 +68,10 @@ class Segmented(Operator):
         if "x" in given and "indices" not in given:
             counts["x"] = row_count("x", given["x"])
         found = ", ".join(f"{name} has {count}" for name, count in counts.items())
-        require(len(set(counts.values())) <= 1, f"the inputs should have as many rows as each other: {found}")
+        require(
+            all(a == b for a, b in itertools.pairwise(counts.values())),
+            f"the inputs should have as many rows as each other: {found}",
+        )
         return max(counts.values()) if counts else checked_total(given["lengths"].array())
 
     def segments(self, given: Mapping[str, Array]) -> tuple[Array, Array]:

@@ -12,7 +12,6 @@ from recaffe.operators.layout import Ordered
 from recaffe.operators.registry import operator
 from recaffe.operators.spec import (
     INT32,
-    INT64,
     Array,
     Shape,
     Spec,
@@ -83,8 +82,8 @@ class Reshape(View):
             (new_shape is None) != (self.shape is None), "needs either a `shape` argument or a second input"
         )
         wanted = tuple(new_shape.values()) if new_shape else self.shape or ()
-        require(min(wanted, default=0) >= -1 and wanted.count(-1) <= 1, f"{wanted} is not a valid shape")
-        return x.like(_resolve(x.shape, wanted)), Spec.of(np.array(x.shape, INT64))
+        require(all(n >= -1 for n in wanted) and wanted.count(-1) <= 1, f"{wanted} is not a valid shape")
+        return x.like(_resolve(x.shape, wanted)), Spec.of_sizes(x.shape)
 
     def reference(self, x: Array, *others: Array) -> tuple[Array, Array]:
         return x, np.array(x.shape)
@@ -243,11 +242,12 @@ class Concat(Joint):
     def infer(self, *parts: Spec) -> tuple[Spec, Spec]:
         axis = self.joint_axis(parts[0].ndim + self.add_axis)
         shapes = [(*p.shape[:axis], 1, *p.shape[axis:]) if self.add_axis else p.shape for p in parts]
-        fits = len({(len(shape), shape[:axis], shape[axis + 1 :]) for shape in shapes}) == 1
+        others = [(len(shape), shape[:axis], shape[axis + 1 :]) for shape in shapes]
+        fits = all(rest == others[0] for rest in others)
         require(fits, f"shapes {', '.join(str(p.shape) for p in parts)} may differ only in axis {axis}")
         sizes = [shape[axis] for shape in shapes]
         joined = (*shapes[0][:axis], sum(sizes), *shapes[0][axis + 1 :])
-        return parts[0].like(joined), Spec.of(np.array(sizes, INT32))
+        return parts[0].like(joined), Spec.of_sizes(sizes, INT32)
 
     def reference(self, *parts: Array) -> tuple[Array, Array]:
         axis = self.joint_axis(parts[0].ndim + self.add_axis)

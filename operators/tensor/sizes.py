@@ -4,7 +4,7 @@ import numpy as np
 
 from recaffe.operators.base import NoGradient, Operator
 from recaffe.operators.registry import operator
-from recaffe.operators.spec import INT64, Spec, canonical_axis
+from recaffe.operators.spec import Spec, canonical_axis
 
 
 @operator("x -> y")
@@ -18,7 +18,7 @@ class Shape(NoGradient):
 
     def infer(self, x: Spec) -> Spec:
         sizes = [x.shape[canonical_axis(axis, x.ndim)] for axis in self.axes] or x.shape
-        return Spec.of(np.array(sizes, INT64))
+        return Spec.of_sizes(sizes)
 
 
 @operator("x -> y")
@@ -29,7 +29,7 @@ class Size(NoGradient):
     foldable = True
 
     def infer(self, x: Spec) -> Spec:
-        return Spec.of(np.array(x.size, INT64))
+        return Spec.of_sizes(x.size)
 
 
 @operator("x -> y")
@@ -39,4 +39,4 @@ class IsEmpty(Operator):
     types = "any"
 
     def infer(self, x: Spec) -> Spec:
-        return Spec.of(np.array(x.size == 0))
+        return Spec.of(np.array(not x.size))

@@ -15,6 +15,7 @@ from recaffe.operators.spec import (
     Array,
     Shape,
     Spec,
+    broadcast_shapes,
     canonical_axis,
     require,
     require_shape,
@@ -119,8 +120,9 @@ class Expand(Rearranging):
         require(shape.size <= MOST_AXES, f"shape has {shape.size} axes; the most is {MOST_AXES}")
         wanted = tuple(1 if size == -1 else size for size in shape.values())
         try:
-            return x.like(np.broadcast_shapes(x.shape, wanted))
-        except ValueError:
+            require(all(size >= 0 for size in wanted), "")
+            return x.like(broadcast_shapes(x.shape, wanted))
+        except OperatorError:
             raise OperatorError(f"cannot expand shape {x.shape} to {wanted}") from None
 
     def reference(self, x: Array, shape: Array) -> Array:

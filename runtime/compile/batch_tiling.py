@@ -1,14 +1,16 @@
 """Running the layers with large activations a few samples at a time, so that those stay in cache."""
 
 import itertools
+import math
 from collections.abc import Sequence
 
 from recaffe.operators.spec import FLOAT32
+from recaffe.operators.symbolic import greatest, least, typical
 from recaffe.operators.tensor.shapes import Concat, Split
 from recaffe.runtime.graph.inference import infer_node
 from recaffe.runtime.graph.ir import Graph, Node, Value, specs
 
-_MOST_PARTS = 64  # each is planned separately
+_MOST_PARTS = 64  # each is lowered separately
 
 
 def _batched(node: Node) -> list[Value]:
@@ -23,7 +25,9 @@ def _batched(node: Node) -> list[Value]:
 
 
 def _largest(nodes: Sequence[Node]) -> int:
-    return max(spec.nbytes for node in nodes for spec in specs([*_batched(node), node.outputs[0]]))
+    """The bytes of their largest tensor, for typical sizes."""
+    tensors = (spec for node in nodes for spec in specs([*_batched(node), node.outputs[0]]))
+    return greatest(*(4 * math.prod(map(typical, spec.shape)) for spec in tensors))  # type: ignore[no-any-return]
 
 
 def split_batches(graph: Graph, cache_bytes: int) -> None:
@@ -33,12 +37,13 @@ def split_batches(graph: Graph, cache_bytes: int) -> None:
         waiting, lambda n: specs(n.outputs)[0].shape[0] if _batched(n) else 0
     ):
         nodes = list(group)
-        large = [k for k, node in enumerate(nodes) if batch > 1 and _largest([node]) > cache_bytes / 2]
-        # The run ends just before a layer, so that it does not part one from its Relu.
         layers = [k for k, node in enumerate(nodes) if node.op.is_layer]
-        stop = next((k for k in layers if k > max(large, default=-1)), len(nodes))
-        if large and sum(k < stop for k in layers) > 1:
-            parts = min(batch, _MOST_PARTS, -(-4 * _largest(nodes[:stop]) // cache_bytes))
+        can_split = len(layers) > 1 and batch > 1
+        large = [k for k, node in enumerate(nodes) if can_split and _largest([node]) > cache_bytes / 2]
+        # The run ends just before a layer, so that it does not part one from its Relu.
+        stop = next((k for k in layers if k > large[-1]), len(nodes)) if large else 0
+        if sum(k < stop for k in layers) > 1:
+            parts = int(least(batch, _MOST_PARTS, -(-4 * _largest(nodes[:stop]) // cache_bytes)))
             _repeat(graph, nodes[:stop], [(batch + k) // parts for k in range(parts)])
             nodes = nodes[stop:]
         graph.nodes += nodes
@@ -47,7 +52,7 @@ def split_batches(graph: Graph, cache_bytes: int) -> None:
 def _repeat(graph: Graph, nodes: Sequence[Node], sizes: list[int]) -> None:
     """Replace the nodes by a copy for each part of the batch.
 
-    A plan makes Split and Concat without copying.
+    Split and Concat copy nothing.
     """
     inside, pieces = set(nodes), dict[Value, list[Value]]()
 

@@ -1,36 +1,33 @@
-"""Making a plan: lowering each group of nodes to a step, and choosing the buffers between steps."""
+"""Lowering each group of nodes to a step, and choosing the buffers between steps."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from recaffe.operators import Array, Operator
+import numpy as np
+
+from recaffe.operators import Array, Operator, Spec
 from recaffe.operators.backend.buffer import Block, Buffer
 from recaffe.operators.backend.device import Device
 from recaffe.operators.backend.kernel import KernelDef, LoweringContext, Part
-from recaffe.operators.checks import require_memory
 from recaffe.operators.math.casts import Cast
-from recaffe.operators.spec import FLOAT32, DType
+from recaffe.operators.spec import FLOAT32, INT64, DType
+from recaffe.operators.symbolic import pinned
 from recaffe.operators.tensor.shapes import Concat, Copy
 from recaffe.proto.tensors import data_type
 from recaffe.runtime.compile.fusion import Group, concat_pieces, fuse
 from recaffe.runtime.compile.selection import Selector
-from recaffe.runtime.compile.steps import Lowered, Mode, Step
+from recaffe.runtime.compile.steps import Lowered, Mode, Step, Work
 from recaffe.runtime.compile.weight_cache import Constants, WeightCache
 from recaffe.runtime.graph.ir import Graph, Node, Origin, Value, specs
-from recaffe.runtime.graph.passes import remove_dead_operators
 from recaffe.runtime.graph.placement import NUMBA
 
 
 class Lowerer:
-    """Plans a graph whose shapes are known. Kernels see it as their `Planning`."""
+    """Lowers a graph whose shapes are known. Kernels see it as their `Compiler`."""
 
-    def __init__(self, graph: Graph, cache: WeightCache, least_work: float) -> None:
-        remove_dead_operators(graph)
-        for node in (node for node in graph.nodes if not node.origin.gpu):
-            with node.origin.error_context():
-                require_memory(specs(node.outputs))
-        self._graph, self._selector = graph, Selector(graph, least_work)
+    def __init__(self, graph: Graph, selector: Selector, cache: WeightCache) -> None:
+        self._graph, self._selector = graph, selector
         self._weights = Constants(cache, graph.assumed)
         self.threads = self._selector.threads
         constants = {x for node in graph.nodes for x in node.inputs if x.constant is not None}
@@ -38,13 +35,15 @@ class Lowerer:
         self._buffers: dict[Value, dict[Device | None, Buffer]] = {}  # a value may be on several devices
         self._homes: dict[Value, Buffer] = {}  # handed out before the value's step was made
         self._pieces: dict[Value, Node] = {}
+        self._cut: dict[Node, dict[Value, Buffer]] = {}  # each Concat's output, by input
         self._on_boxes = _on_boxes(graph)
         self._steps: list[Step] = []
+        self._stored: dict[Value, tuple[int, Buffer]] = {}
         # Those of the step in hand.
         self._origin: Origin
         self._gpu: Device | None = None
 
-    def plan(self, places: Sequence[Device | None]) -> Lowered:
+    def lower(self, places: Sequence[Device | None], numbers: Mapping[Value, int]) -> Lowered:
         """`places` says where each input is."""
         graph = self._graph
         inputs = [self._first_buffer(value, gpu) for value, gpu in zip(graph.inputs, places)]
@@ -57,11 +56,12 @@ class Lowerer:
         results = [self._result(value, taken) for value in graph.results]
         used = {block for step in self._steps for block in step.blocks()} | {b.block for b in results}
         self._weights.fill(used.difference(buffer.block for buffer in inputs))
-        return Lowered(self._steps, inputs, results, self.threads)
-
-    @property
-    def packed(self) -> dict[Hashable, Any]:
-        return self._weights.kept
+        sides = (
+            dict(zip(map(numbers.__getitem__, x), y))
+            for x, y in ((graph.inputs, inputs), (graph.results, results))
+        )
+        stored = {numbers[value]: place for value, place in self._stored.items() if value in numbers}
+        return Lowered(self._steps, next(sides), next(sides), stored, self.threads)
 
     def is_constant(self, buffer: Buffer) -> bool:
         return buffer.block in self._weights.constants
@@ -78,8 +78,8 @@ class Lowerer:
     def _first_buffer(self, value: Value, gpu: Device | None) -> Buffer:
         """For a value that no step makes: an input, a constant, or one that follows from shapes."""
         (spec,) = specs([value])
-        known = spec.data if value.constant is None else None
-        buffer = Buffer.new(spec.shape, spec.dtype) if known is None else Buffer.holding(known)
+        is_known = spec.data is not None and value.constant is None
+        buffer = Buffer.holding(_table_of(spec)) if is_known else Buffer.new(spec.shape, spec.dtype)
         buffer.block.gpu = gpu
         if value.constant is not None:
             self._weights.constants[buffer.block] = value.constant
@@ -112,8 +112,10 @@ class Lowerer:
     def _piece(self, value: Value) -> Buffer:
         concat = self._pieces[value]
         assert isinstance(concat.op, Concat)
-        pieces: list[Buffer] = concat.op.pieces(self._homes[concat.outputs[0]], specs(concat.inputs))
-        return pieces[concat.inputs.index(value)]
+        if concat not in self._cut:
+            pieces = concat.op.pieces(self._homes[concat.outputs[0]], specs(concat.inputs))
+            self._cut[concat] = dict(zip(reversed(concat.inputs), reversed(pieces)))
+        return self._cut[concat][value]
 
     def _add(self, group: Group) -> None:
         self._origin, step = group.anchor.origin, None
@@ -126,27 +128,33 @@ class Lowerer:
             return
         step = step or self._without_kernel(group)
         self._buffers |= {value: {step.gpu: buffer} for value, buffer in zip(group.outputs, step.outputs)}
+        for value, buffer in zip(group.outputs, step.outputs):
+            if value.is_needed and specs([value])[0].data is None:
+                self._stored[value] = len(self._steps), buffer
         self._steps.append(step)
 
     def _without_kernel(self, group: Group) -> Step:
+        pinned(list(vars(group.anchor.op).values()))  # a pass may have put sizes in its arguments
         outputs, gpu = [Buffer.new(spec.shape, spec.dtype) for spec in specs(group.outputs)], self._origin.gpu
         if gpu and group.anchor.is_pure and not any(y.size or y.dtype.hasobject for y in outputs):
-            return _placed(Step(group, [], outputs, Mode.GPU, "CUDA nothing to do", gpu=gpu))
-        return Step(group, [self._buffer(value, None) for value in group.inputs], outputs)
+            return _placed(Step(Work.of(group), [], outputs, Mode.GPU, "CUDA nothing to do", gpu=gpu))
+        return Step(Work.of(group), [self._buffer(value, None) for value in group.inputs], outputs)
 
     def _lower(self, group: Group, kernel: KernelDef) -> Step | None:
         anchor, self._gpu = group.anchor, None if kernel.engine.name == NUMBA else self._origin.gpu
         inputs = [self._buffer(value, self._gpu) for value in group.inputs]
-        ctx = self._site(group, dict(zip(group.inputs, inputs)), [])
+        ctx = self._context(group, dict(zip(group.inputs, inputs)), [])
         buffers = kernel.lower(anchor.op, ctx)
         if buffers is None:
             return None
         label = f"{kernel.engine.name} {ctx.label or ('kernel' if ctx.launches else 'view')}"
         outputs, mode = list(buffers[: len(group.outputs)]), Mode.GPU if self._gpu else Mode.COMPILED
-        return _placed(Step(group, inputs, outputs, mode, label, ctx.launches, ctx.scratch_bytes, self._gpu))
+        return _placed(
+            Step(Work.of(group), inputs, outputs, mode, label, ctx.launches, ctx.scratch_bytes, self._gpu)
+        )
 
-    def _site(self, group: Group, given: dict[Value, Buffer], launches: list[Any]) -> LoweringContext:
-        anchor, fused_producer = group.anchor, group.producer
+    def _context(self, group: Group, given: dict[Value, Buffer], launches: list[Any]) -> LoweringContext:
+        anchor, producer = group.anchor, group.producer
 
         def part(node: Node, through: Value) -> Part:
             return Part(node.op, [given[value] for value in node.inputs if value is not through])
@@ -159,8 +167,8 @@ class Lowerer:
             output=partial(self._home, group.outputs[0]),
             before=[part(node, node.inputs[0]) for node in group.before],
             after=[part(node, last.outputs[0]) for last, node in zip([anchor, *group.after], group.after)],
-            fused_producer=(fused_producer.anchor.op, self._site(fused_producer, given, launches))
-            if fused_producer
+            fused_producer=(producer.anchor.op, self._context(producer, given, launches))
+            if producer
             else None,
             rng=anchor.origin.rng,
             on_boxes=anchor.outputs[0] in self._on_boxes,
@@ -177,7 +185,11 @@ class Lowerer:
         buffer = self._buffer(value, None if specs([value])[0].dtype.hasobject else self._origin.gpu)
         block, whole = buffer.block, buffer.is_dense and buffer.spec.nbytes == buffer.block.nbytes
         if not block.gpu and (
-            not whole or block in taken or self.is_constant(buffer) or block.array is not None
+            not whole
+            or block in taken
+            or self.is_constant(buffer)
+            or block.array is not None
+            or block.table is not None
         ):
             buffer = self._dense_copy(buffer)
         taken.add(buffer.block)
@@ -198,8 +210,16 @@ class Lowerer:
         node = Node(
             op, [Value("", spec=source.spec)], [Value("", spec=target.spec)], self._origin, is_helper=True
         )
-        self._steps.append(Step(Group(node), [source], [target]))
+        self._steps.append(Step(Work.of(Group(node)), [source], [target]))
         return self._steps[-1]
+
+
+def _table_of(spec: Spec) -> Array:
+    """The values that a spec carries. Where those are symbols, so is the array."""
+    if not spec.is_symbolic:
+        return spec.array()
+    table = sum(size * (np.arange(spec.size) == k).astype(INT64) for k, size in enumerate(spec.values()))
+    return table.reshape(spec.shape).astype(spec.dtype)  # type: ignore[attr-defined, no-any-return]
 
 
 def _on_boxes(graph: Graph) -> set[Value]:

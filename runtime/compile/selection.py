@@ -1,9 +1,7 @@
 """Choosing the kernel of each node. A node without one runs its reference."""
 
 from recaffe.operators.backend.kernel import Engine, KernelDef
-from recaffe.runtime.compile.batch_tiling import split_batches
 from recaffe.runtime.graph.ir import Graph, Node, specs
-from recaffe.runtime.graph.passes import prepare_for_kernels
 from recaffe.runtime.graph.placement import NUMBA, REFERENCE
 
 # What calling one operator from Python costs, in the units of `Operator.flops`.
@@ -15,29 +13,30 @@ class Selector:
 
     def __init__(self, graph: Graph, least_work: float) -> None:
         free = [node for node in graph.nodes if node.inputs and node.origin.engine is None]
-        work = sum(_CALL_WORK + node.op.flops(specs(node.inputs), specs(node.outputs)) for node in free)
-        self._tuned = (NUMBA, None) if work >= least_work else (NUMBA,)
-        self.threads = 1
+        flops = (node.op.flops(specs(node.inputs), specs(node.outputs)) for node in free)
+        repays = _CALL_WORK * len(free) >= least_work or _CALL_WORK * len(free) + sum(flops) >= least_work
+        self._tuned = (NUMBA, None) if repays else (NUMBA,)
+        self.threads, self.cache_bytes = 1, 0
         self.cpu: Engine | None = None
-        self._gpu: Engine | None = None
+        self.gpu: Engine | None = None
         # The back ends are imported only when they are needed, as numba takes a while.
         if any(node.origin.engine in self._tuned for node in graph.nodes):
             from recaffe.operators import cpu
 
-            self.cpu, self.threads = cpu.NUMBA, cpu.thread_count()
+            self.cpu, self.threads, self.cache_bytes = (
+                cpu.NUMBA,
+                cpu.thread_count(),
+                cpu.target.SHARED_CACHE_BYTES,
+            )
         if any(node.origin.gpu and node.origin.engine != REFERENCE for node in graph.nodes):
             from recaffe.operators import cuda
 
-            self._gpu = cuda.CUDA
-        if self.cpu or self._gpu:
-            prepare_for_kernels(graph)
-        if self.cpu:
-            split_batches(graph, cpu.target.SHARED_CACHE_BYTES)
+            self.gpu = cuda.CUDA
 
     def candidates(self, node: Node) -> list[KernelDef]:
         """The kernels that may take a node, best first."""
         on_gpu = node.origin.gpu and node.origin.engine != REFERENCE
-        engines = [self._gpu if on_gpu else None, self.cpu if node.origin.engine in self._tuned else None]
+        engines = [self.gpu if on_gpu else None, self.cpu if node.origin.engine in self._tuned else None]
         kernels = (engine.kernels.get(type(node.op)) for engine in engines if engine)
         return [
             kernel for kernel in kernels if kernel and kernel.suits(specs(node.inputs), specs(node.outputs))

@@ -1,17 +1,15 @@
-"""The steps of a plan, and running operators by their references."""
+"""What lowering gives: steps, which refer to no graph, and whose sizes may be symbols."""
 
 import enum
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from recaffe.operators import Array
+from recaffe.operators import Operator, Spec
 from recaffe.operators.backend.buffer import Block, Buffer
 from recaffe.operators.backend.device import Device
 from recaffe.runtime.compile.fusion import Group
-from recaffe.runtime.graph.ir import specs
+from recaffe.runtime.graph.ir import Node, Origin, Value, specs
 from recaffe.runtime.graph.placement import REFERENCE
 
 
@@ -22,55 +20,96 @@ class Mode(enum.Enum):
     TRANSFER = enum.auto()  # a copy from one device to another
 
 
+class Computation(NamedTuple):
+    """One operator of a step. Numbers stand for the values that it reads and writes."""
+
+    op: Operator
+    origin: Origin
+    reads: Sequence[int]
+    writes: Sequence[int]
+    inputs: Sequence[Spec]
+    outputs: Sequence[Spec]
+    absorbed: Sequence[Origin] = ()  # operators whose work it has taken over
+
+
+class Work(NamedTuple):
+    """What a step computes: for its reference to run, and for reports."""
+
+    computations: Sequence[Computation]
+    origin: Origin  # which errors name, and reports charge the step to
+    reads: Sequence[int]
+    writes: Sequence[int]
+    is_weight: Sequence[bool]  # for each of `reads`
+    is_helper: bool = False  # it was added for the sake of its origin
+    part: int = 0  # of the batch, where that has been split
+
+    @classmethod
+    def of(cls, group: Group) -> "Work":
+        def numbers(values: Sequence[Value]) -> list[int]:
+            return list(map(id, values))
+
+        def computation(node: Node) -> Computation:
+            sides = numbers(node.inputs), numbers(node.outputs), specs(node.inputs), specs(node.outputs)
+            return Computation(node.op, node.origin, *sides, node.absorbed)
+
+        inputs, leader = group.inputs, group.leader
+        sides = numbers(inputs), numbers(group.outputs), [x.constant is not None for x in inputs]
+        return cls(list(map(computation, group.nodes)), leader.origin, *sides, leader.is_helper, leader.part)
+
+    def specs(self, numbers: Sequence[int]) -> list[Spec]:
+        pairs = (zip([*c.reads, *c.writes], [*c.inputs, *c.outputs]) for c in self.computations)
+        known = {number: spec for each in pairs for number, spec in each}
+        return [known[number] for number in numbers]
+
+    @property
+    def flops(self) -> int:
+        return sum(each.op.flops(each.inputs, each.outputs) for each in self.computations)
+
+
 @dataclass(eq=False)
 class Step:
-    group: Group
-    inputs: list[Buffer]  # for group.inputs
-    outputs: list[Buffer]  # for as many of group.outputs
+    work: Work
+    inputs: list[Buffer]  # for work.reads
+    outputs: list[Buffer]  # for as many of work.writes
     mode: Mode = Mode.NUMPY
     kernel: str = REFERENCE  # for reports
     launches: list[Any] = field(default_factory=list)
     scratch_bytes: int = 0
     gpu: Device | None = None
 
-    @property
-    def is_helper(self) -> bool:
-        return self.group.anchor.is_helper
-
     def blocks(self) -> list[Block]:
         used = [block for launch in self.launches for block in launch.blocks()]
         return list(dict.fromkeys([*(buffer.block for buffer in (*self.inputs, *self.outputs)), *used]))
 
-    @property
-    def flops(self) -> int:
-        return sum(node.op.flops(specs(node.inputs), specs(node.outputs)) for node in self.group.nodes)
-
-    def by_reference(self, inputs: Sequence[Array]) -> list[Array]:
-        """Its outputs, from each operator's reference in turn."""
-        known = dict(zip(self.group.inputs, inputs))
-        for node in self.group.nodes:
-            try:
-                outputs = node.op.compute(
-                    [known[x] for x in node.inputs], specs(node.outputs), node.origin.rng
-                )
-            except Exception as cause:
-                node.origin.fail(cause)
-            known.update(zip(node.outputs, outputs))
-        return [owned(known[value], inputs) for value in self.group.outputs]
+    def sized(self, size_of: Callable[[Any], int]) -> "Step":
+        """This step with real sizes in its work and its buffers."""
+        computations = [
+            Computation(*each[:4], *([x.sized(size_of) for x in side] for side in each[4:6]), each.absorbed)
+            for each in self.work.computations
+        ]
+        inputs, outputs = ([buffer.sized(size_of) for buffer in side] for side in (self.inputs, self.outputs))
+        work = Work(computations, *self.work[1:])
+        return Step(
+            work,
+            inputs,
+            outputs,
+            self.mode,
+            self.kernel,
+            self.launches,
+            size_of(self.scratch_bytes),
+            self.gpu,
+        )
 
 
 class Lowered(NamedTuple):
+    """Buffers are by the number of the value that they hold."""
+
     steps: list[Step]
-    inputs: Sequence[Buffer]
-    results: Sequence[Buffer]
+    inputs: dict[int, Buffer]
+    results: dict[int, Buffer]
+    stored: dict[int, tuple[int, Buffer]]  # other values that are whole in memory, and after which step
     threads: int
 
 
-# Told of each step and the seconds that it took.
+# Told of each step, with real sizes, and the seconds that it took.
 Observer = Callable[[Step, float], None]
-
-
-def owned(array: Array, inputs: Sequence[Array]) -> Array:
-    """An operator's output, contiguous and sharing no memory with its inputs."""
-    shared = any(np.may_share_memory(array, other) for other in inputs)
-    return array.copy() if shared or not array.flags.c_contiguous else array

@@ -1,4 +1,4 @@
-"""The weights and tables that are built into a plan."""
+"""The weights and tables that are built into an executable."""
 
 import weakref
 from collections.abc import Callable, Hashable, Iterable
@@ -10,25 +10,25 @@ import numpy as np
 from recaffe.operators import Array
 from recaffe.operators.backend.buffer import ALIGNMENT, Block, Buffer, address_of, aligned_empty
 from recaffe.operators.backend.device import Device
+from recaffe.operators.symbolic import fingerprint, pinned
 from recaffe.runtime.graph.constants import Constant, array_of, sources
 from recaffe.runtime.graph.tables import Table
 from recaffe.runtime.graph.tensor import Tensor
 
-# Packed, folded and uploaded weights by description. An entry lasts for as long as a plan or stage has it.
+# Packed, folded and uploaded weights by description. An entry lasts for as long as an executable has it.
 WeightCache = weakref.WeakValueDictionary[Hashable, Any]
 
 
 class Constants:
-    """Knows which of one plan's blocks are constants. Those that go into the plan are added to `assumed`."""
+    """Knows which of one partition's blocks are constants. Those that are built in are added to `assumed`."""
 
     def __init__(self, cache: WeightCache, assumed: set[Tensor]) -> None:
         self.constants: dict[Block, Constant] = {}
         self._cache, self._assumed = cache, assumed
-        self.kept: dict[Hashable, Any] = {}  # the cache's entries that this plan uses
         self._tables: dict[Hashable, Buffer] = {}
 
     def prepared(self, function: Callable[..., Array], weights: Buffer, *settings: Hashable) -> Buffer:
-        constant = self.constants[weights.block]
+        constant, weights, settings = self.constants[weights.block], weights.sized(int), pinned(settings)
 
         def make() -> Array:
             return function(weights.within(np.asarray(array_of(constant), order="C")), *settings)
@@ -37,9 +37,9 @@ class Constants:
         return Buffer.holding(self._cached(key, constant, make))
 
     def table(self, gpu: Device | None, function: Callable[..., Array], *settings: Hashable) -> Buffer:
-        if (gpu, function, settings) not in self._tables:
-            self._tables[gpu, function, settings] = Buffer.holding(function(*settings))
-        return self._tables[gpu, function, settings]
+        if (key := (gpu, function, fingerprint(settings))) not in self._tables:
+            self._tables[key] = Buffer.holding(function(*settings))
+        return self._tables[key]
 
     def fill(self, blocks: Iterable[Block]) -> None:
         """Give an array on the right device to each block that is a constant or a table."""
@@ -57,7 +57,7 @@ class Constants:
     ) -> Any:
         self._assumed.update(sources(constant))
         if (found := self._cache.get(key)) is not None:
-            return self.kept.setdefault(key, found)
+            return found
         array = make()
         # A Table's memory will change, so a view of it would not do.
         lent = any(isinstance(source, Table) for source in sources(constant))
@@ -66,6 +66,6 @@ class Constants:
         ):
             array, loose = aligned_empty(array.shape, array.dtype), array
             array[...] = loose
-        # A view is an object of its own, so only plans and stages keep the entry alive.
-        found = self._cache[key] = self.kept[key] = gpu.upload(array) if gpu else array.view()
+        # A view is an object of its own, so only executables keep the entry alive.
+        found = self._cache[key] = gpu.upload(array) if gpu else array.view()
         return found

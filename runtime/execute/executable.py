@@ -1,160 +1,143 @@
-"""A plan: steps for one set of input shapes, with every decision already made."""
+"""A compiled partition. It never changes and holds no caller's memory, so threads can share it."""
 
-import time
-from collections.abc import Sequence
+import math
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
 
-from recaffe.operators.backend.buffer import Buffer, address_of
-from recaffe.runtime.compile.steps import Mode, Observer, Step
-from recaffe.runtime.execute.buffer_pool import BufferPool
-from recaffe.runtime.execute.frame import Arena, Frame
-from recaffe.runtime.graph.tensor import Tensor
-
-if TYPE_CHECKING:
-    from recaffe.operators.cuda.queue import Queue
-
-# Python sees Ctrl-C only between calls into compiled code, so each call gets about this much work.
-_FLOPS_PER_CALL = 2e10
+from recaffe.operators.backend.buffer import ALIGNMENT, Block, address_of, round_up
+from recaffe.operators.symbolic import greatest, hint, is_symbolic
+from recaffe.runtime.compile.memory_plan import assign_offsets, lifetimes_of
+from recaffe.runtime.compile.pipeline import Partition
+from recaffe.runtime.compile.steps import Mode, Step
 
 
 @dataclass(eq=False)
-class _Stretch:
+class Stretch:
     """Steps that run without coming back to Python: compiled ones, one GPU's, or one of another kind."""
 
-    steps: list[Step]
+    steps: range
     launches: range  # of compiled code
     dropped: list[int]  # the slots that nothing needs afterwards
 
-    def can_take(self, step: Step) -> bool:
-        """A GPU's stretch ends with a step that may decline, since later ones reuse its inputs' memory."""
-        last = self.steps[-1]
-        if step.mode == last.mode == Mode.GPU:
-            return step.gpu is last.gpu and not any(launch.may_decline for launch in last.launches)
-        return step.mode == last.mode == Mode.COMPILED
-
 
 class Executable:
-    def __init__(
-        self, steps: list[Step], inputs: Sequence[Buffer], results: Sequence[Buffer], threads: int
-    ) -> None:
-        self.steps, self.memory = steps, Frame(steps, inputs, results, threads)
-        compiled = [
-            (step, launch) for step in steps if step.mode == Mode.COMPILED for launch in step.launches
+    """Each block has a slot, which stands for its address in launches. Slot 0 is a thread's scratch space.
+
+    A block is one of: an input or a result, which a run's list of values holds; a weight or a table; a piece
+    of its device's arena; or an array that its step makes, and which is dropped after its last use.
+    """
+
+    def __init__(self, partition: Partition) -> None:
+        lowered, self.stop, tape, keys, self.assumed, self.covered = partition
+        self.steps, self.inputs, self.results, self.stored, self.threads = lowered
+        self.keys = {number: key for number, key in keys.items() if None not in key[0]}
+        self.patterns = {number: key for number, key in keys.items() if None in key[0]}
+        self._lay_out_memory()
+        self.binder: Any = None
+        if tape:
+            from recaffe.operators.cpu.binding import Binder  # numba takes a while to import
+
+            self.binder = Binder(tape)
+        self._encode_launches()
+        if tape:
+            self._finish_binder()
+        compiled = (step.sized(hint) if tape else step for step in self.steps if step.mode == Mode.COMPILED)
+        # For the sizes that it was compiled for, from which those for others can be guessed.
+        self.flops = sum(step.work.flops for step in compiled)
+        self.extent = math.prod(tape.input_values) if tape else 1
+        self.gpus = list(dict.fromkeys(block.gpu for block in self.slots if block.gpu))
+        self.joined, self.one_by_one = self.stretches(()), self.stretches(range(len(self.steps)))
+
+    def _lay_out_memory(self) -> None:
+        lifetimes, results = (
+            lifetimes_of(self.steps),
+            {buffer.block: None for buffer in self.results.values()},
+        )
+        self.slots = {block: slot for slot, block in enumerate({**lifetimes, **results}, 1)}
+        self.arrays = {slot: block.array for block, slot in self.slots.items() if block.array is not None}
+        self.addresses = np.zeros(1 + len(self.slots), np.int64)
+        for slot, array in self.arrays.items():
+            self.addresses[slot] = address_of(array) if isinstance(array, np.ndarray) else 0
+        # The number of the value that has each slot's memory.
+        self.holders = {
+            self.slots[x.block]: number for number, x in self.inputs.items() if x.block in self.slots
+        }
+        given = {*self.arrays, *self.holders}
+        own = {b: span for b, span in lifetimes.items() if self.slots[b] not in given and b.table is None}
+        in_python = (step for step in self.steps if step.mode in (Mode.NUMPY, Mode.TRANSFER))
+        made = {buffer.block for step in in_python for buffer in step.outputs}
+        # Results that kernels write are allocated before a run. The others turn up during it.
+        fresh = {
+            y.block: number for number, y in self.results.items() if y.block in own and y.block not in made
+        }
+        self.fresh = {number: self.slots[block] for block, number in fresh.items()}
+        self.holders |= {slot: number for number, slot in self.fresh.items()}
+        self.origins = {block: self.steps[first].work.origin for block, (first, _) in own.items()}
+        self._dropped: list[list[int]] = [[] for _ in self.steps]
+        for block in made.difference(results):
+            self._dropped[lifetimes[block][1]].append(self.slots[block])
+        self.inner = {
+            block: span for block, span in own.items() if block not in made and block not in results
+        }
+        self.offsets, self.scratch_start = assign_offsets({b: s for b, s in self.inner.items() if not b.gpu})
+        self.scratch_pitch = round_up(
+            greatest(0, *(step.scratch_bytes for step in self.steps)), 2 * ALIGNMENT
+        )
+        self.largest = greatest(0, *(block.nbytes for block in own if not block.gpu))
+
+    def _encode_launches(self) -> None:
+        """A launch is three words: the address of its table, its number of tasks and the width of a row."""
+        self.owners = [
+            k for k, step in enumerate(self.steps) if step.mode == Mode.COMPILED for _ in step.launches
         ]
-        self._owners = [step for step, _ in compiled]
-        self._tasks = [launch.encode(lambda block: self.memory.slots.get(block, 0)) for _, launch in compiled]
-        self._launches = np.array([(address_of(table), *table.shape) for table in self._tasks], np.int64)
-        self._launch_table = address_of(self._launches)
-        self._threads = threads if any(len(table) > 1 for table in self._tasks) else 1
-        self._gpus = list(dict.fromkeys(step.gpu for step in steps if step.gpu))
-        self._single, self._joined = self._stretches(0), self._stretches(_FLOPS_PER_CALL)
-        self.is_compiled = bool(compiled)
-        if compiled:
-            from recaffe.operators.cpu.threads import pool  # numba takes a while to import
-
-            self._pool = pool
-
-    def _stretches(self, most_flops: float) -> list[_Stretch]:
-        stretches: list[_Stretch] = []
-        count = work = 0
-        for step, dropped in zip(self.steps, self.memory.dropped_after):
-            start = count
-            if step.mode == Mode.COMPILED:
-                count, work = count + len(step.launches), work + (step.flops if most_flops else 0)
-            if stretches and work < most_flops and (last := stretches[-1]).can_take(step):
-                last.steps.append(step)
-                last.launches = range(last.launches.start, count)
-                last.dropped += dropped
+        launches = [each for step in self.steps if step.mode == Mode.COMPILED for each in step.launches]
+        self.launches, self._tables = np.zeros((len(launches), 3), np.int64), []
+        for index, launch in enumerate(launches):
+            words = launch.words(lambda block: self.slots.get(block, 0))
+            if any(is_symbolic(word.value) for word in words):
+                self.binder.add_launch(index, words)
+                self.launches[index, 2] = len(words)
             else:
-                stretches.append(_Stretch([step], range(start, count), list(dropped)))
-                work = 0
+                self._tables.append(launch.task_table(words))
+                self.launches[index] = address_of(self._tables[-1]), *self._tables[-1].shape
+
+    def _finish_binder(self) -> None:
+        for block, slot in self.slots.items():
+            if block.table is not None:
+                self.binder.add_table(slot, block.table, block.dtype)
+        for block, offset in self.offsets.items():
+            self.binder.add_place(self.slots[block], offset)
+        self.binder.finish()
+        for block in self.slots:  # what they came to for the first sizes is of no more use
+            block.table = None if block.table is None else True
+
+    def stretches(self, breaks: Container[int]) -> list[Stretch]:
+        """As long as they can be, but ending after each step in `breaks`."""
+        stretches: list[Stretch] = []
+        count = 0
+        for index, step in enumerate(self.steps):
+            start, count = count, count + (len(step.launches) if step.mode == Mode.COMPILED else 0)
+            if not (index and index - 1 not in breaks and _can_join(self.steps[index - 1], step)):
+                stretches.append(Stretch(range(index, index), range(start, start), []))
+            last = stretches[-1]
+            last.steps, last.launches = range(last.steps.start, index + 1), range(last.launches.start, count)
+            last.dropped += self._dropped[index]
         return stretches
 
-    def run(
-        self,
-        inputs: Sequence[Tensor],
-        arena: Arena,
-        pools: Sequence[BufferPool],
-        observe: Observer | None = None,
-    ) -> list[Tensor]:
-        memory = self.memory
-        memory.open(inputs, arena, pools)
-        try:
-            for stretch in self._single if observe else self._joined:
-                if observe:
-                    observe(stretch.steps[0], self._timed(stretch))
-                else:
-                    self._run(stretch)
-                for slot in stretch.dropped:
-                    memory.arrays[slot] = None
-            results = memory.results()
-            for gpu in self._gpus:
-                gpu.synchronize()
-            return results
-        finally:
-            memory.arrays = []
+    def hungriest(self, blocks: Sequence[Block]) -> Any:
+        """The origin to name if there is not the memory for these blocks."""
+        return (
+            self.origins[max(blocks, key=lambda block: hint(block.nbytes))]
+            if blocks
+            else self.steps[0].work.origin
+        )
 
-    def _timed(self, stretch: _Stretch) -> float:
-        if gpu := stretch.steps[0].gpu:
-            self._queue(stretch)  # so that compiling is not timed
-            return gpu.timed(partial(self._run, stretch))
-        began = time.perf_counter()
-        self._run(stretch)
-        return time.perf_counter() - began
 
-    def _run(self, stretch: _Stretch) -> None:
-        step = stretch.steps[-1]
-        if step.mode == Mode.COMPILED:
-            self._run_compiled(stretch.launches.start, stretch.launches.stop)
-        elif step.mode == Mode.TRANSFER:
-            with step.group.anchor.origin.error_context():
-                self._transfer(step)
-        elif step.mode == Mode.NUMPY or not self._run_on_gpu(stretch):
-            self._run_references(step)
-
-    def _run_compiled(self, start: int, stop: int) -> None:
-        memory = self.memory
-        while start < stop:
-            launches, scratch = self._launch_table + self._launches.strides[0] * start, memory.scratch
-            start += self._pool().run(
-                launches, stop - start, memory.address_table, scratch, memory.scratch_pitch, self._threads
-            )
-            if start < stop:  # a kernel declined its data
-                step = self._owners[start]
-                self._run_references(step)
-                while start < stop and self._owners[start] is step:
-                    start += 1
-
-    def _run_references(self, step: Step) -> None:
-        memory = self.memory
-        for buffer, array in zip(step.outputs, step.by_reference([memory.view(x) for x in step.inputs])):
-            if step.mode == Mode.COMPILED:
-                memory.view(buffer)[...] = array
-            elif step.gpu:
-                step.gpu.overwrite(memory.on_gpu(buffer.block), array)
-            else:
-                memory.put(buffer.block, array)
-
-    def _run_on_gpu(self, stretch: _Stretch) -> bool:
-        """False if a kernel of the last step declined its data."""
-        queue = self._queue(stretch)
-        try:
-            return queue.run(self.memory.arrays)
-        except Exception as cause:
-            stretch.steps[0].group.anchor.origin.fail(cause)
-
-    def _queue(self, stretch: _Stretch) -> "Queue":
-        assert stretch.steps[0].gpu is not None
-        return self.memory.on_gpus[stretch.steps[0].gpu].queue(self.memory.arrays, stretch, stretch.steps)
-
-    def _transfer(self, step: Step) -> None:
-        (source,), (target,), memory = step.inputs, step.outputs, self.memory
-        gpu = target.block.gpu
-        if gpu and source.block.gpu:
-            memory.put(target.block, gpu.copy(memory.on_gpu(source.block)))
-        else:
-            memory.put(target.block, gpu.upload(memory.view(source)) if gpu else memory.view(source))
+def _can_join(last: Step, step: Step) -> bool:
+    """A GPU's stretch ends with a step that may decline, since later ones reuse its inputs' memory."""
+    if step.mode == last.mode == Mode.GPU:
+        return step.gpu is last.gpu and not any(launch.may_decline for launch in last.launches)
+    return step.mode == last.mode == Mode.COMPILED

@@ -1,118 +1,266 @@
-"""Where a plan's blocks live while it runs."""
+"""One caller's use of an executable: binding it to the sizes in hand, and running it."""
 
-from collections.abc import Sequence
+import math
+import time
+from collections.abc import Callable, Container, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from recaffe.operators import Array
-from recaffe.operators.backend.buffer import ALIGNMENT, Block, Buffer, address_of, aligned_empty, round_up
+from recaffe.operators.backend.buffer import Buffer, address_of, aligned_empty
 from recaffe.operators.backend.device import Device, DeviceArray
-from recaffe.runtime.compile.memory_plan import Lifetimes, assign_offsets
-from recaffe.runtime.compile.steps import Mode, Step
-from recaffe.runtime.execute.buffer_pool import BufferPool
-from recaffe.runtime.graph.tensor import DeviceTensor, Tensor
+from recaffe.operators.checks import has_memory_for, require_bytes
+from recaffe.operators.symbolic import Symbol
+from recaffe.runtime.compile.steps import Mode, Observer, Step
+from recaffe.runtime.execute.executable import Executable, Stretch
+from recaffe.runtime.execute.interpreter import by_reference
+from recaffe.runtime.graph.buffer_pool import BufferPool
+from recaffe.runtime.graph.tensor import DeviceTensor, Key, Tensor
 
 if TYPE_CHECKING:
     from recaffe.runtime.execute.gpu_frame import GpuArena, GpuFrame
 
+# Python sees Ctrl-C only between calls into compiled code, so more work than this goes a step at a time.
+_FLOPS_PER_CALL = 2e10
+
+# By step, the values to copy out after it: each one's number and buffer.
+Taps = Mapping[int, Sequence[tuple[int, Buffer]]]
+
 
 class Arena:
-    """The memory for values between compiled steps. A net's plans share it, so it grows to the largest."""
+    """The memory for values between compiled steps. A caller's frames share it, so it fits the largest."""
 
     def __init__(self) -> None:
-        self.memory = aligned_empty((0,), np.dtype(np.uint8))
-        self.address = address_of(self.memory)
-        self.on_gpus: dict[Device, GpuArena] = {}
+        self.memory, self.on_gpus = np.empty(0, np.uint8), dict[Device, "GpuArena"]()
+        self.address, self.word = 0, np.zeros(1, np.int64)  # the same, for compiled code
 
     def reserve(self, nbytes: int) -> None:
         if nbytes > self.memory.size:
-            self.memory = aligned_empty((nbytes,), self.memory.dtype)
-            self.address = address_of(self.memory)
+            require_bytes(nbytes - self.memory.size, "the memory for values between operators")
+            memory = aligned_empty((nbytes,), self.memory.dtype)
+            self.memory, self.address = memory, address_of(memory)
+        self.word[0] = self.address
+
+
+class _Arrays(dict[int, Any]):
+    """By slot, the arrays of one run. It holds those that steps make, and looks the others up."""
+
+    def __init__(self, executable: Executable, values: list[Any]) -> None:
+        self.executable, self.values = executable, values
+
+    def __missing__(self, slot: int) -> Any:
+        number = self.executable.holders.get(slot)
+        return self.executable.arrays.get(slot) if number is None else self.values[number].storage
 
 
 class Frame:
-    """Gives each block a slot, which holds its address for compiled code and its array for the rest.
-
-    A block is one of: an input; a weight or table, which comes with its array; a result; a piece of its
-    device's arena; or an array that its step makes, and which is dropped after its last use.
-    """
-
-    def __init__(
-        self, steps: Sequence[Step], inputs: Sequence[Buffer], results: Sequence[Buffer], threads: int
-    ) -> None:
-        lifetimes: Lifetimes = {}
-        for index, step in enumerate(steps):
-            blocks = (block for block in step.blocks() if not block.per_thread)
-            lifetimes |= {block: (lifetimes.get(block, (index,))[0], index) for block in blocks}
-        kept = {buffer.block: None for buffer in results}
-        # Slot 0 stands for each thread's scratch space.
-        self.slots = {block: slot for slot, block in enumerate({**lifetimes, **kept}, 1)}
-        self._fixed = [None, *(block.array for block in self.slots)]
-        self._addresses = np.array([address_of(a) if isinstance(a, np.ndarray) else 0 for a in self._fixed])
-        self.address_table = address_of(self._addresses)
-
-        given = {buffer.block: index for index, buffer in enumerate(inputs) if buffer.block in self.slots}
-        self._inputs = [(self.slots[block], index) for block, index in given.items()]
-        own = {block for block in lifetimes if block.array is None and block not in given}
-        in_python = (step for step in steps if step.mode in (Mode.NUMPY, Mode.TRANSFER))
-        made = own & {buffer.block for step in in_python for buffer in step.outputs}
-        written = {block: span for block, span in lifetimes.items() if block in own and block not in made}
-        self._results = results
-        self._fresh = [
-            (self.slots[b.block], k) for k, b in enumerate(results) if b.block in written and not b.block.gpu
-        ]
-        self.dropped_after: list[list[int]] = [[] for _ in steps]
-        for block in made.difference(kept):
-            self.dropped_after[lifetimes[block][1]].append(self.slots[block])
-
-        self.on_gpus: dict[Device, GpuFrame] = {}
-        for gpu in dict.fromkeys(block.gpu for block in self.slots if block.gpu):
-            from recaffe.runtime.execute import gpu_frame as gpu_memory  # it imports numba
-
-            spans = {block: span for block, span in written.items() if block.gpu is gpu}
-            self.on_gpus[gpu] = gpu_memory.GpuFrame(gpu, steps, self.slots, set(given), spans, set(kept))
-        offsets, self.activation_bytes = assign_offsets(
-            {block: span for block, span in written.items() if not block.gpu and block not in kept}
+    def __init__(self, executable: Executable, arena: Arena, pools: dict[int, BufferPool]) -> None:
+        self.executable, self.stop, self._arena, self._pools = executable, executable.stop, arena, pools
+        self._table, self._launches = executable.addresses.copy(), executable.launches.copy()
+        self._addresses: Any = self._table.data  # which is quicker to write one word of
+        self._binding = executable.binder and executable.binder.binding(
+            self._table, self._launches, arena.word
         )
-        self._offsets = {self.slots[block]: offset for block, offset in offsets.items()}
-        self.scratch_pitch = round_up(max((step.scratch_bytes for step in steps), default=0), 2 * ALIGNMENT)
-        self._arena_bytes, self._arena_address = self.activation_bytes + threads * self.scratch_pitch, 0
-        self.arrays: list[Any] = []
+        self._launcher: Any = None
+        if executable.owners:
+            from recaffe.operators.cpu.threads import Launcher  # numba takes a while to import
 
-    def open(self, inputs: Sequence[Tensor], arena: Arena, pools: Sequence[BufferPool]) -> None:
-        """Get ready for a run. There is a recycler for each result."""
-        arrays, addresses = self._fixed.copy(), self._addresses
-        arena.reserve(self._arena_bytes)
-        if self._arena_address != arena.address:
-            addresses[list(self._offsets)] = np.array(list(self._offsets.values()), np.int64) + arena.address
-            self._arena_address, self.scratch = arena.address, arena.address + self.activation_bytes
-        for slot, index in self._inputs:
-            # The address comes first, as asking for it makes a Table that was handed on rebuild itself.
-            addresses[slot], arrays[slot] = inputs[index].address, inputs[index].storage
-        for slot, index in self._fresh:
-            tensor = pools[index].take(self._results[index].shape, self._results[index].dtype)
-            arrays[slot], addresses[slot] = tensor.array, tensor.address
-        for on_gpu in self.on_gpus.values():
-            on_gpu.open(arrays, arena.on_gpus)
-        self.arrays, self._arena = arrays, arena
+            self._launcher = Launcher(self._launches, self._table, executable.threads)
+        self._on_gpus: dict[Device, GpuFrame] = {}
+        for gpu in executable.gpus:
+            from recaffe.runtime.execute import gpu_frame
 
-    def results(self) -> list[Tensor]:
-        arrays = (self.arrays[self.slots[buffer.block]].reshape(buffer.shape) for buffer in self._results)
-        return [DeviceTensor(array) if isinstance(array, DeviceArray) else Tensor(array) for array in arrays]
+            self._on_gpus[gpu] = gpu_frame.GpuFrame(executable, gpu, arena.on_gpus)
+        self._late = [number for number in executable.results if number not in executable.fresh]
+        self._is_plain = not (self._late or self._on_gpus) and all(
+            s.mode == Mode.COMPILED for s in executable.steps
+        )
+        self._slots = {number: slot for slot, number in executable.holders.items()}
+        self._arena_address = -1  # while it is not bound
+        self._tapped: tuple[Taps, list[Stretch]] = {}, []
 
-    def put(self, block: Block, array: Array | DeviceArray) -> None:
-        self.arrays[self.slots[block]] = array
-        if isinstance(array, np.ndarray):
-            self._addresses[self.slots[block]] = address_of(array)
+    def bind(self, values: list[Any], moving: Container[int]) -> bool:
+        """Get ready for inputs like these, or give False. Only those in `moving` may change between runs."""
+        executable, self._arena_address = self.executable, -1
+        sizes = self._sizes(values)
+        if sizes is None or (self._binding and not self._binding.bind(sizes)):
+            return False
+        if not has_memory_for(self._size_of(executable.largest)):
+            return False  # compiling for these sizes says what is too large
+        self._place_in_arena(sizes)
+        self._sized: dict[int, Step] = {}
+        self._moving = [(k, values[k].key, self._slots.get(k, 0)) for k in executable.inputs if k in moving]
+        self._assumed = [(k, tensor) for k, tensor in executable.assumed.items() if k in moving]
+        for number in executable.inputs:
+            self._addresses[self._slots.get(number, 0)] = values[number].address
+        self._fresh = [(k, slot, *self._allocator(k)) for k, slot in executable.fresh.items()]
+        is_short = executable.flops * math.prod(sizes) <= _FLOPS_PER_CALL * executable.extent
+        self._stretches = executable.joined if is_short else executable.one_by_one
+        self._is_one_call = self._is_plain and is_short
+        for on_gpu in self._on_gpus.values():
+            on_gpu.bind(values, moving)
+        self._arena_address = self._arena.address
+        return True
 
-    def on_gpu(self, block: Block) -> DeviceArray:
-        assert block.gpu is not None
-        return self.on_gpus[block.gpu].array(self.arrays, block)
+    def _sizes(self, values: list[Any]) -> list[int] | None:
+        """The tape's inputs, if all else about the tensors is as it was compiled for."""
+        executable, sizes = self.executable, []
+        for number, (pattern, dtype, gpu) in executable.patterns.items():
+            shape, *rest = values[number].key
+            if len(shape) != len(pattern) or rest != [dtype, gpu]:
+                return None
+            for size, wanted in zip(shape, pattern):
+                if wanted is None:
+                    sizes.append(size)
+                elif size != wanted:
+                    return None
+        fits = [values[number].key for number in executable.keys] == [*executable.keys.values()]
+        return sizes if fits and all(values[k] is x for k, x in executable.assumed.items()) else None
 
-    def view(self, buffer: Buffer) -> Array:
+    def _place_in_arena(self, sizes: list[int]) -> None:
+        executable, arena = self.executable, self._arena
+        start, pitch = self._size_of(executable.scratch_start), self._size_of(executable.scratch_pitch)
+        if (nbytes := start + executable.threads * pitch) > arena.memory.size or arena.word[
+            0
+        ] != arena.address:
+            with executable.hungriest(list(executable.offsets)).error_context():
+                arena.reserve(nbytes)
+            if self._binding:
+                self._binding.bind(sizes)
+        for block, offset in () if self._binding else executable.offsets.items():
+            self._addresses[executable.slots[block]] = arena.address + offset
+        if self._launcher:
+            self._launcher.prepare(arena.address + start, pitch)
+
+    def _allocator(self, number: int) -> tuple[Callable[[Key], Tensor], Key]:
+        y = self.executable.results[number]
+        key = tuple(map(self._size_of, y.shape)), y.dtype, y.block.gpu
+        if y.block.gpu:
+            return partial(self._on_gpus[y.block.gpu].allocate, y.block), key
+        return (self._pools.get(number) or self._pools.setdefault(number, BufferPool())).take, key
+
+    def _size_of(self, size: Any) -> int:
+        return int(self._binding.registers[size.register]) if type(size) is Symbol else size  # type: ignore[no-any-return]
+
+    def run(self, values: list[Any], observe: Observer | None, taps: Taps | None) -> bool:
+        """Add its results to `values`. False, with nothing done, if it has to be bound again first."""
+        if self._arena_address != self._arena.address:
+            return False
+        addresses = self._addresses
+        for number, key, slot in self._moving:
+            tensor = values[number]
+            if tensor.key != key:
+                return False
+            addresses[slot] = tensor.address
+        for number, tensor in self._assumed:
+            if values[number] is not tensor:
+                return False
+        for number, slot, allocate, key in self._fresh:
+            values[number] = tensor = allocate(key)
+            addresses[slot] = tensor.address
+        if not self._is_one_call or observe or taps:
+            self._run_stretches(_Arrays(self.executable, values), observe, taps or {})
+        elif self._launcher and (done := self._launcher.run_all()) < len(self._launches):
+            arrays = _Arrays(self.executable, values)
+            self._run_compiled(arrays, self._take_over(arrays, done), len(self._launches))
+        return True
+
+    def _run_stretches(self, arrays: _Arrays, observe: Observer | None, taps: Taps) -> None:
+        executable, values = self.executable, arrays.values
+        stretches = executable.one_by_one if observe else self._stretches
+        if taps and stretches is executable.joined:
+            self._tapped = self._tapped if self._tapped[0] is taps else (taps, executable.stretches(taps))
+            stretches = self._tapped[1]
+        for stretch in stretches:
+            if observe:
+                observe(self._step(stretch.steps[0]), self._timed(arrays, stretch))
+            else:
+                self._run_stretch(arrays, stretch)
+            for number, buffer in taps.get(stretch.steps[-1], ()):
+                values[number] = self._tensor(arrays, buffer, copy=True)
+            for slot in stretch.dropped:
+                arrays.pop(slot, None)
+        for number in self._late:
+            values[number] = self._tensor(arrays, executable.results[number], copy=False)
+        for gpu in self._on_gpus:
+            gpu.synchronize()
+
+    def _timed(self, arrays: _Arrays, stretch: Stretch) -> float:
+        if gpu := self.executable.steps[stretch.steps[0]].gpu:
+            self._on_gpus[gpu].queue(arrays, stretch)  # so that compiling is not timed
+            return gpu.timed(partial(self._run_stretch, arrays, stretch))
+        began = time.perf_counter()
+        self._run_stretch(arrays, stretch)
+        return time.perf_counter() - began
+
+    def _run_stretch(self, arrays: _Arrays, stretch: Stretch) -> None:
+        step = self.executable.steps[index := stretch.steps[-1]]
+        if step.mode == Mode.COMPILED:
+            self._run_compiled(arrays, stretch.launches.start, stretch.launches.stop)
+        elif step.mode == Mode.TRANSFER:
+            with step.work.origin.error_context():
+                self._transfer(arrays, step)
+        elif step.gpu is None or not self._on_gpus[step.gpu].run(arrays, stretch):
+            self._run_references(arrays, self._step(index))
+
+    def _run_compiled(self, arrays: _Arrays, start: int, stop: int) -> None:
+        while start < stop and (start := self._launcher.run(start, stop)) < stop:
+            start = self._take_over(arrays, start)
+
+    def _take_over(self, arrays: _Arrays, launch: int) -> int:
+        """Run the references of the step whose launch declined its data, and give the next step's first."""
+        owners = self.executable.owners
+        self._run_references(arrays, self._step(owners[launch]))
+        return next((k for k in range(launch, len(owners)) if owners[k] != owners[launch]), len(owners))
+
+    def _run_references(self, arrays: _Arrays, step: Step) -> None:
+        outputs = by_reference(step.work, [self._view(arrays, x) for x in step.inputs])
+        for buffer, array in zip(step.outputs, outputs):
+            if step.mode == Mode.COMPILED:
+                self._view(arrays, buffer)[...] = array
+            elif step.gpu:
+                step.gpu.overwrite(self._on_gpus[step.gpu].array(arrays, buffer.block), array)
+            else:
+                self._put(arrays, buffer, array)
+
+    def _transfer(self, arrays: _Arrays, step: Step) -> None:
+        (source,), (target,) = step.inputs, step.outputs
+        gpu, old = target.block.gpu, source.block.gpu
+        if gpu and old:
+            self._put(arrays, target, gpu.copy(self._on_gpus[old].array(arrays, source.block)))
+        else:
+            array = self._view(arrays, source)
+            self._put(arrays, target, gpu.upload(array) if gpu else array)
+
+    def _put(self, arrays: _Arrays, buffer: Buffer, array: Array | DeviceArray) -> None:
+        arrays[slot := self.executable.slots[buffer.block]] = array
+        if self._launcher and isinstance(array, np.ndarray):
+            self._addresses[slot] = address_of(array)
+
+    def _step(self, index: int) -> Step:
+        """With the sizes that are bound."""
+        if index not in self._sized:
+            step = self.executable.steps[index]
+            self._sized[index] = step.sized(self._size_of) if self._binding else step
+        return self._sized[index]
+
+    def _view(self, arrays: _Arrays, buffer: Buffer) -> Array:
         """A buffer as a NumPy array. For one on a GPU that is a copy."""
-        slot, gpu = self.slots[buffer.block], buffer.block.gpu
-        if slot in self._offsets:
-            return buffer.within(self._arena.memory, self._offsets[slot])
-        return buffer.within(gpu.download(self.on_gpu(buffer.block)) if gpu else self.arrays[slot])
+        block, slot = buffer.block, self.executable.slots[buffer.block]
+        if block.gpu:
+            return buffer.within(block.gpu.download(self._on_gpus[block.gpu].array(arrays, block)))
+        if (array := arrays[slot]) is not None:
+            return buffer.within(array)
+        memory = self._arena if block.table is None else self._binding
+        return buffer.within(memory.memory, self._addresses[slot] - memory.address)
+
+    def _tensor(self, arrays: _Arrays, buffer: Buffer, copy: bool) -> Tensor:
+        buffer, gpu = buffer.sized(self._size_of), buffer.block.gpu
+        if gpu:
+            array = self._on_gpus[gpu].array(arrays, buffer.block).reshape(buffer.shape)
+            return DeviceTensor(gpu.copy(array) if copy else array)
+        if copy:
+            return Tensor(self._view(arrays, buffer).copy())
+        return Tensor(arrays[self.executable.slots[buffer.block]].reshape(buffer.shape))

@@ -1,8 +1,7 @@
-"""Where a plan's blocks live on one GPU, and the launches that are bound to those places."""
+"""Where a frame's blocks live on one GPU, and the launches that are bound to those places."""
 
 import weakref
-from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Container
 from functools import partial
 from typing import Any
 
@@ -12,15 +11,13 @@ from recaffe.operators.backend.buffer import Block
 from recaffe.operators.backend.device import GPU_ALIGNMENT, Device, DeviceArray
 from recaffe.operators.cuda.queue import Queue
 from recaffe.proto import DeviceError
-from recaffe.runtime.compile.memory_plan import Lifetimes, assign_offsets
-from recaffe.runtime.compile.steps import Step
-
-# Launches are bound to an input as if it were a weight, until it has been replaced this often.
-_CHANGES_OF_A_WEIGHT = 2
+from recaffe.runtime.compile.memory_plan import assign_offsets
+from recaffe.runtime.execute.executable import Executable, Stretch
+from recaffe.runtime.graph.tensor import DeviceTensor, Key
 
 
 class GpuArena:
-    """A net's plans share it, so it grows to the largest."""
+    """One caller's frames share it, so it grows to the largest."""
 
     def __init__(self, gpu: Device) -> None:
         self._gpu = gpu
@@ -37,65 +34,67 @@ class GpuArena:
         return self._memory
 
 
-def _flat(block: Block) -> tuple[tuple[int], Any]:
-    return (block.nbytes // block.dtype.itemsize,), block.dtype
-
-
 class GpuFrame:
-    """Of the blocks that kernels write, results are allocated for each run, and the rest share an arena."""
+    """Launches are packed with the addresses of the arena's pieces, and of the inputs that stay the same."""
 
-    def __init__(
-        self,
-        gpu: Device,
-        steps: Sequence[Step],
-        slots: dict[Block, int],
-        inputs: set[Block],
-        written: Lifetimes,
-        results: set[Block],
-    ) -> None:
-        self.gpu, self._slots, self._inputs = gpu, slots, inputs
-        self._origins = {block: steps[first].group.anchor.origin for block, (first, _) in written.items()}
-        inner = {block: span for block, span in written.items() if block not in results}
-        self._offsets, self._nbytes = assign_offsets(inner, GPU_ALIGNMENT)
-        self._results = [(slots[b], _flat(b), self._origins[b]) for b in written if b in results]
+    def __init__(self, executable: Executable, gpu: Device, arenas: dict[Device, GpuArena]) -> None:
+        self._executable, self._gpu, self._arena = executable, gpu, arenas.setdefault(gpu, GpuArena(gpu))
+        own = {block: span for block, span in executable.inner.items() if block.gpu is gpu}
+        self._offsets, self._nbytes = assign_offsets(own, GPU_ALIGNMENT)
         self._pieces: dict[Block, DeviceArray] = {}
-        self._queues: dict[Hashable, Queue] = {}
-        self._pinned: dict[int, weakref.ref[DeviceArray]] = {}  # the inputs that queues are bound to, by slot
-        self._changes: Counter[int] = Counter()
+        self._queues: dict[range, Queue] = {}
+        self._steady: dict[Block, weakref.ref[DeviceArray]] = {}
 
-    def open(self, arrays: list[Any], arenas: dict[Device, GpuArena]) -> None:
-        """Get ready for a run whose inputs are in `arrays`, and add the arrays for its results."""
-        if self._offsets and not self._pieces:
-            with self._origins[max(self._offsets, key=lambda block: block.nbytes)].error_context():
-                memory = arenas.setdefault(self.gpu, GpuArena(self.gpu)).reserve(self._nbytes, self)
-            self._pieces = {b: self.gpu.piece(memory, start, *_flat(b)) for b, start in self._offsets.items()}
-        if changed := [slot for slot, pinned in self._pinned.items() if pinned() is not arrays[slot]]:
-            self._changes.update(changed)
-            self._queues, self._pinned = {}, {}
-        for slot, spec, origin in self._results:
-            try:
-                arrays[slot] = self.gpu.empty(*spec)
-            except DeviceError as cause:
-                origin.fail(cause)
+    def bind(self, values: list[Any], moving: Container[int]) -> None:
+        inputs = ((k, x.block) for k, x in self._executable.inputs.items() if x.block.gpu is self._gpu)
+        steady = {
+            block: weakref.ref(values[number].storage) for number, block in inputs if number not in moving
+        }
+        if steady != self._steady:
+            self._queues, self._steady = {}, steady
+
+    def allocate(self, block: Block, key: Key) -> DeviceTensor:
+        try:
+            return DeviceTensor(self._gpu.empty(key[0], key[1]))
+        except DeviceError as cause:
+            self._executable.origins[block].fail(cause)
 
     def leave_arena(self) -> None:
         self._queues, self._pieces = {}, {}
 
-    def array(self, arrays: list[Any], block: Block) -> DeviceArray:
-        return self._pieces.get(block) or arrays[self._slots[block]]
+    def array(self, arrays: Any, block: Block) -> DeviceArray:
+        if block not in self._offsets:
+            return arrays[self._executable.slots[block]]  # type: ignore[no-any-return]
+        if not self._pieces:
+            with self._executable.hungriest(list(self._offsets)).error_context():
+                memory = self._arena.reserve(self._nbytes, self)
+            self._pieces = {
+                each: self._gpu.piece(memory, start, (each.nbytes // each.dtype.itemsize,), each.dtype)
+                for each, start in self._offsets.items()
+            }
+        return self._pieces[block]
 
-    def queue(self, arrays: list[Any], key: Hashable, steps: Sequence[Step]) -> Queue:
-        if key not in self._queues:
-            queue = Queue(self.gpu)
-            for step in steps:
-                with step.group.anchor.origin.error_context():
+    def run(self, arrays: Any, stretch: Stretch) -> bool:
+        """False if a kernel of the last step declined its data."""
+        queue = self._queues.get(stretch.steps) or self.queue(arrays, stretch)
+        try:
+            return queue.run(arrays)
+        except Exception as cause:
+            self._executable.steps[stretch.steps[0]].work.origin.fail(cause)
+
+    def queue(self, arrays: Any, stretch: Stretch) -> Queue:
+        if self._offsets:
+            self.array(arrays, next(iter(self._offsets)))  # which enters the arena
+        if stretch.steps not in self._queues:
+            queue = Queue(self._gpu)
+            for step in map(self._executable.steps.__getitem__, stretch.steps):
+                with step.work.origin.error_context():
                     queue.extend(step.launches, partial(self._locate, arrays))
-            self._queues[key] = queue
-        return self._queues[key]
+            self._queues[stretch.steps] = queue
+        return self._queues[stretch.steps]
 
-    def _locate(self, arrays: list[Any], block: Block) -> DeviceArray | int:
-        slot = self._slots[block]
-        if block in self._inputs and self._changes[slot] < _CHANGES_OF_A_WEIGHT:
-            self._pinned[slot] = weakref.ref(arrays[slot])
-            return weakref.proxy(arrays[slot])  # type: ignore[return-value]
-        return self.array(arrays, block) if block in self._pieces or block.array is not None else slot
+    def _locate(self, arrays: Any, block: Block) -> DeviceArray | int:
+        if block in self._steady:  # a frame that is not in use must not keep old weights alive
+            return weakref.proxy(self._steady[block]())  # type: ignore[return-value]
+        is_fixed = block in self._offsets or block.array is not None
+        return self.array(arrays, block) if is_fixed else self._executable.slots[block]

@@ -1,51 +1,61 @@
-"""Running one node with no plan: it checks its inputs each time, and takes no time to prepare."""
+"""Running operators in Python, by their references."""
 
-import functools
 import weakref
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-from recaffe.operators import Spec, require
+from recaffe.operators import Array, Spec, require
 from recaffe.operators.checks import require_memory
 from recaffe.operators.sparse.row_updates import RowUpdate
 from recaffe.operators.spec import FLOAT16
-from recaffe.runtime.compile.steps import owned
+from recaffe.runtime.compile.steps import Computation, Step, Work
 from recaffe.runtime.graph.ir import Node
-from recaffe.runtime.graph.placement import NUMBA, REFERENCE
 from recaffe.runtime.graph.tables import Table
 from recaffe.runtime.graph.tensor import Tensor
 
 
-def needs_no_plan(node: Node) -> bool:
-    """Whether it runs on the CPU, and no slower without a plan than in one."""
-    kind = type(node.op)
-    return not node.origin.gpu and (kind in _kernels().UNPLANNED or kind not in _kernels().NUMBA.kernels)
+def by_reference(work: Work, inputs: Sequence[Array]) -> list[Array]:
+    """The outputs of a step, whose inputs are already checked."""
+    known = dict(zip(work.reads, inputs))
+    for op, origin, reads, writes, _, specs, _ in work.computations:
+        try:
+            outputs = op.compute([known[x] for x in reads], specs, origin.rng)
+        except Exception as cause:
+            origin.fail(cause)
+        known.update(zip(writes, outputs))
+    return _owned([known[y] for y in work.writes], inputs)
 
 
-@functools.cache
-def _kernels() -> Any:
-    from recaffe.operators.cpu import launch  # numba takes a while to import
-
-    return launch
-
-
-def run_unplanned(
-    node: Node, inputs: Sequence[Tensor], owner: object, tuned: bool
-) -> tuple[Sequence[Tensor], str]:
-    """Its outputs, and the name of the kernel that made them. It changes only `owner`'s tables in place."""
+def interpret(node: Node, inputs: Sequence[Tensor], owner: object) -> Sequence[Tensor]:
+    """The outputs of a node between two partitions. It changes only `owner`'s tables in place."""
     op, arrays = node.op, [tensor.array for tensor in inputs]
     with node.origin.error_context():
         specs = op.output_specs([Spec.of(array) for array in arrays])
         require(len(node.outputs) <= len(specs), f"has {len(node.outputs)} outputs but gives {len(specs)}")
         if isinstance(op, RowUpdate) and specs[0].size and all(x.dtype != FLOAT16 for x in arrays):
-            return _update_rows(op, list(inputs), owner), REFERENCE
+            return _update_rows(op, list(inputs), owner)
         require_memory(specs)
-        kernel = _kernels().UNPLANNED.get(type(op)) if tuned and node.origin.engine != REFERENCE else None
-        if kernel and (outputs := kernel(op, arrays, specs)):
-            return [Tensor(y) for y in outputs], f"{NUMBA} unplanned"
-        return [Tensor(owned(y, arrays)) for y in op.compute(arrays, specs, node.origin.rng)], REFERENCE
+        return list(map(Tensor, _owned(op.compute(arrays, specs, node.origin.rng), arrays)))
+
+
+def as_step(node: Node, inputs: Sequence[Spec], outputs: Sequence[Spec]) -> Step:
+    """What an observer is told of a node that is in no executable."""
+    reads, writes = range(len(inputs)), range(-len(outputs), 0)
+    computation = Computation(node.op, node.origin, reads, writes, inputs, outputs)
+    return Step(Work([computation], node.origin, reads, writes, [False] * len(inputs)), [], [])
+
+
+def _owned(outputs: Sequence[Array], inputs: Sequence[Array]) -> list[Array]:
+    """Contiguous, and sharing no memory with the inputs."""
+    theirs = set(map(_allocation, inputs))
+    return [y.copy() if _allocation(y) in theirs or not y.flags.c_contiguous else y for y in outputs]
+
+
+def _allocation(array: Array) -> int:
+    while (base := getattr(array, "base", None)) is not None:
+        array = base
+    return id(array)
 
 
 def _update_rows(op: RowUpdate, tensors: list[Tensor], owner: object) -> list[Tensor]:

@@ -10,33 +10,36 @@ from recaffe.runtime.graph.ir import Origin
 from recaffe.runtime.graph.tensor import UNWRITTEN, Tensor
 
 if TYPE_CHECKING:
-    from recaffe.runtime.workspace import Workspace
+    from recaffe.runtime.store import BlobStore
 
 
 @dataclass(frozen=True)
 class HostCall:
-    """One run of an action."""
+    """One run of a host operator."""
 
     origin: Origin  # which names its inputs and outputs
     inputs: list[Tensor]
     number: int  # how often the operator has run before
-    # For an action that `sees_workspace`, a child of the net's workspace, with the run's values so far.
-    # What the action writes there is kept if the run succeeds. Any other action only reads its settings.
-    workspace: "Workspace"
+    store: "BlobStore"  # with all that the run has written so far
 
     def path(self, name: str, is_absolute: bool = False) -> str:
         """As in Caffe2, even a name that starts with a slash is taken to be inside the root folder."""
-        return name if is_absolute else f"{self.workspace.root_folder}/{name}"
+        return name if is_absolute else f"{self.store.root_folder}/{name}"
 
 
 class HostOperator(Operator):
-    """It runs exactly once in each run, between two plans, and checks its own inputs."""
+    """It runs exactly once in each run, between two segments, and checks its own inputs."""
 
     types, has_effects = "any", True
 
     @property
     def touches_files(self) -> bool:
         return False
+
+    @property
+    def is_commit_point(self) -> bool:
+        """Whether the world outside sees it run, so that what came before cannot be undone."""
+        return self.touches_files
 
     @property
     def sees_workspace(self) -> bool:

@@ -1,11 +1,15 @@
 """Working out the shapes and types in a graph, without running it."""
 
 import contextlib
+import math
 
 import numpy as np
 
-from recaffe.operators import NeedsData, Spec, require
+from recaffe.operators import NeedsData, Operator, Spec, require
+from recaffe.operators.base import as_tuple
 from recaffe.operators.layout import Ordered
+from recaffe.operators.spec import BOOL, INT32, INT64
+from recaffe.operators.symbolic import hint, is_symbolic, pinned
 from recaffe.proto import OperatorError, RecaffeError
 from recaffe.runtime.graph.host import HostOperator
 from recaffe.runtime.graph.ir import Graph, Node
@@ -25,8 +29,8 @@ def infer_node(graph: Graph, node: Node) -> bool:
         except NeedsData:
             return False
         except OperatorError as fault:
-            if hint := _image_hint(node, specs):
-                fault.args = (f"{fault} ({hint})",)
+            if advice := _image_hint(node, specs):
+                fault.args = (f"{fault} ({advice})",)
             raise
         require(
             len(node.outputs) <= len(outputs), f"has {len(node.outputs)} outputs but gives {len(outputs)}"
@@ -45,10 +49,10 @@ def _image_hint(node: Node, specs: list[Spec]) -> str | None:
     hints = {(1, *shape): "for a batch of one, feed x[None]"}
     if node.op.order == "NCHW":
         hints[1, shape[2], *shape[:2]] = "for an HWC image, feed x.transpose(2, 0, 1)[None]"
-    for better, hint in hints.items():
+    for better, advice in hints.items():
         with contextlib.suppress(OperatorError, NeedsData):
             node.op.output_specs([specs[0].like(better), *specs[1:]])
-            return hint
+            return advice
     return None
 
 
@@ -57,22 +61,51 @@ def _output_specs(graph: Graph, node: Node, specs: list[Spec]) -> tuple[Spec, ..
         return node.op.output_specs(specs)
     except NeedsData:  # perhaps what it needs is a constant
         for k, value in enumerate(node.inputs):
-            if specs[k].size <= _SETTING_SIZE and (constant := graph.constant(value)) is not None:
+            if (
+                math.prod(hint(specs[k].shape)) <= _SETTING_SIZE
+                and (constant := graph.constant(value)) is not None
+            ):
                 specs[k] = Spec.of(graph.read(constant))
         return node.op.output_specs(specs)
 
 
 def _with_values(graph: Graph, node: Node, specs: list[Spec], outputs: tuple[Spec, ...]) -> tuple[Spec, ...]:
-    """Do arithmetic on shapes now, so that a Reshape which reads its result does not split the plan."""
+    """Do arithmetic on shapes now, so that a Reshape which reads its result does not end the partition."""
     from_shapes = any(value.producer and spec.data is not None for value, spec in zip(node.inputs, specs))
-    if not (from_shapes and node.is_pure and all(spec.size <= _SETTING_SIZE for spec in (*specs, *outputs))):
+    if not (
+        from_shapes
+        and node.is_pure
+        and all(math.prod(hint(spec.shape)) <= _SETTING_SIZE for spec in (*specs, *outputs))
+    ):
         return outputs
     sources = [graph.constant(x) if spec.data is None else spec.data for x, spec in zip(node.inputs, specs)]
     known = [source for source in sources if source is not None]
     if len(known) < len(sources):
         return outputs
     arrays = [source if isinstance(source, np.ndarray) else graph.read(source) for source in known]
-    return tuple(map(Spec.of, node.op.compute(arrays, outputs)))
+    given = [Spec(array.shape, spec.dtype, array) for array, spec in zip(arrays, specs)]
+    if any(spec.is_symbolic for spec in given) and (found := _on_symbols(node.op, given, outputs)):
+        return found
+    real = [spec.sized(int) for spec in outputs]
+    return tuple(map(Spec.of, node.op.compute([spec.array() for spec in given], real)))
+
+
+def _on_symbols(op: Operator, inputs: list[Spec], outputs: tuple[Spec, ...]) -> tuple[Spec, ...] | None:
+    """Most references work on arrays of symbols too. One is believed if it is right for the sizes in hand."""
+    if any(spec.dtype not in (INT32, INT64, BOOL) or any(map(is_symbolic, spec.shape)) for spec in outputs):
+        return None
+    expected = op.compute([spec.sized(hint).array() for spec in inputs], outputs)
+    try:
+        found = [
+            np.asarray(y, object).ravel().tolist() for y in as_tuple(op.reference(*(x.data for x in inputs)))
+        ]
+    except (TypeError, IndexError, ValueError, AttributeError):
+        return None
+    for items, want in zip(found, expected):
+        if any(isinstance(x, float) for x in hint(items)) or hint(items) != want.ravel().tolist():
+            return None
+    flat = (Spec.of_sizes(pinned(x) if y.dtype == BOOL else x, y.dtype) for x, y in zip(found, expected))
+    return tuple(Spec(y.shape, y.dtype, np.reshape(x.data, y.shape)) for x, y in zip(flat, expected))  # type: ignore[arg-type]
 
 
 def infer_what_is_known(graph: Graph, strict: bool = False) -> None:

@@ -1,6 +1,5 @@
 """A net in single-assignment form: each write of a blob name is a new value."""
 
-import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -40,7 +39,6 @@ class Origin:
     gpu: Device | None = None  # where its outputs live, and where it runs if it can
     engine: str | None = None
     rng: np.random.RandomState | None = None
-    runs: Iterator[int] = field(default_factory=itertools.count)  # which only host operators count
     definition: OperatorDef | None = None  # kept only by those who will write the net out again
 
     def __str__(self) -> str:
@@ -116,8 +114,8 @@ class Node:
     absorbed: list[Origin] = field(default_factory=list)  # operators whose work it has taken over
     inferred: tuple[Spec, ...] = ()  # for all that the operator gives, whether the net names it or not
     is_edited: bool = False  # it no longer matches its origin's OperatorDef
-    is_helper: bool = False  # a plan added it for the sake of its origin
-    part: int = 0  # which part of the batch it computes, where a plan has split that
+    is_helper: bool = False  # the compiler added it for the sake of its origin
+    part: int = 0  # which part of the batch it computes, where that has been split
     is_removed: bool = False
 
     @property
@@ -152,12 +150,21 @@ class Graph:
     assumed: set[Tensor] = field(default_factory=set)
     # For a sub-net with blobs of its own, the enclosing net's names for the others.
     bindings: dict[str, str] | None = None
+    removed: list[Node] = field(default_factory=list)
 
     def shared(self, names: Iterable[str]) -> dict[str, str]:
         """Those of a sub-net's `names` that the enclosing net sees, each with the name that it has there."""
         if self.bindings is None:
             return {name: name for name in names}
         return {name: self.bindings[name] for name in names if name in self.bindings}
+
+    def dissolve(self) -> None:
+        """Break its cycles, so that the weights which it refers to are freed as soon as it is dropped."""
+        for node in (*self.nodes, *self.removed):
+            for body in node.bodies.values():
+                body.dissolve()
+            for value in (*node.inputs, *node.outputs):
+                value.producer, value.uses = None, {}
 
     def set_results(self, values: Iterable[Value]) -> None:
         self.results = list(dict.fromkeys(values))
@@ -177,6 +184,7 @@ class Graph:
         """Take a node out. `heir` is the node that now does its work."""
         self.set_inputs(node, [])
         node.is_removed = True
+        self.removed.append(node)
         if heir is not None:
             heir.absorbed += [node.origin, *node.absorbed]
 
@@ -251,15 +259,6 @@ class Graph:
             twin |= {old: new for old, new in zip(node.outputs, outputs) if old not in twin}
         graph.set_results(twin[value] for value in results)
         return graph
-
-    def ancestors(self, values: Iterable[Value], known: Iterable[Value] = ()) -> list[Node]:
-        """The nodes needed to compute `values`, when `known` are at hand."""
-        needed, given, nodes = set(values), set(known), []
-        for node in reversed(self.nodes):
-            if any(value in needed and value not in given for value in node.outputs):
-                needed.update(node.inputs)
-                nodes.append(node)
-        return nodes[::-1]
 
     def upstream(self, values: Iterable[Value]) -> set[Value]:
         """`values`, and all that reach one as the first input of every operator on the way: data, not

@@ -72,8 +72,8 @@ class Parser:
         for index, definition in enumerate(net.op):
             op, origin, bodies = self._operator(definition, net.name, index, device, depth)
             reads, writes = list(origin.inputs), list(origin.outputs[: op.written(len(origin.outputs))])
-            if isinstance(op, HostOperator) and op.sees_workspace:
-                # It is like a sub-net that may read and write every blob that matters to this net.
+            if self.editing and isinstance(op, HostOperator) and op.sees_workspace:
+                # To a pass, it is like a sub-net that may read and write every blob that matters to this net.
                 writes = list(dict.fromkeys([*writes, *latest, *read_first(net.op[index + 1 :])]))
                 reads += writes
             elif bodies:
@@ -110,8 +110,7 @@ class Parser:
                 for name, body in op.nets().items():
                     bodies[name] = self.parse(body, device, depth + 1)
                     bodies[name].bindings = op.bindings(*names)
-            if isinstance(op, HostOperator) and op.sees_workspace:
-                require(not depth, "it works on the whole workspace, so it cannot be in a sub-net")
+            if self.editing and isinstance(op, HostOperator) and op.sees_workspace:
                 bodies["workspace"] = Graph(net)
             if self.editing:
                 return op, replace(origin, definition=definition), bodies

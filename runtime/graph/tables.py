@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from recaffe.operators import Array
+from recaffe.operators.backend.buffer import address_of
 from recaffe.runtime.graph.tensor import Tensor
 
 _RECORD_BYTES = 1024  # roughly what an undo record takes, besides its rows
@@ -30,7 +31,7 @@ class Table(Tensor):
     def __init__(
         self, array: Array, owner: Callable[[], object], records: "weakref.WeakSet[_Undo] | None" = None
     ) -> None:
-        super().__init__(array)
+        self.storage, self.key = array, (array.shape, array.dtype, None)
         self.owner = owner  # a weak reference to its workspace; any other may be in use by another thread
         self._undo: _Undo | None = None
         self._records = weakref.WeakSet() if records is None else records  # all that lead to this memory
@@ -48,6 +49,10 @@ class Table(Tensor):
             self.storage, self._undo, self._records = array, None, weakref.WeakSet()
         return self.storage  # type: ignore[no-any-return]
 
+    @property
+    def address(self) -> int:  # type: ignore[override]
+        return address_of(self.array)
+
     def successor(self, indices: Array) -> "Table":
         """A tensor of the same values, in which the caller may change the rows at `indices`."""
         array = self.array
@@ -56,6 +61,6 @@ class Table(Tensor):
         if (len(self._records) + 1) * (values.nbytes + _RECORD_BYTES) > array.nbytes:
             return Table(array.copy(), self.owner)  # the records of an early tensor must not pile up
         later = Table(array, self.owner, self._records)
-        self._undo, self.storage, self._address = _Undo(later, rows, values), None, 0
+        self._undo, self.storage = _Undo(later, rows, values), None
         self._records.add(self._undo)
         return later

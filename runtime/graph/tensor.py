@@ -8,29 +8,27 @@ from recaffe.operators.backend.buffer import address_of
 from recaffe.operators.backend.device import Device, DeviceArray
 from recaffe.operators.spec import Array, DType, Shape, Spec
 
+Key = tuple[Shape, DType, Device | None]
+
 
 class Tensor:
     """A C-contiguous array that is never written again. A new value is always a new Tensor.
 
-    That is why a plan can tell by identity whether its weights changed, and why a run can put off
+    That is why an executable can tell by identity whether its weights changed, and why a run can put off
     computing a blob and still give the value that belongs to that run.
     """
 
-    __slots__ = ("_address", "key", "storage")
+    __slots__ = ("address", "key", "origin", "storage")
+    origin: int  # for one from a pool, the address of its allocation
 
     def __init__(self, array: Array, address: int = 0) -> None:
         self.storage: Any = array
-        self.key: tuple[Shape, DType, Device | None] = (array.shape, array.dtype, None)
-        self._address = address
+        self.key: Key = (array.shape, array.dtype, None)
+        self.address = address or address_of(array)
 
     @property
     def array(self) -> Array:
         return self.storage  # type: ignore[no-any-return]
-
-    @property
-    def address(self) -> int:
-        self._address = self._address or address_of(self.array)
-        return self._address
 
     @property
     def spec(self) -> Spec:
@@ -47,7 +45,7 @@ class DeviceTensor(Tensor):
     __slots__ = ()
 
     def __init__(self, array: DeviceArray) -> None:
-        self.storage, self.key, self._address = array, (array.shape, array.dtype, array.device), -1
+        self.storage, self.key, self.address = array, (array.shape, array.dtype, array.device), -1
 
     @property
     def array(self) -> Array:

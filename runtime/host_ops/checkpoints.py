@@ -166,9 +166,7 @@ class Load(DatabaseAction):
             raise FormatError(f"{path} is damaged, or holds no saved blobs: {error}") from None
         saved_on = pieces[0].tensor.device_detail
         pieces.clear()  # so that a large model is not in memory twice
-        return placed(
-            array, find_gpu(saved_on, call.workspace.device) if self.keep_device else call.origin.gpu
-        )
+        return placed(array, find_gpu(saved_on, call.store.device) if self.keep_device else call.origin.gpu)
 
 
 @operator("-> exists")
@@ -194,10 +192,10 @@ class EstimateAllBlobSizes(HostOperator):
         return True
 
     def perform(self, call: HostCall) -> Mapping[str, Tensor]:
-        workspace, (names_blob, sizes_blob) = call.workspace, call.origin.outputs
-        names = workspace.blobs() if self.include_shared else (workspace.parent or workspace).local_blobs()
-        tensors = {name: workspace.blob(name).read() for name in names}
-        specs = {name: tensor.spec for name, tensor in tensors.items() if tensor is not UNWRITTEN}
+        store, (names_blob, sizes_blob) = call.store, call.origin.outputs
+        names = store.names() if self.include_shared else list(reversed(store.own))
+        blobs = filter(None, map(store.find, names))
+        specs = {blob.name: blob.spec() for blob in blobs if blob.content is not UNWRITTEN}
         specs |= {names_blob: Spec((len(names),), np.dtype(object)), sizes_blob: Spec((len(names),), INT64)}
         sizes = [self._estimate(name, specs[name]) if name in specs else 0 for name in names]
         return {

@@ -46,6 +46,10 @@ class FunctionCall(HostOperator):
     pass_workspace: bool = False
 
     @property
+    def is_commit_point(self) -> bool:
+        return True
+
+    @property
     def sees_workspace(self) -> bool:
         return self.token in _functions and _functions[self.token].wants_workspace
 
@@ -59,10 +63,10 @@ class FunctionCall(HostOperator):
     def call(self, function: Function, call: HostCall) -> Mapping[str, Tensor]:
         reads, writes = call.origin.inputs, call.origin.outputs
         if self.sees_workspace:
-            blobs = {name: call.workspace.create_blob(name) for name in (*reads, *writes)}
+            blobs = {name: call.store.create(name) for name in (*reads, *writes)}
         else:
             blobs = {name: Blob(name) for name in writes} | dict(zip(reads, map(Blob, reads, call.inputs)))
-        workspace = call.workspace if self.sees_workspace else None
+        workspace = call.store.workspace(call.store) if self.sees_workspace else None
         function([blobs[name] for name in reads], [blobs[name] for name in writes], workspace)
         outputs = {name: blobs[name].read() for name in writes}
         for name, tensor in outputs.items():

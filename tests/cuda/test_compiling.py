@@ -99,10 +99,10 @@ x = np.arange(1800, dtype="f4").reshape(3, 600)
 kernel = PerGroup(
     lambda g, k, x, sums: (x[g, k],), finish=finish, emit=lambda g, k, x, s: (600 * g + k, s[g] - x[g, k])
 )
-grid = Grid(lambda count: [cuda.blockIdx.x], lambda count: [cuda.threadIdx.x], cuda.syncthreads)
 tiles, y = tiling(Groups(3, 600)), np.zeros(1800, "f4")
 
 def run(y, sums):
+    grid = Grid(lambda count: [cuda.blockIdx.x], lambda count: [cuda.threadIdx.x], cuda.syncthreads)
     shared = cuda.shared.array(tiles.threads, np.float32)
     kernel.build(grid)(tiles.tiles.size, (REDUCE | EMIT, tiles, y, y, (x, sums)), shared)
 

@@ -7,7 +7,6 @@ from helpers import ENGINES, assert_close, kernels, net, normal, op, run, worksp
 
 from recaffe.proto import DeviceError, DeviceOption, NetDef, caffe2_pb2
 from recaffe.runtime import Predictor, Workspace
-from recaffe.runtime.compile import lowering as lowerer
 from recaffe.runtime.graph.writing import fill_for
 
 X, W = normal(2, 8, 9, 9), normal(8, 8, 3, 3)
@@ -19,15 +18,6 @@ def block():
     workspace = workspace_on("NUMBA", x=X, w=W)
     workspace.create_net(BLOCK)
     return workspace
-
-
-@pytest.fixture
-def plans_made(monkeypatch):
-    made, plan = [], lowerer.Lowerer.plan
-    monkeypatch.setattr(
-        lowerer.Lowerer, "plan", lambda self, *args: made.append(plan(self, *args)) or made[-1]
-    )
-    return made
 
 
 def test_a_net_can_be_created_before_its_inputs_are_fed():
@@ -71,20 +61,6 @@ def test_another_net_can_read_a_deferred_blob(block):
     assert_close(block.fetch_blob("negated"), -run("Conv", X, W, pad=1))
 
 
-def test_a_blob_read_after_every_run_becomes_a_result_until_that_stops(block, plans_made):
-    def steps_of_a_run():
-        steps = []
-        block.net("net").run(lambda step, seconds: steps.append(step))
-        return sum(not step.is_helper for step in steps)
-
-    counts = []
-    for fetching in (True, True, True, True, False, False):
-        counts.append(steps_of_a_run())
-        if fetching:
-            block.fetch_blob("conv")
-    assert counts == [2, 2, 3, 3, 3, 2] and len(plans_made) == 3
-
-
 def test_fetching_every_blob_does_not_undo_fusion_in_the_benchmark(block):
     for _ in range(3):
         block.run_net("net")
@@ -93,23 +69,23 @@ def test_fetching_every_blob_does_not_undo_fusion_in_the_benchmark(block):
     assert kernels(block)[1] == "fused"
 
 
-def test_a_new_size_is_planned_once_and_shares_the_packed_weights(plans_made):
+def test_a_new_size_is_only_bound_and_shares_the_packed_weights(compiled):
     workspace = workspace_on("NUMBA", w=normal(40, 64, 1, 1))
     workspace.create_net(net(op("Conv", "x w", "y")))
     for size in (5, 6, 5, 6):
         workspace.feed_blob("x", normal(1, 64, size, size))
         workspace.run_net("net")
-    assert len(plans_made) == 2 and len(workspace._weights) == 1
+    assert len(compiled) == 1 and len(workspace._weights) == 1
 
 
-def test_a_weight_that_keeps_changing_becomes_an_input(block, plans_made):
+def test_a_weight_that_keeps_changing_becomes_an_input(block, compiled):
     unit = 2 * np.maximum(run("Conv", X, W, pad=1), 0)
-    plans_made.clear()
+    compiled.clear()
     for factor in range(1, 9):
         block.feed_blob("w", W * factor)
         block.run_net("net")
         assert_close(block.fetch_blob("y"), factor * unit)
-    assert len(plans_made) == 3
+    assert len(compiled) == 4  # it is packed three times, and from then on in each run
 
 
 def test_writes_to_exposed_memory_are_seen(block):

@@ -103,7 +103,7 @@ def _predict_init_net(meta: PredictorExportMeta, ws: Any) -> NetDef:
     for name in (name for name in blobs if name not in shapes):
         if not ws.has_blob(name):
             raise WorkspaceError(f"the shape of {name!r} is unknown; run the net first, or give `shapes`")
-        shapes[name] = ws.inner.blob(name).read().spec.shape
+        shapes[name] = ws.inner.blob(name).spec().shape
     fills = [operator_def("ConstantFill", [], [name], shape=shapes[name], value=0.0) for name in blobs]
     return _net("predict-init", fills, meta.extra_init_net, external_input=blobs)
 

@@ -20,6 +20,9 @@ from recaffe.operators.cpu.launch import Pointer, filled, launch, scratch, split
 from recaffe.operators.cpu.records import Clamp, Matrix, PaddedImage, StridedRows, strided_rows_of
 from recaffe.operators.layout import Window
 from recaffe.operators.spec import Array
+from recaffe.operators.symbolic import (
+    arange,
+)
 
 # Neighbouring output pixels share their loads, and their independent sums keep the processor busy.
 _BLOCK = 7
@@ -136,14 +139,12 @@ class SlidingWindow(NamedTuple):
         calls: Sequence[Invocation] = ()
         if producer:
             tasks = ctx.compiler.threads * math.ceil(x.spec.nbytes / (CACHE_BYTES * ctx.compiler.threads))
-        row, count = split_range(len(ys), tasks)
+        row, count = split_range(ys.shape[0], tasks)
         if producer:
-            bands = [
-                ys[start : start + n][ys[start : start + n] >= 0] // pitch for start, n in zip(row, count)
-            ]
-            first, stop = np.array(
-                [(band.min(), band.max() + 1) if band.size else (0, 1) for band in bands]
-            ).T
+            first, stop = (
+                self._image_row(row, 0),
+                self._image_row(row + count - 1, self.window.kernel[0] - 1) + 1,
+            )
             band = scratch(ctx, (stop - first).max() * x.shape[-2], source.channels)
             calls = producer(first * x.shape[-2], (stop - first) * x.shape[-2], band)
         launch(
@@ -155,20 +156,26 @@ class SlidingWindow(NamedTuple):
         )
         ctx.label = f"direct and {self.kind}" if producer else self.kind
 
+    def _image_row(self, row: Array, tap: int) -> Array:
+        """The nearest row of the images, counted through the batch, to what a row of the output reads."""
+        (height, _), window = self.window.size, self.window
+        at = row % window.output[0] * window.stride[0] + tap * window.dilation[0] - window.before[0]
+        return row // window.output[0] * height + at.clip(0, height - 1)  # type: ignore[no-any-return]
+
     def _row_table(self, source: ImageView) -> Array:
         """For each row of the output, where each row of its windows is."""
         axes = (source.axis_offsets(k, self.window.positions(k)) for k in range(len(self.window.size) - 1))
-        return tap_table(np.arange(source.x.shape[0]) * source.x.strides[0], axes)
+        return tap_table(arange(source.x.shape[0]) * source.x.strides[0], axes)
 
     def _call(
         self, ctx: LoweringContext, source: ImageView, x: Pointer, ys: Array, row: Array, count: Array
     ) -> Invocation:
         window, y, columns = self.window, self.out.y, self.window.output[-1]
         reach = window.reach[-1] + _BLOCK * window.stride[-1]
-        xs = source.axis_offsets(len(window.size) - 1, np.arange(reach) - window.before[-1])
+        xs = source.axis_offsets(len(window.size) - 1, arange(reach) - window.before[-1])
         neutral = filled(ctx, -np.inf if self.kind == "max" else 0, WINDOW_LANES)
         height, factors = ys.shape[1], Pointer(self.w, row * columns if self.kind == "mean" else 0)
-        return window_microkernel(self.kind, window.kernel[-1], window.stride[-1], window.dilation[-1])(
+        return window_microkernel(self.kind, int(window.kernel[-1]), window.stride[-1], window.dilation[-1])(
             rows=count,
             columns=columns,
             channels=source.channels,

@@ -5,9 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
-from recaffe.operators.backend.buffer import Buffer, offsets, round_up
+from recaffe.operators.backend.buffer import Buffer, round_up
 from recaffe.operators.backend.kernel import LoweringContext
 from recaffe.operators.cpu.gemm import Epilogue, PackedWeights, multiply, split_product
 from recaffe.operators.cpu.image import ImageView
@@ -18,11 +16,16 @@ from recaffe.operators.cpu.launch import Pointer, launch, row_offsets, scratch
 from recaffe.operators.cpu.records import EpilogueParams, Matrix, Rows
 from recaffe.operators.layout import Window
 from recaffe.operators.spec import Array, Shape
+from recaffe.operators.symbolic import (
+    arange,
+    offsets,
+    take,
+)
 
 
 def padded(source: ImageView, window: Window) -> ImageView:
     """The part of the padded image that the windows cover."""
-    return source.through([np.arange(reach) - before for reach, before in zip(window.reach, window.before)])
+    return source.through([arange(reach) - before for reach, before in zip(window.reach, window.before)])
 
 
 def window_views(image: Buffer, window: Window) -> tuple[Buffer, Buffer]:
@@ -34,7 +37,7 @@ def window_views(image: Buffer, window: Window) -> tuple[Buffer, Buffer]:
     return corners, image.view((*window.kernel, image.shape[-1]), (*taps, 1))
 
 
-def partition(
+def stage_band(
     ctx: LoweringContext, source: ImageView, first: Array, last: Array
 ) -> tuple[Invocation, Pointer]:
     """Have each task copy pixels `first` to `last` into scratch space, padding and all.
@@ -72,8 +75,8 @@ def product_calls(
     corners, taps = window_views(view or Buffer.new((source.x.shape[0], *source.size, channels)), window)
     if view is None:
         starts, span = offsets(corners.shape, corners.strides), offsets(window.kernel, taps.strides)[-1]
-        first, last = starts[row] // channels, (starts[row + count - 1] + span) // channels
-        *calls, x = partition(ctx, source, first, last)
+        first, last = take(starts, row) // channels, (take(starts, row + count - 1) + span) // channels
+        *calls, x = stage_band(ctx, source, first, last)
     else:
         calls, x = [], Pointer(view)
     rows = Rows(data=x, offsets=Pointer(row_offsets(ctx, corners), row))
@@ -114,12 +117,14 @@ def convolve_few_outputs(
     corners, taps = window_views(image, narrow)
     grid = Buffer.new(corners.shape)[..., : window.output[-1], :]
     rows = offsets(grid.shape, grid.strides)
-    row, count = split_product(ctx, len(rows), channels + 2 * weights.columns, replace(weights, columns=1))[
+    row, count = split_product(ctx, rows.size, channels + 2 * weights.columns, replace(weights, columns=1))[
         :2
     ]
-    first, last = rows[row], rows[row + count - 1] + (width - 1) * window.dilation[-1]
+    first, last = take(rows, row), take(rows, row + count - 1) + (width - 1) * window.dilation[-1]
     starts, span = offsets(corners.shape, corners.strides), offsets(narrow.kernel, taps.strides)[-1]
-    gather, x = partition(ctx, source, starts[first] // channels, (starts[last] + span) // channels)
+    gather, x = stage_band(
+        ctx, source, take(starts, first) // channels, (take(starts, last) + span) // channels
+    )
     pitch = round_up(weights.columns, LANES)
     sums = scratch(ctx, (last - first).max() + 2, pitch)  # with a spare row, as whole vectors are read
     tasks = 0, last - first + 1, 0, weights.columns

@@ -20,6 +20,7 @@ from recaffe.operators.cpu.threads import thread_count
 from recaffe.operators.layout import Ordered, Window, channels_last
 from recaffe.operators.nn.convolution import Conv, ConvTranspose
 from recaffe.operators.spec import Array, Spec
+from recaffe.operators.symbolic import typical
 
 
 def can_fuse_producer(reader: Any, reader_inputs: Sequence[Spec], op: Any, inputs: Sequence[Spec]) -> bool:
@@ -34,12 +35,13 @@ def can_fuse_producer(reader: Any, reader_inputs: Sequence[Spec], op: Any, input
     if isinstance(reader, Conv) and not 1 < reader.group == channels == reader_inputs[1].shape[0]:
         return False
     kernel = reader.split(reader_inputs[1])[2] if isinstance(reader, Conv) else reader.geometry(size).kernel
-    band_bytes = 4 * channels * size[1] * 2 * kernel[0]
+    band_bytes = 4 * channels * typical(size[1]) * 2 * kernel[0]
     window = op.geometry(op.split(inputs[0])[2], op.split(inputs[1])[2])
     depth = op.split(inputs[0])[1]
     is_direct = not (winograd.suits(window, depth) or direct.has_few_outputs(window, channels))
-    fits = max(band_bytes, inputs[1].nbytes) <= CACHE_BYTES
-    return is_direct and fits and kernel[1] <= WIDEST and between.nbytes > CACHE_BYTES * thread_count()
+    nbytes = 4 * channels * math.prod(map(typical, (between.shape[0], *size)))
+    fits = band_bytes <= CACHE_BYTES and inputs[1].nbytes <= CACHE_BYTES
+    return is_direct and fits and kernel[1] <= WIDEST and bool(nbytes > CACHE_BYTES * thread_count())
 
 
 def fused_input(reader: Ordered, ctx: LoweringContext) -> tuple[ImageView, Producer | None]:
@@ -124,7 +126,7 @@ def convolve_transposed(
     filters = w.reshaped(groups, w.shape[0] // groups, *w.shape[1:]).transpose(
         (0, *range(2, 2 + rank), 1, 2 + rank)
     )
-    for phase in itertools.product(*(range(min(s, n)) for s, n in zip(window.stride, window.size))):
+    for phase in itertools.product(*(range(s if s <= n else n) for s, n in zip(window.stride, window.size))):
         taps, dilation, before = zip(
             *map(_phase_taps, phase, window.kernel, window.stride, window.dilation, window.before)
         )

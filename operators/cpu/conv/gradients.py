@@ -7,15 +7,13 @@ it has a row for each tap of each channel, and its sums run over the pixels.
 import math
 from collections.abc import Sequence
 
-import numpy as np
-
-from recaffe.operators.backend.buffer import Buffer, offsets, round_up
+from recaffe.operators.backend.buffer import Buffer, round_up
 from recaffe.operators.backend.kernel import LoweringContext
 from recaffe.operators.cpu.conv import winograd_gradient
-from recaffe.operators.cpu.conv.direct import padded, partition, window_views
+from recaffe.operators.cpu.conv.direct import padded, stage_band, window_views
 from recaffe.operators.cpu.conv.forward import as_filters, convolve, convolve_transposed
 from recaffe.operators.cpu.elementwise import in_rows
-from recaffe.operators.cpu.gemm import Epilogue, IndirectMatrix, sum_over_rows
+from recaffe.operators.cpu.gemm import Epilogue, IndirectMatrix, runs_of, sum_over_rows
 from recaffe.operators.cpu.image import ImageView, from_pixels, pixels
 from recaffe.operators.cpu.jit.compiler import Invocation, Microkernel
 from recaffe.operators.cpu.jit.target import CACHE_BYTES, LANES, PANEL
@@ -27,6 +25,14 @@ from recaffe.operators.gradient import Gradient
 from recaffe.operators.layout import Window
 from recaffe.operators.nn.convolution import Conv, Convolution
 from recaffe.operators.spec import Array
+from recaffe.operators.symbolic import (
+    arange,
+    greatest,
+    least,
+    offsets,
+    select,
+    take,
+)
 
 
 @NUMBA.kernel("ConvGradient", "ConvTransposeGradient")
@@ -66,22 +72,22 @@ def _filter_gradient(
     corners, taps = window_views(view or Buffer.new((dy.shape[0], *source.size, channels)), window)
     taps = taps[..., : channels // groups]
     starts, width = offsets(corners.shape[:-2], corners.strides[:-2]), window.output[-1]
-    rows, columns = _split(ctx, len(starts), width, taps.size, channels, outputs, groups)
+    rows, columns = _split(ctx, starts.size, width, taps.size, channels, outputs, groups)
     row, count, column, length = task_grid(rows, columns)
     calls: list[Invocation] = []
     if view is None:
         span = (width - 1) * corners.strides[-2] + offsets(window.kernel, taps.strides)[-1]
-        gather, x = partition(
-            ctx, source, starts[row] // channels, (starts[row + count - 1] + span) // channels
+        gather, x = stage_band(
+            ctx, source, take(starts, row) // channels, (take(starts, row + count - 1) + span) // channels
         )
         calls.append(gather)
     else:
         x = Pointer(view)
-    sums = Buffer.new((len(rows[0]), *taps.shape, outputs))
-    own = Pointer(sums, np.searchsorted(rows[0], row) * sums.strides[0] + column)
+    sums = Buffer.new((rows[0].size, *taps.shape, outputs))
+    own = Pointer(sums, arange(row.size) // columns[0].size * sums.strides[0] + column)
     image = IndirectMatrix(
         rows=Rows(data=x, offsets=ctx.compiler.table(offsets, taps.shape, taps.strides)),
-        runs=Pointer(Buffer.holding(np.stack([starts, starts + width], -1)), 2 * row),
+        runs=Pointer(Buffer.holding(runs_of(starts, width)), 2 * row),
         run_count=count,
         pitch=corners.strides[-2],
     )
@@ -91,7 +97,7 @@ def _filter_gradient(
     else:
         calls += _sum_products(ctx, image, grads, count * width, length, groups, own)
     launch(ctx, *calls)
-    return reduce_axes(ctx, "Sum", sums, [0]) if len(rows[0]) > 1 else sums[0]
+    return reduce_axes(ctx, "Sum", sums, [0]) if rows[0].size > 1 else sums[0]
 
 
 def _split(
@@ -103,8 +109,10 @@ def _split(
     """
     values = rows * width * (channels + outputs)
     tasks = task_count(ctx, rows * width * taps * outputs / LANES / 2)
-    parts = min(max(tasks, math.ceil(8 * values / CACHE_BYTES)), max(1, values // (2 * taps * outputs)))
-    parts = round_up(parts, ctx.compiler.threads) if parts >= min(tasks, 2) and tasks > 1 else parts
+    parts = least(
+        greatest(tasks, math.ceil(8 * values / CACHE_BYTES)), greatest(1, values // (2 * taps * outputs))
+    )
+    parts = select((parts > 1) & (tasks > 1), round_up(parts, ctx.compiler.threads), parts)
     return [split_range(rows, parts), split_range(outputs // groups, -(-tasks // parts), PANEL)]
 
 

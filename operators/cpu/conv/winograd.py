@@ -38,6 +38,14 @@ from recaffe.operators.cpu.launch import Pointer, filled, launch, scratch, split
 from recaffe.operators.cpu.records import Matrix, PaddedImage, rows_of
 from recaffe.operators.layout import Window
 from recaffe.operators.spec import Array
+from recaffe.operators.symbolic import (
+    arange,
+    cheapest,
+    greatest,
+    least,
+    select,
+    typical,
+)
 
 # Where the polynomials are evaluated, by the side of an input tile. Points near 1 keep rounding small.
 _POINTS = {4: (0, 1, -1), 5: (0, 1, -1, 0.5), 6: (0, 0.75, -0.75, 1.5, -1.5), 8: (0, 0.5, -0.5, 1, -1, 2, -2)}
@@ -262,7 +270,7 @@ def _weights(ctx: LoweringContext, w: Buffer, tile: int) -> PackedWeights:
 
 
 def suits(window: Window, channels: int) -> bool:
-    square = window.kernel in [(size, size) for size in TILES]
+    square = any(window.kernel == (size, size) for size in TILES)
     return square and {*window.stride, *window.dilation} == {1} and 2 * channels >= LANES
 
 
@@ -274,22 +282,22 @@ def best_tile(ctx: LoweringContext, window: Window, x: Buffer, w: Buffer, exact:
     kernel, channels, vectors = window.kernel[0], x.shape[-1], -(-w.shape[-1] // LANES)
     if not suits(window, channels):
         return None
-    batch = _USUAL_BOXES if ctx.on_boxes else x.shape[0]
+    batch, image = _USUAL_BOXES if ctx.on_boxes else typical(x.shape[0]), list(map(typical, window.output))
     cached = ctx.compiler.weight_bytes < SHARED_CACHE_BYTES / 2
     vector_cycles = 4 * LANES * ctx.compiler.threads * (_CACHED_BYTE_CYCLES if cached else MEMORY_BYTE_CYCLES)
 
     def cycles(rows: int, planes: int, transforms: float) -> float:
         arithmetic, memory = (planes * channels * vectors * each for each in (rows / 2, vector_cycles))
-        return max(arithmetic, memory) + min(arithmetic, memory) / 4 + rows * planes * transforms
+        return greatest(arithmetic, memory) + least(arithmetic, memory) / 4 + rows * planes * transforms  # type: ignore[no-any-return]
 
-    costs: dict[int | None, float] = {None: cycles(batch * math.prod(window.output), kernel * kernel, 0)}
+    costs: dict[int | None, float] = {None: cycles(batch * math.prod(image), kernel * kernel, 0)}
     for tile in (tile for tile in TILES[kernel] if not exact or tile + kernel - 1 == min(_POINTS)):
         planes = (tile + kernel - 1) ** 2
-        tiles = batch * math.prod(-(-n // tile) for n in window.output)
+        tiles = batch * math.prod(-(-n // tile) for n in image)
         costs[tile] = cycles(tiles, planes, TRANSFORM_CYCLES * (-(-channels // LANES) + vectors))
         if not ctx.compiler.is_constant(w):
             costs[tile] += planes * channels * vectors * (kernel * kernel + vector_cycles)
-    return min(costs, key=costs.__getitem__)
+    return cheapest(costs)  # type: ignore[no-any-return]
 
 
 def _split(ctx: LoweringContext, tiles: int, tile_bytes: int, w: PackedWeights) -> list[Array]:
@@ -298,20 +306,21 @@ def _split(ctx: LoweringContext, tiles: int, tile_bytes: int, w: PackedWeights) 
     cached = w.nbytes < CACHE_BYTES * 5 // 4
     most = rows * max(2 if cached else 5, CACHE_BYTES // (4 if cached else 1) // (tile_bytes * rows))
     blocks, panels = -(-tiles // most), -(-w.columns // PANEL)
-    if (
-        blocks < 2 * threads
-        and not cached
-        and panels % threads == 0
-        and (blocks % threads or tiles < 4 * rows * threads)
-    ):
-        column, width, first, count = task_grid(
-            split_range(w.columns, threads, PANEL), split_range(tiles, blocks)
-        )
-        return [first, count, column, width]
-    return task_grid(
-        split_range(tiles, round_up(blocks, threads), rows if blocks > 4 * threads else 1),
-        split_range(w.columns, 1),
+    idle = (blocks < 2 * threads) & ((blocks % threads != 0) | (tiles < 4 * rows * threads))
+    by_columns = not cached and panels % threads == 0 and idle
+    column, width, first, count = task_grid(
+        split_range(w.columns, select(by_columns, threads, 1), PANEL),
+        split_range(
+            tiles,
+            select(by_columns, blocks, round_up(blocks, threads)),
+            select(blocks > 4 * threads, rows, 1),
+        ),
     )
+    return [first, count, column, width]
+
+
+def tile_corners(window: Window, tile: int) -> list[Array]:
+    return [arange(-(-n // tile)) * tile for n in window.output]
 
 
 def tiled(
@@ -319,7 +328,7 @@ def tiled(
 ) -> PaddedImage:
     """With the rows of each row of tiles in turn, through the whole batch, and likewise the columns."""
     ys, xs = (image.axis_offsets(axis, np.add.outer(at, np.arange(size))) for axis, at in enumerate(starts))
-    ys = np.add.outer(np.arange(image.x.shape[0]) * image.x.strides[0], ys)
+    ys = np.add.outer(arange(image.x.shape[0]) * image.x.strides[0], ys)
     return PaddedImage(
         data=Pointer(image.x, column), ys=Buffer.holding(ys), xs=Buffer.holding(xs), padding=padding
     )
@@ -332,7 +341,7 @@ def as_planes(space: Buffer) -> Planes:
 def planes_for(ctx: LoweringContext, size: int, counts: Array, length: int) -> Buffer:
     """Scratch space for a task's tiles, as (size * size, tiles, length)."""
     # An odd number of cache lines apart, so that a tile's planes do not all fall in one cache set.
-    rows, pitch = int(counts.max()), round_up(length, LANES)
+    rows, pitch = counts.max(), round_up(length, LANES)
     plane = round_up(rows * pitch, 32) + 16
     return scratch(ctx, size * size * plane).view((size * size, rows, length), (plane, pitch, 1))
 
@@ -342,15 +351,15 @@ def convolve(
 ) -> None:
     """w is (kernel, kernel, channels, outputs)."""
     kernel, _, channels, outputs = w.shape
-    size, corners = tile + kernel - 1, [np.arange(0, n, tile) for n in window.output]
+    size, corners = tile + kernel - 1, tile_corners(window, tile)
     weights = _weights(ctx, w, tile)
-    number = source.x.shape[0] * len(corners[0]) * len(corners[1])
+    number = source.x.shape[0] * corners[0].size * corners[1].size
     first, count, column, width = _split(ctx, number, 4 * size * size * (channels + outputs), weights)
     tiles, zeros = (
-        Tiles(first=first, number=count, across=len(corners[1])),
+        Tiles(first=first, number=count, across=corners[1].size),
         filled(ctx, 0, max(channels, outputs)),
     )
-    v, sums = (planes_for(ctx, size, count, length) for length in (channels, int(width.max())))
+    v, sums = (planes_for(ctx, size, count, length) for length in (channels, width.max()))
     x = tiled(source, [at - before for at, before in zip(corners, window.before)], size, zeros)
     ending = _TileEpilogue(
         y=tiled(ImageView.whole(out.y), corners, tile, scratch(ctx, outputs), column),

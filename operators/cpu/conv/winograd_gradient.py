@@ -11,13 +11,17 @@ import numpy as np
 from recaffe.operators.backend.buffer import Buffer, round_up
 from recaffe.operators.backend.kernel import LoweringContext
 from recaffe.operators.cpu.conv import winograd
-from recaffe.operators.cpu.gemm import IndirectMatrix, sum_over_rows
+from recaffe.operators.cpu.gemm import IndirectMatrix, runs_of, sum_over_rows
 from recaffe.operators.cpu.image import ImageView
 from recaffe.operators.cpu.jit.target import CACHE_BYTES, LANES, PANEL
 from recaffe.operators.cpu.launch import Pointer, filled, launch, split_range
 from recaffe.operators.cpu.records import Groups, Rows
 from recaffe.operators.cpu.reductions import reduce_axes
 from recaffe.operators.layout import Window
+from recaffe.operators.symbolic import (
+    arange,
+    cheapest,
+)
 
 _FEWEST_TILES = 64  # in a task, to repay writing out its sums
 
@@ -40,16 +44,16 @@ def best_tile(ctx: LoweringContext, window: Window, x: Buffer, dy: Buffer) -> in
         each = channels * vectors / 2 + winograd.TRANSFORM_CYCLES * (-(-channels // LANES) + vectors)
         sums = 8 * LANES * winograd.MEMORY_BYTE_CYCLES * tasks + window.taps
         costs[tile] = (tile + window.kernel[0] - 1) ** 2 * (tiles * each + sums * channels * vectors)
-    return min(costs, key=costs.__getitem__)
+    return cheapest(costs)  # type: ignore[no-any-return]
 
 
 def filter_gradient(ctx: LoweringContext, x: Buffer, window: Window, dy: Buffer, tile: int) -> Buffer:
     """As (kernel, kernel, channels, outputs)."""
     kernel, channels, outputs = window.kernel[0], x.shape[-1], dy.shape[-1]
-    size, corners = tile + kernel - 1, [np.arange(0, n, tile) for n in window.output]
+    size, corners = tile + kernel - 1, winograd.tile_corners(window, tile)
     first, count = split_range(*_tasks(ctx, window, x, dy, tile))
     v, u = (winograd.planes_for(ctx, size, count, length) for length in (channels, outputs))
-    tiles = winograd.Tiles(first=first, number=count, across=len(corners[1]))
+    tiles = winograd.Tiles(first=first, number=count, across=corners[1].size)
     zeros, starts = (
         filled(ctx, 0, max(channels, outputs)),
         [at - pad for at, pad in zip(corners, window.before)],
@@ -65,10 +69,10 @@ def filter_gradient(ctx: LoweringContext, x: Buffer, window: Window, dy: Buffer,
             data=Pointer(u, column * count), pitch=round_up(width, LANES), plane=u.strides[0]
         )
         calls.append(winograd.transform_gradient(tile, kernel)(tiles=tiles, channels=width, x=part, v=panel))
-    sums, task = Buffer.new((len(first), size * size, channels, outputs)), np.arange(len(first))
+    sums, task = Buffer.new((first.size, size * size, channels, outputs)), arange(first.size)
     by_channel = IndirectMatrix(
         rows=Rows(data=v, offsets=ctx.compiler.table(np.arange, channels)),
-        runs=Pointer(Buffer.holding(np.stack([0 * count, count], -1)), 2 * task),
+        runs=Pointer(Buffer.holding(runs_of(0 * count, count)), 2 * task),
         run_count=1,
         pitch=v.strides[1],
     )

@@ -28,7 +28,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 OFFSET_BITS = 44
 SCRATCH_SLOT = 0
 
-Entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)
+Entry = ctypes.CFUNCTYPE(ctypes.c_int64)  # ctypes passes pointers sooner if it has no types to check
 
 _WORD_TYPES: dict[Any, Any] = {
     int: types.int64,
@@ -120,13 +120,17 @@ class Microkernel:
             raise TypeError(f"{self.name} takes {self._names}, got {len(values)} by place and {list(named)}")
         return Invocation(self, _flatten(self._parameters, (*values, *map(named.get, rest)), []))
 
-    def run(self, *values: Any) -> int:
-        """Call it now, on this thread, with contiguous arrays for its pointers."""
+    def bound(self, *values: Any) -> Callable[[], int]:
+        """A function that calls it on the caller's thread, with contiguous arrays for its pointers."""
         blocks, words = [0], _flatten(self._parameters, values, [])
         for index in self._pointers:
             blocks.append(address_of(words[index]))
             words[index] = (len(blocks) - 1) << OFFSET_BITS
-        return int(self.entry(self._frame.pack(*words), struct.pack(f"{len(blocks)}q", *blocks), 0))
+        call = functools.partial(
+            self.entry, self._frame.pack(*words), struct.pack(f"{len(blocks)}q", *blocks), None
+        )
+        vars(call)["memory"] = values
+        return call
 
     @functools.cached_property
     def entry(self) -> Any:
@@ -212,7 +216,9 @@ def _probe(first: int, record: _ProbeRecord, shift: float) -> int:
 def _check_calling_convention() -> None:
     """Types cannot show that arguments and results are where numba used to put them, so try it once."""
     x, y = np.array([3], np.float32), np.array([0], np.float32)
-    result = _Probe(_probe).run(1, _ProbeRecord(x=x, ends=_ProbeRange(low=2, high=3), factor=5.0, y=y), 7.0)
+    result = _Probe(_probe).bound(
+        1, _ProbeRecord(x=x, ends=_ProbeRange(low=2, high=3), factor=5.0, y=y), 7.0
+    )()
     if (result, x[0], y[0]) != (123, 3, 22):
         raise abi.IncompatibleNumbaError.because("a trial function gave wrong numbers")
 

@@ -51,6 +51,12 @@ from recaffe.operators.cpu.roi.sampling import align_by_samples
 from recaffe.operators.detection.roi import RoIAlign
 from recaffe.operators.gradient import Gradient
 from recaffe.operators.spec import INT32
+from recaffe.operators.symbolic import (
+    gcd,
+    greatest,
+    least,
+    select,
+)
 
 _BINS = 1  # where in a box's list the starts of its bins begin
 # The most pixels that a task rearranges to put channels last.
@@ -299,9 +305,10 @@ def _listed_taps(
     count, bins = rois.shape[0], bins_of(op)
     # Neighbouring bins share at most two pixels.
     most = sum(
-        min(size + 2 * n, 2 * ratio * n or math.inf) for size, n, ratio in zip(x.shape[1:3], bins, op.ratios)
+        least(size + 2 * n, 2 * ratio * n or size + 2 * n)
+        for size, n, ratio in zip(x.shape[1:3], bins, op.ratios)
     )
-    pitch = round_up(_BINS + sum(bins) + 3 + int(most), LANES)
+    pitch = round_up(_BINS + sum(bins) + 3 + most, LANES)
     taps = _Taps(
         entries=Buffer.new((count, pitch), INT32), weights=Buffer.new((count, pitch)), pitch=pitch, bins=bins
     )
@@ -335,23 +342,24 @@ def _pool_channels_last(ctx: LoweringContext, x: Buffer, taps: _Taps, count: int
 def _pool_channels_first(ctx: LoweringContext, x: Buffer, taps: _Taps, count: int, tasks: int) -> Buffer:
     """Each task rearranges its own channels, so boxes are shared out only to give every thread work."""
     (_, height, width, channels), bins = x.shape, math.prod(taps.bins)
-    threads, blocks = min(tasks, ctx.compiler.threads), -(-channels // WIDE)
-    parts = threads // math.gcd(blocks, threads) if blocks < 4 * threads else 1
-    if count >= 2 * parts:
-        ranges = split_range(channels, blocks, WIDE), split_range(count, parts)
-    else:
-        ranges = split_range(channels, max(blocks, tasks)), split_range(count, 1)
+    threads, blocks = least(tasks, ctx.compiler.threads), -(-channels // WIDE)
+    parts = select(blocks < 4 * threads, threads // gcd(blocks, threads), 1)
+    many = count >= 2 * parts
+    ranges = (
+        split_range(channels, select(many, blocks, greatest(blocks, tasks)), select(many, WIDE, 1)),
+        split_range(count, select(many, parts, 1)),
+    )
     channel, own_channels, first, share = task_grid(*ranges)
     planes, y = dense(ctx, x.transpose((0, 3, 1, 2))), Buffer.new((count, channels, *taps.bins))
-    streaming = 4 * (x.size + y.size) > SHARED_CACHE_BYTES and not (own_channels % LANES).any()
+    streaming = (4 * (x.size + y.size) > SHARED_CACHE_BYTES) & (own_channels % LANES == 0).all()
     call = _align_planes(
         count=share,
         taps=_taps_from(taps, first),
         x=feature_map(x)._replace(data=Pointer(planes, channel * height * width)),
         channels=own_channels,
         y=Output(data=Pointer(y, (first * channels + channel) * bins), streaming=streaming),
-        staged=scratch(ctx, min(height * width, _STAGED_PIXELS), WIDE),
-        spare=scratch(ctx, max(2 * bins * WIDE, width + LANES)),
+        staged=scratch(ctx, least(height * width, _STAGED_PIXELS), WIDE),
+        spare=scratch(ctx, greatest(2 * bins * WIDE, width + LANES)),
     )
     launch(ctx, call)
     ctx.label = "planes"
@@ -403,7 +411,7 @@ def roi_align_gradient(op: Gradient, ctx: LoweringContext) -> Sequence[Buffer] |
     x, dy = pixels(align, x), dense(ctx, pixels(align, dy))
     (batch, height, width, channels), taps = x.shape, _listed_taps(align, ctx, x, rois, indices)
     blocks = -(-channels // LANES)
-    bands = max(
+    bands = greatest(
         -(-height * width * 4 * LANES // CACHE_BYTES),
         -(-task_count(ctx, x.size + dy.size) // (batch * blocks)),
     )

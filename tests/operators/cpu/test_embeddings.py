@@ -53,4 +53,4 @@ def test_a_kernel_serves_lists_whose_lengths_never_repeat(kind):
         with kernels_only():
             workspace.run_net("net")
         assert_close(workspace.fetch_blob("y"), run(kind, *map(feeds.get, names)))
-    assert kernels(workspace) == ["NUMBA unplanned"]
+    assert kernels(workspace) == ["NUMBA prefetched rows"]

@@ -4,11 +4,13 @@ import _thread
 import gc
 import multiprocessing
 import os
+import signal
 import subprocess
 import sys
 import threading
 import tracemalloc
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -16,10 +18,9 @@ from helpers import assert_close, kernels, net, normal, op, run, workspace_on
 
 from caffe2.python import brew, model_helper, optimizer, workspace
 from recaffe.operators.cpu.jit import compiler
-from recaffe.operators.cpu.threads import Pool
+from recaffe.operators.cpu.threads import Launcher
 from recaffe.runtime import Predictor
 from recaffe.runtime.compile import weight_cache as weights
-from recaffe.runtime.compile.lowering import Lowerer
 from recaffe.runtime.demo import detector_head, detector_inputs
 from recaffe.runtime.graph.writing import fill_for
 
@@ -45,7 +46,7 @@ def deep():
 
 def test_another_thread_runs_while_a_kernel_does(deep, monkeypatch):
     """With switching off, Python moves to another thread only when this one lets go of the GIL."""
-    ticks, seen, run_kernels, done = [0], [], Pool.run, threading.Event()
+    ticks, seen, run_kernels, done = [0], [], Launcher.run, threading.Event()
 
     def tick():
         while not done.wait(1e-4):
@@ -56,7 +57,11 @@ def test_another_thread_runs_while_a_kernel_does(deep, monkeypatch):
         seen.append(ticks[0] - before)
         return completed
 
-    monkeypatch.setattr(Pool, "run", watched)
+    # A process that was started in the background ignores the signal.
+    request.addfinalizer(
+        partial(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.default_int_handler))
+    )
+    monkeypatch.setattr(Launcher, "run", watched)
     other, interval = threading.Thread(target=tick), sys.getswitchinterval()
     sys.setswitchinterval(1000)
     try:
@@ -69,16 +74,20 @@ def test_another_thread_runs_while_a_kernel_does(deep, monkeypatch):
     assert max(seen) > 0
 
 
-def test_ctrl_c_stops_a_run_part_of_the_way_and_changes_no_blob(deep, monkeypatch):
-    expected, calls, run_kernels = deep.fetch_blob("h39"), [], Pool.run
+def test_ctrl_c_stops_a_run_part_of_the_way_and_changes_no_blob(deep, monkeypatch, request):
+    expected, calls, run_kernels = deep.fetch_blob("h39"), [], Launcher.run
 
-    def interrupted(pool, launches, count, *rest):
-        calls.append(count)
+    def interrupted(launcher, start, stop):
+        calls.append(stop - start)
         if len(calls) == 1:
             _thread.interrupt_main()
-        return run_kernels(pool, launches, count, *rest)
+        return run_kernels(launcher, start, stop)
 
-    monkeypatch.setattr(Pool, "run", interrupted)
+    # A process that was started in the background ignores the signal.
+    request.addfinalizer(
+        partial(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.default_int_handler))
+    )
+    monkeypatch.setattr(Launcher, "run", interrupted)
     deep.feed_blob("x", 2 * deep.fetch_blob("x"))
     with pytest.raises(KeyboardInterrupt):
         deep.run_net("net", 10**9)
@@ -210,7 +219,7 @@ def test_a_box_head_is_not_compiled_or_packed_again(monkeypatch):
     assert (loaded, packed) == ([], [])
 
 
-def test_lists_of_indices_that_never_repeat_stop_being_planned_for(monkeypatch):
+def test_lists_of_indices_that_never_repeat_are_only_bound(compiled):
     layers = [
         op("FC", "x w", "dense"),
         op("SparseLengthsWeightedSum", "table weights indices lengths", "sparse"),
@@ -218,19 +227,18 @@ def test_lists_of_indices_that_never_repeat_stop_being_planned_for(monkeypatch):
     ]
     feeds = {"x": normal(4, 9), "w": normal(70, 9), "table": normal(50, 70)}
     plain, tuned = both = [workspace_on(engine, **feeds) for engine in ("REFERENCE", "NUMBA")]
-    created, planned, plan = [each.create_net(net(*layers)) for each in both], [], Lowerer.plan
-    monkeypatch.setattr(Lowerer, "plan", lambda self, places: planned.append(self) or plan(self, places))
+    created = [each.create_net(net(*layers)) for each in both]
     for count in range(30):
         for each in both:
             each.feed_blob("lengths", np.int32([count, 0, 2, 1]))
             each.feed_blob("indices", np.arange(count + 3))
             each.feed_blob("weights", normal(count + 3))
         created[0].run()
-        planned.clear()
+        compiled.clear()
         created[1].run()
         assert_close(tuned.fetch_blob("y"), plain.fetch_blob("y"))
-        assert count < 10 or not planned
-    assert kernels(tuned) == ["NUMBA gemm", "NUMBA unplanned", "NUMBA kernel"]
+        assert count < 2 or not compiled
+    assert kernels(tuned) == ["NUMBA gemm", "NUMBA prefetched rows", "NUMBA kernel"]
     tuned.feed_blob("indices", np.arange(32) + 19)
     with pytest.raises(RuntimeError, match=r"indices\[31\] is 50"):
         created[1].run()
