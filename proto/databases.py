@@ -175,8 +175,9 @@ class Reader:
     ) -> None:
         self.db_type, self.path, self._shards, self._shard = db_type, path, shards, shard
         self._first_key = first_key
-        self._records: Iterator[Record] = iter(())
-        self._next: Record | None = None
+        self._records: Iterator[tuple[int, Record]] | None = None
+        self._ahead: list[tuple[int, Record]] = []  # read and not yet taken, each with its number
+        self._taken = 0  # the number after that of the last that was taken
         self._lock = threading.RLock()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -185,23 +186,35 @@ class Reader:
     def peek(self) -> Record:
         """The record that comes next."""
         with self._lock:
-            self._next = self._next or next(self._records, None) or self._start_again()
-            return self._next
+            self._read_ahead(1)
+            return self._ahead[0][1]
 
     def take(self, count: int) -> list[Record]:
-        records = []
+        """All of them or, if it is interrupted, none."""
         with self._lock:
-            for _ in range(count):
-                records.append(self.peek())
-                self._next = None
-        return records
+            self._read_ahead(count)
+            numbers, records = zip(*self._ahead[:count])
+            self._ahead, self._taken, taken = self._ahead[count:], numbers[-1] + 1, list(records)
+        return taken
 
-    def _start_again(self) -> Record:
-        numbered = enumerate(read_records(self.db_type, self.path))
-        self._records = (record for number, record in numbered if number % self._shards == self._shard)
-        wanted, self._first_key = self._first_key, b""
-        first = next((record for record in self._records if wanted in (b"", record[0])), None)
-        if first is None and not wanted:
-            share = f" for shard {self._shard} of {self._shards}" if self._shards > 1 else ""
-            raise FormatError(f"{self.path} has no records{share}")
-        return first or self._start_again()
+    def _read_ahead(self, count: int) -> None:
+        # An interrupt ends a generator. This one is put back only if none came, and otherwise opened again.
+        records, self._records = self._records, None
+        while len(self._ahead) < count:
+            records = records or self._records_from(self._ahead[-1][0] + 1 if self._ahead else self._taken)
+            self._ahead.append(next(records))
+        self._records = records
+
+    def _records_from(self, start: int) -> Iterator[tuple[int, Record]]:
+        """Without end. The very first is the one with `first_key`, if there is one."""
+        wanted = b"" if start else self._first_key
+        while True:
+            is_whole, found = not (start or wanted), False
+            for number, record in enumerate(read_records(self.db_type, self.path)):
+                if number >= start and number % self._shards == self._shard and wanted in (b"", record[0]):
+                    wanted, found = b"", True
+                    yield number, record
+            if is_whole and not found:
+                share = f" for shard {self._shard} of {self._shards}" if self._shards > 1 else ""
+                raise FormatError(f"{self.path} has no records{share}")
+            start, wanted = 0, b""

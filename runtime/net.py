@@ -1,14 +1,17 @@
 """A created net."""
 
 import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from recaffe.proto import NetDef, WorkspaceError
-from recaffe.runtime.blob import Journal
+from recaffe.runtime.blob import Blob, Journal, store_all
 from recaffe.runtime.compile.pipeline import Settings
 from recaffe.runtime.compile.steps import Observer
 from recaffe.runtime.execute.control import Parts, split_up
 from recaffe.runtime.execute.segment import Context, Segment
 from recaffe.runtime.graph.parsing import Parser, declared_outputs, unread_outputs
+from recaffe.runtime.graph.tensor import Tensor
 from recaffe.runtime.store import BlobStore
 
 # Operators run in order whatever the type says, which gives the answers that any of them would.
@@ -24,6 +27,11 @@ _NET_TYPES = (
 )
 
 
+class _Uncommitted(Journal):
+    def commit(self) -> None:
+        pass
+
+
 class NetCode:
     """A net's graph and all that is compiled for it. Nets in several workspaces and threads can share one."""
 
@@ -32,7 +40,8 @@ class NetCode:
             raise WorkspaceError(f"net {definition.name!r} has the unknown type {definition.type!r}")
         self.name, self.type = definition.name, definition.type
         self.graph = graph = parser.parse(definition)
-        self.parts = split_up(graph, [*declared_outputs(definition, graph), *unread_outputs(graph)], settings)
+        unread = unread_outputs(graph) if settings.inputs is None else []
+        self.parts = split_up(graph, [*declared_outputs(definition, graph), *unread], settings)
         names = (
             name for node in graph.nodes for name in (*node.origin.outputs, *(y.name for y in node.outputs))
         )
@@ -63,6 +72,17 @@ class Net:
             self._parts.run(journal, observe)
             if keep:
                 journal.commit()
+        finally:
+            journal.roll_back()
+
+    @contextmanager
+    def trial(self, blobs: Sequence[Blob], tensors: Sequence[Tensor]) -> Iterator[Journal]:
+        """Run with these tensors fed. Afterwards, all that was fed or written is as it was before."""
+        journal = _Uncommitted()
+        try:
+            store_all(blobs, tensors, journal)
+            self._parts.run(journal)
+            yield journal
         finally:
             journal.roll_back()
 

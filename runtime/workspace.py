@@ -2,7 +2,7 @@
 
 import weakref
 from collections import OrderedDict
-from collections.abc import Hashable, Mapping
+from collections.abc import Container, Hashable, Mapping
 from typing import Any
 
 import numpy as np
@@ -250,8 +250,14 @@ class Workspace:
         self._store.clear()
 
     def _instantiate(self, definition: NetDef, least_work: float) -> Net:
-        code = NetCode(definition, Parser(self.engines, self.device), Settings(self._weights, least_work))
-        return Net(code, self._store)
+        return Net(self._compile(definition, least_work), self._store)
+
+    def _compile(
+        self, definition: NetDef, least_work: float = _CREATED_WORK, inputs: Container[str] | None = None
+    ) -> NetCode:
+        return NetCode(
+            definition, Parser(self.engines, self.device), Settings(self._weights, least_work, inputs)
+        )
 
     def _share(self, code: NetCode, defers: bool = True) -> Net:
         """Create a net from what has been compiled for another."""

@@ -1,4 +1,5 @@
 import shlex
+import signal
 
 import pytest
 from commands import write_model
@@ -34,6 +35,14 @@ def compiled(monkeypatch):
         cache, "compile_partition", lambda *given: made.append(compile_partition(*given)) or made[-1]
     )
     return made
+
+
+@pytest.fixture
+def interruptible():
+    """A process that was started in the background would ignore Ctrl-C."""
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, handler)
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
 """The cache of compiled kernels on disk.
 
 numba's own cache misses edits to helpers in other files, and takes longer to load than small nets take to
-run. This one is keyed on all of a back end's sources, and holds plain machine code.
+run. This one is keyed on the sources of all operators and kernels, and holds plain machine code.
 """
 
 import contextlib
@@ -20,7 +20,7 @@ from recaffe.proto.files import write_file
 def cache_folder(back_end: str, *versions: str) -> Path:
     """Where code from these sources and tools is kept. RECAFFE_CACHE_DIR moves it."""
     digest = hashlib.sha256(repr(versions).encode())
-    for source in sorted((Path(__file__).parent.parent / back_end).rglob("*.py")):
+    for source in sorted(Path(__file__).parent.parent.rglob("*.py")):
         digest.update(source.read_bytes())
     caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     root = os.environ.get("RECAFFE_CACHE_DIR") or Path(caches, "recaffe")

@@ -71,7 +71,7 @@ class TopK(Operator):
 
     def recover_inputs(self, given: Mapping[str, Spec]) -> dict[str, Spec]:
         dy = given["dy"]
-        return {"k": Spec.of(np.array(dy.shape[canonical_axis(self.axis, dy.ndim)]))}
+        return {"k": Spec.of_sizes(dy.shape[canonical_axis(self.axis, dy.ndim)])}
 
     def backward(self, x: Array, indices: Array, dy: Array) -> Array:
         require_in_range("indices", indices, x.shape[self.axis], -1)

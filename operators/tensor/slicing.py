@@ -10,7 +10,6 @@ from recaffe.operators.arrays import sum_to
 from recaffe.operators.base import Linear
 from recaffe.operators.registry import operator
 from recaffe.operators.spec import (
-    INT64,
     MOST_AXES,
     Array,
     Shape,
@@ -129,7 +128,7 @@ class Expand(Rearranging):
         return np.broadcast_to(x, self.infer(Spec.of(x), Spec.of(shape)).shape).copy()
 
     def recover_inputs(self, given: Mapping[str, Spec]) -> dict[str, Spec]:
-        return {"shape": Spec.of(np.array(given["dy"].shape, INT64))}
+        return {"shape": Spec.of_sizes(given["dy"].shape)}
 
     def backward(self, x: Array, dy: Array) -> Array:
         return sum_to(dy, x.shape)

@@ -19,7 +19,8 @@ from recaffe.runtime import reports
 from recaffe.runtime.benchmark import BenchmarkReport, Layer
 from recaffe.runtime.cli import common, feeds, models, outputs
 from recaffe.runtime.demo import detector_head, detector_inputs
-from recaffe.runtime.predictor import Predictor, by_name
+from recaffe.runtime.loading import ModelFiles
+from recaffe.runtime.predictor import Predictor
 from recaffe.runtime.tools.text import shape_text
 
 _COLUMNS = [">#", "layer", "type", "kernel", "output", ">ms", ">spread", ">share", ">GFLOP/s", ">GB/s"]
@@ -64,17 +65,13 @@ def execute(options: argparse.Namespace) -> int:
 
 
 def _measure_model(options: argparse.Namespace) -> BenchmarkReport:
-    model, given = models.read_model(options), feeds.read_inputs(options)
-    shapes = options.shape if given else model.specs(options.shape).items()
-    predictor = models.load_predictor(model, options)
-    made_up = [(name, feeds.made_up(spec)) for name, spec in shapes]
-    return _measure(predictor, by_name(predictor.inputs, [*made_up, *given]), options)
+    return _measure(*models.load_with_inputs(options), options)
 
 
 def _measure_demo(options: argparse.Namespace) -> tuple[dict[str, BenchmarkReport], Any]:
     if options.shape or options.input:
         options.parser.error("--shape and --input need a model")
-    predictor = models.load_predictor(models.Model(*detector_head()), options)
+    predictor = models.load_predictor(ModelFiles(*detector_head()), options)
     full, empty = (_measure(predictor, detector_inputs(batch), options) for batch in (2, 0))
     shown = {f"{full.net}, batch of 2": full, f"{full.net}, empty batch": empty}
     return shown, [full.to_json() | {"batch": 2}, empty.to_json() | {"batch": 0}]

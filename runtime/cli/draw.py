@@ -31,7 +31,7 @@ def execute(options: argparse.Namespace) -> int:
         options.parser.error(f"--output should end in one of .{', .'.join(_KINDS)}")
     outputs.check_targets(options, [options.output])
     model = models.read_model(options)
-    summary = summarize(model.predict, model.init, model.specs(options.shape))
+    summary = summarize(model.predict, model.init, models.input_specs(model, options.shape))
     specs = {name: spec for name, spec in (summary.inputs | summary.parameters).items() if spec}
     hidden = () if options.weights else summary.parameters
     write_file(

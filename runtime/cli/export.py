@@ -19,6 +19,7 @@ from recaffe.proto.files import write_file
 from recaffe.runtime.cases.comparison import relative_error
 from recaffe.runtime.cli import common, feeds, models, outputs
 from recaffe.runtime.graph.parsing import Parser, net_outputs
+from recaffe.runtime.loading import ModelFiles
 from recaffe.runtime.predictor import by_name, input_names
 from recaffe.runtime.tools.text import shape_text
 from recaffe.runtime.workspace import Workspace
@@ -79,7 +80,7 @@ def execute(options: argparse.Namespace) -> int:
     return 0
 
 
-def _inputs(options: argparse.Namespace, source: models.Model, workspace: Workspace) -> dict[str, Spec]:
+def _inputs(options: argparse.Namespace, source: ModelFiles, workspace: Workspace) -> dict[str, Spec]:
     given = [*options.shape, *((name, Spec.of(array)) for name, array in feeds.read_inputs(options))]
     net = source.predict
     names = input_names(net, Parser(editing=True).parse(net), set(workspace.blobs()))

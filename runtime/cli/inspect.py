@@ -26,7 +26,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(options: argparse.Namespace) -> int:
     model = models.read_model(options)
-    summary = summarize(model.predict, model.init, model.specs(options.shape))
+    summary = summarize(model.predict, model.init, models.input_specs(model, options.shape))
     if options.json:
         common.print_json(_as_json(summary))
     else:

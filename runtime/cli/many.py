@@ -11,6 +11,7 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 from recaffe.runtime.cli import common, feeds, models
 from recaffe.runtime.jobs import Job, Journal, find_files, read_labels
 from recaffe.runtime.jobs.job import Record
+from recaffe.runtime.loading import ModelFiles
 from recaffe.runtime.tools.text import printable
 
 
@@ -46,12 +47,8 @@ def execute(options: argparse.Namespace) -> int:
     name, sources = _sources(options)
     paths, model = find_files(sources), models.read_model(options)
     labels = read_labels(options.labels) if options.labels else []
-    predictor, top = models.load_predictor(model, options), options.top or 5 * bool(labels)
-    for blob in options.fetch:
-        if blob not in predictor.inputs:
-            predictor.workspace.blob(blob)  # so that a wrong name is reported once, and not for each file
-    predictor.outputs += options.fetch
-    job = Job(predictor, feeds.read_inputs(options), feeds.image_settings(options), top, labels, name)
+    runnable, top = models.load_model(model, options, options.fetch), options.top or 5 * bool(labels)
+    job = Job(runnable, feeds.read_inputs(options), feeds.image_settings(options), top, labels, name)
     journal = Journal(options.output, _key(model, job)) if options.output else None
     waiting, failed = [path for path in paths if not (journal and journal.has(path))], 0
     with contextlib.closing(_records(job, waiting, options)) as records:
@@ -80,10 +77,10 @@ def _sources(options: argparse.Namespace) -> tuple[str, list[str]]:
     return name, [path]
 
 
-def _key(model: models.Model, job: Job) -> str:
+def _key(model: ModelFiles, job: Job) -> str:
     """Tells apart jobs that would give a file different results."""
     digest = hashlib.sha256(
-        repr((job.images, job.top, job.labels, job.input_name, job.predictor.outputs)).encode()
+        repr((job.images, job.top, job.labels, job.input_name, list(job.predictor.outputs))).encode()
     )
     for net in filter(None, (model.init, model.predict)):
         digest.update(net.SerializeToString(deterministic=True))

@@ -2,28 +2,24 @@
 
 import argparse
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 from recaffe.operators import Array, Spec
 from recaffe.proto import NetDef, WorkspaceError, load_net
+from recaffe.runtime import loading
 from recaffe.runtime.cli.common import add_threads_and_json, use_threads
-from recaffe.runtime.cli.feeds import add_inputs
+from recaffe.runtime.cli.feeds import add_inputs, made_up, read_inputs
 from recaffe.runtime.file_access import require_no_files
-from recaffe.runtime.predictor import Predictor, by_name, load_pair
+from recaffe.runtime.loading import ModelFiles, is_onnx
+from recaffe.runtime.model import Model
+from recaffe.runtime.predictor import Predictor, by_name
 from recaffe.runtime.tools.inspection import summarize
 
 
-@dataclass(frozen=True)
-class Model:
-    init: NetDef | None
-    predict: NetDef
-    declared: dict[str, Spec] = field(default_factory=dict)  # the inputs that an ONNX file describes
-
-    def specs(self, given: Sequence[tuple[str, Spec]]) -> dict[str, Spec]:
-        """The declared inputs, changed by those that are given. These may have no name."""
-        names = () if all(name for name, _ in given) else summarize(self.predict, self.init).inputs
-        return self.declared | by_name(names, given)
+def input_specs(model: ModelFiles, given: Sequence[tuple[str, Spec]]) -> dict[str, Spec]:
+    """The declared inputs, changed by those that are given. These may have no name."""
+    names = () if all(name for name, _ in given) else summarize(model.predict, model.init).inputs
+    return model.declared | by_name(names, given)
 
 
 def add_model(parser: argparse.ArgumentParser, optional: bool = False, alone: bool = False) -> None:
@@ -35,22 +31,14 @@ def add_model(parser: argparse.ArgumentParser, optional: bool = False, alone: bo
     parser.set_defaults(alone=alone)
 
 
-def is_onnx(path: str) -> bool:
-    return path.lower().endswith(".onnx")
-
-
-def read_model(options: argparse.Namespace) -> Model:
-    if is_onnx(options.init):
-        if options.predict:
-            options.parser.error(f"an .onnx file is a whole model, so {options.predict} is one too many")
-        from recaffe.runtime.onnx import declared_inputs, from_onnx  # it needs an extra
-
-        return Model(*from_onnx(options.init), declared_inputs(options.init))
-    if options.predict:
-        return Model(*load_pair(options.init, options.predict))
+def read_model(options: argparse.Namespace) -> ModelFiles:
+    if is_onnx(options.init) and options.predict:
+        options.parser.error(f"an .onnx file is a whole model, so {options.predict} is one too many")
+    if is_onnx(options.init) or options.predict:
+        return loading.read_model(options.init, options.predict or None)
     if not options.alone:
         options.parser.error("a model is two files, INIT and PREDICT, or one .onnx file")
-    return Model(None, load_net(options.init))
+    return ModelFiles(None, load_net(options.init))
 
 
 def add_running(parser: argparse.ArgumentParser) -> None:
@@ -64,17 +52,32 @@ def add_allow_files(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--allow-files", action="store_true", help="let the model read and write files")
 
 
-def refuse_files(model: Model, options: argparse.Namespace) -> None:
+def refuse_files(model: ModelFiles, options: argparse.Namespace) -> None:
     for net in () if options.allow_files else (model.init or NetDef(), model.predict):
         require_no_files(net, "if you trust this model, pass --allow-files")
 
 
-def load_predictor(model: Model, options: argparse.Namespace) -> Predictor:
+def load_predictor(model: ModelFiles, options: argparse.Namespace) -> Predictor:
     use_threads(options)
     refuse_files(model, options)
     return Predictor(
         model.init or NetDef(), model.predict, device=options.device, allow_files=options.allow_files
     )
+
+
+def load_with_inputs(options: argparse.Namespace) -> tuple[Predictor, dict[str, Array]]:
+    """With the inputs that --input gives, and made-up ones for --shape or for those that it declares."""
+    model, given = read_model(options), read_inputs(options)
+    shapes = options.shape if given else input_specs(model, options.shape).items()
+    predictor = load_predictor(model, options)
+    return predictor, by_name(predictor.inputs, [*((name, made_up(spec)) for name, spec in shapes), *given])
+
+
+def load_model(files: ModelFiles, options: argparse.Namespace, more_outputs: Sequence[str]) -> Model:
+    use_threads(options)
+    refuse_files(files, options)
+    outputs = [*summarize(files.predict, files.init).outputs, *more_outputs] if more_outputs else None
+    return Model(files, outputs=outputs, device=options.device, allow_files=options.allow_files)
 
 
 def run_once(predictor: Predictor, inputs: Mapping[str, Array], hint: str) -> None:

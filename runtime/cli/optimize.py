@@ -56,7 +56,7 @@ def execute(options: argparse.Namespace) -> int:
         device = None if options.set_device == "none" else parse_device(options.set_device)
         init, net = set_device(init, device), set_device(net, device)
     passes = DEFAULT_PASSES if options.passes is None else options.passes.replace(",", " ").split()
-    specs = model.specs(options.shape) if options.shape else {}
+    specs = models.input_specs(model, options.shape) if options.shape else {}
     result = optimize_model(init, net, passes, options.keep, inputs=specs, lossy=options.lossy)
     with file_errors("make the folder", options.output):
         options.output.mkdir(parents=True, exist_ok=True)

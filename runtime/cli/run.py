@@ -20,6 +20,7 @@ import numpy as np
 from recaffe.operators import Array
 from recaffe.proto.files import write_file
 from recaffe.runtime.cli import common, feeds, many, models, outputs
+from recaffe.runtime.loading import is_onnx
 from recaffe.runtime.predictor import by_name
 from recaffe.runtime.tools.text import shape_text
 
@@ -39,7 +40,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> int:
-    if models.is_onnx(options.init) and options.predict:
+    if is_onnx(options.init) and options.predict:
         options.predict, options.files = None, [options.predict, *options.files]
     if many.is_wanted(options):
         return many.execute(options)

@@ -25,6 +25,9 @@ class Settings:
 
     weights: WeightCache
     least_work: float  # below this, compiling would not repay itself
+    # For a net that is used as a function, the blobs that every call feeds. It then gives only what it
+    # declares.
+    inputs: Container[str] | None = None
 
 
 class Source(NamedTuple):

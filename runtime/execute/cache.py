@@ -38,6 +38,7 @@ class Program:
         self.inputs = {numbers[value]: value for value in reads if numbers[value] not in self.written}
         state, data = {value.name for value in results}, _data_inputs(nodes, results)
         own = {number for number, value in self.inputs.items() if value.name in state}
+        data |= {value for value in self.inputs.values() if value.name in (settings.inputs or ())}
         flowing = {number for number, value in self.inputs.items() if value in data or value.producer}
         self.varying = {*self.written, *own, *flowing}  # values that are never built in
         self._free = self.varying - own | set(map(numbers.__getitem__, data))

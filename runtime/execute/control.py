@@ -114,3 +114,5 @@ class _HostPart:
             journal.commit()
         written = op.perform(HostCall(self._node.origin, inputs, next(self._runs), self._store))
         store_all(list(map(self._store.create, written)), list(written.values()), journal)
+        if op.is_commit_point:
+            journal.commit()

@@ -90,7 +90,7 @@ class Recovery:
         def start() -> Session:
             program = Program(self._program.source.name, nodes, self._numbers, wanted, self._settings)
             program.varying |= self._program.varying
-            return Session(program, self._arena, self)
+            return Session(program, self._arena, owner=self._arena)  # which has no tables to change
 
         session, computed = (
             lru_get(self._sessions, (*wanted, None, *known), start, _SESSIONS_KEPT),

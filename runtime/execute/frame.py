@@ -142,7 +142,7 @@ class Frame:
         return (self._pools.get(number) or self._pools.setdefault(number, BufferPool())).take, key
 
     def _size_of(self, size: Any) -> int:
-        return int(self._binding.registers[size.register]) if type(size) is Symbol else size  # type: ignore[no-any-return]
+        return int(self._binding.registers[size.register]) if type(size) is Symbol else int(size)
 
     def run(self, values: list[Any], observe: Observer | None, taps: Taps | None) -> bool:
         """Add its results to `values`. False, with nothing done, if it has to be bound again first."""

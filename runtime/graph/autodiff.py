@@ -1,9 +1,10 @@
 """Gradients of operators and of nets, as OperatorDefs named the way Caffe2 names them."""
 
+import heapq
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -117,6 +118,24 @@ class BackwardPass:
     gradients: dict[str, Grad] = field(default_factory=dict)  # by blob name
     # Copies to insert before the forward operator at each index, which overwrites what a gradient reads.
     saves: list[tuple[int, OperatorDef]] = field(default_factory=list)
+
+
+class _Spares:
+    """The numbers that tell apart values of one name. The lowest that is no longer needed goes first."""
+
+    def __init__(self) -> None:
+        self._held: list[tuple[float, int]] = []
+        self._free: list[int] = []
+        self._new = itertools.count()
+
+    def free_at(self, index: int) -> Iterator[int]:
+        while self._held and self._held[0][0] <= index:
+            heapq.heappush(self._free, heapq.heappop(self._held)[1])
+        while True:
+            yield heapq.heappop(self._free) if self._free else next(self._new)
+
+    def hold(self, number: int, until: float) -> None:
+        heapq.heappush(self._held, (until, number))
 
 
 class _Differentiator:
@@ -246,15 +265,14 @@ class _Differentiator:
             if self._is_second_order or old.last_use >= 0 or old in self._terms or not name.endswith("_grad")
         }
 
+        spares: dict[str, _Spares] = defaultdict(_Spares)
+
         def settle(slot: _Slot, index: int, others: str) -> None:
-            candidates = itertools.chain(
-                [slot.name], (others.format(slot.name, k) for k in itertools.count())
-            )
-            slot.name = next(
-                n
-                for n in candidates
-                if n not in reserved and (n not in holders or holders[n].last_use <= index)
-            )
+            stem, spare = slot.name, spares[others + slot.name]
+            numbers = spare.free_at(index)
+            while slot.name in reserved or (slot.name in holders and holders[slot.name].last_use > index):
+                slot.name = others.format(stem, number := next(numbers))
+                spare.hold(number, max(slot.last_use, index + 0.5))
             slot.last_use, holders[slot.name] = max(slot.last_use, index + 0.5), slot
 
         for slot in [*(slot for _, inputs, _ in self._backward for slot in inputs), *finals]:

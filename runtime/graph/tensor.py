@@ -35,6 +35,10 @@ class Tensor:
         return Spec(*self.key[:2])
 
     @property
+    def is_pooled(self) -> bool:
+        return hasattr(self, "origin")
+
+    @property
     def gpu(self) -> Device | None:
         return self.key[2]
 

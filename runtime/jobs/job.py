@@ -11,6 +11,7 @@ from recaffe.operators import Array
 from recaffe.proto import FormatError, RecaffeError, WorkspaceError
 from recaffe.proto.files import read_file
 from recaffe.runtime.jobs.inputs import ImageSettings, decode
+from recaffe.runtime.model import Model
 from recaffe.runtime.predictor import Predictor, by_name
 
 # {"input": path}, with one of "outputs", "top" and "error".
@@ -33,12 +34,13 @@ def batches(paths: Sequence[str], size: int) -> Iterator[list[File]]:
 class Job:
     """With `top`, a record has the first output's largest values in place of all outputs."""
 
-    predictor: Predictor
+    predictor: Model | Predictor
     fixed: Sequence[tuple[str, Array]] = ()  # inputs that are the same for every file
     images: ImageSettings = field(default_factory=ImageSettings)
     top: int = 0
     labels: Sequence[str] = ()
     input_name: str = ""  # the input that a file of one array feeds; by default the first that is not fixed
+    _fed: set[str] = field(default_factory=set, init=False, repr=False, compare=False)
 
     def run(self, paths: Sequence[str], batch: int = 1) -> Iterator[Record]:
         """A record for each file, in this process."""
@@ -60,10 +62,18 @@ class Job:
             together = self._together(list(group.values())) if len(group) > 1 else None
             for (name, feeds), outputs in zip(group.items(), together or itertools.repeat(None)):
                 try:
-                    records[name] = self._describe(outputs or self.predictor.run(feeds))
+                    records[name] = self._describe(outputs or self._outputs(feeds))
                 except RecaffeError as error:
                     records[name] = {"error": str(error)}
         return [{"input": name, **records[name]} for name, _ in files]
+
+    def _outputs(self, feeds: Mapping[str, Array]) -> list[Any]:
+        if isinstance(self.predictor, Model):
+            return list(self.predictor.run(feeds).values())
+        for name in self._fed - feeds.keys():  # a Predictor would use the last file's
+            raise WorkspaceError(f"the input {name!r} is missing")
+        self._fed.update(feeds)
+        return self.predictor.run(feeds)
 
     def _together(self, feeds: Sequence[Mapping[str, Array]]) -> list[tuple[Array, ...]] | None:
         """Each one's outputs, or None if they must run apart: the batch fails, or does not split."""
@@ -71,7 +81,7 @@ class Job:
         varying = [name for name, array in feeds[0].items() if id(array) not in fixed]
         try:
             joined = {name: np.concatenate([each[name] for each in feeds]) for name in varying}
-            outputs = self.predictor.run({**feeds[0], **joined})
+            outputs = self._outputs({**feeds[0], **joined})
         except (RecaffeError, ValueError):
             return None
         if len({np.shape(array)[:1] for array in (*joined.values(), *outputs)}) > 1:

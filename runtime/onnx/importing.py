@@ -82,6 +82,17 @@ def declared_inputs(model: ModelSource) -> dict[str, Spec]:
     return specs
 
 
+def declared_types(model: ModelSource) -> list[dict[str, tuple[Any, Any]]]:
+    """For the inputs and then the outputs, each one's type and shape. What is free or not stated is None."""
+
+    def declared(entry: ValueInfoProto) -> tuple[Any, Any]:
+        _describe(value := Known(entry.name), entry.type)
+        return value.dtype, value.sizes and tuple(n if isinstance(n, int) else None for n in value.sizes)
+
+    graph = load_model(model)[0].graph
+    return [{entry.name: declared(entry) for entry in side} for side in (_fed(graph), graph.output)]
+
+
 def _fed(graph: GraphProto) -> list[ValueInfoProto]:
     """Older models list their weights among their inputs."""
     weights = {tensor.name for tensor in graph.initializer}

@@ -208,11 +208,11 @@ def test_engines_are_tried_from_the_operators_own_to_the_global(monkeypatch):
         workspace.create_net(definition, overwrite=True)
         return kernels(workspace)[0].split()[0]
 
-    assert (chosen(), chosen("CUDNN,NUMBA")) == ("REFERENCE", "NUMBA")
-    workspace.engines.set_global({0: ["MIOPEN", "NUMBA"]})
-    assert (chosen("NNPACK"), chosen("DEFAULT"), chosen("REFERENCE")) == ("NUMBA", "REFERENCE", "REFERENCE")
-    workspace.engines.set_for("Relu", {0: ["REFERENCE"]})
-    assert (chosen(), chosen("NUMBA")) == ("REFERENCE", "NUMBA")
+    assert (chosen(), chosen("CUDNN,REFERENCE")) == ("NUMBA", "REFERENCE")
+    workspace.engines.set_global({0: ["MIOPEN", "REFERENCE"]})
+    assert (chosen("NNPACK"), chosen("DEFAULT"), chosen("NUMBA")) == ("REFERENCE", "NUMBA", "NUMBA")
+    workspace.engines.set_for("Relu", {0: ["NUMBA"]})
+    assert (chosen(), chosen("REFERENCE")) == ("NUMBA", "REFERENCE")
     monkeypatch.setenv("RECAFFE_ENGINE", "NUMBA")
     assert chosen("REFERENCE") == "NUMBA"
 

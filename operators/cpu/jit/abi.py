@@ -11,6 +11,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import llvmlite
 import numba
 from llvmlite import binding as llvm
 from llvmlite import ir
@@ -41,6 +42,16 @@ class IncompatibleNumbaError(RecaffeError):
             f"numba {numba.__version__} cannot compile recaffe's CPU kernels: {cause}. Install another with "
             f"pip install '{_KNOWN_GOOD}', or set RECAFFE_ENGINE=REFERENCE to run without them"
         )
+
+
+def settings() -> list[str]:
+    """Whatever about numba shapes the code that it makes."""
+    names = "OPT", "LOOP_VECTORIZE", "SLP_VECTORIZE", "ENABLE_AVX", "BOUNDSCHECK", "DEBUGINFO_DEFAULT"
+    return [
+        numba.__version__,
+        llvmlite.__version__,
+        *(repr(getattr(numba.config, name, None)) for name in names),
+    ]
 
 
 def inlined(function: Callable[..., Any]) -> Any:

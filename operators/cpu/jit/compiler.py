@@ -2,6 +2,8 @@
 
 import ctypes
 import functools
+import inspect
+import itertools
 import os
 import struct
 import threading
@@ -10,8 +12,6 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-import llvmlite
-import numba
 import numpy as np
 from llvmlite import binding as llvm
 from llvmlite import ir
@@ -38,7 +38,8 @@ _WORD_TYPES: dict[Any, Any] = {
     Ints: types.CPointer(types.int64),
     Int32s: types.CPointer(types.int32),
 }
-_lock = threading.RLock()
+LOADED: list["Microkernel"] = []  # those of the cache that this process has used
+_lock, _serial_numbers = threading.RLock(), itertools.count()
 
 
 def inline(function: F) -> F:
@@ -107,6 +108,10 @@ class Microkernel:
         self.function = function
         module = function.__module__.removeprefix("recaffe.operators.cpu.").split(".")
         self.name = "_".join([*module, function.__name__.strip("_"), *map(str, variant)])
+        # Nothing tells when someone else's code has been edited, so that is never cached, nor its name
+        # reused.
+        self._is_ours = _is_ours(function)
+        self.name += "" if self._is_ours else f"_{next(_serial_numbers)}"
         self._returns = function.__annotations__["return"] is not None
         self._parameters = _Parameter.each_of(function)
         self._names = [parameter.name for parameter in self._parameters]
@@ -144,6 +149,7 @@ class Microkernel:
             if not engine.get_function_address(f"recaffe_{self.name}"):
                 engine.add_object_file(llvm.ObjectFileRef.from_data(code))
                 engine.finalize_object()
+                LOADED.extend([self] * (self._is_ours and type(self) is Microkernel))
             return int(engine.get_function_address(f"recaffe_{self.name}"))
 
     def _object_code(self) -> bytes:
@@ -151,7 +157,11 @@ class Microkernel:
             _check_calling_convention()
             return bytes(_machine().emit_object(self.module()))
 
-        return cached_code(kernel_folder() / f"{self.name}.o", compile_checked)
+        return (
+            cached_code(kernel_folder() / f"{self.name}.o", compile_checked)
+            if self._is_ours
+            else compile_checked()
+        )
 
     def module(self) -> Any:
         """The function as optimized LLVM code, with its entry point."""
@@ -176,6 +186,15 @@ class Microkernel:
         result = abi.call_body(b, compiled, body, arguments)
         b.ret(result if self._returns else I64(0))
         return module
+
+
+def _is_ours(function: Any) -> bool:
+    """Whether it and the functions that it closes over are recaffe's."""
+    function = getattr(function, "py_func", function)
+    if not inspect.isfunction(function):
+        return True
+    inner = (cell.cell_contents for cell in function.__closure__ or ())
+    return function.__module__.startswith("recaffe.") and all(map(_is_ours, inner))
 
 
 def _decode(b: Any, word: Any, kind: Any, blocks: Any, scratch: Any) -> Any:
@@ -224,7 +243,7 @@ def _check_calling_convention() -> None:
 
 
 def kernel_folder() -> Path:
-    return cache_folder("cpu", numba.__version__, llvmlite.__version__, target.CPU, target.FEATURES)
+    return cache_folder("cpu", *abi.settings(), target.CPU, target.FEATURES)
 
 
 def _machine() -> Any:

@@ -4,13 +4,11 @@ import _thread
 import gc
 import multiprocessing
 import os
-import signal
 import subprocess
 import sys
 import threading
 import tracemalloc
 from concurrent.futures import ProcessPoolExecutor
-from functools import partial
 
 import numpy as np
 import pytest
@@ -30,7 +28,7 @@ PREDICT = net(op("Conv", "x w", "conv", pad=1), op("Relu", "conv", "y"))
 
 
 @pytest.fixture(autouse=True)
-def compiled(clean_slate, monkeypatch):
+def tuned_engine(clean_slate, monkeypatch):
     monkeypatch.setenv("RECAFFE_ENGINE", "NUMBA")
 
 
@@ -57,10 +55,6 @@ def test_another_thread_runs_while_a_kernel_does(deep, monkeypatch):
         seen.append(ticks[0] - before)
         return completed
 
-    # A process that was started in the background ignores the signal.
-    request.addfinalizer(
-        partial(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.default_int_handler))
-    )
     monkeypatch.setattr(Launcher, "run", watched)
     other, interval = threading.Thread(target=tick), sys.getswitchinterval()
     sys.setswitchinterval(1000)
@@ -74,7 +68,7 @@ def test_another_thread_runs_while_a_kernel_does(deep, monkeypatch):
     assert max(seen) > 0
 
 
-def test_ctrl_c_stops_a_run_part_of_the_way_and_changes_no_blob(deep, monkeypatch, request):
+def test_ctrl_c_stops_a_run_part_of_the_way_and_changes_no_blob(deep, monkeypatch, interruptible):
     expected, calls, run_kernels = deep.fetch_blob("h39"), [], Launcher.run
 
     def interrupted(launcher, start, stop):
@@ -83,10 +77,6 @@ def test_ctrl_c_stops_a_run_part_of_the_way_and_changes_no_blob(deep, monkeypatc
             _thread.interrupt_main()
         return run_kernels(launcher, start, stop)
 
-    # A process that was started in the background ignores the signal.
-    request.addfinalizer(
-        partial(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.default_int_handler))
-    )
     monkeypatch.setattr(Launcher, "run", interrupted)
     deep.feed_blob("x", 2 * deep.fetch_blob("x"))
     with pytest.raises(KeyboardInterrupt):
@@ -238,7 +228,7 @@ def test_lists_of_indices_that_never_repeat_are_only_bound(compiled):
         created[1].run()
         assert_close(tuned.fetch_blob("y"), plain.fetch_blob("y"))
         assert count < 2 or not compiled
-    assert kernels(tuned) == ["NUMBA gemm", "NUMBA prefetched rows", "NUMBA kernel"]
+    assert kernels(tuned) == ["NUMBA gemm", "NUMBA prefetched rows", "fused"]
     tuned.feed_blob("indices", np.arange(32) + 19)
     with pytest.raises(RuntimeError, match=r"indices\[31\] is 50"):
         created[1].run()

@@ -7,7 +7,7 @@ import pytest
 from helpers import ENGINES, net, normal, op, run, workspace_on
 
 from recaffe.operators.quantized import quantized_type
-from recaffe.proto import FormatError, OperatorError, WorkspaceError, to_tensor_proto
+from recaffe.proto import FormatError, WorkspaceError, to_tensor_proto
 from recaffe.proto.caffe2_pb2 import BlobSerializationOptions, SerializationOptions, TensorProtos
 from recaffe.proto.databases import DB_TYPES, read_records, write_records
 from recaffe.runtime import Workspace, optimize
@@ -151,17 +151,18 @@ def test_a_failed_save_leaves_the_old_file():
     assert os.listdir() == ["db"]
 
 
-def test_what_is_loaded_is_dropped_if_the_run_fails_later():
+def test_what_is_loaded_stays_if_the_run_fails_later():
     after(op("Save", "a", "", **DB), a=np.float32([1]))
     workspace = Workspace()
     with pytest.raises(WorkspaceError, match="'x' has no value"):
         workspace.run_net_once(net(op("Load", "", "", load_all=True, **DB), op("Relu", "x", "y")))
-    assert not workspace.has_blob("a")
+    assert workspace.fetch_blob("a") == 1
 
 
-def test_loading_everything_is_refused_in_a_sub_net():
-    with pytest.raises(OperatorError, match="cannot be in a sub-net"):
-        after(op("If", "c", "", then_net=net(op("Load", "", "", load_all=True, **DB))), c=np.array(True))
+def test_a_sub_net_can_load_everything():
+    after(op("Save", "a", "", **DB), a=np.float32([-1]))
+    branch = op("If", "c", "", then_net=net(op("Load", "", "", load_all=True, **DB)))
+    assert after(branch, op("Negative", "a", "y"), c=np.array(True)).fetch_blob("y") == 1
 
 
 def test_checkpoints_go_in_the_root_folder():

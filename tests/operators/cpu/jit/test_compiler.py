@@ -36,7 +36,7 @@ RAMP = Ramp(y=Matrix(data=Y, pitch=2), line=Line(slope=0.5, start=7, falls=True)
 def test_nested_records_travel_as_a_flat_frame(tmp_path, monkeypatch):
     monkeypatch.setattr(compiler, "kernel_folder", lambda: tmp_path)  # the cache is not keyed on this file
     assert _ramp(ramp=RAMP, count=3).arguments == [3, Y, 2, 0.5, 7, True]
-    _ramp.run(3, RAMP)
+    _ramp.bound(3, RAMP)()
     assert Y.tolist() == [7, 0, 6.5, 0, 6, 0]
 
 
