@@ -93,7 +93,7 @@ class Blob:
     def __init__(self, name: str, content: Tensor | Pending = UNWRITTEN) -> None:
         self.name, self.content = name, content
         self.is_watched = False  # some net will not look at it again until it is told of a change
-        self._pool: BufferPool | None = None
+        self._pool = BufferPool()
 
     def read(self) -> Tensor:
         content = self.content
@@ -115,7 +115,7 @@ class Blob:
 
     def clear(self) -> None:
         self.write(UNWRITTEN)
-        self._pool = None
+        self._pool = BufferPool()
 
     def feed(self, array: Array | DeviceArray) -> None:
         """Store what `feedable` gave: a copy if it is on the host, and otherwise the array itself."""
@@ -124,21 +124,23 @@ class Blob:
         elif array.dtype.hasobject:
             self.write(Tensor(array))
         else:
-            self._pool = pool = self._pool or BufferPool()
-            tensor = pool.take((array.shape, array.dtype, None))
-            tensor.storage[...] = array
-            self.write(tensor)
+            self.copy_in(array)
+
+    def copy_in(self, array: Array) -> None:
+        tensor = self._pool.take((array.shape, array.dtype, None))
+        tensor.storage[...] = array
+        self.write(tensor)
 
     def fetch(self) -> Any:
         """A copy of the array, or a string's bytes."""
-        tensor = self.read()
+        tensor = self.content if type(self.content) is Tensor else self.read()
         if tensor is UNWRITTEN:
             return f"{self.name}, a blob that nothing has written (uninitialized).".encode()
-        array = tensor.array
-        if array.dtype.hasobject and not array.ndim:
+        array = tensor.storage if type(tensor) is Tensor else tensor.array
+        if not array.ndim and array.dtype.hasobject:
             content = array.item()
             return content if isinstance(content, bytes) else f"{self.name}, a database reader.".encode()
-        return array if tensor.gpu else array.copy()
+        return array if type(tensor) is DeviceTensor else array.copy()
 
     def expose(self) -> Array:
         """The blob's own array. Writes to it are seen by later runs, until the blob is next written."""

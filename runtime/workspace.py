@@ -137,7 +137,7 @@ class Workspace:
             and value.dtype in _USUAL
             and not (device_option or self._store.device)
         ):
-            blob.feed(value)
+            blob.copy_in(value)
             return
         if isinstance(device_option, bytes):
             device_option = parse(DeviceOption, device_option, "the device option")
@@ -201,8 +201,9 @@ class Workspace:
     def run_net(self, name: str, num_iter: int = 1) -> None:
         """Run a created net. A run that fails changes no blob since its last commit point."""
         net = self._nets.get(name) or self.net(name)
-        for _ in range(num_iter):
+        while num_iter > 0:
             net.run()
+            num_iter -= 1
 
     def run_net_once(self, net: NetSource) -> None:
         """Run a net without keeping it under its name."""

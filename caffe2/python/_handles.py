@@ -153,7 +153,7 @@ class Workspace:
 
     def fetch_blob(self, name: Any) -> Any:
         value = self.inner.fetch_blob(str(name))
-        if type(value) is not bytes and value.dtype.names and quantization_of(value.dtype):
+        if type(value) is not bytes and value.dtype.kind == "V" and quantization_of(value.dtype):
             raise TypeError(f"blob {str(name)!r} is quantized; fetch it with FetchInt8Blob")
         return value
 

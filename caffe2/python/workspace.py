@@ -12,14 +12,14 @@ from google.protobuf.message import Message
 
 from caffe2.proto import caffe2_pb2
 from caffe2.python import _import_c_extension, scope
-from caffe2.python._handles import Int8Tensor, as_message, as_plan
+from caffe2.python._handles import NAMED, Int8Tensor, as_message, as_plan
 from caffe2.python._references import OBSERVERS, BlobReference
 from caffe2.python._transforms import ApplyTransform, ApplyTransformIfFaster
 from recaffe.operators import Spec
 from recaffe.proto import DeviceOption, NetDef, OperatorDef, TensorProto, load_net
 from recaffe.proto.tensors import data_type, numpy_type
 from recaffe.runtime.graph.parsing import parse_operator
-from recaffe.runtime.graph.tensor import UNWRITTEN
+from recaffe.runtime.graph.tensor import UNWRITTEN, Tensor
 from recaffe.runtime.inference import infer_shapes
 
 __all__ = [
@@ -196,12 +196,16 @@ def ResetBlob(name: BlobName) -> None:
 
 def FeedBlob(name: BlobName, arr: Any, device_option: DeviceOption | None = None) -> bool:
     """Store a copy of `arr`. The device is by default that of the current scope."""
-    return C.feed_blob(StringifyBlobName(name), arr, device_option or scope.CurrentDeviceScope())
+    # A small net takes no longer than a few calls, so this, RunNet and FetchBlob make no more than they must.
+    current, name = NAMED.workspaces[NAMED.current], name if type(name) is str else StringifyBlobName(name)
+    feed = current.inner.feed_blob if type(arr) is np.ndarray else current.feed_blob
+    feed(name, arr, device_option or scope._scopes.device)
+    return True
 
 
 def FetchBlob(name: BlobName) -> Any:
     """A copy of a blob: an array, or bytes for a string."""
-    return C.fetch_blob(StringifyBlobName(name))
+    return NAMED.workspaces[NAMED.current].fetch_blob(name if type(name) is str else StringifyBlobName(name))
 
 
 def FetchInt8Blob(name: BlobName) -> Int8Tensor:
@@ -242,7 +246,10 @@ def CreateNet(net: Any, overwrite: bool = False, input_blobs: Iterable[BlobName]
 
 def RunNet(name: Any, num_iter: int = 1, allow_fail: bool = False) -> bool:
     """Run a created net, given as itself or by name. A failure raises, whatever `allow_fail` says."""
-    return C.run_net(StringifyNetName(name), num_iter, allow_fail)
+    NAMED.workspaces[NAMED.current].inner.run_net(
+        name if type(name) is str else StringifyNetName(name), num_iter
+    )
+    return True
 
 
 def RunNetOnce(net: Any) -> bool:
@@ -287,8 +294,11 @@ def InferShapesAndTypes(
     """Each blob's shape and DataType, starting from the given dimensions or else from the workspace."""
     definitions = [load_net(as_message(net)) for net in nets]
     if blob_dimensions is None:
-        tensors = {name: C.current().inner.blob(name).read() for name in Blobs()}
-        known = {name: Spec.of(t.array) for name, t in tensors.items() if t is not UNWRITTEN}
+        blobs = (blob for blob in map(C.current().inner.blob, Blobs()) if blob.content is not UNWRITTEN)
+        # A shape rule may read values, but a deferred blob is not computed for that.
+        known = {
+            b.name: Spec.of(b.content.array) if isinstance(b.content, Tensor) else b.spec() for b in blobs
+        }
     else:
         types = {str(name): number for name, number in (blob_types or {}).items()}
         known = {

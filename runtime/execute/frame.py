@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 # Python sees Ctrl-C only between calls into compiled code, so more work than this goes a step at a time.
 _FLOPS_PER_CALL = 2e10
+_SMALL_ARENA = 64 << 20
 
 # By step, the values to copy out after it: each one's number and buffer.
 Taps = Mapping[int, Sequence[tuple[int, Buffer]]]
@@ -34,12 +35,14 @@ class Arena:
 
     def __init__(self) -> None:
         self.memory, self.on_gpus = np.empty(0, np.uint8), dict[Device, "GpuArena"]()
-        self.address, self.word = 0, np.zeros(1, np.int64)  # the same, for compiled code
+        self.address, self.word = 0, np.zeros(1, np.int64).data  # the same, for compiled code
 
     def reserve(self, nbytes: int) -> None:
         if nbytes > self.memory.size:
             require_bytes(nbytes - self.memory.size, "the memory for values between operators")
-            memory = aligned_empty((nbytes,), self.memory.dtype)
+            # Pages cost nothing until they are used, and growing again would lose those that have been.
+            spare = nbytes if self.memory.size and nbytes < _SMALL_ARENA else 0
+            memory = aligned_empty((nbytes + spare,), self.memory.dtype)
             self.memory, self.address = memory, address_of(memory)
         self.word[0] = self.address
 
@@ -57,11 +60,11 @@ class _Arrays(dict[int, Any]):
 
 class Frame:
     def __init__(self, executable: Executable, arena: Arena, pools: dict[int, BufferPool]) -> None:
-        self.executable, self.stop, self._arena, self._pools = executable, executable.stop, arena, pools
+        self.executable, self.stop, self._arena = executable, executable.stop, arena
         self._table, self._launches = executable.addresses.copy(), executable.launches.copy()
         self._addresses: Any = self._table.data  # which is quicker to write one word of
         self._binding = executable.binder and executable.binder.binding(
-            self._table, self._launches, arena.word
+            self._table, self._launches, np.asarray(arena.word)
         )
         self._launcher: Any = None
         if executable.owners:
@@ -78,11 +81,29 @@ class Frame:
             s.mode == Mode.COMPILED for s in executable.steps
         )
         self._slots = {number: slot for slot, number in executable.holders.items()}
+        self._allocators = [
+            (k, slot, self._allocator(k, pools), executable.results[k])
+            for k, slot in executable.fresh.items()
+        ]
         self._arena_address = -1  # while it is not bound
         self._tapped: tuple[Taps, list[Stretch]] = {}, []
 
     def bind(self, values: list[Any], moving: Container[int]) -> bool:
         """Get ready for inputs like these, or give False. Only those in `moving` may change between runs."""
+        executable = self.executable
+        self._assumed = list(executable.assumed.items())
+        self._inputs = [(number, self._slots.get(number, 0)) for number in executable.inputs]
+        if not self.resize(values):
+            return False
+        self._assumed = [pair for pair in self._assumed if pair[0] in moving]
+        self._inputs = [pair for pair in self._inputs if pair[0] in moving]
+        self._moving = [entry for entry in self._moving if entry[0] in moving]
+        for on_gpu in self._on_gpus.values():
+            on_gpu.bind(values, moving)
+        return True
+
+    def resize(self, values: list[Any]) -> bool:
+        """The same for a frame that was bound, so that only the moving inputs can be others."""
         executable, self._arena_address = self.executable, -1
         sizes = self._sizes(values)
         if sizes is None or (self._binding and not self._binding.bind(sizes)):
@@ -91,23 +112,23 @@ class Frame:
             return False  # compiling for these sizes says what is too large
         self._place_in_arena(sizes)
         self._sized: dict[int, Step] = {}
-        self._moving = [(k, values[k].key, self._slots.get(k, 0)) for k in executable.inputs if k in moving]
-        self._assumed = [(k, tensor) for k, tensor in executable.assumed.items() if k in moving]
-        for number in executable.inputs:
-            self._addresses[self._slots.get(number, 0)] = values[number].address
-        self._fresh = [(k, slot, *self._allocator(k)) for k, slot in executable.fresh.items()]
+        self._moving = [(number, values[number].key, slot) for number, slot in self._inputs]
+        for number, slot in self._inputs:
+            self._addresses[slot] = values[number].address
+        self._fresh = [
+            (number, slot, allocate, (tuple(map(self._size_of, y.shape)), y.dtype, y.block.gpu))
+            for number, slot, allocate, y in self._allocators
+        ]
         is_short = executable.flops * math.prod(sizes) <= _FLOPS_PER_CALL * executable.extent
         self._stretches = executable.joined if is_short else executable.one_by_one
         self._is_one_call = self._is_plain and is_short
-        for on_gpu in self._on_gpus.values():
-            on_gpu.bind(values, moving)
         self._arena_address = self._arena.address
         return True
 
     def _sizes(self, values: list[Any]) -> list[int] | None:
         """The tape's inputs, if all else about the tensors is as it was compiled for."""
-        executable, sizes = self.executable, []
-        for number, (pattern, dtype, gpu) in executable.patterns.items():
+        keys, sizes = self.executable.keys, []
+        for number, (pattern, dtype, gpu) in self.executable.patterns.items():
             shape, *rest = values[number].key
             if len(shape) != len(pattern) or rest != [dtype, gpu]:
                 return None
@@ -116,8 +137,10 @@ class Frame:
                     sizes.append(size)
                 elif size != wanted:
                     return None
-        fits = [values[number].key for number in executable.keys] == [*executable.keys.values()]
-        return sizes if fits and all(values[k] is x for k, x in executable.assumed.items()) else None
+        resized = [
+            number for number, _ in self._inputs if number in keys and values[number].key != keys[number]
+        ]
+        return None if resized or [k for k, tensor in self._assumed if values[k] is not tensor] else sizes
 
     def _place_in_arena(self, sizes: list[int]) -> None:
         executable, arena = self.executable, self._arena
@@ -134,12 +157,11 @@ class Frame:
         if self._launcher:
             self._launcher.prepare(arena.address + start, pitch)
 
-    def _allocator(self, number: int) -> tuple[Callable[[Key], Tensor], Key]:
-        y = self.executable.results[number]
-        key = tuple(map(self._size_of, y.shape)), y.dtype, y.block.gpu
-        if y.block.gpu:
-            return partial(self._on_gpus[y.block.gpu].allocate, y.block), key
-        return (self._pools.get(number) or self._pools.setdefault(number, BufferPool())).take, key
+    def _allocator(self, number: int, pools: dict[int, BufferPool]) -> Callable[[Key], Tensor]:
+        block = self.executable.results[number].block
+        if block.gpu:
+            return partial(self._on_gpus[block.gpu].allocate, block)
+        return pools.setdefault(number, BufferPool()).take
 
     def _size_of(self, size: Any) -> int:
         return int(self._binding.registers[size.register]) if type(size) is Symbol else int(size)

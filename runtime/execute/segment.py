@@ -74,9 +74,9 @@ class Segment:
             self._session.run(
                 values, observe, self._recovery.next_run() if self._recovery.is_watching else ()
             )
-            contents = [*map(values.__getitem__, self._results)]
-            if self._deferred:
-                contents += values, *self._displaced
+            contents = [*self._displaced, values if self._deferred else None]
+            for number in self._results:
+                contents.append(values[number])
             store_all(self._targets, contents, journal)
 
     def forget_reads(self) -> None:
@@ -92,7 +92,7 @@ class Segment:
             is_contended = self._changes[name] > _CHANGES_WHILE_WATCHED
             blob.is_watched |= not is_contended
             displaced += [blob] * (is_contended or blob.content is not self._last_run)
-        self._targets: list[Any] = [*targets, *[self._last_run] * bool(deferred), *displaced]
+        self._targets: list[Any] = [*displaced, self._last_run, *targets]
         self._displaced = [self._last_run] * len(displaced)
         self._look_at_inputs()
         self._token = token

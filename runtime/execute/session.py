@@ -49,9 +49,10 @@ class Session:
             raise OperatorError(f"net {self.program.source.name!r} ran out of memory") from None
 
     def _bind(self, position: int, values: list[Any], last: Frame | None) -> Frame:
-        if last and last.bind(values, self._moving):
-            return last
         self._bound.pop(position, None)
+        if last and last.resize(values):
+            self._bound[position] = last
+            return last
         program, frames, tried = self.program, self._frames[position], {last.executable} if last else set()
         for attempt in range(1 << 30):
             known = program.executables.get(position, ())

@@ -11,44 +11,46 @@ from recaffe.runtime.graph.tensor import Key, Tensor
 _MOST = (
     4  # the blob's, one that deferred blobs need, one that a failed run restores, and the one being written
 )
-_MOST_WASTE = 4  # memory serves tensors of down to this fraction of its size
-
-
-def _references(tensor: Tensor) -> int:
-    """Views refer to the allocation, not to the array, so that is counted too."""
-    return getrefcount(tensor) + getrefcount(tensor.storage) + getrefcount(tensor.storage.base)
+# Memory serves tensors of down to this fraction of its size, and small memory serves any.
+_MOST_WASTE, _SMALL = 8, 1 << 18
 
 
 class BufferPool:
+    __slots__ = ("_tensors",)
+
     def __init__(self) -> None:
         self._tensors: list[Tensor] = []
 
     def take(self, key: Key) -> Tensor:
         """An uninitialized tensor on the host, for the caller to fill before anyone else sees it."""
         for tensor in self._tensors:
-            if _references(tensor) == _UNSHARED:
+            # Views refer to the allocation, not to the array, so that is counted too.
+            if (
+                getrefcount(tensor) == _TENSOR
+                and getrefcount(tensor.storage) + getrefcount(tensor.storage.base) == _ARRAY
+            ):
                 return tensor if tensor.key == key else self._replace(tensor, key)
         return self._replace(None, key)
 
     def _replace(self, old: Tensor | None, key: Key) -> Tensor:
         nbytes = math.prod(key[0]) * key[1].itemsize + ALIGNMENT
-        if old is not None and nbytes <= old.storage.base.size <= _MOST_WASTE * nbytes + 4096:
+        if old is not None and nbytes <= old.storage.base.size <= _MOST_WASTE * nbytes + _SMALL:
             memory, start = old.storage.base, old.origin
         else:
-            memory = np.empty(nbytes, np.uint8)
+            memory = np.empty(nbytes if old is None else 2 * nbytes, np.uint8)  # the next may be larger again
             start = address_of(memory)
         tensor = Tensor(np.ndarray(key[0], key[1], memory, -start % ALIGNMENT), start + -start % ALIGNMENT)
         tensor.origin = start
-        self._tensors = [*(each for each in self._tensors if each is not old), tensor][-_MOST:]
+        self._tensors = [tensor, *[each for each in self._tensors if each is not old]][:_MOST]
         return tensor
 
 
-def _count_unshared() -> int:
+def _count_unshared() -> tuple[int, int]:
     """As `take` would count for a tensor that only the pool has. That differs between versions of Python."""
     tensors = [Tensor(np.empty(2)[1:])]
     for tensor in tensors:
-        count = _references(tensor)
-    return count
+        counts = getrefcount(tensor), getrefcount(tensor.storage) + getrefcount(tensor.storage.base)
+    return counts
 
 
-_UNSHARED = _count_unshared()
+_TENSOR, _ARRAY = _count_unshared()
