@@ -34,7 +34,7 @@ def arguments(kind):
         ),
         (Operator, ""),
     )
-    inherited = set(inspect.signature(shared).parameters) - {"order"}
+    inherited = {field.name for field in dataclasses.fields(shared)} - {"order"} if name else set()
     own = [field for field in dataclasses.fields(kind) if field.name not in inherited]
     return [name] * bool(name) + [
         f"`{f.name}`" if f.default in (None, ()) else f"`{f.name}={f.default!r}`" for f in own

@@ -1,6 +1,7 @@
 """The Operator base class: what every operator defines, and what is derived from that."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -87,7 +88,28 @@ class Operator:
     rows_are_boxes: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
-        dataclass(frozen=True, kw_only=True, eq=False)(cls)
+        # Generating these methods for each of some hundreds of classes would double the time to start.
+        dataclass(init=False, repr=False, eq=False, match_args=False, kw_only=True)(cls)
+
+    def __init__(self, **arguments: Any) -> None:
+        fields = _fields(type(self))  # type: ignore[arg-type]
+        if missing := [name for name in fields.keys() - arguments.keys() if not hasattr(type(self), name)]:
+            made = {name: fields[name].default_factory for name in missing}
+            if dataclasses.MISSING in made.values():
+                raise TypeError(f"{type(self).__name__} needs the arguments {sorted(missing)}")
+            arguments |= {name: make() for name, make in made.items()}
+        for name in arguments.keys() - fields.keys():
+            raise TypeError(f"{type(self).__name__} has no argument {name!r}")
+        vars(self).update({name: arguments.get(name, field.default) for name, field in fields.items()})
+        self.__post_init__()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise dataclasses.FrozenInstanceError(f"cannot assign to field {name!r}")
+
+    def __repr__(self) -> str:
+        return (
+            f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
+        )
 
     def __post_init__(self) -> None:
         """Check the arguments."""
@@ -251,6 +273,11 @@ class NoGradient(Operator):
 
     def gradient(self, g: Backward) -> Sequence[Handle | None]:
         return [None] * len(g.inputs)
+
+
+@functools.cache
+def _fields(kind: Any) -> dict[str, Any]:
+    return {field.name: field for field in dataclasses.fields(kind)} if dataclasses.is_dataclass(kind) else {}
 
 
 def as_tuple(result: Any) -> tuple[Any, ...]:

@@ -10,9 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from recaffe.operators.spec import Array, Spec, require
-from recaffe.operators.symbolic import (
-    hint,
-)
+from recaffe.operators.symbolic import hint
 from recaffe.proto import OperatorError
 
 _SMALL = 8 << 20  # not worth asking the system about

@@ -11,11 +11,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from recaffe.operators.base import Operator
 from recaffe.operators.spec import Array, Shape, Spec, require
-from recaffe.operators.symbolic import (
-    arange,
-    greatest,
-    select,
-)
+from recaffe.operators.symbolic import arange, greatest, select
 
 VALID, SAME, CAFFE_POOLING = 1, 2, 3  # values of legacy_pad
 LARGEST_STEP = 2**31 - 1  # Caffe2 holds kernels, strides and dilations in 32 bits

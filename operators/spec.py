@@ -8,11 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from recaffe.operators.symbolic import (
-    Symbol,
-    hint,
-    is_symbolic,
-)
+from recaffe.operators.symbolic import Symbol, hint, is_symbolic
 from recaffe.proto import OperatorError
 from recaffe.proto.tensors import Array as Array
 
@@ -65,12 +61,10 @@ class Spec:
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
 
-    def like(self, shape: Iterable[int] | None = None) -> "Spec":
+    def like(self, shape: Iterable[Any] | None = None) -> "Spec":
         """The spec of another tensor of this type, and by default of this shape."""
-        return Spec(
-            self.shape if shape is None else tuple(n if type(n) is Symbol else int(n) for n in shape),
-            self.dtype,
-        )
+        sizes: list[Any] = [n if type(n) is Symbol else int(n) for n in (() if shape is None else shape)]
+        return Spec(self.shape if shape is None else tuple(sizes), self.dtype)
 
     def without(self, axes: Container[int], keepdims: bool = False) -> "Spec":
         """The spec that is left when `axes` are dropped, or with `keepdims` shrunk to 1."""

@@ -84,7 +84,7 @@ class Tape:
     def register(self, operand: Any) -> int:
         if isinstance(operand, Traced):
             return operand.register
-        key = (
+        key: Any = (
             (operand.dtype, operand.tobytes())
             if isinstance(operand, np.ndarray)
             else (type(operand), operand)
@@ -99,7 +99,7 @@ class Tape:
         key = op, *map(self.register, operands)
         if key not in self._seen:
             values = [x.value if isinstance(x, Traced) else x for x in operands]
-            if any(isinstance(x, np.ndarray) for x in values):
+            if np.ndarray in map(type, values):
                 value = _RULES[op][1](*(x.ravel() if isinstance(x, np.ndarray) else x for x in values))
             else:
                 value = _RULES[op][0](*values)
@@ -247,9 +247,9 @@ class SymbolicArray(Traced):
 
     __slots__ = ("shape",)
 
-    def __init__(self, tape: Tape, register: int, value: Any, shape: Sequence[Any]) -> None:
-        self.tape, self.register, self.shape = tape, register, tuple(shape)
-        self.value = value.reshape(hint(self.shape))
+    def __init__(self, tape: Tape, result: tuple[int, Any], shape: Sequence[Any]) -> None:
+        self.tape, self.register, self.shape = tape, result[0], tuple(shape)
+        self.value = result[1].reshape(hint(self.shape))
 
     @property
     def size(self) -> Any:
@@ -275,7 +275,7 @@ class SymbolicArray(Traced):
         return int(self.shape[0])
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.pin())
+        yield from self.pin()
 
     def __bool__(self) -> bool:
         return bool(self.pin())
@@ -296,7 +296,7 @@ class SymbolicArray(Traced):
         sizes = shape[0] if len(shape) == 1 and isinstance(shape[0], tuple) else shape
         known = math.prod(n for n in sizes if not _is(n, -1))
         return SymbolicArray(
-            self.tape, self.register, self.value, [self.size // known if _is(n, -1) else n for n in sizes]
+            self.tape, (self.register, self.value), [self.size // known if _is(n, -1) else n for n in sizes]
         )
 
     def ravel(self) -> "SymbolicArray":
@@ -307,7 +307,9 @@ class SymbolicArray(Traced):
         exact = np.dtype(dtype) == np.float32 or (np.dtype(dtype).kind == "i" and self.dtype.kind != "f")
         value = self.value.astype(dtype)
         return (
-            SymbolicArray(self.tape, self.register, value, self.shape) if exact else self.pin().astype(dtype)
+            SymbolicArray(self.tape, (self.register, value), self.shape)
+            if exact
+            else self.pin().astype(dtype)
         )
 
     def min(self) -> Any:
@@ -327,13 +329,14 @@ class SymbolicArray(Traced):
 
 
 _OPERANDS = (Traced, int, float, np.ndarray, np.number, np.bool_)
+_ARRAYS, _NUMPY = (SymbolicArray, np.ndarray), (np.generic, np.ndarray)
 
 
 def simplified(x: Any) -> Any:
     """A Python number where that is all there is to it."""
-    if isinstance(x, Symbol):
+    if type(x) is Symbol:
         return x.value if x.is_pinned else x
-    return x.item() if isinstance(x, np.generic | np.ndarray) and not x.ndim else x
+    return x.item() if type(x) is not int and isinstance(x, _NUMPY) and not x.ndim else x
 
 
 def _is(x: Any, number: int) -> bool:
@@ -342,16 +345,16 @@ def _is(x: Any, number: int) -> bool:
 
 
 def _tape_of(operands: Sequence[Any]) -> Tape | None:
-    return next((x.tape for x in operands if isinstance(x, Traced)), None)
+    for x in operands:
+        if isinstance(x, Traced):
+            return x.tape
+    return None
 
 
 def _elementwise(op: Op, *given: Any) -> Any:
     operands = list(map(simplified, given))
-    tape, shapes = (
-        _tape_of(operands),
-        [x.shape for x in operands if isinstance(x, SymbolicArray | np.ndarray)],
-    )
-    if tape is None:
+    shapes = [x.shape for x in operands if isinstance(x, _ARRAYS)]
+    if (tape := _tape_of(operands)) is None:
         return _RULES[op][bool(shapes)](*operands)
     a, b = operands[:2]
     if op in _NEUTRAL and _is(b, _NEUTRAL[op]) and a.value is not True and a.value is not False:
@@ -363,12 +366,12 @@ def _elementwise(op: Op, *given: Any) -> Any:
     rank = max(map(len, shapes))
     columns = zip(*((1,) * (rank - len(shape)) + shape for shape in shapes))
     shape = [greatest(*[n for n in sizes if not _is(n, 1)] or [1]) for sizes in columns]
-    return SymbolicArray(tape, *tape.apply(op, *(_spread(x, shape) for x in operands)), shape)
+    return SymbolicArray(tape, tape.apply(op, *(_spread(x, shape) for x in operands)), shape)
 
 
 def _spread(x: Any, shape: Sequence[Any]) -> Any:
     """An operand with all of `shape`'s elements, or with only one."""
-    if not isinstance(x, SymbolicArray | np.ndarray):
+    if not isinstance(x, _ARRAYS):
         return x
     own = (1,) * (len(shape) - x.ndim) + x.shape
     if _is(x.size, 1) or all(_is(n, 1) or not _is(m, 1) for m, n in zip(own, shape)):
@@ -380,7 +383,7 @@ def _outer(ufunc: np.ufunc, a: Any, b: Any) -> Any:
     a, b, tape = *(x if isinstance(x, Traced) else np.asarray(x) for x in (a, b)), _tape_of((a, b))
     if ufunc is not np.add or tape is None or isinstance(a, Symbol) or isinstance(b, Symbol):
         return ufunc(a if isinstance(a, Symbol) else a.reshape(*a.shape, *[1] * np.ndim(hint(b))), b)
-    return SymbolicArray(tape, *tape.apply(Op.OUTER_SUM, a, b), (*a.shape, *b.shape))
+    return SymbolicArray(tape, tape.apply(Op.OUTER_SUM, a, b), (*a.shape, *b.shape))
 
 
 _UFUNCS: dict[np.ufunc, Callable[..., Any]] = {
@@ -443,10 +446,7 @@ def greatest(*values: Any) -> Any:
 
 
 def select(condition: Any, a: Any, b: Any) -> Any:
-    condition, is_array = (
-        simplified(condition),
-        any(isinstance(x, SymbolicArray | np.ndarray) for x in (a, b)),
-    )
+    condition, is_array = simplified(condition), isinstance(a, _ARRAYS) or isinstance(b, _ARRAYS)
     if not isinstance(condition, Traced | np.ndarray) and not is_array:
         return a if condition else b
     return _elementwise(Op.SELECT, condition, a, b)
@@ -474,7 +474,7 @@ def cheapest(costs: dict[Any, Any]) -> Any:
 
 def arange(count: Any) -> Any:
     if isinstance(count := simplified(count), Symbol):
-        return SymbolicArray(count.tape, *count.tape.apply(Op.ARANGE, count), [count])
+        return SymbolicArray(count.tape, count.tape.apply(Op.ARANGE, count), [count])
     return np.arange(count, dtype=np.int64)
 
 
@@ -484,7 +484,7 @@ def take(values: Any, indices: Any) -> Any:
     if (tape := _tape_of((values, indices))) is None:
         return np.take(values, indices)
     found = tape.apply(Op.TAKE, values, indices)
-    return SymbolicArray(tape, *found, indices.shape) if isinstance(found, tuple) else found
+    return SymbolicArray(tape, found, indices.shape) if isinstance(found, tuple) else found
 
 
 def offsets(shape: Sequence[Any], strides: Sequence[Any]) -> Any:

@@ -115,7 +115,9 @@ class Model:
                 )
         arrays = {name: feedable(name, value, self._gpu) for name, value in inputs.items()}
         return {
-            name: Tensor(np.require(x, requirements="CAE")) if isinstance(x, np.ndarray) else DeviceTensor(x)
+            name: Tensor(np.require(x, requirements=["C", "A", "E"]))
+            if isinstance(x, np.ndarray)
+            else DeviceTensor(x)
             for name, x in arrays.items()
         }
 

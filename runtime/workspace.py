@@ -56,7 +56,10 @@ class Workspace:
         self._weights: WeightCache = parent._weights if parent else WeightCache()
         self._nets: dict[str, Net] = {}
         self._one_off_nets: OrderedDict[Hashable, Net] = OrderedDict()
-        self._own(BlobStore(parent and parent._store, isolated, device or (parent and parent.device)))
+        if parent:
+            self._own(BlobStore(parent._store, isolated, device or parent.device))
+        else:
+            self._own(BlobStore(None, isolated, device))
 
     def _own(self, store: BlobStore) -> "Workspace":
         """A net can outlive its workspace. A Python operator of that net then gets a new one."""

@@ -9,11 +9,7 @@ import numpy as np
 
 from recaffe.operators.backend.device import Device, DeviceArray
 from recaffe.operators.spec import FLOAT32, Array, DType, Shape, Spec
-from recaffe.operators.symbolic import (
-    greatest,
-    is_symbolic,
-    least,
-)
+from recaffe.operators.symbolic import Symbol, greatest, is_symbolic, least
 
 ALIGNMENT = 64  # a cache line, and the widest vector
 
@@ -67,6 +63,8 @@ class Buffer:
     @classmethod
     def holding(cls, array: Array) -> "Buffer":
         buffer = cls.new(array.shape, array.dtype)
+        if array.dtype == object and any(isinstance(item, Symbol) for item in array.flat):
+            raise TypeError("NumPy made objects of symbols, and a kernel would take those for numbers")
         if is_symbolic(array):
             buffer.block.table = array
         else:

@@ -10,4 +10,5 @@ from recaffe.operators.cpu.threads import set_thread_count, thread_count
 __all__ = ["NUMBA", "set_thread_count", "thread_count"]
 
 for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
-    importlib.import_module(_module.name)
+    if _module.name != f"{__name__}.jit.abi":  # it imports numba, which a warm cache does without
+        importlib.import_module(_module.name)

@@ -8,7 +8,8 @@ import numpy as np
 
 from recaffe.operators.backend.buffer import address_of
 from recaffe.operators.checks import require_memory
-from recaffe.operators.cpu.jit.compiler import Microkernel, inline
+from recaffe.operators.cpu.jit.compiler import Microkernel
+from recaffe.operators.cpu.jit.declarations import inline
 from recaffe.operators.cpu.jit.vector import Doubles, Floats, Int32s, Ints, advance
 from recaffe.operators.spec import FLOAT32, FLOAT64, INT32, INT64, Array, DType, Spec
 from recaffe.operators.symbolic import Op, Tape, Traced, greatest
@@ -70,10 +71,10 @@ def _length_of(op: int, a: int, b: int, c: int, heap: _Heap) -> int:
     if op == _ARANGE:
         return max(int(heap.doubles[heap.starts[a]]), 0)
     if op == _TAKE or op == _OUTER_SUM:  # noqa: SIM109
-        return lengths[b] if op == _TAKE else lengths[a] * lengths[b]
+        return int(lengths[b] if op == _TAKE else lengths[a] * lengths[b])
     if op >= _LEAST:
         return 1
-    return lengths[a] if lengths[a] != 1 else lengths[b] if lengths[b] != 1 else lengths[c]
+    return int(lengths[a] if lengths[a] != 1 else lengths[b] if lengths[b] != 1 else lengths[c])
 
 
 @inline
@@ -111,7 +112,7 @@ def _evaluate(op: int, a: int, b: int, c: int, y: Doubles, count: int, heap: _He
         y[0] = x[0]
         for i in range(lengths[a]):
             y[0] = min(y[0], x[i]) if op == _LEAST else max(y[0], x[i])
-        return lengths[a] > 0
+        return bool(lengths[a] > 0)
     return True
 
 
@@ -141,7 +142,7 @@ def _bind(count: int, code: Ints, heap: _Heap, targets: _Targets) -> int:
             length = _length_of(op, a, b, c, heap)
             at, free = (register, free) if length == 1 else (free, free + length)
             if free > heap.size:
-                return free
+                return int(free)
             heap.starts[register], heap.lengths[register] = at, length
             if not _evaluate(op, a, b, c, advance(heap.doubles, at), length, heap):
                 return _REFUSED
@@ -150,14 +151,14 @@ def _bind(count: int, code: Ints, heap: _Heap, targets: _Targets) -> int:
         elif op == _TABLE:
             at, free = free, free + length
             if free > heap.size:
-                return free
+                return int(free)
             _write_table(x, length, c, at, heap)
             targets.addresses[b] = heap.address + 8 * at
         elif op == _ROWS:  # of launch b, each a copy of the template at c
             rows, tasks, width = free, int(x[0]), targets.launches[3 * b + 2]
             free += tasks * width
             if free > heap.size:
-                return free
+                return int(free)
             targets.launches[3 * b], targets.launches[3 * b + 1] = heap.address + 8 * rows, tasks
             for task in range(tasks):
                 for i in range(width):

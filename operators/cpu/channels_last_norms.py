@@ -32,11 +32,7 @@ from recaffe.operators.cpu.reductions import reduce_axes
 from recaffe.operators.gradient import Gradient
 from recaffe.operators.nn.normalization import InstanceNorm, SpatialBN
 from recaffe.operators.spec import Array
-from recaffe.operators.symbolic import (
-    arange,
-    greatest,
-    least,
-)
+from recaffe.operators.symbolic import arange, greatest, least
 
 
 class _Coefficients(NamedTuple):

@@ -9,7 +9,8 @@ import numpy as np
 
 from recaffe.operators.backend.buffer import Buffer, merged
 from recaffe.operators.backend.kernel import LoweringContext
-from recaffe.operators.cpu.jit.compiler import Microkernel, inline
+from recaffe.operators.cpu.jit.compiler import Microkernel
+from recaffe.operators.cpu.jit.declarations import inline
 from recaffe.operators.cpu.jit.target import LANES
 from recaffe.operators.cpu.jit.vector import (
     Floats,
@@ -42,10 +43,7 @@ from recaffe.operators.layout import Ordered
 from recaffe.operators.math.activations import Gelu
 from recaffe.operators.math.binary import Binary
 from recaffe.operators.spec import FLOAT32
-from recaffe.operators.symbolic import (
-    gcd,
-    select,
-)
+from recaffe.operators.symbolic import gcd, select
 
 # Each is a function of three vectors. The compiler drops the loads of those that it ignores.
 FUNCTIONS: dict[str, Callable[[Vector, Vector, Vector], Vector]] = {

@@ -15,24 +15,19 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import types
 
 from recaffe.operators.backend.buffer import Buffer, aligned_empty, round_up
 from recaffe.operators.backend.kernel import LoweringContext
 from recaffe.operators.cpu.elementwise import apply, copy, in_rows, reshaped
-from recaffe.operators.cpu.jit.compiler import Invocation, Microkernel, inline
+from recaffe.operators.cpu.jit.compiler import Invocation, Microkernel
+from recaffe.operators.cpu.jit.declarations import inline
 from recaffe.operators.cpu.jit.target import CACHE_BYTES, LANES, PANEL, TILE_ROWS
 from recaffe.operators.cpu.jit.vector import FLOAT, I64, Floats, Ints, Simd, TaskInt, advance, instruction
 from recaffe.operators.cpu.launch import Pointer, filled, split_range, task_count, task_grid
 from recaffe.operators.cpu.records import Clamp, EpilogueParams, Groups, Rows, rows_of
 from recaffe.operators.math.activations import Clip, ReluN
 from recaffe.operators.spec import FLOAT32, Array, Shape
-from recaffe.operators.symbolic import (
-    greatest,
-    least,
-    offsets,
-    select,
-)
+from recaffe.operators.symbolic import greatest, least, offsets, select
 
 # The rows of a panel that all tiles use before moving on, so that they stay in cache.
 _DEPTH = CACHE_BYTES // (4 * 4 * PANEL)
@@ -138,7 +133,7 @@ def _unclamped() -> Clamp:
 def gemm_microkernel(spaced: bool) -> Microkernel:
     """Unless `spaced`, the values of a run lie side by side, whatever the pitch."""
 
-    @instruction(types.void)
+    @instruction("void")
     def one_tile(
         simd: Simd, rows: Any, vectors: Any, last: Any, x: IndirectMatrix, w: _Panel, out: EpilogueParams
     ) -> None:

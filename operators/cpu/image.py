@@ -26,13 +26,7 @@ from recaffe.operators.cpu.records import Affine, Rows, StridedRows, rows_of
 from recaffe.operators.layout import Ordered, channels_first, channels_last
 from recaffe.operators.nn.resampling import PadImage, Selection
 from recaffe.operators.spec import Array, Shape
-from recaffe.operators.symbolic import (
-    arange,
-    greatest,
-    least,
-    simplified,
-    take,
-)
+from recaffe.operators.symbolic import arange, greatest, least, simplified, take
 
 # What a kernel that reads through an `ImageView` can take in.
 PROLOGUE = ("AffineChannel", "Relu", "ResizeNearest", "UpsampleNearest", "PadImage")

@@ -17,16 +17,7 @@ from recaffe.operators.backend.kernel import Engine, LoweringContext
 from recaffe.operators.cpu.binding import Word, encoded
 from recaffe.operators.cpu.jit.compiler import OFFSET_BITS, Invocation
 from recaffe.operators.spec import FLOAT32, Array, DType, Shape
-from recaffe.operators.symbolic import (
-    arange,
-    greatest,
-    is_symbolic,
-    least,
-    offsets,
-    select,
-    simplified,
-    take,
-)
+from recaffe.operators.symbolic import arange, greatest, is_symbolic, least, offsets, select, simplified, take
 
 NUMBA = Engine("NUMBA", takes_quantized=True)
 

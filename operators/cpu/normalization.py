@@ -11,7 +11,8 @@ from recaffe.operators.backend.kernel import ADDED_THEN_RELU, LoweringContext
 from recaffe.operators.cpu.channels_last_norms import normalize_pixels
 from recaffe.operators.cpu.elementwise import apply, dense, in_rows
 from recaffe.operators.cpu.image import from_pixels, output_pixels, pixels
-from recaffe.operators.cpu.jit.compiler import Microkernel, inline
+from recaffe.operators.cpu.jit.compiler import Microkernel
+from recaffe.operators.cpu.jit.declarations import inline
 from recaffe.operators.cpu.jit.target import LANES, SHARED_CACHE_BYTES
 from recaffe.operators.cpu.jit.vector import (
     WIDE,

@@ -30,9 +30,7 @@ from recaffe.operators.cpu.records import Rows, TapTable, rows_of
 from recaffe.operators.cpu.reductions import reduce_axes
 from recaffe.operators.gradient import Gradient
 from recaffe.operators.nn.pooling import AveragePool, Pool
-from recaffe.operators.symbolic import (
-    arange,
-)
+from recaffe.operators.symbolic import arange
 
 
 @NUMBA.kernel("MaxPool", "AveragePool", fuses_producer=can_fuse_producer)

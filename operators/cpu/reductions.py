@@ -13,7 +13,8 @@ import numpy as np
 from recaffe.operators.backend.buffer import Buffer, round_up
 from recaffe.operators.backend.kernel import LoweringContext
 from recaffe.operators.cpu.elementwise import apply, dense, reshaped
-from recaffe.operators.cpu.jit.compiler import Microkernel, inline
+from recaffe.operators.cpu.jit.compiler import Microkernel
+from recaffe.operators.cpu.jit.declarations import inline
 from recaffe.operators.cpu.jit.target import LANES
 from recaffe.operators.cpu.jit.vector import (
     Doubles,
@@ -45,12 +46,7 @@ from recaffe.operators.cpu.launch import (
 from recaffe.operators.gradient import Gradient
 from recaffe.operators.math.reductions import REDUCTIONS, Reduction
 from recaffe.operators.spec import FLOAT64
-from recaffe.operators.symbolic import (
-    arange,
-    gcd,
-    greatest,
-    least,
-)
+from recaffe.operators.symbolic import arange, gcd, greatest, least
 
 _STRIP = 2048  # columns at a time, so that their totals stay in the first-level cache
 

@@ -15,11 +15,11 @@ from pathlib import Path
 from typing import Any
 
 from llvmlite import ir
-from numba import types
 
 from recaffe.operators.backend.buffer import address_of, aligned_empty
 from recaffe.operators.cpu.jit import target
-from recaffe.operators.cpu.jit.compiler import Microkernel, inline
+from recaffe.operators.cpu.jit.compiler import Microkernel
+from recaffe.operators.cpu.jit.declarations import PointerType, inline
 from recaffe.operators.cpu.jit.vector import I32, I64, Ints, Simd, instruction
 from recaffe.operators.spec import INT64, Array
 from recaffe.proto import RecaffeError
@@ -34,40 +34,40 @@ _SPINS_PER_YIELD, _IDLE_SPINS = 128, 150_000
 _YIELD = "SwitchToThread" if sys.platform == "win32" else "sched_yield"
 
 
-@instruction(types.CPointer(types.int64))
+@instruction(PointerType("int64"))
 def _words(simd: Simd, address: Any) -> Any:
     return simd.builder.inttoptr(address, I64.as_pointer())
 
 
-@instruction(types.int64)
+@instruction("int64")
 def _invoke(simd: Simd, entry: Any, *arguments: Any) -> Any:
     kind = ir.FunctionType(I64, [I64] * len(arguments))
     return simd.builder.call(simd.builder.inttoptr(entry, kind.as_pointer()), arguments)
 
 
-@instruction(types.int64)
+@instruction("int64")
 def _peek(simd: Simd, state: Any, index: Any) -> Any:
     return simd.builder.load_atomic(simd.at(state, index), "acquire", 8)
 
 
-@instruction(types.void)
+@instruction("void")
 def _publish(simd: Simd, state: Any, index: Any, value: Any) -> None:
     simd.builder.store_atomic(value, simd.at(state, index), "release", 8)
 
 
-@instruction(types.void)
+@instruction("void")
 def _add(simd: Simd, state: Any, index: Any, value: Any) -> None:
     simd.builder.atomic_rmw("add", simd.at(state, index), value, "acq_rel")
 
 
-@instruction(types.boolean)
+@instruction("boolean")
 def _swap_if(simd: Simd, state: Any, index: Any, old: Any, new: Any) -> Any:
     return simd.builder.extract_value(
         simd.builder.cmpxchg(simd.at(state, index), old, new, "acq_rel", "acquire"), 1
     )
 
 
-@instruction(types.void)
+@instruction("void")
 def _pause(simd: Simd, spins: Any) -> None:
     b = simd.builder
     if target.IS_X86:
@@ -208,7 +208,7 @@ class Launcher:
 
     def prepare(self, scratch: int, pitch: int) -> None:
         """For the tasks that the table now has. Each thread has `pitch` bytes of scratch space."""
-        self._frame[3:] = scratch, pitch, 0, self._threads if max(self._tasks.tolist()) > 1 else 1
+        self._frame[3:] = [scratch, pitch, 0, self._threads if max(self._tasks.tolist()) > 1 else 1]
         # Gives the number completed, which is fewer than all if one declined its data.
         self.run_all = (
             self._alone if self._frame[_THREADS] == 1 else functools.partial(_with_help, self._frame)
@@ -217,7 +217,7 @@ class Launcher:
     def run(self, start: int, stop: int) -> int:
         """Gives the launch that declined its data, or `stop`."""
         frame = _Frame(self._launches + 24 * start, stop - start, *self._frame[2:])
-        return start + (_with_help(frame) if frame[_THREADS] > 1 else _run.entry(frame, frame, None))  # type: ignore[no-any-return]
+        return start + (_with_help(frame) if frame[_THREADS] > 1 else _run.entry(frame, frame, None))
 
 
 def _with_help(frame: Any) -> int:

@@ -13,7 +13,8 @@ import numpy as np
 from recaffe.operators.backend.buffer import ALIGNMENT, Buffer
 from recaffe.operators.backend.kernel import LoweringContext
 from recaffe.operators.cpu.elementwise import apply, dense
-from recaffe.operators.cpu.jit.compiler import Microkernel, inline
+from recaffe.operators.cpu.jit.compiler import Microkernel
+from recaffe.operators.cpu.jit.declarations import inline
 from recaffe.operators.cpu.jit.target import LANES
 from recaffe.operators.cpu.jit.vector import Doubles, Floats, Ints, Vector, load, splat, sqrt, store
 from recaffe.operators.cpu.launch import NUMBA, Pointer, filled, launch, split_range, task_count

@@ -21,10 +21,7 @@ from recaffe.operators.spec import (
     require_shape,
     wide,
 )
-from recaffe.operators.symbolic import (
-    arange,
-    greatest,
-)
+from recaffe.operators.symbolic import arange, greatest
 
 FREE_TAPS = 4096  # a window of up to this many taps is allowed on any image, however small
 

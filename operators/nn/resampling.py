@@ -9,9 +9,7 @@ from recaffe.operators.base import Linear
 from recaffe.operators.layout import Ordered, Padded
 from recaffe.operators.registry import operator
 from recaffe.operators.spec import FLOAT64, Array, Shape, Spec, require, specs_of
-from recaffe.operators.symbolic import (
-    arange,
-)
+from recaffe.operators.symbolic import arange
 
 # Along one axis: where each output reads, and with what weight. Several such terms are added.
 Terms = list[tuple[Array, Array | None]]

@@ -218,8 +218,8 @@ def _table_of(spec: Spec) -> Array:
     """The values that a spec carries. Where those are symbols, so is the array."""
     if not spec.is_symbolic:
         return spec.array()
-    table = sum(size * (np.arange(spec.size) == k).astype(INT64) for k, size in enumerate(spec.values()))
-    return table.reshape(spec.shape).astype(spec.dtype)  # type: ignore[attr-defined, no-any-return]
+    table: Any = sum(size * (np.arange(spec.size) == k).astype(INT64) for k, size in enumerate(spec.values()))
+    return table.reshape(spec.shape).astype(spec.dtype)  # type: ignore[no-any-return]
 
 
 def _on_boxes(graph: Graph) -> set[Value]:

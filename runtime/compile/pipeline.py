@@ -90,7 +90,7 @@ class _Tracer:
     def __init__(self, source: Source, values: Sequence[Any], assumptions: Assumptions) -> None:
         self._source, self._values, self._assumptions = source, values, assumptions
         self.graph, self.tape = Graph(source.name), Tape()
-        self.keys: dict[int, Key] = {}
+        self.keys: dict[int, Any] = {}  # each input's, with None for a size that is free
         self.numbers: dict[Value, int] = {}
         self._twins: dict[Value, Value] = {}
 

@@ -84,7 +84,10 @@ class Step:
     def sized(self, size_of: Callable[[Any], int]) -> "Step":
         """This step with real sizes in its work and its buffers."""
         computations = [
-            Computation(*each[:4], *([x.sized(size_of) for x in side] for side in each[4:6]), each.absorbed)
+            each._replace(
+                inputs=[x.sized(size_of) for x in each.inputs],
+                outputs=[y.sized(size_of) for y in each.outputs],
+            )
             for each in self.work.computations
         ]
         inputs, outputs = ([buffer.sized(size_of) for buffer in side] for side in (self.inputs, self.outputs))

@@ -51,11 +51,11 @@ class _Arrays(dict[int, Any]):
     """By slot, the arrays of one run. It holds those that steps make, and looks the others up."""
 
     def __init__(self, executable: Executable, values: list[Any]) -> None:
-        self.executable, self.values = executable, values
+        self.executable, self.tensors = executable, values
 
     def __missing__(self, slot: int) -> Any:
         number = self.executable.holders.get(slot)
-        return self.executable.arrays.get(slot) if number is None else self.values[number].storage
+        return self.executable.arrays.get(slot) if number is None else self.tensors[number].storage
 
 
 class Frame:
@@ -86,6 +86,7 @@ class Frame:
             for k, slot in executable.fresh.items()
         ]
         self._arena_address = -1  # while it is not bound
+        self._moving: list[tuple[int, Key, int]] = []
         self._tapped: tuple[Taps, list[Stretch]] = {}, []
 
     def bind(self, values: list[Any], moving: Container[int]) -> bool:
@@ -127,7 +128,7 @@ class Frame:
 
     def _sizes(self, values: list[Any]) -> list[int] | None:
         """The tape's inputs, if all else about the tensors is as it was compiled for."""
-        keys, sizes = self.executable.keys, []
+        keys, sizes = self.executable.keys, list[int]()
         for number, (pattern, dtype, gpu) in self.executable.patterns.items():
             shape, *rest = values[number].key
             if len(shape) != len(pattern) or rest != [dtype, gpu]:
@@ -145,9 +146,8 @@ class Frame:
     def _place_in_arena(self, sizes: list[int]) -> None:
         executable, arena = self.executable, self._arena
         start, pitch = self._size_of(executable.scratch_start), self._size_of(executable.scratch_pitch)
-        if (nbytes := start + executable.threads * pitch) > arena.memory.size or arena.word[
-            0
-        ] != arena.address:
+        nbytes = start + executable.threads * pitch
+        if nbytes > arena.memory.size or arena.word[0] != arena.address:
             with executable.hungriest(list(executable.offsets)).error_context():
                 arena.reserve(nbytes)
             if self._binding:
@@ -190,7 +190,7 @@ class Frame:
         return True
 
     def _run_stretches(self, arrays: _Arrays, observe: Observer | None, taps: Taps) -> None:
-        executable, values = self.executable, arrays.values
+        executable, values = self.executable, arrays.tensors
         stretches = executable.one_by_one if observe else self._stretches
         if taps and stretches is executable.joined:
             self._tapped = self._tapped if self._tapped[0] is taps else (taps, executable.stretches(taps))

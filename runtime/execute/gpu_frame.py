@@ -95,6 +95,6 @@ class GpuFrame:
 
     def _locate(self, arrays: Any, block: Block) -> DeviceArray | int:
         if block in self._steady:  # a frame that is not in use must not keep old weights alive
-            return weakref.proxy(self._steady[block]())  # type: ignore[return-value]
+            return weakref.proxy(self._steady[block]())  # type: ignore[no-any-return]
         is_fixed = block in self._offsets or block.array is not None
         return self.array(arrays, block) if is_fixed else self._executable.slots[block]

@@ -82,5 +82,5 @@ def test_a_batch_that_goes_a_part_at_a_time_is_reported_whole(workspace, monkeyp
     workspace.feed_blob("w", normal(16, 8, 1, 1))  # which has it compiled again
     steps = []
     workspace.net("net").run(lambda step, seconds: steps.append(step))
-    assert sum(step.work.origin.type == "Conv" and not step.work.is_helper for step in steps) == 4
+    assert sum(step.work.origin.type == "Conv" and not step.work.is_helper for step in steps) == 5
     assert workspace.benchmark("net", 0, 1, per_layer=False).layers == whole

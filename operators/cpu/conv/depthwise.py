@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import types
 
 from recaffe.operators.backend.buffer import Buffer
 from recaffe.operators.backend.kernel import LoweringContext
@@ -20,9 +19,7 @@ from recaffe.operators.cpu.launch import Pointer, filled, launch, scratch, split
 from recaffe.operators.cpu.records import Clamp, Matrix, PaddedImage, StridedRows, strided_rows_of
 from recaffe.operators.layout import Window
 from recaffe.operators.spec import Array
-from recaffe.operators.symbolic import (
-    arange,
-)
+from recaffe.operators.symbolic import arange
 
 # Neighbouring output pixels share their loads, and their independent sums keep the processor busy.
 _BLOCK = 7
@@ -71,7 +68,7 @@ def window_microkernel(kind: str, width: int, stride: int, dilation: int) -> Mic
                 b.store(simd.fma(value, weight, old) if kind == "depthwise" else new, total)
         return simd.any_nan(list(columns.values()))
 
-    @instruction(types.boolean)
+    @instruction("boolean")
     def one_block(
         simd: Simd,
         x: PaddedImage,

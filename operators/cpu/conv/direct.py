@@ -16,11 +16,7 @@ from recaffe.operators.cpu.launch import Pointer, launch, row_offsets, scratch
 from recaffe.operators.cpu.records import EpilogueParams, Matrix, Rows
 from recaffe.operators.layout import Window
 from recaffe.operators.spec import Array, Shape
-from recaffe.operators.symbolic import (
-    arange,
-    offsets,
-    take,
-)
+from recaffe.operators.symbolic import arange, offsets, take
 
 
 def padded(source: ImageView, window: Window) -> ImageView:

@@ -25,14 +25,7 @@ from recaffe.operators.gradient import Gradient
 from recaffe.operators.layout import Window
 from recaffe.operators.nn.convolution import Conv, Convolution
 from recaffe.operators.spec import Array
-from recaffe.operators.symbolic import (
-    arange,
-    greatest,
-    least,
-    offsets,
-    select,
-    take,
-)
+from recaffe.operators.symbolic import arange, greatest, least, offsets, select, take
 
 
 @NUMBA.kernel("ConvGradient", "ConvTransposeGradient")

@@ -11,7 +11,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import types
 from numpy.polynomial import polynomial
 
 from recaffe.operators.backend.buffer import Buffer, aligned_empty, round_up
@@ -19,7 +18,8 @@ from recaffe.operators.backend.kernel import LoweringContext
 from recaffe.operators.cpu.elementwise import reshaped
 from recaffe.operators.cpu.gemm import Epilogue, PackedWeights, multiply, pack
 from recaffe.operators.cpu.image import ImageView
-from recaffe.operators.cpu.jit.compiler import Microkernel, inline
+from recaffe.operators.cpu.jit.compiler import Microkernel
+from recaffe.operators.cpu.jit.declarations import inline
 from recaffe.operators.cpu.jit.target import CACHE_BYTES, LANES, PANEL, SHARED_CACHE_BYTES, TILE_ROWS
 from recaffe.operators.cpu.jit.vector import (
     I64,
@@ -38,14 +38,7 @@ from recaffe.operators.cpu.launch import Pointer, filled, launch, scratch, split
 from recaffe.operators.cpu.records import Matrix, PaddedImage, rows_of
 from recaffe.operators.layout import Window
 from recaffe.operators.spec import Array
-from recaffe.operators.symbolic import (
-    arange,
-    cheapest,
-    greatest,
-    least,
-    select,
-    typical,
-)
+from recaffe.operators.symbolic import arange, cheapest, greatest, least, select, typical
 
 # Where the polynomials are evaluated, by the side of an input tile. Points near 1 keep rounding small.
 _POINTS = {4: (0, 1, -1), 5: (0, 1, -1, 0.5), 6: (0, 0.75, -0.75, 1.5, -1.5), 8: (0, 0.5, -0.5, 1, -1, 2, -2)}
@@ -150,7 +143,7 @@ def _transform(matrix: Array, *variant: int) -> Microkernel:
     """From tiles of pixels to planes."""
     size, side = matrix.shape
 
-    @instruction(types.void)
+    @instruction("void")
     def one_tile(simd: Simd, x: PaddedImage, channels: Any, v: Any, plane: Any) -> None:
         b, sources = simd.builder, _pixel_pointers(simd, x, side)
         with simd.loop(I64(0), channels, LANES) as c:
@@ -176,7 +169,7 @@ def _transform(matrix: Array, *variant: int) -> Microkernel:
 def transform_output(tile: int, kernel: int) -> Microkernel:
     matrix, size = matrices(tile, kernel)[2], tile + kernel - 1
 
-    @instruction(types.boolean)
+    @instruction("boolean")
     def one_tile(simd: Simd, sums: Any, plane: Any, channels: Any, out: _TileEpilogue) -> Any:
         b, (y, bias, residual, has_residual, floor) = simd.builder, out
         targets, residuals = _pixel_pointers(simd, y, tile), _pixel_pointers(simd, residual, tile)

@@ -6,8 +6,6 @@ are the gradient of the transformed filters. The adjoint of the filters' transfo
 
 import math
 
-import numpy as np
-
 from recaffe.operators.backend.buffer import Buffer, round_up
 from recaffe.operators.backend.kernel import LoweringContext
 from recaffe.operators.cpu.conv import winograd
@@ -18,10 +16,7 @@ from recaffe.operators.cpu.launch import Pointer, filled, launch, split_range
 from recaffe.operators.cpu.records import Groups, Rows
 from recaffe.operators.cpu.reductions import reduce_axes
 from recaffe.operators.layout import Window
-from recaffe.operators.symbolic import (
-    arange,
-    cheapest,
-)
+from recaffe.operators.symbolic import arange, cheapest
 
 _FEWEST_TILES = 64  # in a task, to repay writing out its sums
 
@@ -71,7 +66,7 @@ def filter_gradient(ctx: LoweringContext, x: Buffer, window: Window, dy: Buffer,
         calls.append(winograd.transform_gradient(tile, kernel)(tiles=tiles, channels=width, x=part, v=panel))
     sums, task = Buffer.new((first.size, size * size, channels, outputs)), arange(first.size)
     by_channel = IndirectMatrix(
-        rows=Rows(data=v, offsets=ctx.compiler.table(np.arange, channels)),
+        rows=Rows(data=v, offsets=ctx.compiler.table(arange, channels)),
         runs=Pointer(Buffer.holding(runs_of(0 * count, count)), 2 * task),
         run_count=1,
         pitch=v.strides[1],

@@ -10,7 +10,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import types
 
 from recaffe.operators.backend.buffer import Buffer
 from recaffe.operators.backend.kernel import LoweringContext
@@ -28,7 +27,8 @@ from recaffe.operators.cpu.int8.vector import (
     store_shorts,
     zeros,
 )
-from recaffe.operators.cpu.jit.compiler import Microkernel, inline
+from recaffe.operators.cpu.jit.compiler import Microkernel
+from recaffe.operators.cpu.jit.declarations import inline
 from recaffe.operators.cpu.jit.target import LANES, PANEL, TILE_ROWS
 from recaffe.operators.cpu.jit.vector import (
     I32,
@@ -88,7 +88,7 @@ def _emit_tile(simd: Simd, vectors: int, x: Any, depth: Any, w: Any, out: Any) -
             simd.store(simd.at(out, r * PANEL + v * LANES), b.load(total))
 
 
-@instruction(types.void)
+@instruction("void")
 def _tile(simd: Simd, vectors: Any, *arguments: Any) -> None:
     """The sums of a full tile of rows, for a panel that is `vectors` wide."""
     for width in range(1, len(TILE_ROWS) + 1):

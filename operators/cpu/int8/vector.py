@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import types
 
 from recaffe.operators.backend.buffer import Buffer
-from recaffe.operators.cpu.jit.compiler import inline
+from recaffe.operators.cpu.jit.declarations import VectorType, inline
 from recaffe.operators.cpu.jit.target import PAIR_PRODUCTS
 from recaffe.operators.cpu.jit.vector import (
     DOUBLE,
@@ -21,7 +20,6 @@ from recaffe.operators.cpu.jit.vector import (
     Int32s,
     Simd,
     Vector,
-    VectorType,
     instruction,
     like_first,
     where_positive,
@@ -40,14 +38,14 @@ def _of(element: Any, like: Any) -> Any:
     return ir.VectorType(element, like.type.count)
 
 
-@instruction(VectorType(types.int32, WIDE))
+@instruction(VectorType("int32", WIDE))
 def load_bytes(simd: Simd, pointer: Any, index: Any, count: Any) -> Any:
     """Up to WIDE unsigned bytes, as int32."""
     values = simd.load(_at(simd, pointer, _I8, index), count, WIDE)
     return simd.builder.zext(values, _of(I32, values))
 
 
-@instruction(types.void)
+@instruction("void")
 def store_bytes(simd: Simd, pointer: Any, index: Any, floats: Any, least: Any, count: Any) -> None:
     """Round down, keeping between `least` and 255. NaN gives `least`."""
     b, low, high = simd.builder, simd.splat(least, floats.type.count), floats.type(255.0)
@@ -57,18 +55,18 @@ def store_bytes(simd: Simd, pointer: Any, index: Any, floats: Any, least: Any, c
     simd.store(_at(simd, pointer, _I8, index), b.trunc(whole, _of(_I8, whole)), count)
 
 
-@instruction(types.void)
+@instruction("void")
 def store_shorts(simd: Simd, pointer: Any, index: Any, integers: Any) -> None:
     """A whole vector, as int16, which is also the unit of `index`."""
     simd.store(_at(simd, pointer, _I16, index), simd.builder.trunc(integers, _of(_I16, integers)))
 
 
-@instruction(lambda integers: VectorType(types.float32, integers.lanes))
+@instruction(lambda integers: VectorType("float32", integers.lanes))
 def as_floats(simd: Simd, integers: Any) -> Any:
     return simd.builder.sitofp(integers, _of(FLOAT, integers))
 
 
-@instruction(lambda integers: VectorType(types.float64, integers.lanes))
+@instruction(lambda integers: VectorType("float64", integers.lanes))
 def _as_doubles(simd: Simd, integers: Any) -> Any:
     return simd.builder.sitofp(integers, _of(DOUBLE, integers))
 
@@ -78,7 +76,7 @@ def integer_max(simd: Simd, a: Any, b: Any) -> Any:
     return simd.builder.select(simd.builder.icmp_signed(">", a, b), a, b)
 
 
-@instruction(VectorType(types.int32, WIDE))
+@instruction(VectorType("int32", WIDE))
 def zeros(simd: Simd) -> Any:
     return ir.VectorType(I32, WIDE)(None)
 

@@ -4,19 +4,19 @@ That is its private options, its typing templates, its symbols' names and its ca
 
     int32 status = body(result *, exception **, each number and pointer of each argument, in order)
 
-None of it is touched before a microkernel is compiled, so the reference engine works with any numba.
+It is not imported before a microkernel is compiled, so the reference engine works with any numba.
 """
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import llvmlite
 import numba
 from llvmlite import binding as llvm
 from llvmlite import ir
 from numba import extending, types
 
+from recaffe.operators.cpu.jit.declarations import DECLARED, Declaration, Inline, PointerType, VectorType
 from recaffe.proto import RecaffeError
 
 _KNOWN_GOOD = "numba>=0.61,<0.69"
@@ -30,8 +30,6 @@ _OPTIONS = {
 # Symbols of numba and Python, which a process that only loads code from the cache could not resolve.
 _RUNTIME_PREFIXES = ("NRT_", "numba", "Py", "_Py", "_ZN")
 
-_untyped: list[tuple[Any, Callable[..., Any]]] = []
-
 
 class IncompatibleNumbaError(RecaffeError):
     """The installed numba does not compile the CPU kernels as recaffe needs."""
@@ -44,33 +42,53 @@ class IncompatibleNumbaError(RecaffeError):
         )
 
 
-def settings() -> list[str]:
-    """Whatever about numba shapes the code that it makes."""
-    names = "OPT", "LOOP_VECTORIZE", "SLP_VECTORIZE", "ENABLE_AVX", "BOUNDSCHECK", "DEBUGINFO_DEFAULT"
-    return [
-        numba.__version__,
-        llvmlite.__version__,
-        *(repr(getattr(numba.config, name, None)) for name in names),
-    ]
+class _Vector(types.Type):  # type: ignore[misc]
+    def __init__(self, described: VectorType) -> None:
+        self.described = described
+        super().__init__(f"vector({described.element}, {described.lanes})")
 
 
-def inlined(function: Callable[..., Any]) -> Any:
-    return numba.njit(forceinline=True, **_OPTIONS)(function)
+@extending.register_model(_Vector)
+class _VectorModel(extending.models.PrimitiveModel):  # type: ignore[misc]
+    def __init__(self, manager: Any, kind: _Vector) -> None:
+        element = manager.lookup(_numba_type(kind.described.element)).get_value_type()
+        super().__init__(manager, kind, ir.VectorType(element, kind.described.lanes))
 
 
-def declare(function: Any, typer: Callable[..., Any]) -> None:
-    """Tell numba that `function` gives the type `typer(*argument_types)`, unless that is None."""
-    _untyped.append((function, typer))
+@extending.typeof_impl.register(Inline)  # type: ignore[untyped-decorator]
+def _type_of_helper(helper: Inline, context: Any) -> Any:
+    helper.dispatcher = helper.dispatcher or numba.njit(forceinline=True, **_OPTIONS)(helper.py_func)
+    return numba.typeof(helper.dispatcher)
 
 
-def define(function: Any, kinds: Sequence[Any], emit: Callable[..., Any]) -> None:
-    """Have `emit(builder, *values)` make the code of `function`, for arguments of these types."""
+def _numba_type(described: Any) -> Any:
+    if isinstance(described, VectorType):
+        return _Vector(described)
+    if isinstance(described, PointerType):
+        return types.CPointer(_numba_type(described.element))
+    if isinstance(described, tuple):  # a record
+        return types.BaseTuple.from_types(list(map(_numba_type, described[1])), described[0])
+    return getattr(types, described) if isinstance(described, str) else described
 
+
+def _described(kind: Any) -> Any:
+    return (
+        PointerType(str(kind.dtype)) if isinstance(kind, types.CPointer) else getattr(kind, "described", kind)
+    )
+
+
+def _register(declaration: Declaration) -> None:
     def lower(context: Any, builder: Any, signature: Any, values: Sequence[Any]) -> Any:
-        emitted = emit(builder, *(_unpacked(context, builder, *each) for each in zip(values, signature.args)))
+        unpacked = (_unpacked(context, builder, *each) for each in zip(values, signature.args))
+        emitted = declaration.emit(builder, *unpacked)
         return context.get_dummy_value() if signature.return_type == types.void else emitted
 
-    extending.lower_builtin(function, *kinds)(lower)
+    _register_template(
+        declaration.function, lambda *kinds: _numba_type(declaration.typer(*map(_described, kinds)))
+    )
+    operands = (_Vector, _Vector), (_Vector, types.Number), (types.Number, _Vector)
+    for kinds in operands if declaration.is_operator else [(types.VarArg(types.Any),)]:
+        extending.lower_builtin(declaration.function, *kinds)(lower)
 
 
 def _unpacked(context: Any, builder: Any, value: Any, kind: Any) -> Any:
@@ -82,16 +100,17 @@ def _unpacked(context: Any, builder: Any, value: Any, kind: Any) -> Any:
     return context.cast(builder, value, kind, types.int64) if is_whole else value
 
 
-def record_type(record: type, fields: Sequence[Any]) -> Any:
-    return types.BaseTuple.from_types(fields, record)
-
-
-def compile_body(function: Callable[..., Any], signature: Any) -> tuple[Any, str]:
+def compile_body(function: Callable[..., Any], result: str, parameters: Sequence[Any]) -> tuple[Any, str]:
     """An optimized LLVM module, and the name of the function in it."""
-    with _reported(function.__qualname__):
-        while _untyped:
-            _register_template(*_untyped[-1])
-            _untyped.pop()
+    with (
+        _reported(function.__qualname__)
+        if function.__module__.startswith("recaffe.")
+        else contextlib.nullcontext()
+    ):
+        while DECLARED:
+            _register(DECLARED[-1])
+            DECLARED.pop()
+        signature = _numba_type(result)(*map(_numba_type, parameters))
         compiled = numba.njit(signature, **_OPTIONS)(function)
         module = llvm.parse_assembly(compiled.inspect_llvm(signature.args))
         name = compiled.overloads[signature.args].fndesc.mangled_name

@@ -10,19 +10,18 @@ import threading
 import typing
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
+import llvmlite
 import numpy as np
 from llvmlite import binding as llvm
 from llvmlite import ir
-from numba import types
 
 from recaffe.operators.backend.buffer import address_of
 from recaffe.operators.backend.code_cache import cache_folder, cached_code
-from recaffe.operators.cpu.jit import abi, target
+from recaffe.operators.cpu.jit import target
+from recaffe.operators.cpu.jit.declarations import PointerType, compiler_settings
 from recaffe.operators.cpu.jit.vector import DOUBLE, FLOAT, I64, Doubles, Floats, Int32s, Ints, TaskInt
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 # A pointer travels as one word: the number of its block, then a signed offset of this many bits.
 OFFSET_BITS = 44
@@ -31,20 +30,15 @@ SCRATCH_SLOT = 0
 Entry = ctypes.CFUNCTYPE(ctypes.c_int64)  # ctypes passes pointers sooner if it has no types to check
 
 _WORD_TYPES: dict[Any, Any] = {
-    int: types.int64,
-    float: types.float32,
-    Floats: types.CPointer(types.float32),
-    Doubles: types.CPointer(types.float64),
-    Ints: types.CPointer(types.int64),
-    Int32s: types.CPointer(types.int32),
+    int: "int64",
+    float: "float32",
+    Floats: PointerType("float32"),
+    Doubles: PointerType("float64"),
+    Ints: PointerType("int64"),
+    Int32s: PointerType("int32"),
 }
 LOADED: list["Microkernel"] = []  # those of the cache that this process has used
 _lock, _serial_numbers = threading.RLock(), itertools.count()
-
-
-def inline(function: F) -> F:
-    """Compile a helper into the microkernels that call it."""
-    return abi.inlined(function)  # type: ignore[no-any-return]
 
 
 class _Parameter(NamedTuple):
@@ -74,9 +68,13 @@ class _Parameter(NamedTuple):
         for field in self.fields:
             yield from field.word_kinds()
 
-    def numba_type(self) -> Any:
-        fields = [field.numba_type() for field in self.fields]
-        return abi.record_type(self.kind, fields) if fields else _WORD_TYPES[self.kind]
+    def described(self) -> Any:
+        """Its type: for a record, the class and the types of the fields."""
+        return (
+            (self.kind, [field.described() for field in self.fields])
+            if self.fields
+            else _WORD_TYPES[self.kind]
+        )
 
 
 def _flatten(parameters: Iterable[_Parameter], values: Iterable[Any], words: list[Any]) -> list[Any]:
@@ -165,8 +163,10 @@ class Microkernel:
 
     def module(self) -> Any:
         """The function as optimized LLVM code, with its entry point."""
-        result = types.int64 if self._returns else types.void
-        module, body = abi.compile_body(self.function, result(*(p.numba_type() for p in self._parameters)))
+        from recaffe.operators.cpu.jit import abi  # it imports numba
+
+        kinds = [parameter.described() for parameter in self._parameters]
+        module, body = abi.compile_body(self.function, "int64" if self._returns else "void", kinds)
         module.link_in(llvm.parse_assembly(str(self._entry(module, body))))
         for symbol in (*module.functions, *module.global_variables):
             if not symbol.is_declaration and not symbol.name.startswith(("recaffe_", "llvm.")):
@@ -175,6 +175,8 @@ class Microkernel:
 
     def _entry(self, compiled: Any, body: str) -> Any:
         """A module with the function that unpacks a frame of words and calls the body."""
+        from recaffe.operators.cpu.jit import abi
+
         module, words = ir.Module(), I64.as_pointer()
         entry = ir.Function(module, ir.FunctionType(I64, [words, words, I64]), f"recaffe_{self.name}")
         b = ir.IRBuilder(entry.append_basic_block())
@@ -234,6 +236,8 @@ def _probe(first: int, record: _ProbeRecord, shift: float) -> int:
 @functools.cache
 def _check_calling_convention() -> None:
     """Types cannot show that arguments and results are where numba used to put them, so try it once."""
+    from recaffe.operators.cpu.jit import abi
+
     x, y = np.array([3], np.float32), np.array([0], np.float32)
     result = _Probe(_probe).bound(
         1, _ProbeRecord(x=x, ends=_ProbeRange(low=2, high=3), factor=5.0, y=y), 7.0
@@ -243,7 +247,7 @@ def _check_calling_convention() -> None:
 
 
 def kernel_folder() -> Path:
-    return cache_folder("cpu", *abi.settings(), target.CPU, target.FEATURES)
+    return cache_folder("cpu", llvmlite.__version__, *compiler_settings(), target.CPU, target.FEATURES)
 
 
 def _machine() -> Any:

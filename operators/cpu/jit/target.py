@@ -1,12 +1,15 @@
 """The processor that kernels are compiled for. Only this module knows about vector widths."""
 
+import os
+
 from llvmlite import binding as llvm
-from numba import config
 
 TRIPLE: str = llvm.get_process_triple()
 # numba's NUMBA_CPU_NAME and NUMBA_CPU_FEATURES choose another processor than the host.
-CPU: str = config.CPU_NAME or llvm.get_host_cpu_name()
-FEATURES: str = llvm.get_host_cpu_features().flatten() if config.CPU_FEATURES is None else config.CPU_FEATURES
+CPU: str = os.environ.get("NUMBA_CPU_NAME") or llvm.get_host_cpu_name()
+FEATURES: str = os.environ.get(
+    "NUMBA_CPU_FEATURES", "" if CPU == "generic" else llvm.get_host_cpu_features().flatten()
+)
 
 IS_X86 = TRIPLE.startswith("x86_64")
 IS_ARM = TRIPLE.startswith(("aarch64", "arm64"))

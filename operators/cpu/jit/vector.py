@@ -11,9 +11,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Annotated, Any
 
 from llvmlite import ir
-from numba import extending, types
 
-from recaffe.operators.cpu.jit import abi
+from recaffe.operators.cpu.jit.declarations import DECLARED, Declaration, VectorType
 from recaffe.operators.cpu.jit.target import FREE_MASKS, LANES
 
 BIT, I32, I64 = ir.IntType(1), ir.IntType(32), ir.IntType(64)
@@ -179,24 +178,10 @@ def _suffix(kind: Any) -> str:
     return f"v{kind.count}{'i' if _holds_integers(kind) else 'f'}{_bits(kind)}"
 
 
-class VectorType(types.Type):  # type: ignore[misc]
-    def __init__(self, element: Any, lanes: int) -> None:
-        self.element, self.lanes = element, lanes
-        super().__init__(f"vector({element}, {lanes})")
-
-
-@extending.register_model(VectorType)
-class _VectorModel(extending.models.PrimitiveModel):  # type: ignore[misc]
-    def __init__(self, manager: Any, kind: VectorType) -> None:
-        super().__init__(
-            manager, kind, ir.VectorType(manager.lookup(kind.element).get_value_type(), kind.lanes)
-        )
-
-
 def instruction(result: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Make `emit(simd, *values)` callable from numba code.
 
-    Integers reach it as int64, and records as NamedTuples of LLVM values. `result` is a numba type, or a
+    Integers reach it as int64, and records as NamedTuples of LLVM values. `result` is a type, or a
     function from the arguments' types to one.
     """
 
@@ -204,11 +189,8 @@ def instruction(result: Any) -> Callable[[Callable[..., Any]], Callable[..., Any
         def stub(*arguments: Any) -> Any:
             raise TypeError(f"{emit.__name__} works only in compiled code")
 
-        def typer(*kinds: Any) -> Any:
-            return result if isinstance(result, types.Type) else result(*kinds)
-
-        abi.declare(stub, typer)
-        abi.define(stub, [types.VarArg(types.Any)], lambda builder, *values: emit(Simd(builder), *values))
+        typer = result if callable(result) else lambda *kinds: result
+        DECLARED.append(Declaration(stub, typer, lambda builder, *values: emit(Simd(builder), *values)))
         return stub
 
     return decorate
@@ -241,9 +223,10 @@ def _arithmetic(function: Any, name: str) -> None:
             return getattr(builder, name)(*operands)
         return getattr(builder, f"f{name}")(*operands, flags=["contract"])
 
-    abi.declare(function, lambda *kinds: next((kind for kind in kinds if isinstance(kind, VectorType)), None))
-    for kinds in ((VectorType, VectorType), (VectorType, types.Number), (types.Number, VectorType)):
-        abi.define(function, kinds, emit)
+    def typer(*kinds: Any) -> Any:
+        return next((kind for kind in kinds if isinstance(kind, VectorType)), None)
+
+    DECLARED.append(Declaration(function, typer, emit, is_operator=True))
 
 
 for _name, _opcode in {"add": "add", "sub": "sub", "mul": "mul", "truediv": "div"}.items():
@@ -252,12 +235,12 @@ for _name, _opcode in {"add": "add", "sub": "sub", "mul": "mul", "truediv": "div
 
 
 def _sized(lanes: int) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    @instruction(lambda pointer, *_: VectorType(pointer.dtype, lanes))
+    @instruction(lambda pointer, *_: VectorType(pointer.element, lanes))
     def load(simd: Simd, pointer: Any, index: Any, count: Any = None) -> Any:
         """The vector at `pointer[index]`. With `count`, lanes from that one on are not read, and are 0."""
         return simd.load(simd.at(pointer, index), count, lanes)
 
-    @instruction(VectorType(types.float32, lanes))
+    @instruction(VectorType("float32", lanes))
     def splat(simd: Simd, value: Any) -> Any:
         """A float32 vector with `value` in every lane."""
         return _like(simd, value, simd.splat(0.0, lanes))
@@ -269,12 +252,12 @@ load, splat = _sized(LANES)
 load_wide, splat_wide = _sized(WIDE)
 
 
-@instruction(types.void)
+@instruction("void")
 def store(simd: Simd, pointer: Any, index: Any, vector: Any, count: Any = None) -> None:
     simd.store(simd.at(pointer, index), vector, count)
 
 
-@instruction(types.void)
+@instruction("void")
 def stream(simd: Simd, pointer: Any, index: Any, vector: Any) -> None:
     """Store to an aligned address past the cache, which saves reading the line first. End with `fence`."""
     b = simd.builder
@@ -282,7 +265,7 @@ def stream(simd: Simd, pointer: Any, index: Any, vector: Any) -> None:
     written.set_metadata("nontemporal", b.module.add_metadata([I32(1)]))
 
 
-@instruction(types.void)
+@instruction("void")
 def fence(simd: Simd) -> None:
     simd.builder.fence("seq_cst")
 
@@ -292,7 +275,7 @@ def advance(simd: Simd, pointer: Any, count: Any) -> Any:
     return simd.at(pointer, count)
 
 
-@instruction(types.void)
+@instruction("void")
 def prefetch(simd: Simd, pointer: Any, index: Any) -> None:
     simd.prefetch(simd.at(pointer, index), 2)
 
@@ -334,12 +317,12 @@ def keep(simd: Simd, vector: Any, count: Any, fill: Any) -> Any:
     return simd.builder.select(simd.mask(count, vector.type.count), vector, _like(simd, fill, vector))
 
 
-@instruction(lambda vector: VectorType(types.float64, vector.lanes))
+@instruction(lambda vector: VectorType("float64", vector.lanes))
 def widen(simd: Simd, vector: Any) -> Any:
     return simd.builder.fpext(vector, ir.VectorType(DOUBLE, vector.type.count))
 
 
-@instruction(lambda vector: VectorType(types.float32, vector.lanes))
+@instruction(lambda vector: VectorType("float32", vector.lanes))
 def narrow(simd: Simd, vector: Any) -> Any:
     return simd.builder.fptrunc(vector, ir.VectorType(FLOAT, vector.type.count))
 
@@ -357,7 +340,7 @@ def total(simd: Simd, vector: Any) -> Any:
     return simd.builder.extract_element(vector, I32(0))
 
 
-@instruction(types.void)
+@instruction("void")
 def transpose_square(simd: Simd, x: Any, x_pitch: Any, y: Any, y_pitch: Any, rows: Any, columns: Any) -> None:
     """y[j, i] = x[i, j] for up to LANES rows and columns."""
     b = simd.builder

@@ -5,7 +5,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from recaffe.operators.cpu.jit.compiler import inline
+from recaffe.operators.cpu.jit.declarations import inline
 from recaffe.operators.cpu.jit.vector import (
     I32,
     Simd,

@@ -14,7 +14,8 @@ from recaffe.operators.backend.buffer import Buffer, round_up
 from recaffe.operators.backend.kernel import LoweringContext
 from recaffe.operators.cpu.elementwise import dense, transpose, transpose_matrix
 from recaffe.operators.cpu.image import from_pixels, pixels
-from recaffe.operators.cpu.jit.compiler import Microkernel, inline
+from recaffe.operators.cpu.jit.compiler import Microkernel
+from recaffe.operators.cpu.jit.declarations import inline
 from recaffe.operators.cpu.jit.target import CACHE_BYTES, LANES, SHARED_CACHE_BYTES
 from recaffe.operators.cpu.jit.vector import (
     WIDE,
@@ -51,12 +52,7 @@ from recaffe.operators.cpu.roi.sampling import align_by_samples
 from recaffe.operators.detection.roi import RoIAlign
 from recaffe.operators.gradient import Gradient
 from recaffe.operators.spec import INT32
-from recaffe.operators.symbolic import (
-    gcd,
-    greatest,
-    least,
-    select,
-)
+from recaffe.operators.symbolic import gcd, greatest, least, select
 
 _BINS = 1  # where in a box's list the starts of its bins begin
 # The most pixels that a task rearranges to put channels last.

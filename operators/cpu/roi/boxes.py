@@ -12,7 +12,7 @@ import numpy as np
 from recaffe.operators.backend.buffer import Buffer
 from recaffe.operators.backend.kernel import LoweringContext
 from recaffe.operators.cpu.elementwise import dense
-from recaffe.operators.cpu.jit.compiler import inline
+from recaffe.operators.cpu.jit.declarations import inline
 from recaffe.operators.cpu.jit.vector import Floats, TaskInt, advance, load, store
 from recaffe.operators.cpu.launch import Pointer, filled
 from recaffe.operators.cpu.records import Matrix

@@ -6,7 +6,10 @@ from guarded import check_bounds
 from helpers import assert_close, net, normal, op, workspace_on
 from samples import samples, with_gradients
 
+from caffe2.python import core
 from recaffe.operators import Operator, checks
+from recaffe.operators.backend.buffer import Buffer
+from recaffe.operators.symbolic import Tape
 from recaffe.runtime import Workspace
 from recaffe.runtime.execute import cache
 
@@ -143,6 +146,23 @@ def test_images_of_one_class_of_sizes_share_an_executable(
     plain = workspace_on("REFERENCE", x=inputs[-1], **WEIGHTS)
     plain.run_net_once(definition)
     assert_close(outputs[-1], plain.fetch_blob("y"), 3e-5)
+
+
+@pytest.mark.parametrize("name", [name for name in LAYERS if name != "shape arithmetic"])
+def test_training_on_one_size_after_another(name, monkeypatch, no_second_attempts):
+    check_bounds(monkeypatch)
+    built = core.Net(net(op("Conv", "x w", "h", pad=1), *LAYERS[name], op("SumSqrElements", "y", "loss")))
+    names = [str(built.AddGradientOperators(["loss"])["w"])]
+    definition = net(*built.Proto().op, outputs=names)
+    workspace = created(definition, **WEIGHTS)
+    for x in (normal(6, 3, 20, 21), normal(7, 3, 26, 19), normal(5, 3, 23, 30)):
+        (want,) = for_these_sizes_only(definition, names, x=x, **WEIGHTS)
+        assert_close(results(workspace, names, x=x)[0], want, 2e-5)
+
+
+def test_a_table_of_symbols_as_objects_is_refused():
+    with pytest.raises(TypeError, match="objects of symbols"):
+        Buffer.holding(np.array([Tape().input(3)]))
 
 
 def test_batches_from_none_to_many_take_a_few_executables(compiled):

@@ -19,14 +19,14 @@ from recaffe.operators.cpu.jit import target
 def test_the_kernels_compile_for_other_processors(triple, cpu, features, instruction):
     """numba makes portable LLVM code for that processor's vectors, which LLVM then compiles for it."""
     code = f"""
-import re
+import os, re
 from unittest import mock
 from llvmlite import binding as llvm
-from numba import config, njit
+from numba import njit
 
 njit(lambda: None)  # numba sets itself up for the real processor first.
 triple = mock.patch.object(llvm, "get_process_triple", lambda: {triple!r})
-with triple, mock.patch.object(config, "CPU_FEATURES", {features!r}):
+with triple, mock.patch.dict(os.environ, NUMBA_CPU_FEATURES={features!r}):
     from recaffe.operators.cpu import gemm
     from recaffe.operators.cpu.jit import target
     from recaffe.operators.cpu.conv import depthwise
