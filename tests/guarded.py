@@ -26,16 +26,16 @@ def fenced(nbytes, at_the_end):
 
 def check_bounds(monkeypatch):
     """Run each launch on fenced copies of its blocks, so that a stray access ends the process."""
-    bind = Frame.bind
+    resize = Frame.resize
 
-    def bind_fenced(frame, *arguments):
-        is_bound = bind(frame, *arguments)
+    def resize_fenced(frame, *arguments):
+        is_bound = resize(frame, *arguments)
         if is_bound and frame._launcher:
             frame._launcher.run = functools.partial(run_fenced, frame)
             frame._launcher.run_all = functools.partial(run_fenced, frame, 0, len(frame._launches))
         return is_bound
 
-    monkeypatch.setattr(Frame, "bind", bind_fenced)
+    monkeypatch.setattr(Frame, "resize", resize_fenced)
 
 
 def run_fenced(frame, start, stop):
@@ -58,7 +58,7 @@ def run_fenced(frame, start, stop):
             fenced(frame._size_of(step.scratch_bytes), at_the_end),
             Launcher(frame._launches, addresses, 1),
         )
-        launcher.prepare(address_of(scratch), 0)
+        launcher.prepare(address_of(scratch), 0, 1)
         if launcher.run(index, index + 1) == index:
             return index
         for slot, copy in copies.items():

@@ -1,6 +1,7 @@
 """Binding: working a tape out for new sizes, in compiled code, into the tables that launches read."""
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -196,23 +197,26 @@ class Binder:
     def add_place(self, slot: int, offset: Any) -> None:
         self._add(_PLACE, offset, slot, 0)
 
-    def add_launch(self, index: int, words: Sequence[Word]) -> None:
+    def add_launch(self, index: int, words: Sequence[Word]) -> Any:
+        """Gives its number of tasks."""
         sizes = (word.value.size for word in words if getattr(word.value, "ndim", 0))
-        self._add(
-            _ROWS, greatest(1, *{id(size): size for size in sizes}.values()), index, len(self._templates)
-        )
+        tasks = greatest(1, *{id(size): size for size in sizes}.values())
+        self._add(_ROWS, tasks, index, len(self._templates))
         for column, (value, scale, base) in enumerate(words):
             if isinstance(value, Traced | np.ndarray):
                 self._add(_WORD, value, column, scale)
                 self._templates.append(base)
             else:
                 self._templates.append(int(encoded(Word(value, scale, base))))
+        return tasks
 
     def _add(self, op: int, value: Any, *operands: int) -> None:
         self._outputs.append((op, 0, self._tape.register(value), *operands))
 
-    def finish(self) -> None:
+    def finish(self, measures: Sequence[Any]) -> None:
+        """`measures` are the two or more whole numbers that a binding is to give back."""
         tape = self._tape
+        self._measures = operator.itemgetter(*map(tape.register, measures))
         tape.seal()
         computed = (pair for pair in enumerate(tape.instructions) if pair[1].op > Op.CONSTANT)
         code = [(op, register, *(*operands, *operands[-1:] * 2)[:3]) for register, (op, operands) in computed]
@@ -245,29 +249,20 @@ class Binding:
         self._starts, self._lengths = binder._starts.copy(), binder._lengths.copy()
         self._grow(2 * len(binder._constants))
 
-    def bind(self, sizes: Sequence[int]) -> bool:
-        """Whether the sizes pass every guard. They are for the tape's inputs."""
+    def bind(self, sizes: Sequence[int]) -> list[int] | None:
+        """The measures for these inputs of the tape, or None if they fail a guard."""
         while True:
             for register, size in zip(self._binder._tape.inputs, sizes):
                 self.registers[register] = size
             if (result := self._call()) <= _BOUND:
-                return result == _BOUND
+                return None if result else [*map(int, self._binder._measures(self.registers))]
             self._grow(2 * result)
 
     def _grow(self, size: int) -> None:
         require_memory([Spec((size,), FLOAT64)])
         binder, heap = self._binder, np.empty(size, FLOAT64)
         heap[: len(binder._constants)] = binder._constants
-        views = _Heap(
-            heap,
-            heap,
-            heap,
-            heap,
-            address_of(heap),
-            len(binder._constants),
-            size,
-            self._starts,
-            self._lengths,
-        )
+        address, free = address_of(heap), len(binder._constants)
+        views = _Heap(heap, heap, heap, heap, address, free, size, self._starts, self._lengths)
         call: Callable[[], int] = _bind.bound(len(binder._code), binder._code, views, self._targets)
-        self.memory, self.address, self.registers, self._call = heap, address_of(heap), heap.data, call
+        self.memory, self.address, self.registers, self._call = heap, address, heap.data, call

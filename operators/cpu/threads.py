@@ -202,17 +202,17 @@ class Launcher:
     """Runs the launches in a table, whose blocks have their addresses in another."""
 
     def __init__(self, launches: Array, addresses: Array, threads: int) -> None:
-        self._launches, self._tasks, self._threads = address_of(launches), launches[:, 1], threads
+        self._launches, self._threads = address_of(launches), threads
         self._frame = _Frame(self._launches, len(launches), address_of(addresses))
         self._alone = functools.partial(_run.entry, self._frame, self._frame, None)
+        self._helped = functools.partial(_with_help, self._frame)
 
-    def prepare(self, scratch: int, pitch: int) -> None:
-        """For the tasks that the table now has. Each thread has `pitch` bytes of scratch space."""
-        self._frame[3:] = [scratch, pitch, 0, self._threads if max(self._tasks.tolist()) > 1 else 1]
+    def prepare(self, scratch: int, pitch: int, tasks: int) -> None:
+        """Each thread has `pitch` bytes of scratch space. `tasks` is the most that a launch now has."""
+        frame, threads = self._frame, self._threads if tasks > 1 else 1
+        frame[3], frame[4], frame[_THREADS] = scratch, pitch, threads
         # Gives the number completed, which is fewer than all if one declined its data.
-        self.run_all = (
-            self._alone if self._frame[_THREADS] == 1 else functools.partial(_with_help, self._frame)
-        )
+        self.run_all = self._alone if threads == 1 else self._helped
 
     def run(self, start: int, stop: int) -> int:
         """Gives the launch that declined its data, or `stop`."""

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from recaffe.operators import Spec
+from recaffe.operators.backend.device import Device
 from recaffe.operators.checks import require_memory
 from recaffe.operators.sparse.row_updates import RowUpdate
+from recaffe.operators.spec import DType
 from recaffe.operators.symbolic import Tape
 from recaffe.runtime.compile.batch_tiling import split_batches
 from recaffe.runtime.compile.lowering import Lowerer
@@ -46,13 +48,17 @@ class Assumptions(NamedTuple):
     free: Container[int]  # those whose sizes are to be symbols
 
 
+Form = tuple[int, DType, Device | None]  # a key with only the rank of the shape
+
+
 class Partition(NamedTuple):
     """The nodes from some position on, as far as their shapes follow from those of the inputs."""
 
     lowered: Lowered
     stop: int
     tape: Tape | None
-    keys: dict[int, Key]  # of its inputs. A size that is None is the next input of the tape.
+    keys: dict[int, Key]  # of the inputs whose sizes are built in
+    forms: dict[int, Form]  # of the others, whose sizes are the tape's inputs, in this order
     assumed: dict[int, Tensor]  # the inputs whose values are built in
     covered: frozenset[int]  # the values that its nodes write, whether or not it computes them
 
@@ -73,13 +79,12 @@ def compile_partition(
             prepare_for_kernels(graph)
         if selector.cpu:
             split_batches(graph, selector.cache_bytes)
-        places = [tracer.keys[tracer.numbers[value]][2] for value in graph.inputs]
+        places = [values[tracer.numbers[value]].gpu for value in graph.inputs]
         lowered = Lowerer(graph, selector, settings.weights).lower(places, tracer.numbers)
-        assumed = {number: values[number] for number in tracer.keys if values[number] in graph.assumed}
+        assumed = {k: values[k] for k in (*tracer.keys, *tracer.forms) if values[k] in graph.assumed}
         covered = frozenset(source.numbers[y] for node in source.nodes[start:stop] for y in node.outputs)
-        return Partition(
-            lowered, stop, tracer.tape if tracer.tape.inputs else None, tracer.keys, assumed, covered
-        )
+        tape = tracer.tape if tracer.forms else None
+        return Partition(lowered, stop, tape, tracer.keys, tracer.forms, assumed, covered)
     finally:
         graph.dissolve()
 
@@ -90,7 +95,8 @@ class _Tracer:
     def __init__(self, source: Source, values: Sequence[Any], assumptions: Assumptions) -> None:
         self._source, self._values, self._assumptions = source, values, assumptions
         self.graph, self.tape = Graph(source.name), Tape()
-        self.keys: dict[int, Any] = {}  # each input's, with None for a size that is free
+        self.keys: dict[int, Key] = {}
+        self.forms: dict[int, Form] = {}
         self.numbers: dict[Value, int] = {}
         self._twins: dict[Value, Value] = {}
 
@@ -121,11 +127,14 @@ class _Tracer:
     def _read(self, value: Value) -> Value:
         if value not in self._twins:
             twin, number = self._twin(value), self._source.numbers[value]
-            tensor, is_free = self._values[number], number in self._assumptions.free
-            shape, dtype, gpu = tensor.key
+            shape, dtype, gpu = key = (tensor := self._values[number]).key
             # Sizes of 0 and 1 lead to other code anyway.
-            self.keys[number] = tuple(None if is_free and n > 1 else n for n in shape), dtype, gpu
-            twin.spec = Spec(tuple(self.tape.input(n) if is_free and n > 1 else n for n in shape), dtype)
+            if number in self._assumptions.free and any(n > 1 for n in shape):
+                self.forms[number] = len(shape), dtype, gpu
+                shape = tuple(size if size.value > 1 else size.pin() for size in map(self.tape.input, shape))
+            else:
+                self.keys[number] = key
+            twin.spec = Spec(shape, dtype)
             twin.constant = None if number in self._assumptions.varying else tensor
             self.graph.inputs.append(twin)
         return self._twins[value]

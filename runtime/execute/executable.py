@@ -31,10 +31,8 @@ class Executable:
     """
 
     def __init__(self, partition: Partition) -> None:
-        lowered, self.stop, tape, keys, self.assumed, self.covered = partition
+        lowered, self.stop, tape, self.keys, self.forms, self.assumed, self.covered = partition
         self.steps, self.inputs, self.results, self.stored, self.threads = lowered
-        self.keys = {number: key for number, key in keys.items() if None not in key[0]}
-        self.patterns = {number: key for number, key in keys.items() if None in key[0]}
         self._lay_out_memory()
         self.binder: Any = None
         if tape:
@@ -82,11 +80,14 @@ class Executable:
         self.inner = {
             block: span for block, span in own.items() if block not in made and block not in results
         }
-        self.offsets, self.scratch_start = assign_offsets({b: s for b, s in self.inner.items() if not b.gpu})
-        self.scratch_pitch = round_up(
-            greatest(0, *(step.scratch_bytes for step in self.steps)), 2 * ALIGNMENT
-        )
-        self.largest = greatest(0, *(block.nbytes for block in own if not block.gpu))
+        self.offsets, scratch_start = assign_offsets({b: s for b, s in self.inner.items() if not b.gpu})
+        # What a frame has to know of the sizes in hand: these, then the most tasks in a launch.
+        self.measures: list[Any] = [
+            *(size for number in self.fresh for size in self.results[number].shape),
+            greatest(0, *(block.nbytes for block in own if not block.gpu)),
+            scratch_start,
+            round_up(greatest(0, *(step.scratch_bytes for step in self.steps)), 2 * ALIGNMENT),
+        ]
 
     def _encode_launches(self) -> None:
         """A launch is three words: the address of its table, its number of tasks and the width of a row."""
@@ -95,14 +96,17 @@ class Executable:
         ]
         launches = [each for step in self.steps if step.mode == Mode.COMPILED for each in step.launches]
         self.launches, self._tables = np.zeros((len(launches), 3), np.int64), []
+        tasks = [1]
         for index, launch in enumerate(launches):
             words = launch.words(lambda block: self.slots.get(block, 0))
             if any(is_symbolic(word.value) for word in words):
-                self.binder.add_launch(index, words)
+                tasks.append(self.binder.add_launch(index, words))
                 self.launches[index, 2] = len(words)
             else:
                 self._tables.append(launch.task_table(words))
                 self.launches[index] = address_of(self._tables[-1]), *self._tables[-1].shape
+                tasks.append(len(self._tables[-1]))
+        self.measures.append(greatest(*tasks))
 
     def _finish_binder(self) -> None:
         for block, slot in self.slots.items():
@@ -110,7 +114,7 @@ class Executable:
                 self.binder.add_table(slot, block.table, block.dtype)
         for block, offset in self.offsets.items():
             self.binder.add_place(self.slots[block], offset)
-        self.binder.finish()
+        self.binder.finish(self.measures)
         for block in self.slots:  # what they came to for the first sizes is of no more use
             block.table = None if block.table is None else True
 

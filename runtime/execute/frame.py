@@ -66,6 +66,7 @@ class Frame:
         self._binding = executable.binder and executable.binder.binding(
             self._table, self._launches, np.asarray(arena.word)
         )
+        self._measures = [] if self._binding else list(map(int, executable.measures))
         self._launcher: Any = None
         if executable.owners:
             from recaffe.operators.cpu.threads import Launcher  # numba takes a while to import
@@ -81,10 +82,11 @@ class Frame:
             s.mode == Mode.COMPILED for s in executable.steps
         )
         self._slots = {number: slot for slot, number in executable.holders.items()}
-        self._allocators = [
-            (k, slot, self._allocator(k, pools), executable.results[k])
-            for k, slot in executable.fresh.items()
-        ]
+        self._allocators, stop = [], 0
+        for number, slot in executable.fresh.items():
+            y, allocate = executable.results[number], self._allocator(number, pools)
+            sizes = slice(stop, stop := stop + y.ndim)  # where its shape is among the measures
+            self._allocators.append((number, slot, allocate, sizes, y.dtype, y.block.gpu))
         self._arena_address = -1  # while it is not bound
         self._moving: list[tuple[int, Key, int]] = []
         self._tapped: tuple[Taps, list[Stretch]] = {}, []
@@ -94,10 +96,12 @@ class Frame:
         executable = self.executable
         self._assumed = list(executable.assumed.items())
         self._inputs = [(number, self._slots.get(number, 0)) for number in executable.inputs]
+        self._keys = [(k, executable.keys[k]) for k in executable.inputs if k in executable.keys]
         if not self.resize(values):
             return False
         self._assumed = [pair for pair in self._assumed if pair[0] in moving]
         self._inputs = [pair for pair in self._inputs if pair[0] in moving]
+        self._keys = [pair for pair in self._keys if pair[0] in moving]
         self._moving = [entry for entry in self._moving if entry[0] in moving]
         for on_gpu in self._on_gpus.values():
             on_gpu.bind(values, moving)
@@ -106,20 +110,19 @@ class Frame:
     def resize(self, values: list[Any]) -> bool:
         """The same for a frame that was bound, so that only the moving inputs can be others."""
         executable, self._arena_address = self.executable, -1
-        sizes = self._sizes(values)
-        if sizes is None or (self._binding and not self._binding.bind(sizes)):
+        if (sizes := self._sizes(values)) is None:
             return False
-        if not has_memory_for(self._size_of(executable.largest)):
+        measures = self._binding.bind(sizes) if self._binding else self._measures
+        if measures is None or not has_memory_for(measures[-4]):
             return False  # compiling for these sizes says what is too large
-        self._place_in_arena(sizes)
+        self._place_in_arena(sizes, *measures[-3:])
         self._sized: dict[int, Step] = {}
-        self._moving = [(number, values[number].key, slot) for number, slot in self._inputs]
+        self._moving, self._fresh = [], []
         for number, slot in self._inputs:
             self._addresses[slot] = values[number].address
-        self._fresh = [
-            (number, slot, allocate, (tuple(map(self._size_of, y.shape)), y.dtype, y.block.gpu))
-            for number, slot, allocate, y in self._allocators
-        ]
+            self._moving.append((number, values[number].key, slot))
+        for number, slot, allocate, shape, dtype, gpu in self._allocators:
+            self._fresh.append((number, slot, allocate, (tuple(measures[shape]), dtype, gpu)))
         is_short = executable.flops * math.prod(sizes) <= _FLOPS_PER_CALL * executable.extent
         self._stretches = executable.joined if is_short else executable.one_by_one
         self._is_one_call = self._is_plain and is_short
@@ -128,24 +131,23 @@ class Frame:
 
     def _sizes(self, values: list[Any]) -> list[int] | None:
         """The tape's inputs, if all else about the tensors is as it was compiled for."""
-        keys, sizes = self.executable.keys, list[int]()
-        for number, (pattern, dtype, gpu) in self.executable.patterns.items():
-            shape, *rest = values[number].key
-            if len(shape) != len(pattern) or rest != [dtype, gpu]:
+        sizes: list[int] = []
+        for number, form in self.executable.forms.items():
+            shape, dtype, gpu = values[number].key
+            if (len(shape), dtype, gpu) != form:
                 return None
-            for size, wanted in zip(shape, pattern):
-                if wanted is None:
-                    sizes.append(size)
-                elif size != wanted:
-                    return None
-        resized = [
-            number for number, _ in self._inputs if number in keys and values[number].key != keys[number]
-        ]
-        return None if resized or [k for k, tensor in self._assumed if values[k] is not tensor] else sizes
+            sizes += shape
+        for number, key in self._keys:
+            if values[number].key != key:
+                return None
+        for number, tensor in self._assumed:
+            if values[number] is not tensor:
+                return None
+        return sizes
 
-    def _place_in_arena(self, sizes: list[int]) -> None:
+    def _place_in_arena(self, sizes: list[int], start: int, pitch: int, tasks: int) -> None:
+        """The threads' scratch spaces follow the values, from `start` on."""
         executable, arena = self.executable, self._arena
-        start, pitch = self._size_of(executable.scratch_start), self._size_of(executable.scratch_pitch)
         nbytes = start + executable.threads * pitch
         if nbytes > arena.memory.size or arena.word[0] != arena.address:
             with executable.hungriest(list(executable.offsets)).error_context():
@@ -155,7 +157,7 @@ class Frame:
         for block, offset in () if self._binding else executable.offsets.items():
             self._addresses[executable.slots[block]] = arena.address + offset
         if self._launcher:
-            self._launcher.prepare(arena.address + start, pitch)
+            self._launcher.prepare(arena.address + start, pitch, tasks)
 
     def _allocator(self, number: int, pools: dict[int, BufferPool]) -> Callable[[Key], Tensor]:
         block = self.executable.results[number].block

@@ -8,9 +8,8 @@ import numpy as np
 from recaffe.operators.backend.buffer import ALIGNMENT, address_of
 from recaffe.runtime.graph.tensor import Key, Tensor
 
-_MOST = (
-    4  # the blob's, one that deferred blobs need, one that a failed run restores, and the one being written
-)
+# The blob's, one that deferred blobs need, one that a failed run restores, and the one being written.
+_MOST = 4
 # Memory serves tensors of down to this fraction of its size, and small memory serves any.
 _MOST_WASTE, _SMALL = 8, 1 << 18
 
@@ -41,7 +40,10 @@ class BufferPool:
             start = address_of(memory)
         tensor = Tensor(np.ndarray(key[0], key[1], memory, -start % ALIGNMENT), start + -start % ALIGNMENT)
         tensor.origin = start
-        self._tensors = [tensor, *[each for each in self._tensors if each is not old]][:_MOST]
+        if old is None:
+            self._tensors = [tensor, *self._tensors[: _MOST - 1]]
+        else:
+            self._tensors[self._tensors.index(old)] = tensor
         return tensor
 
 
