@@ -25,6 +25,7 @@ from recaffe.operators.spec import (
     specs_of,
     wide,
 )
+from recaffe.operators.symbolic import greatest, least, select
 from recaffe.operators.tensor.shapes import View
 
 
@@ -55,6 +56,15 @@ class OnnxUnsqueeze(View):
         return x.like(1 if axis in new else next(sizes) for axis in range(rank))
 
 
+def _length(part: slice, size: int) -> Any:
+    """`len(range(size)[part])`, for symbols too."""
+    if part.step is None:
+        return size
+    low, high = (0, size) if part.step > 0 else (-1, size - 1)
+    start, end = (least(greatest(select(n < 0, n + size, n), low), high) for n in (part.start, part.stop))
+    return greatest(-((start - end) // part.step), 0)
+
+
 @operator("x starts:int ends:int axes:int steps:int? -> y")
 class OnnxSlice(Operator):
     """Python's x[start:end:step] along each of `axes`."""
@@ -70,11 +80,11 @@ class OnnxSlice(Operator):
         window = [slice(None)] * len(shape)
         for axis, start, end, step in zip(distinct_axes(axes, len(shape)), starts, ends, steps):
             # Unlike Python, a start before the first element is the first element, whichever way it steps.
-            window[axis] = slice(max(start, -shape[axis]), end, step)
+            window[axis] = slice(greatest(start, -shape[axis]), end, step)
         return tuple(window)
 
     def infer(self, x: Spec, *settings: Spec) -> Spec:
-        return x.like(len(range(size)[part]) for size, part in zip(x.shape, self.window(x.shape, *settings)))
+        return x.like(map(_length, self.window(x.shape, *settings), x.shape))
 
     def reference(self, x: Array, *settings: Array) -> Array:
         return np.asarray(x[self.window(x.shape, *specs_of(*settings))], x.dtype)

@@ -177,7 +177,7 @@ class Range(NoGradient):
         require(all(spec.size == 1 for spec in inputs), "each input must hold one value")
         start, stop, step = self._bounds([spec.values()[0] for spec in inputs])
         require(step != 0, "step must not be 0")
-        if isinstance(stop, int):
+        if inputs[0].dtype.kind in "iu":
             return inputs[0].like([max(-((start - stop) // step), 0)])
         # Counted in the inputs' precision, so that steps of 0.1 up to 0.3 are three.
         number = np.promote_types(inputs[0].dtype, FLOAT32).type

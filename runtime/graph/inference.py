@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -61,33 +62,63 @@ def _output_specs(graph: Graph, node: Node, specs: list[Spec]) -> tuple[Spec, ..
         return node.op.output_specs(specs)
     except NeedsData:  # perhaps what it needs is a constant
         for k, value in enumerate(node.inputs):
-            if (
-                math.prod(hint(specs[k].shape)) <= _SETTING_SIZE
-                and (constant := graph.constant(value)) is not None
-            ):
+            if _is_small(specs[k]) and (constant := graph.constant(value)) is not None:
                 specs[k] = Spec.of(graph.read(constant))
+    try:
         return node.op.output_specs(specs)
+    except NeedsData:
+        if graph.withheld.keys().isdisjoint(node.inputs):
+            raise
+    _work_out_withheld(graph)
+    specs[:] = [spec if spec.data is not None else x.spec or spec for x, spec in zip(node.inputs, specs)]
+    return node.op.output_specs(specs)
+
+
+def _is_small(spec: Spec) -> bool:
+    return bool(math.prod(hint(spec.shape)) <= _SETTING_SIZE)
+
+
+def _work_out_withheld(graph: Graph) -> None:
+    producers = dict.fromkeys(value.producer for value in graph.withheld)
+    graph.withheld.clear()
+    for node in filter(None, producers):
+        given = _with_data(graph, node, [spec for spec in map(graph.spec_of, node.inputs) if spec])
+        node.inferred = _on_numbers(node.op, given, node.inferred)
+        for value, spec in zip(node.outputs, node.inferred):
+            value.spec = spec
 
 
 def _with_values(graph: Graph, node: Node, specs: list[Spec], outputs: tuple[Spec, ...]) -> tuple[Spec, ...]:
     """Do arithmetic on shapes now, so that a Reshape which reads its result does not end the partition."""
-    from_shapes = any(value.producer and spec.data is not None for value, spec in zip(node.inputs, specs))
-    if not (
-        from_shapes
-        and node.is_pure
-        and all(math.prod(hint(spec.shape)) <= _SETTING_SIZE for spec in (*specs, *outputs))
-    ):
+    waits = not graph.withheld.keys().isdisjoint(node.inputs)
+    unknown = [x for x, spec in zip(node.inputs, specs) if spec.data is None and x not in graph.withheld]
+    from_shapes = waits or any(x.producer and spec.data is not None for x, spec in zip(node.inputs, specs))
+    if not (from_shapes and node.is_pure and all(map(_is_small, (*specs, *outputs)))):
         return outputs
-    sources = [graph.constant(x) if spec.data is None else spec.data for x, spec in zip(node.inputs, specs)]
-    known = [source for source in sources if source is not None]
-    if len(known) < len(sources):
+    if any(graph.constant(x) is None for x in unknown):
         return outputs
-    arrays = [source if isinstance(source, np.ndarray) else graph.read(source) for source in known]
-    given = [Spec(array.shape, spec.dtype, array) for array, spec in zip(arrays, specs)]
-    if any(spec.is_symbolic for spec in given) and (found := _on_symbols(node.op, given, outputs)):
+    given = [] if waits else _with_data(graph, node, specs)
+    has_symbols = any(x.is_symbolic for x in given) or any(is_symbolic(n) for y in outputs for n in y.shape)
+    if not waits and not has_symbols:
+        return _on_numbers(node.op, given, outputs)
+    if not waits and (found := _on_symbols(node.op, given, outputs)):
         return found
+    graph.withheld |= dict.fromkeys(node.outputs)
+    return outputs
+
+
+def _with_data(graph: Graph, node: Node, specs: list[Spec]) -> list[Spec]:
+    sources = (graph.constant(x) if spec.data is None else spec.data for x, spec in zip(node.inputs, specs))
+    arrays = (
+        each if isinstance(each, np.ndarray) else graph.read(each) for each in sources if each is not None
+    )
+    return [Spec(array.shape, spec.dtype, array) for array, spec in zip(arrays, specs)]
+
+
+def _on_numbers(op: Operator, inputs: list[Spec], outputs: Sequence[Spec]) -> tuple[Spec, ...]:
+    """This pins whichever sizes it meets."""
     real = [spec.sized(int) for spec in outputs]
-    return tuple(map(Spec.of, node.op.compute([spec.array() for spec in given], real)))
+    return tuple(map(Spec.of, op.compute([spec.array() for spec in inputs], real)))
 
 
 def _on_symbols(op: Operator, inputs: list[Spec], outputs: tuple[Spec, ...]) -> tuple[Spec, ...] | None:

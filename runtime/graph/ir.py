@@ -151,6 +151,8 @@ class Graph:
     # For a sub-net with blobs of its own, the enclosing net's names for the others.
     bindings: dict[str, str] | None = None
     removed: list[Node] = field(default_factory=list)
+    # Values that follow from shapes, but that could be worked out only by pinning sizes.
+    withheld: dict[Value, None] = field(default_factory=dict)
 
     def shared(self, names: Iterable[str]) -> dict[str, str]:
         """Those of a sub-net's `names` that the enclosing net sees, each with the name that it has there."""

@@ -1,5 +1,7 @@
 """New sizes are bound, not compiled, and give the bits that compiling for them would."""
 
+import itertools
+
 import numpy as np
 import pytest
 from guarded import check_bounds
@@ -9,6 +11,8 @@ from samples import samples, with_gradients
 from caffe2.python import core
 from recaffe.operators import Operator, checks
 from recaffe.operators.backend.buffer import Buffer
+from recaffe.operators.onnx.forms import OnnxSlice
+from recaffe.operators.spec import specs_of
 from recaffe.operators.symbolic import Tape
 from recaffe.runtime import Workspace
 from recaffe.runtime.execute import cache
@@ -158,6 +162,44 @@ def test_training_on_one_size_after_another(name, monkeypatch, no_second_attempt
     for x in (normal(6, 3, 20, 21), normal(7, 3, 26, 19), normal(5, 3, 23, 30)):
         (want,) = for_these_sizes_only(definition, names, x=x, **WEIGHTS)
         assert_close(results(workspace, names, x=x)[0], want, 2e-5)
+
+
+def whole(name, *values):
+    return op("GivenTensorInt64Fill", "", name, shape=[len(values)], values=values)
+
+
+LENGTH = [op("Shape", "x", "dims"), op("Slice", "dims", "n", starts=[0], ends=[1])]
+AS_FLOAT = op("Cast", "n", "real", to=1)
+FROM_A_LENGTH = {
+    "positions": [whole("zero", 0), op("OnnxSlice", "table zero n zero", "part"), op("Add", "x part", "y")],
+    "range": [op("Range", "n", "steps"), op("Gather", "table steps", "part"), op("Add", "x part", "y")],
+    "scale": [AS_FLOAT, op("Sqrt", "real", "root"), op("Div", "x root", "y")],
+}
+
+
+@pytest.mark.parametrize("name", FROM_A_LENGTH)
+def test_what_follows_from_a_length_does_not_pin_it(name, compiled, no_second_attempts):
+    definition, table = net(*LENGTH, *FROM_A_LENGTH[name], outputs=["y"]), normal(300, 4)
+    workspace, inputs = created(definition, table=table), [normal(n, 4) for n in range(9, 30)]
+    outputs = [results(workspace, "y", x=x)[0] for x in inputs]
+    assert len(compiled) <= 2
+    for x, y in zip(inputs, outputs):
+        assert_close(y, x / np.sqrt(np.float32(len(x))) if name == "scale" else x + table[: len(x)], 1e-6)
+
+
+def test_a_shape_that_comes_through_floats_is_still_known_when_compiling(compiled):
+    halved = [AS_FLOAT, op("Scale", "real", "half", scale=0.5), op("Cast", "half", "m", to=10)]
+    fill = op("ConstantFill", "m", "y", input_as_shape=1, value=1.0)
+    workspace = created(net(*LENGTH, *halved, fill, outputs=["y"]))
+    assert [results(workspace, "y", x=normal(n, 4))[0].size for n in (9, 12, 15)] == [4, 6, 7]
+    assert len(compiled) == 3  # and no second partition
+
+
+def test_the_length_of_an_onnx_slice_is_pythons():
+    ends = [-(2**63), -7, -5, -1, 0, 2, 5, 7, 2**63 - 1]
+    for size, start, end, step in itertools.product((0, 1, 5), ends, ends, (-3, -1, 1, 2)):
+        given = np.arange(size), *np.int64([[start], [end], [0], [step]])
+        assert OnnxSlice().infer(*specs_of(*given)).shape == OnnxSlice().reference(*given).shape
 
 
 def test_a_table_of_symbols_as_objects_is_refused():
