@@ -11,6 +11,7 @@ from recaffe.operators.backend.buffer import ALIGNMENT, Buffer
 from recaffe.operators.backend.kernel import LoweringContext
 from recaffe.operators.cpu.elementwise import dense
 from recaffe.operators.cpu.jit.compiler import Microkernel
+from recaffe.operators.cpu.jit.declarations import inline
 from recaffe.operators.cpu.jit.vector import (
     WIDE,
     Floats,
@@ -27,7 +28,8 @@ from recaffe.operators.spec import FLOAT32, INT32, INT64
 
 _TYPES = ("SparseLengthsSum", "SparseLengthsMean", "SparseLengthsWeightedSum")
 _LINE = ALIGNMENT // FLOAT32.itemsize
-_ROWS_AHEAD = 64
+_BLOCK = 4 * WIDE  # the columns whose sums stay in registers
+_ROWS_AHEAD = 24
 _CYCLES_PER_LINE = 16
 
 
@@ -51,32 +53,70 @@ class _Table(NamedTuple):
     width: int
 
 
+@inline
+def _row(lookups: _Lookups, at: int, table: _Table) -> Floats:
+    """That of lookup `at`, or of the last. A prefetch never faults, so its index can wait for its check."""
+    index = lookups.indices[min(at, lookups.number - 1) << lookups.is_long]  # an int64 is read in halves
+    return advance(table.data, index * table.width)
+
+
+@inline
+def _sum_block(start: int, end: int, lookups: _Lookups, table: _Table, factor: float, y: Floats) -> None:
+    a = b = c = d = splat_wide(0.0)
+    for at in range(start, end):
+        row, later = _row(lookups, at, table), _row(lookups, at + _ROWS_AHEAD, table)
+        for i in range(0, _BLOCK + 1, _LINE):
+            prefetch(later, min(i, _BLOCK - 1))
+        weight = lookups.weights[at * lookups.weight_step]
+        a, b = a + load_wide(row, 0) * weight, b + load_wide(row, WIDE) * weight
+        c, d = c + load_wide(row, 2 * WIDE) * weight, d + load_wide(row, 3 * WIDE) * weight
+    for k, sums in enumerate((a, b, c, d)):
+        store(y, k * WIDE, sums * factor)
+
+
+@inline
+def _sum_vector(
+    start: int, end: int, lookups: _Lookups, table: _Table, factor: float, y: Floats, count: int
+) -> None:
+    sums = splat_wide(0.0)
+    for at in range(start, end):
+        later = _row(lookups, at + 2 * _ROWS_AHEAD, table)
+        for i in range(0, WIDE + 1, _LINE):
+            prefetch(later, min(i, count - 1))
+        sums += load_wide(_row(lookups, at, table), 0, count) * lookups.weights[at * lookups.weight_step]
+    store(y, 0, sums * factor, count)
+
+
+@inline
+def _from_column(table: _Table, column: int) -> _Table:
+    return _Table(advance(table.data, column), table.height, table.width)
+
+
 @Microkernel
 def _sum_segments(
     first: int, stop: int, segments: _Segments, lookups: _Lookups, table: _Table, y: Floats
 ) -> bool:
     """Segments `first` to `stop`. It declines an index outside the table, or lengths that do not add up."""
-    (count, indices, is_long, weights, weight_step), lengths, width = lookups, segments.lengths, table.width
-    start, step = 0, 1 + is_long  # an int64 index is read in halves
+    count, indices, is_long, lengths = lookups.number, lookups.indices, lookups.is_long, segments.lengths
+    start, width = 0, table.width
     for segment in range(first):
         start += lengths[segment]
+    for at in range(max(start, 0), start + _ROWS_AHEAD):
+        for i in range(0, min(width, _BLOCK), _LINE):
+            prefetch(_row(lookups, at, table), i)
     for segment in range(first, stop):
-        end = start + lengths[segment]
+        end, sums = start + lengths[segment], advance(y, segment * width)
         if not 0 <= start <= end <= count:
             return True
         for at in range(start, end):
-            if not 0 <= indices[at * step] < table.height or (is_long and indices[2 * at + 1]):
+            if not 0 <= indices[at << is_long] < table.height or (is_long and indices[2 * at + 1]):
                 return True
-        factor = 1 / max(end - start, 1) if segments.is_mean else 1.0
-        for column in range(0, width, WIDE):
-            part, left, sums = advance(table.data, column), min(width - column, WIDE), splat_wide(0.0)
-            for at in range(start, end):
-                # A prefetch never faults, so this index can wait for its check.
-                later = indices[min(at + _ROWS_AHEAD, count - 1) * step] * width
-                for i in range(0, WIDE + 1, _LINE):
-                    prefetch(part, later + min(i, left - 1))
-                sums += load_wide(part, indices[at * step] * width, left) * weights[at * weight_step]
-            store(y, segment * width + column, sums * factor, left)
+        factor, rest = 1 / max(end - start, 1) if segments.is_mean else 1.0, width - width % _BLOCK
+        for i in range(0, rest, _BLOCK):
+            _sum_block(start, end, lookups, _from_column(table, i), factor, advance(sums, i))
+        for i in range(rest, width, WIDE):
+            left = min(width - i, WIDE)
+            _sum_vector(start, end, lookups, _from_column(table, i), factor, advance(sums, i), left)
         start = end
     return stop == segments.number and start != count
 
