@@ -113,8 +113,5 @@ class Device(Protocol):
     ) -> Command:
         """c = a b, or c += a b. `sizes` is the batch count, then cuBLAS's m, n and k."""
 
-    def capture(self, commands: Sequence[Command]) -> Command:
-        """One command for several whose arguments never change."""
-
     def timed(self, work: Callable[[], None]) -> float:
         """The seconds that the device spends on what `work` queues."""

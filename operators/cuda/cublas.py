@@ -1,21 +1,17 @@
-"""The few calls to cuBLAS. CuPy has them too, but refuses to make them while a graph is being captured."""
+"""The few calls to cuBLAS. CuPy's bindings to them are private."""
 
 import ctypes
 import functools
-from ctypes import c_char_p, c_int, c_int64, c_size_t, c_void_p
+from ctypes import c_char_p, c_int, c_int64, c_void_p
 from typing import Any
 
 from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
 
 from recaffe.proto import DeviceError
 
-WORKSPACE_BYTES = 32 << 20  # what NVIDIA advises for its largest GPUs
-
 _MATRICES = c_void_p, c_int, c_int64
 _SIGNATURES = {
     "cublasCreate_v2": [c_void_p],
-    "cublasSetStream_v2": [c_void_p, c_void_p],
-    "cublasSetWorkspace_v2": [c_void_p, c_void_p, c_size_t],
     "cublasSgemmStridedBatched": [
         *(c_void_p, c_int, c_int, c_int, c_int, c_int),
         *(c_void_p, *_MATRICES, *_MATRICES),
@@ -45,10 +41,7 @@ def library() -> Any:
     return cublas
 
 
-def new_handle(stream: int, workspace: int) -> c_void_p:
-    """With a workspace of its own it allocates nothing later, which a graph could not hold."""
-    cublas, handle = library(), c_void_p()
-    cublas.cublasCreate_v2(ctypes.byref(handle))
-    cublas.cublasSetStream_v2(handle, stream)
-    cublas.cublasSetWorkspace_v2(handle, workspace, WORKSPACE_BYTES)
+def new_handle() -> c_void_p:
+    handle = c_void_p()
+    library().cublasCreate_v2(ctypes.byref(handle))
     return handle

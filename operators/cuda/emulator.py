@@ -48,13 +48,13 @@ def _compiled(kernel: Kernel) -> Callable[..., None]:
 class Emulator(Device):
     """An array's memory is a NumPy array of bytes, and a command is a function of a run's arrays.
 
-    It counts allocations, launches, the host's calls to submit them, and the bytes to and from the host.
+    It counts allocations, launches, and the bytes to and from the host.
     """
 
     def __init__(self, index: int) -> None:
         self.index, self.name = index, f"emulated cuda:{index}"
         self.capacity, self.used = 8 << 30, 0
-        self.allocations = self.launches = self.submitted = self.uploaded = self.downloaded = 0
+        self.allocations = self.launches = self.uploaded = self.downloaded = 0
 
     def empty(self, shape: Shape, dtype: DType) -> DeviceArray:
         nbytes = math.prod(shape) * dtype.itemsize
@@ -98,7 +98,6 @@ class Emulator(Device):
         raise DeviceError(f"other libraries cannot read the memory of {self.name}")
 
     def submit(self, commands: Sequence[Command], arrays: Sequence[Any]) -> None:
-        self.submitted += len(commands)
         for command in commands:
             command(arrays)
 
@@ -131,10 +130,6 @@ class Emulator(Device):
             self.launches += 1
 
         return multiply
-
-    def capture(self, commands: Sequence[Command]) -> Command:
-        """As on hardware, what is captured gets none of a run's arrays."""
-        return lambda arrays: [command(()) for command in commands]
 
     def timed(self, work: Callable[[], None]) -> float:
         began = time.perf_counter()

@@ -1,4 +1,4 @@
-"""A real GPU. The driver launches kernels and graphs, and CuPy supplies the memory pool and DLPack."""
+"""A real GPU. The driver launches kernels, and CuPy supplies the memory pool and DLPack."""
 
 import ctypes
 import functools
@@ -6,7 +6,6 @@ import hashlib
 import math
 import threading
 import warnings
-import weakref
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from typing import Any
@@ -80,27 +79,17 @@ class _Launch:
         self._table = ctypes.addressof(self._words) + 8 * np.arange(len(parameters), dtype=np.int64)
         self._table_address = self._table.ctypes.data
 
-    def __call__(self, arrays: Sequence[Any], stream: Any) -> None:
+    def __call__(self, arrays: Sequence[Any]) -> None:
         words = self._words
         for k, slot, offset in self._slots:
             words[k] = arrays[slot].memory.ptr + offset
         for k, draw in self._drawn:
             words[k] = int(draw())
-        _checked(driver.cuLaunchKernel(*self._head, stream, self._table_address, 0))
-
-
-class _Graph:
-    def __init__(self, graph: Any, commands: Sequence[Command]) -> None:
-        self._commands = commands  # which keeps their memory
-        self._executable = _checked(driver.cuGraphInstantiate(graph, 0))
-        weakref.finalize(self, driver.cuGraphExecDestroy, self._executable).atexit = False
-
-    def __call__(self, arrays: Sequence[Any], stream: Any) -> None:
-        _checked(driver.cuGraphLaunch(self._executable, stream))
+        _checked(driver.cuLaunchKernel(*self._head, _DEFAULT_STREAM, self._table_address, 0))
 
 
 class Hardware(Device):
-    """Works on the default stream. A command is a function of a run's arrays and of a stream."""
+    """Works on the default stream. A command is a function of a run's arrays."""
 
     def __init__(self, index: int) -> None:
         self.index, self._current = index, _Context(index)
@@ -109,13 +98,7 @@ class Hardware(Device):
         self._capability = properties["major"], properties["minor"]
         self._pool = cupy.cuda.MemoryPool()
         self._functions: dict[str, Any] = {}
-        self._handles: dict[int, Any] = {}  # cuBLAS's, by stream
-        # All products share one workspace, so two threads' kernels must not interleave.
-        self._submitting = threading.Lock()
-        with self._current:  # the default stream cannot be captured
-            self._side_stream = _checked(
-                driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING.value)
-            )
+        self._submitting = threading.Lock()  # threads share a launch's words, and cuBLAS's handle
 
     def empty(self, shape: Shape, dtype: DType) -> DeviceArray:
         try:
@@ -164,7 +147,7 @@ class Hardware(Device):
     def submit(self, commands: Sequence[Command], arrays: Sequence[Any]) -> None:
         with self._submitting, self._current:
             for command in commands:
-                command(arrays, _DEFAULT_STREAM)
+                command(arrays)
 
     def synchronize(self) -> None:
         with self._current:
@@ -197,33 +180,16 @@ class Hardware(Device):
         (batch, *mnk), beta = sizes, cublas.ONE if accumulate else cublas.ZERO
         head, multiply = (a.transposed, b.transposed, *mnk), cublas.library().cublasSgemmStridedBatched
 
-        def product(arrays: Sequence[Any], stream: Any) -> None:
+        def product(arrays: Sequence[Any]) -> None:
             first, second, result = [(_pointer(x.start, arrays), x.leading, x.stride) for x in (a, b, c)]
-            multiply(self._handle(int(stream)), *head, cublas.ONE, *first, *second, beta, *result, batch)
+            multiply(self._handle, *head, cublas.ONE, *first, *second, beta, *result, batch)
 
         return product
 
-    def _handle(self, stream: int) -> Any:
-        if not self._handles:  # both now, as none can be made during a capture
-            self._workspace = self.empty((cublas.WORKSPACE_BYTES,), np.dtype(np.uint8))
-            streams = 0, int(self._side_stream)
-            self._handles = {each: cublas.new_handle(each, self._workspace.memory.ptr) for each in streams}
-        return self._handles[stream]
-
-    def capture(self, commands: Sequence[Command]) -> Command:
-        stream, relaxed = self._side_stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        with self._submitting, self._current:
-            try:
-                _checked(driver.cuStreamBeginCapture(stream, relaxed))
-                for command in commands:
-                    command((), stream)
-            finally:
-                ended = driver.cuStreamEndCapture(stream)
-            graph = _checked(ended)
-            try:
-                return _Graph(graph, commands)
-            finally:
-                driver.cuGraphDestroy(graph)
+    @functools.cached_property
+    def _handle(self) -> Any:
+        """cuBLAS's, which belongs to the GPU that is current when it is made."""
+        return cublas.new_handle()
 
     def timed(self, work: Callable[[], None]) -> float:
         with self._current, cupy.cuda.Stream.null:

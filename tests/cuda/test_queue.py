@@ -1,12 +1,14 @@
-"""Packed launches, graphs and the arena: what is reused from run to run must not show in the results."""
+"""Packed launches and the arena: what is reused from run to run must not show in the results."""
 
 import gc
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
 from helpers import assert_close, net, normal, op, workspace_on
 
+from recaffe.operators.cuda.queue import Queue
 from recaffe.runtime import Workspace
 
 WEIGHTS = {"w": normal(4, 4, 3, 3) / 6, "b": normal(4)}
@@ -49,17 +51,18 @@ def test_a_replay_gives_the_bits_of_the_first_run():
     assert all((y == first).all() for y in later)
 
 
-def test_a_run_costs_the_host_the_same_however_deep_the_net(emulator):
+def test_a_later_run_packs_nothing_and_allocates_only_its_result(emulator):
     def cost(depth):
         workspace = pair(*layers(depth))[0]
         for _ in range(5):
             next(outputs([workspace], f"x{depth}", x0=normal(1, 4, 6, 6)))
         workspace.feed_blob("x0", normal(1, 4, 6, 6))
-        before = np.array([emulator.submitted, emulator.allocations])
-        workspace.run_net("net")
-        return list([emulator.submitted, emulator.allocations] - before)
+        before = emulator.allocations
+        with mock.patch.object(Queue, "extend", side_effect=AssertionError):
+            workspace.run_net("net")
+        return emulator.allocations - before
 
-    assert cost(2) == cost(20) == [3, 1]  # the launch that reads x, a graph, and the one that writes y
+    assert cost(2) == cost(20) == 1
 
 
 def test_a_net_keeps_one_arena_and_frees_it(emulator):
