@@ -58,7 +58,7 @@ def openvino_function(folder, threads):
 
 def main(runtime, folder, threads):
     weights = dict(np.load(folder / "arrays.npz"))
-    inputs, is_net = weights.pop("inputs"), weights.pop("is_net")
+    inputs, is_net = list(np.load(folder / "inputs.npz").values()), weights.pop("is_net")
     onnx = {"onnxruntime": onnxruntime_function, "openvino": openvino_function}.get(runtime)
     feed, run, fetch = (
         onnx_steps(onnx(folder, threads), not is_net) if onnx else caffe2_steps(folder, weights)
@@ -66,15 +66,15 @@ def main(runtime, folder, threads):
 
     def once(turn):
         marks = [time.perf_counter()]
-        for step in (lambda: feed(inputs[turn % 2]), run, fetch):
+        for step in (lambda: feed(inputs[turn % len(inputs)]), run, fetch):
             output = step()
             marks.append(time.perf_counter())
         return marks[3] - marks[0] if is_net else marks[2] - marks[1], output
 
-    outputs = [np.array(once(turn)[1]).ravel() for turn in range(4)][2:]
+    outputs = np.concatenate([np.array(once(turn)[1]).ravel() for turn in range(4)][2:])
     times, end = [], time.perf_counter() + SECONDS
-    while len(times) < 5 or time.perf_counter() < end:
-        times.append(once(len(times))[0])
+    while len(times) + 4 < len(inputs) if len(inputs) > 2 else len(times) < 5 or time.perf_counter() < end:
+        times.append(once(4 + len(times))[0])
     np.savez(folder / f"{runtime}.npz", ms=1e3 * np.median(times), outputs=outputs)
 
 

@@ -15,16 +15,18 @@ class Job:
     operators: list = field(default_factory=list)
     weights: dict = field(default_factory=dict)
     is_net: bool = True
+    shapes: tuple = ()  # of one input after another, if it changes
 
-    def two_inputs(self):
-        return np.random.RandomState(1).standard_normal((2, *self.shape)).astype("f4")
+    def inputs(self):
+        rng = np.random.RandomState(1)
+        return [rng.standard_normal(shape).astype("f4") for shape in self.shapes or [self.shape] * 2]
 
 
 class Lookup(Job):
     """Here `x` picks rows of the table, at random."""
 
-    def two_inputs(self):
-        return np.random.RandomState(1).randint(len(self.weights["table"]), size=(2, *self.shape))
+    def inputs(self):
+        return list(np.random.RandomState(1).randint(len(self.weights["table"]), size=(2, *self.shape)))
 
 
 class Builder(Job):
@@ -67,6 +69,11 @@ class Builder(Job):
 
     def concat(self, *parts):
         return self.add("Concat", *parts, channels=sum(self.channels[part] for part in parts))
+
+    def dense(self, x, inputs, outputs):
+        bound = np.sqrt(3 / inputs)
+        w, b = self.weight((outputs, inputs), -bound, bound), self.weight(outputs, -0.1, 0.1)
+        return self.add("FC", x, w, b, channels=outputs)
 
     def classify(self, x):
         x = self.add("AveragePool", x, global_pooling=1)
@@ -163,6 +170,32 @@ NETS = {
 }
 
 
+def perceptron(batch, *widths):
+    m, x = Builder(batch), "x"
+    m.shape = batch, widths[0]
+    for inputs, outputs in zip(widths, widths[1:-1]):
+        x = m.relu(m.dense(x, inputs, outputs))
+    m.dense(x, *widths[-2:])
+    return m
+
+
+def small_nets(batch):
+    lenet, x = Builder(batch, 28), "x"
+    for channels in (8, 16):
+        x = lenet.pool(lenet.relu(lenet.conv(x, channels, 5)), kernel=2, pad=0)
+    lenet.dense(x, 16 * 7 * 7, 10)
+    one_sum = Job((batch, 16, 8), [core.CreateOperator("ReduceFrontSum", "x", "y", num_reduce_dim=2)])
+    return {"one_sum": one_sum, "perceptron": perceptron(batch, 32, 64, 64, 4), "lenet": lenet}
+
+
+def changing_sizes():
+    """No shape comes twice."""
+    rng, scorer, photos = np.random.RandomState(0), perceptron(1, 128, 256, 256, 256, 1), squeezenet(1)
+    scorer.shapes = [(int(batch), 128) for batch in 2 + rng.permutation(100)]
+    photos.shapes = [(1, 3, int(height), rng.randint(160, 250)) for height in 160 + rng.permutation(90)]
+    return {"perceptron_batch_2_to_101": scorer, "squeezenet_160_to_250_pixels": photos}
+
+
 def single(kind, shape, inputs, outputs="y", arguments=None, **weights):
     weights = {name: np.asarray(value, "f4") for name, value in weights.items()}
     return Job(
@@ -233,4 +266,6 @@ def embeddings():
 def jobs(group, batch):
     if group == "nets":
         return {name: build(batch) for name, build in NETS.items()}
+    if group in ("small", "changing"):
+        return small_nets(batch) if group == "small" else changing_sizes()
     return embeddings() if group == "embeddings" else operators()[group == "gradients"]

@@ -37,7 +37,7 @@ def start_up():
     with tempfile.TemporaryDirectory() as folder:
         save_net(NetDef(op=[fill_for(*weight) for weight in job.weights.items()]), Path(folder, "init.pb"))
         save_net(NetDef(op=job.operators), Path(folder, "predict.pb"))
-        np.save(Path(folder, "x.npy"), job.two_inputs()[0])
+        np.save(Path(folder, "x.npy"), job.inputs()[0])
         command = [
             Path(sys.executable).with_name("recaffe"),
             "run",
@@ -73,7 +73,7 @@ def most_bytes_alive(job):
 
 def batches():
     jobs = [models.resnet50(batch) for batch in (1, 10)]
-    nets = [created(job.operators, x=job.two_inputs()[0], **job.weights) for job in jobs]
+    nets = [created(job.operators, x=job.inputs()[0], **job.weights) for job in jobs]
     rounds = [[np.median([seconds(net.run) for _ in range(5)]) for net in nets] for _ in range(5)]
     one, ten = np.min(rounds, 0)
     print(f"ResNet-50 at batch 10 takes {ten / one:.1f} times as long as at batch 1")

@@ -3,8 +3,8 @@
     python benchmarks/race.py nets operators --chart race.svg
     python benchmarks/race.py gradients embeddings --caffe2 /path/to/python-with-torch-1.10
 
-Each runs in a process of its own, in float32, on two alternating inputs. A figure is the lowest median
-of interleaved rounds, and counts only if the outputs agree with recaffe's.
+Each runs in a process of its own, in float32, on two alternating inputs, or in `changing` on a new shape
+each time. A figure is the lowest median of interleaved rounds, and counts only if the outputs agree with recaffe's.
 """
 
 import argparse
@@ -23,7 +23,7 @@ from recaffe.runtime import Workspace
 from recaffe.runtime.onnx import workspace_to_onnx
 
 CONTESTANT = Path(__file__).with_name("contestant.py")
-WITH_ONNX = ("nets", "operators")
+WITH_ONNX = ("nets", "small", "changing", "operators")
 ONNX_PEERS = ("onnxruntime", "openvino")
 
 
@@ -33,8 +33,13 @@ def as_onnx(job):
         workspace.feed_blob(name, weight)
     net = NetDef(name="job", op=job.operators, external_output=job.operators[-1].output[:1])
     model = workspace_to_onnx(workspace, net, {"x": Spec(job.shape)})
-    # The peers plan better for a known batch size.
-    model.graph.input[0].type.tensor_type.shape.dim[0].dim_value = job.shape[0]
+    # The peers do better for sizes that they know.
+    for axis, sizes in enumerate(zip(*job.shapes or [job.shape])):
+        dim = model.graph.input[0].type.tensor_type.shape.dim[axis]
+        dim.dim_value = sizes[0]
+        if len(set(sizes)) > 1:
+            dim.dim_param = f"size{axis}"
+    del model.graph.value_info[:]
     return model.SerializeToString()
 
 
@@ -43,7 +48,8 @@ def race(job, pythons, options):
     times = {}
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        np.savez(folder / "arrays.npz", inputs=job.two_inputs(), is_net=job.is_net, **job.weights)
+        np.savez(folder / "arrays.npz", is_net=job.is_net, **job.weights)
+        np.savez(folder / "inputs.npz", *job.inputs())
         save_net(NetDef(name="job", op=job.operators), folder / "net.pb")
         if pythons.keys() & ONNX_PEERS:
             (folder / "net.onnx").write_bytes(as_onnx(job))

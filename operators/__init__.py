@@ -22,7 +22,7 @@ __all__ = [
     "require",
 ]
 
-# The kernels' packages are left until a net needs them, as numba takes a while to import.
+# The kernels' packages are left until a net needs them, as LLVM takes a while to import.
 for _family in ("tensor", "math", "nn", "detection", "sparse", "training", "mobile", "onnx"):
     for _module in pkgutil.iter_modules(importlib.import_module(f"{__name__}.{_family}").__path__):
         importlib.import_module(f"{__name__}.{_family}.{_module.name}")

@@ -1,14 +1,11 @@
 """The checks that many operators make of their arguments and inputs, beyond those in `spec`."""
 
-import contextlib
 import math
-import os
-import sys
 from collections.abc import Iterable
-from pathlib import Path
 
 import numpy as np
 
+from recaffe.operators.machine import available_bytes
 from recaffe.operators.spec import Array, Spec, require
 from recaffe.operators.symbolic import hint
 from recaffe.proto import OperatorError
@@ -66,17 +63,6 @@ def vector_size(name: str, spec: Spec) -> int:
 def row_count(name: str, spec: Spec) -> int:
     require(spec.ndim, f"{name} needs at least one axis")
     return spec.shape[0]
-
-
-def available_bytes() -> int:
-    """What the machine can free, within its container's limit. Elsewhere than on Linux, all it has."""
-    limits = [sys.maxsize]
-    with contextlib.suppress(OSError, ValueError, AttributeError):
-        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-        words = Path("/proc/meminfo").read_text().split()
-        limits.append(1024 * int(words[words.index("MemAvailable:") + 1]))
-        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return min(limits)
 
 
 def require_memory(specs: Iterable[Spec]) -> None:

@@ -1,7 +1,7 @@
 """Element types of quantized tensors, in which an integer q stands for scale * (q - zero_point).
 
 Such a type is a NumPy record with one integer field, whose name holds the scale and the zero point. So specs,
-plans and blobs carry both wherever they carry a type, and NumPy refuses to do arithmetic on the raw integers.
+specs and blobs carry both wherever they carry a type, and NumPy refuses to do arithmetic on the raw integers.
 """
 
 import functools

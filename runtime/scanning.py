@@ -85,7 +85,7 @@ def scan_pass(
 
 
 def _outputs(init: NetDef, net: NetDef, program: Program) -> list[Any]:
-    """By the reference, so that the passes of a compiled plan play no part."""
+    """By the reference, so that the compiler's passes play no part."""
     workspace = Workspace(device="cpu", engines=EnginePreferences({CPU: [REFERENCE]}))
     workspace.run_net_once(init)
     for name, array in program.inputs.items():

@@ -10,7 +10,7 @@ from recaffe.operators import Operator
 from recaffe.runtime.cases.comparison import output_error
 from recaffe.runtime.graph.parsing import parse_operator
 
-# A plan leaves these to NumPy, around a kernel whose indices or results are not float32.
+# Lowering leaves these to NumPy, around a kernel whose indices or results are not float32.
 _HELPERS = ("Cast", "Copy")
 
 

@@ -1,4 +1,4 @@
-"""How tuned kernels attach to operators, and what they are given while a plan is made."""
+"""How tuned kernels attach to operators, and what they are given while a net is compiled."""
 
 import math
 from collections.abc import Callable, Hashable, Sequence
@@ -18,7 +18,7 @@ ADDED_THEN_RELU = ("Sum|Add", "Relu")
 
 
 class Compiler(Protocol):
-    """What a kernel may ask of the plan that it is joining."""
+    """What a kernel may ask of the executable that it is joining."""
 
     threads: int
     weight_bytes: int  # of the whole net, which decides whether they stay in cache between runs
@@ -27,7 +27,7 @@ class Compiler(Protocol):
         """Whether it holds weights, which stay the same from run to run."""
 
     def prepared(self, function: Callable[..., Array], weights: Buffer, *settings: Hashable) -> Buffer:
-        """`function(weights, *settings)` for constant weights, worked out once and shared between plans."""
+        """`function(weights, *settings)` for constant weights, worked out once and shared by executables."""
 
     def table(self, function: Callable[..., Array], *settings: Hashable) -> Buffer:
         """`function(*settings)`, worked out once or, if a setting is a symbol, whenever sizes are bound."""
@@ -45,7 +45,7 @@ class Part(NamedTuple):
 
 @dataclass
 class LoweringContext:
-    """One use of an operator in a plan. Its kernel adds launches, and returns the output buffers.
+    """One use of an operator in a net. Its kernel adds launches, and returns the output buffers.
 
     Shapes and types are already checked, nothing is empty, and every float is float32. The first input
     is that of the first part in `before`, and the first output that of the last part in `after`.

@@ -16,7 +16,8 @@ from recaffe.operators.backend.buffer import ALIGNMENT, Block, Buffer, round_up
 from recaffe.operators.backend.kernel import Engine, LoweringContext
 from recaffe.operators.cpu.binding import Word, encoded
 from recaffe.operators.cpu.jit.compiler import OFFSET_BITS, Invocation
-from recaffe.operators.spec import FLOAT32, Array, DType, Shape
+from recaffe.operators.cpu.jit.vector import Ints
+from recaffe.operators.spec import FLOAT32, INT32, Array, DType, Shape
 from recaffe.operators.symbolic import arange, greatest, is_symbolic, least, offsets, select, simplified, take
 
 NUMBA = Engine("NUMBA", takes_quantized=True)
@@ -65,6 +66,8 @@ def _word(argument: Any, kind: Any, slot: Callable[[Block], int]) -> Word:
     if kind in (int, float):
         return Word(simplified(argument), int(kind is int))
     buffer, shift = (argument, 0) if isinstance(argument, Buffer) else argument
+    if kind == Ints and buffer.dtype == INT32:  # which is NumPy 1's default on Windows
+        raise TypeError("a table of int32 was given for one of int64")
     return Word(simplified(buffer.offset + shift), buffer.dtype.itemsize, slot(buffer.block) << OFFSET_BITS)
 
 

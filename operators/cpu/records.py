@@ -1,6 +1,6 @@
 """The records that microkernels share.
 
-Each is built with buffers and per-task arrays while a plan is made, and holds pointers and numbers in
+Each is built with buffers and per-task arrays while lowering, and holds pointers and numbers in
 compiled code.
 """
 

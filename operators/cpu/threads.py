@@ -11,7 +11,6 @@ import functools
 import os
 import sys
 import threading
-from pathlib import Path
 from typing import Any
 
 from llvmlite import ir
@@ -21,6 +20,7 @@ from recaffe.operators.cpu.jit import target
 from recaffe.operators.cpu.jit.compiler import Microkernel
 from recaffe.operators.cpu.jit.declarations import PointerType, inline
 from recaffe.operators.cpu.jit.vector import I32, I64, Ints, Simd, instruction
+from recaffe.operators.machine import usable_cpus
 from recaffe.operators.spec import INT64, Array
 from recaffe.proto import RecaffeError
 
@@ -249,8 +249,7 @@ def thread_count() -> int:
             return int(text)
         if text and variable == "RECAFFE_THREADS":
             raise RecaffeError(f"RECAFFE_THREADS should be a positive whole number, got {text!r}")
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(allowed, _container_quota() or allowed)
+    return usable_cpus()
 
 
 def set_thread_count(threads: int | None) -> None:
@@ -262,14 +261,6 @@ def set_thread_count(threads: int | None) -> None:
         old, _pool, _requested = _pool, None, threads
     if old:
         old.close()
-
-
-def _container_quota() -> int | None:
-    try:
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return -(-int(quota) // int(period))
-    except (OSError, ValueError):  # no cgroup, or a quota of "max"
-        return None
 
 
 def _forget_pool() -> None:

@@ -23,7 +23,7 @@ from recaffe.operators.spec import (
 
 
 class View(Operator):
-    """An operator whose first output is its first input in another shape, so a plan moves no data."""
+    """An operator whose first output is its first input in another shape, so a run moves no data."""
 
     keeps_type = True
     types = "any"

@@ -19,7 +19,7 @@ class Selector:
         self.threads, self.cache_bytes = 1, 0
         self.cpu: Engine | None = None
         self.gpu: Engine | None = None
-        # The back ends are imported only when they are needed, as numba takes a while.
+        # The back ends are imported only when they are needed, as LLVM takes a while.
         if any(node.origin.engine in self._tuned for node in graph.nodes):
             from recaffe.operators import cpu
 

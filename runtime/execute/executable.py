@@ -36,7 +36,7 @@ class Executable:
         self._lay_out_memory()
         self.binder: Any = None
         if tape:
-            from recaffe.operators.cpu.binding import Binder  # numba takes a while to import
+            from recaffe.operators.cpu.binding import Binder  # LLVM takes a while to import
 
             self.binder = Binder(tape)
         self._encode_launches()

@@ -69,7 +69,7 @@ class Frame:
         self._measures = [] if self._binding else list(map(int, executable.measures))
         self._launcher: Any = None
         if executable.owners:
-            from recaffe.operators.cpu.threads import Launcher  # numba takes a while to import
+            from recaffe.operators.cpu.threads import Launcher  # LLVM takes a while to import
 
             self._launcher = Launcher(self._launches, self._table, executable.threads)
         self._on_gpus: dict[Device, GpuFrame] = {}

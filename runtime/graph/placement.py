@@ -62,12 +62,14 @@ class EnginePreferences:
 
 
 def forced_engine() -> str | None:
-    return setting("RECAFFE_ENGINE", ENGINES)
+    """With numba's compiler turned off, as for a debugger, there are no kernels."""
+    can_compile = os.environ.get("NUMBA_DISABLE_JIT", "").strip() in ("", "0")
+    return setting("RECAFFE_ENGINE", ENGINES) if can_compile else REFERENCE
 
 
 def settings_key(preferences: EnginePreferences) -> str:
     """Differs whenever the same net might be placed differently."""
-    return f"{preferences} {os.environ.get('RECAFFE_ENGINE')} {os.environ.get('RECAFFE_GPU')}"
+    return f"{preferences} {forced_engine()} {os.environ.get('RECAFFE_GPU')}"
 
 
 def _checked(preferences: EnginesByDevice) -> dict[int, list[str]]:

@@ -1,6 +1,6 @@
 """Int8 conversions and sums, and RoIAlign, which is the float kernel between two conversions.
 
-Every quantized buffer in a plan is dense, as no kernel makes any other kind.
+Every quantized buffer in an executable is dense, as no kernel makes any other kind.
 """
 
 from collections.abc import Sequence

@@ -240,7 +240,7 @@ def _positions(window: Window) -> list[Array]:
 def _phases(window: Window, axis: int) -> Iterator[tuple[slice, Array, Array]]:
     """Along one axis of a ConvTranspose: outputs a stride apart, the taps that reach them, and from where."""
     stride, outputs = window.stride[axis], window.positions(axis)
-    inputs = np.full((window.size[axis] + 1, outputs.shape[1]), -1)  # the padding lands in the last row
+    inputs = np.full((window.size[axis] + 1, outputs.shape[1]), -1, np.int64)  # padding lands in the last row
     inputs[outputs, np.arange(outputs.shape[1])] = np.arange(len(outputs))[:, None]
     for phase in range(min(stride, window.size[axis])):
         own = inputs[phase:-1:stride]

@@ -1,4 +1,4 @@
-"""Sums of rows that are looked up, with a plan and without."""
+"""Sums of rows that are looked up."""
 
 import numpy as np
 import pytest

@@ -1,4 +1,4 @@
-"""The compiled plan equals the plain reference on every blob, for nets drawn at random."""
+"""A compiled net equals the plain reference on every blob, for nets drawn at random."""
 
 import numpy as np
 import pytest

@@ -52,3 +52,15 @@ def test_one_module_alone_reaches_into_numba():
     private = re.compile(r"numba\.(core|cpython|np)\b|_nrt|mangled_name|\.overloads|njit|lower_builtin")
     sources = (ROOT / "operators/cpu").rglob("*.py")
     assert [path.name for path in sources if private.search(path.read_text())] == ["abi.py"]
+
+
+def test_with_the_compiler_turned_off_the_reference_runs(tmp_path):
+    code = """
+from helpers import kernels, net, normal, op, workspace_on
+workspace = workspace_on("NUMBA", x=normal(500, 500))
+workspace.create_net(net(op("Relu", "x", "y"))).run()
+assert workspace.fetch_blob("y").min() == 0
+print(kernels(workspace))
+"""
+    done = python(code, NUMBA_DISABLE_JIT="1", RECAFFE_CACHE_DIR=str(tmp_path))
+    assert "REFERENCE" in done.stdout and not list(tmp_path.iterdir())
