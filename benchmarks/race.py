@@ -4,7 +4,8 @@
     python benchmarks/race.py gradients embeddings --caffe2 /path/to/python-with-torch-1.10
 
 Each runs in a process of its own, in float32, on two alternating inputs, or in `changing` on a new shape
-each time. A figure is the lowest median of interleaved rounds, and counts only if the outputs agree with recaffe's.
+each time. A figure is the lowest median of interleaved rounds, and counts only if the outputs agree with
+recaffe's.
 """
 
 import argparse
