@@ -123,15 +123,13 @@ class Scaling(Resampling):
         return factors
 
     def output_size(self, size: Shape, *settings: Spec) -> Shape:
-        return tuple(
-            n * int(factor) if _is_exact(n, factor) else int(np.float32(n) * factor)
-            for n, factor in zip(size, self.factors(*settings))
-        )
+        return tuple(map(scaled, size, self.factors(*settings)))
 
 
-def _is_exact(size: int, factor: Any) -> bool:
-    """Whether float32 would round nothing, so that integers will do. They keep a size symbolic."""
-    return bool(factor % 1 == 0 and size * int(factor) < 2**24)
+def scaled(size: int, factor: Any) -> int:
+    """Rounded down from float32. Where that holds the product exactly, integers keep the size symbolic."""
+    above, below = float(np.float32(factor)).as_integer_ratio()
+    return size * above // below if size * above < 2**24 else int(np.float32(size) * np.float32(factor))
 
 
 @operator("x scales:float? -> y", gradient="dy x scales:float? -> dx")
@@ -142,7 +140,7 @@ class ResizeNearest(Scaling, Selection):
         axes = zip(size, self.output_size(size, *settings), self.factors(*settings))
         return [
             arange(out) // int(factor)
-            if _is_exact(n, factor)
+            if factor % 1 == 0 and out < 2**24
             else (np.arange(out, dtype=np.float32) / factor).astype(np.int64).clip(0, n - 1)
             for n, out, factor in axes
         ]

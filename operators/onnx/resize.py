@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from recaffe.operators.base import Operator
+from recaffe.operators.nn.resampling import scaled
 from recaffe.operators.onnx.forms import distinct_axes
 from recaffe.operators.registry import operator
 from recaffe.operators.spec import Array, Spec, require
@@ -67,7 +68,7 @@ class OnnxResize(Operator):
         require(len(given) == len(axes), f"needs a scale or size for each of {len(axes)} axes, got {given}")
         require(all(0 <= amount < 2**31 for amount in given), f"cannot resize by or to {given}")
         if amounts.dtype.kind == "f":
-            scales, outputs = given, [int(np.float32(n) * np.float32(s)) for n, s in zip(sizes, given)]
+            scales, outputs = given, list(map(scaled, sizes, given))
         else:
             scales, outputs = [output / n if n else 1.0 for output, n in zip(given, sizes)], given
             if self.keep_aspect_ratio_policy != "stretch" and scales:

@@ -106,6 +106,10 @@ LAYERS = {
         op("PadImage", "a", "b", pad=1, mode="reflect"),
         op("Conv", "b square", "y", stride=2),
     ],
+    "resized as in ONNX": [
+        op("GivenTensorFill", "", "factors", shape=[4], values=[1.0, 1.0, 0.5, 2.0]),
+        op("OnnxResize", "h factors", "y", mode="linear"),
+    ],
     "norms": [
         op("InstanceNorm", "h v v", "a"),
         op("GroupNorm", "a v v", "b", group=4),
@@ -152,7 +156,9 @@ def test_images_of_one_class_of_sizes_share_an_executable(
     assert_close(outputs[-1], plain.fetch_blob("y"), 3e-5)
 
 
-@pytest.mark.parametrize("name", [name for name in LAYERS if name != "shape arithmetic"])
+@pytest.mark.parametrize(
+    "name", [name for name in LAYERS if name not in ("shape arithmetic", "resized as in ONNX")]
+)
 def test_training_on_one_size_after_another(name, monkeypatch, no_second_attempts):
     check_bounds(monkeypatch)
     built = core.Net(net(op("Conv", "x w", "h", pad=1), *LAYERS[name], op("SumSqrElements", "y", "loss")))
