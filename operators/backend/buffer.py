@@ -1,5 +1,6 @@
 """Memory as the compiler sees it: blocks that have no address yet, and strided views of them."""
 
+import ctypes
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -23,7 +24,10 @@ def aligned_empty(shape: Shape, dtype: DType = FLOAT32) -> Array:
 
 
 def address_of(array: Array) -> int:
-    return array.ctypes.data
+    try:  # a fifth of the time, but only for an array that is contiguous, writable and not empty
+        return ctypes.addressof(ctypes.c_char.from_buffer(array.data))
+    except (TypeError, ValueError):
+        return array.ctypes.data
 
 
 def round_up(count: int, multiple: int) -> int:

@@ -160,9 +160,7 @@ class Pool:
         self._shared = address_of(self._state)
         self._serve = _serve.entry
         self._in_use = threading.Lock()
-        self._alarms = [
-            threading.Lock() for _ in range(1, threads)
-        ]  # each is held while its worker may sleep
+        self._alarms = [threading.Lock() for _ in range(1, threads)]  # held while a worker may sleep
         self._workers = [
             threading.Thread(target=self._worker, args=(thread,), name=f"recaffe-{thread}", daemon=True)
             for thread in range(1, threads)

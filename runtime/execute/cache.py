@@ -45,9 +45,8 @@ class Program:
         self._has_symbols = not any(node.origin.gpu for node in nodes) and any(
             node.origin.engine != REFERENCE for node in nodes
         )
-        self._credit: dict[
-            int, tuple[float, int]
-        ] = {}  # by input: the changes that it has left, as of which run
+        # By input: the changes that it has left, and as of which run.
+        self._credit: dict[int, tuple[float, int]] = {}
         self.executables: dict[int, tuple[Executable, ...]] = {}  # by the position of their first node
 
     def compile(

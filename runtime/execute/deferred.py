@@ -40,9 +40,8 @@ class Recovery:
         self._sessions: OrderedDict[Hashable, Session] = OrderedDict()
         self._arena, self._lock = Arena(), threading.RLock()
         self.hot: frozenset[int] = frozenset()
-        self._reads: dict[
-            int, tuple[int, int]
-        ] = {}  # by number: the last run after which, and hot until which
+        # By number: the last run after which it was read, and the run until which it is hot.
+        self._reads: dict[int, tuple[int, int]] = {}
         self._runs, self._misses = 0, 0
         self.is_watching = False
 

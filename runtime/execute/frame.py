@@ -89,6 +89,9 @@ class Frame:
             self._allocators.append((number, slot, allocate, sizes, y.dtype, y.block.gpu))
         self._arena_address = -1  # while it is not bound
         self._moving: list[tuple[int, Key, int]] = []
+        # With the sizes that are bound: steps by index, and values' buffers by number.
+        self._sized: dict[int, Step] = {}
+        self._buffers: dict[int, Buffer] = {}
         self._tapped: tuple[Taps, list[Stretch]] = {}, []
 
     def bind(self, values: list[Any], moving: Container[int]) -> bool:
@@ -116,7 +119,7 @@ class Frame:
         if measures is None or not has_memory_for(measures[-4]):
             return False  # compiling for these sizes says what is too large
         self._place_in_arena(sizes, *measures[-3:])
-        self._sized: dict[int, Step] = {}
+        self._sized, self._buffers = {}, {}
         self._moving, self._fresh = [], []
         for number, slot in self._inputs:
             self._addresses[slot] = values[number].address
@@ -203,11 +206,11 @@ class Frame:
             else:
                 self._run_stretch(arrays, stretch)
             for number, buffer in taps.get(stretch.steps[-1], ()):
-                values[number] = self._tensor(arrays, buffer, copy=True)
+                values[number] = self._tensor(arrays, number, buffer, copy=True)
             for slot in stretch.dropped:
                 arrays.pop(slot, None)
         for number in self._late:
-            values[number] = self._tensor(arrays, executable.results[number], copy=False)
+            values[number] = self._tensor(arrays, number, executable.results[number], copy=False)
         for gpu in self._on_gpus:
             gpu.synchronize()
 
@@ -264,7 +267,6 @@ class Frame:
             self._addresses[slot] = address_of(array)
 
     def _step(self, index: int) -> Step:
-        """With the sizes that are bound."""
         if index not in self._sized:
             step = self.executable.steps[index]
             self._sized[index] = step.sized(self._size_of) if self._binding else step
@@ -280,9 +282,10 @@ class Frame:
         memory = self._arena if block.table is None else self._binding
         return buffer.within(memory.memory, self._addresses[slot] - memory.address)
 
-    def _tensor(self, arrays: _Arrays, buffer: Buffer, copy: bool) -> Tensor:
-        buffer, gpu = buffer.sized(self._size_of), buffer.block.gpu
-        if gpu:
+    def _tensor(self, arrays: _Arrays, number: int, buffer: Buffer, copy: bool) -> Tensor:
+        if number not in self._buffers:
+            self._buffers[number] = buffer.sized(self._size_of)
+        if gpu := (buffer := self._buffers[number]).block.gpu:
             array = self._on_gpus[gpu].array(arrays, buffer.block).reshape(buffer.shape)
             return DeviceTensor(gpu.copy(array) if copy else array)
         if copy:
