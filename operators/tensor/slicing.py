@@ -94,6 +94,8 @@ class SplitByLengths(Split):
 class SpatialNarrowAs(Linear):
     """The top left corner of NCHW images, as tall and wide as `like`, which may lack the channel axis."""
 
+    types = "any"
+
     def infer(self, x: Spec, like: Spec) -> Spec:
         require(x.ndim == 4, f"x should be NCHW, got shape {x.shape}")
         require(

@@ -10,7 +10,16 @@ from recaffe.operators.checks import require_one_value
 from recaffe.operators.registry import operator
 from recaffe.operators.signature import by_name
 from recaffe.operators.sparse.row_updates import RowUpdate
-from recaffe.operators.spec import Array, Spec, require, require_in_range, require_shape
+from recaffe.operators.spec import (
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    Array,
+    Spec,
+    require,
+    require_in_range,
+    require_shape,
+)
 from recaffe.operators.training.schedules import iteration
 from recaffe.operators.training.updates import WithAdamMoments, WithMomentum
 
@@ -67,14 +76,26 @@ class SparseMomentumSGDUpdate(WithMomentum, SparseUpdate):
             param[rows] -= grad[places]
 
 
-@operator("param moment indices:int grad lr:float -> new_param new_moment")
+@operator("param moment:number indices:int grad lr:float -> new_param new_moment")
 class SparseAdagrad(SparseUpdate):
-    """Adagrad for the rows that `indices` names."""
+    """Adagrad for the rows that `indices` names. The moment is converted to the parameter's type."""
 
     tables = (0, 1)
     epsilon: float = 1e-5
     weight_decay: float = 0.0
     counter_halflife: int = -1
+
+    def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
+        param, moment = super().infer(*inputs)
+        overflows = param.dtype == FLOAT16 and moment.dtype in (FLOAT32, FLOAT64)
+        require(
+            not overflows, f"moment is {moment.dtype} but param is float16; convert one so that they match"
+        )
+        return param, Spec(moment.shape, param.dtype)
+
+    def reference(self, *inputs: Array) -> tuple[Array, ...]:
+        param, moment, *others = inputs
+        return super().reference(param, moment.astype(param.dtype, copy=False), *others)
 
     def update(
         self, param: Array, moment: Array, indices: Array, grad: Array, lr: Array, uses: Array | None = None
@@ -89,7 +110,7 @@ class SparseAdagrad(SparseUpdate):
             param[rows] = old + lr.reshape(()) * slope / along_rows(np.sqrt(moment[rows]) + self.epsilon, old)
 
 
-@operator("param moment indices:int grad lr:float uses:float? -> new_param new_moment")
+@operator("param moment:number indices:int grad lr:float uses:float? -> new_param new_moment")
 class RowWiseSparseAdagrad(SparseAdagrad):
     """SparseAdagrad with one moment for each row. A row's weight decay is scaled by halflife / uses."""
 

@@ -33,7 +33,7 @@ def interpret(node: Node, inputs: Sequence[Tensor], owner: object) -> Sequence[T
     with node.origin.error_context():
         specs = op.output_specs([Spec.of(array) for array in arrays])
         require(len(node.outputs) <= len(specs), f"has {len(node.outputs)} outputs but gives {len(specs)}")
-        if isinstance(op, RowUpdate) and specs[0].size and all(x.dtype != FLOAT16 for x in arrays):
+        if isinstance(op, RowUpdate) and specs[0].size and _keeps_types(op, arrays, specs):
             return _update_rows(op, list(inputs), owner)
         require_memory(specs)
         return list(map(Tensor, _owned(op.compute(arrays, specs, node.origin.rng), arrays)))
@@ -56,6 +56,12 @@ def _allocation(array: Array) -> int:
     while (base := getattr(array, "base", None)) is not None:
         array = base
     return id(array)
+
+
+def _keeps_types(op: RowUpdate, inputs: Sequence[Array], outputs: Sequence[Spec]) -> bool:
+    """Whether no input has to be converted, so that the tables can be updated in place."""
+    same = all(inputs[k].dtype == y.dtype for k, y in zip(op.tables, outputs))
+    return same and all(x.dtype != FLOAT16 for x in inputs)
 
 
 def _update_rows(op: RowUpdate, tensors: list[Tensor], owner: object) -> list[Tensor]:

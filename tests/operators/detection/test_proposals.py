@@ -210,6 +210,13 @@ def test_narrowing_keeps_the_top_left_corner():
         assert_close(run("SpatialNarrowAs", x, like), x[..., :3, :2], 0)
 
 
+def test_labels_can_be_narrowed():
+    labels = np.arange(12, dtype="i4").reshape(1, 1, 3, 4)
+    np.testing.assert_array_equal(
+        run("SpatialNarrowAs", labels, normal(1, 1, 2, 3)), labels[..., :2, :3], strict=True
+    )
+
+
 def test_roi_pool_f_and_its_gradient_are_roi_pool():
     x, rois = spaced(1, 1, 4, 4), f32([[0, 1, 1, 2, 3]])
     y, argmax = run("RoIPoolF", x, rois, outputs=2)

@@ -62,3 +62,23 @@ def test_a_bad_sparse_update_is_refused(moment, indices, fault):
 def test_clipping_scales_only_above_the_threshold(norm, extra, factor):
     values = [np.array([value], np.float32) for value in (norm, *extra)]
     assert_close(run("ClipTensorByScaling", normal(3), *values, threshold=1.0), normal(3) * factor)
+
+
+@pytest.mark.parametrize("dtype", ["i8", "i4", "f8"])
+@pytest.mark.parametrize(("kind", "shape"), [("SparseAdagrad", (3, 2)), ("RowWiseSparseAdagrad", (3,))])
+def test_a_sparse_adagrad_moment_takes_the_parameters_type(kind, shape, dtype):
+    def trained(moment):
+        feeds = dict(p=normal(3, 2), m=moment, i=np.int64([0, 2]), g=normal(2, 2), lr=np.float32([-0.1]))
+        workspace = workspace_on("REFERENCE", **feeds)
+        workspace.create_net(net(op(kind, "p m i g lr", "p m")))
+        workspace.run_net("net", 3)
+        return map(workspace.fetch_blob, "pm")
+
+    for got, want in zip(trained(np.zeros(shape, dtype)), trained(np.zeros(shape, "f4"))):
+        np.testing.assert_array_equal(got, want, strict=True)
+
+
+def test_a_moment_is_not_narrowed_to_float16():
+    half = np.ones((1, 2), "f2")
+    with pytest.raises(OperatorError, match="moment is float32 but param is float16"):
+        run("SparseAdagrad", half, normal(1, 2), np.int64([0]), half, np.float32([1]), outputs=2)
