@@ -121,9 +121,13 @@ class DiagonalFill(ConstantFill):
 
 @operator("like:any? -> y")
 class GivenTensorFill(Fill):
-    """Fill with the listed `values`."""
+    """Fill with the listed `values`. `dtype` may also be "uint32" or "uint64", which have no number."""
 
     values: Array | None = None
+
+    @property
+    def element(self) -> DType:
+        return np.dtype(str(self.dtype)) if self.dtype in ("uint32", "uint64") else super().element
 
     def infer(self, like: Spec | None = None, *settings: Spec) -> Spec:
         spec, values = super().infer(like), self.reference()

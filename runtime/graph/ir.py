@@ -113,10 +113,14 @@ class Node:
     bodies: dict[str, "Graph"] = field(default_factory=dict)  # sub-nets, by argument name
     absorbed: list[Origin] = field(default_factory=list)  # operators whose work it has taken over
     inferred: tuple[Spec, ...] = ()  # for all that the operator gives, whether the net names it or not
-    is_edited: bool = False  # it no longer matches its origin's OperatorDef
+    is_edited: bool = False  # it was not parsed from its origin's OperatorDef
     is_helper: bool = False  # the compiler added it for the sake of its origin
     part: int = 0  # which part of the batch it computes, where that has been split
     is_removed: bool = False
+    original_op: Operator = field(init=False)  # to tell whether a pass has replaced `op`
+
+    def __post_init__(self) -> None:
+        self.original_op = self.op
 
     @property
     def is_pure(self) -> bool:

@@ -7,11 +7,15 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import Any
 
+import numpy as np
+
 from recaffe.operators import Array, Operator
 from recaffe.proto import OperatorDef, OperatorError, make_argument
+from recaffe.proto.tensors import data_type
 from recaffe.runtime.graph.ir import Graph, Node, Value
 
 _FILLS = {"f4": "", "f8": "Double", "i2": "Int16", "i4": "Int", "i8": "Int64", "b1": "Bool", "O": "String"}
+_DOUBLE_DIGITS, _FLOAT_EXPONENT = 53, 126
 
 
 def operator_def(
@@ -38,9 +42,10 @@ def definition_of(
 
 def can_be_filled(array: Array) -> bool:
     """Whether a fill can hold the array exactly. Arguments have no doubles."""
-    return array.dtype.str[1:] in _FILLS and (
-        array.dtype != "f8" or bool((array.astype("f4") == array).all())
-    )
+    with np.errstate(all="ignore"):
+        return array.dtype.str[1:] in _FILLS and (
+            array.dtype != "f8" or bool((array.astype("f4") == array).all())
+        )
 
 
 def fill_for(name: str, array: Array) -> OperatorDef:
@@ -49,6 +54,40 @@ def fill_for(name: str, array: Array) -> OperatorDef:
         raise OperatorError(f"no fill can write blob {name!r}, which is {array.dtype}")
     kind = f"GivenTensor{_FILLS[array.dtype.str[1:]]}Fill"
     return operator_def(kind, [], [name], shape=array.shape, values=array)
+
+
+def exact_fills(name: str, array: Array) -> list[OperatorDef]:
+    """Operators that write `array` to a blob exactly, whatever its type. They may write `NAME/part` too."""
+    part = f"{name}/part"
+    if can_be_filled(array):
+        return [fill_for(name, array)]
+    if array.dtype == np.uint8:
+        kind = "GivenTensorByteStringToUInt8Fill"
+        return [operator_def(kind, [], [name], shape=array.shape, values=[array.tobytes()])]
+    if array.dtype in (np.uint32, np.uint64):
+        arguments = {"shape": array.shape, "values": array.astype(np.int64), "dtype": array.dtype.name}
+        return [operator_def("GivenTensorInt64Fill", [], [name], **arguments)]
+    if array.dtype == np.float16:
+        return [fill_for(part, array.astype(np.float32)), operator_def("FloatToHalf", [part], [name])]
+    mantissas, factors = _factorize(array) if array.dtype == np.float64 else (array.astype(np.int32), [])
+    fills = [fill_for(part, mantissas), operator_def("Cast", [part], [name], to=data_type(array.dtype))]
+    for factor in factors:
+        fills += [fill_for(part, factor), operator_def("Mul", [name, part], [name])]
+    return fills
+
+
+def _factorize(doubles: Array) -> tuple[Array, list[Array]]:
+    """Integers, and the powers of two that scale them to `doubles`, each in the range of a float32."""
+    is_ordinary = np.isfinite(doubles) & (doubles != 0)
+    fractions, exponents = np.frexp(np.where(is_ordinary, doubles, 1))
+    left = np.where(is_ordinary, exponents - _DOUBLE_DIGITS, 0)
+    factors: list[Array] = []
+    while left.any() or not factors:
+        step = left.clip(-_FLOAT_EXPONENT, _FLOAT_EXPONENT)
+        factors.append(np.asarray(np.ldexp(1.0, step)))
+        left = left - step
+    factors[0] = np.where(is_ordinary, factors[0], doubles)  # a float32 holds zeros, infinities and NaN
+    return np.where(is_ordinary, np.ldexp(fractions, _DOUBLE_DIGITS), 1).astype(np.int64), factors
 
 
 def write_operators(graph: Graph, reserved: Collection[str]) -> list[OperatorDef]:
@@ -63,9 +102,19 @@ def _definition(node: Node) -> OperatorDef:
         return definition_of(node.op, inputs, outputs, node.origin.definition)
     definition = OperatorDef()
     definition.CopyFrom(node.origin.definition)
+    if node.op is not node.original_op:
+        del definition.arg[:]
+        definition.MergeFrom(operator_def(node.op.type_name, [], [], **node.op.arguments()))
     if not node.bodies:  # whose blobs cannot have been renamed
-        definition.input[:], definition.output[: len(outputs)] = inputs, outputs
+        # The net may name outputs that are never written, such as test-mode Dropout's mask.
+        unwritten = definition.output[len(outputs) :] if _is_as_parsed(node) else []
+        definition.input[:], definition.output[:] = inputs, [*outputs, *unwritten]
     return definition
+
+
+def _is_as_parsed(node: Node) -> bool:
+    """Whether it has the type of operator that the net gave it."""
+    return not node.is_edited and type(node.op) is type(node.original_op)
 
 
 def _settle_names(graph: Graph, reserved: Collection[str]) -> None:
@@ -115,7 +164,7 @@ def _works_in_place(node: Node, x: Value, y: Value) -> bool:
     """Whether Caffe2 lets this operator write y over x: it did so before, or it is of a kind that can."""
     before = node.origin
     ports = node.inputs.index(x), node.outputs.index(y)
-    if not node.is_edited and before.inputs[ports[0] :][:1] == before.outputs[ports[1] :][:1]:
+    if _is_as_parsed(node) and before.inputs[ports[0] :][:1] == before.outputs[ports[1] :][:1]:
         return True
     return bool(node.bodies) or (
         ports == (0, 0) and node.op.type_name in ("Relu", "Sigmoid", "Tanh", "Scale", "Sum")

@@ -7,33 +7,34 @@ import numpy as np
 
 from caffe2.python._handles import Int8Tensor, as_message
 from caffe2.python.predictor._parameters import with_running_statistics
-from recaffe.proto import NetDef, WorkspaceError
+from recaffe.proto import NetDef, OperatorDef, WorkspaceError
 from recaffe.proto.tensors import plain_array
 from recaffe.runtime.graph.parsing import Parser
-from recaffe.runtime.graph.writing import fill_for, operator_def
+from recaffe.runtime.graph.writing import exact_fills, operator_def
 
 __all__ = ["Export", "add_tensor"]
 
 
 def add_tensor(net: NetDef, name: Any, blob: Any) -> None:
-    """Add an operator that fills a blob with an array's values."""
+    """Add operators that fill a blob with the exact values of an array, a string or an Int8Tensor."""
     if isinstance(blob, Int8Tensor):
-        is_bytes = blob.data.dtype == np.uint8
-        fill = operator_def(
-            "Int8GivenTensorFill" if is_bytes else "Int8GivenIntTensorFill",
-            [],
-            [str(name)],
-            shape=blob.data.shape,
-            values=blob.data.tobytes() if is_bytes else blob.data,
-            Y_scale=blob.scale,
-            Y_zero_point=blob.zero_point,
-        )
-    elif blob.dtype == np.uint8:
-        kind = "GivenTensorByteStringToUInt8Fill"
-        fill = operator_def(kind, [], [str(name)], shape=blob.shape, values=[blob.tobytes()])
+        net.op.append(_quantized_fill(str(name), blob))
     else:
-        fill = fill_for(str(name), plain_array(blob))
-    net.op.append(fill)
+        array = np.asarray(blob, object if isinstance(blob, str | bytes) else None)
+        net.op.extend(exact_fills(str(name), plain_array(array)))
+
+
+def _quantized_fill(name: str, blob: Int8Tensor) -> OperatorDef:
+    is_bytes = blob.data.dtype == np.uint8
+    return operator_def(
+        "Int8GivenTensorFill" if is_bytes else "Int8GivenIntTensorFill",
+        [],
+        [name],
+        shape=blob.data.shape,
+        values=blob.data.tobytes() if is_bytes else blob.data,
+        Y_scale=blob.scale,
+        Y_zero_point=blob.zero_point,
+    )
 
 
 def Export(workspace: Any, net: Any, params: Iterable[Any]) -> tuple[NetDef, NetDef]:
@@ -62,6 +63,7 @@ def _fetch(workspace: Any, name: str) -> Any:
         blob = workspace.FetchBlob(name)
     except TypeError:
         return workspace.FetchInt8Blob(name)
-    if isinstance(blob, bytes):
+    # As in Caffe2, fetching a reader or an unwritten blob gives a description of it.
+    if isinstance(blob, bytes) and blob.startswith(f"{name}, a ".encode()):
         raise WorkspaceError(f"cannot export blob {name!r}, which holds no tensor; run the init net first")
     return blob

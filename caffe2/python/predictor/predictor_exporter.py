@@ -11,7 +11,7 @@ from caffe2.python._handles import as_message
 from caffe2.python.predictor import predictor_py_utils as utils
 from caffe2.python.predictor._parameters import with_running_statistics
 from caffe2.python.predictor_constants import predictor_constants as names
-from recaffe.proto import DeviceOption, NetDef, WorkspaceError
+from recaffe.proto import DeviceOption, NetDef, WorkspaceError, make_argument
 from recaffe.proto.files import FilePath, parse_binary
 from recaffe.runtime.file_access import require_no_files
 from recaffe.runtime.graph.parsing import Parser
@@ -180,11 +180,25 @@ def prepare_prediction_net(
     global_init, predict_init, predict = nets = [utils.GetNet(model, key) for key in keys]
     if not allow_files:
         for net in nets:
-            others = [
-                op for op in net.Proto().op if (op.type, *op.input) != ("Load", names.PREDICTOR_DBREADER)
-            ]
-            require_no_files(NetDef(name=net.Name(), op=others))
+            _confine(net.Proto(), filename, db_type)
     workspace.RunNetOnce(global_init)
     workspace.RunNetOnce(predict_init)
     workspace.CreateNet(predict, overwrite=True)
     return predict
+
+
+def _confine(net: NetDef, filename: FilePath, db_type: str) -> None:
+    """Have the net's Loads name the model's own database, and refuse all else that touches files.
+
+    The reader's blob cannot be trusted: a model can put a saved reader of any database in it.
+    """
+    source = {"db": os.path.abspath(filename), "db_type": db_type, "absolute_path": True}
+    others = NetDef(name=net.name)
+    for op in net.op:
+        if (op.type, *op.input) != ("Load", names.PREDICTOR_DBREADER) or op.input[0] in op.output:
+            others.op.append(op)
+            continue
+        kept = [argument for argument in op.arg if argument.name not in (*source, "dbs")]
+        del op.input[:], op.arg[:]
+        op.arg.extend([*kept, *(make_argument(*item) for item in source.items())])
+    require_no_files(others)

@@ -4,6 +4,7 @@ from helpers import assert_close, kernels, net, normal, op, positive, workspace_
 from hypothesis import strategies as st
 
 from caffe2.python.gradient_checker import check_decomposition
+from recaffe.operators import OPERATORS
 from recaffe.proto import DeviceOption
 from recaffe.runtime import optimize, optimize_model, set_device
 from recaffe.runtime.optimization import DEFAULT_PASSES, rules
@@ -392,3 +393,23 @@ def test_a_very_long_chain_of_scales_can_be_planned(first):
 def test_given_shapes_that_cannot_work_are_refused():
     with pytest.raises(RuntimeError, match="x has 3 channels"):
         optimize(net(op("Conv", "x w", "y")), inputs={"x": (1, 3, 4, 4), "w": (2, 2, 1, 1)})
+
+
+@pytest.mark.parametrize(
+    ("replace", "expected"),
+    [
+        (lambda old: old.replace(alpha=0.25), op("LeakyRelu", "x", "y", alpha=0.25)),
+        (lambda old: type(old)(), op("LeakyRelu", "x", "y")),
+        (lambda old: OPERATORS["Scale"](scale=3.0), op("Scale", "x", "y", scale=3.0)),
+    ],
+)
+def test_an_operator_that_a_pass_replaces_is_written_out(replace, expected):
+    def change(graph, node):
+        fires = getattr(node.op, "alpha", None) == 0.5
+        node.op = replace(node.op) if fires else node.op
+        return fires
+
+    given = net(op("LeakyRelu", "x", "y", alpha=0.5))
+    given.op[0].name = expected.name = "layer"
+    given.op[0].engine = expected.engine = "CUDNN"
+    assert list(optimize(given, [rules(change)]).op) == [expected]
