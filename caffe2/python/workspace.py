@@ -16,6 +16,7 @@ from caffe2.python._handles import NAMED, Int8Tensor, as_message, as_plan
 from caffe2.python._references import OBSERVERS, BlobReference
 from caffe2.python._transforms import ApplyTransform, ApplyTransformIfFaster
 from recaffe.operators import Spec
+from recaffe.operators.quantized import quantization_of
 from recaffe.proto import DeviceOption, NetDef, OperatorDef, TensorProto, load_net
 from recaffe.proto.tensors import data_type, numpy_type
 from recaffe.runtime.graph.parsing import parse_operator
@@ -291,8 +292,11 @@ def InferShapesAndTypes(
     nets_proto: bool = False,
     blob_types: Mapping[Any, int] | None = None,
 ) -> tuple[dict[str, list[int]], dict[str, int]]:
-    """Each blob's shape and DataType, starting from the given dimensions or else from the workspace."""
-    definitions = [load_net(as_message(net)) for net in nets]
+    """Each blob's shape and DataType, starting from the given dimensions or else from the workspace.
+
+    As in Caffe2, a blob whose type is not given is reported as float, even where it has to be an integer.
+    """
+    definitions, untyped = [load_net(as_message(net)) for net in nets], set[str]()
     if blob_dimensions is None:
         blobs = (blob for blob in map(C.current().inner.blob, Blobs()) if blob.content is not UNWRITTEN)
         # A shape rule may read values, but a deferred blob is not computed for that.
@@ -305,13 +309,15 @@ def InferShapesAndTypes(
             str(name): Spec(tuple(map(int, shape)), numpy_type(types.get(str(name), TensorProto.FLOAT)))
             for name, shape in blob_dimensions.items()
         }
+        untyped = known.keys() - types.keys()
     specs = {
         name: spec
-        for name, spec in infer_shapes(definitions, known).items()
+        for name, spec in infer_shapes(definitions, known, untyped).items()
         if spec.dtype not in ("u4", "u8")
     }
     return {name: list(s.shape) for name, s in specs.items()}, {
-        name: data_type(s.dtype) for name, s in specs.items()
+        name: data_type(q.storage if (q := quantization_of(s.dtype)) else s.dtype)
+        for name, s in specs.items()
     }
 
 

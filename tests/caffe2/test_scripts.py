@@ -204,3 +204,35 @@ def test_a_module_that_is_out_of_scope_says_so(name):
 def test_one_external_input_is_a_list_only_when_it_is_scoped():
     built = core.Net("inputs")
     assert (built.AddExternalInputs("x"), built.AddScopedExternalInputs("y")) == ("x", ["y"])
+
+
+@pytest.mark.parametrize(
+    ("kind", "inputs", "shape"),
+    [
+        ("Gather", "table ids", [4, 3]),
+        ("SparseLengthsSum", "table flat lengths", [2, 3]),
+        ("LabelCrossEntropy", "table labels", [5]),
+        ("Where", "mask table table", [5, 3]),
+        ("And", "mask mask", [5, 3]),
+        ("BitwiseOr", "ids ids", [4]),
+        ("Add", "ids typed", [4]),
+    ],
+)
+def test_inference_takes_an_untyped_blob_as_the_type_that_is_needed(kind, inputs, shape):
+    first, second = core.Net("first"), core.Net("second")
+    first.FlattenToVec("ids", "flat")
+    getattr(second, kind)(inputs.split(), "y").Copy([], "z")
+    sizes = dict(table=[5, 3], ids=[4], lengths=[2], labels=[5], mask=[5, 3], typed=[4])
+    shapes, types = workspace.InferShapesAndTypes(
+        [first, second], sizes, blob_types={"typed": core.DataType.INT64}
+    )
+    assert (shapes["z"], types["ids"]) == (shape, core.DataType.FLOAT)
+
+
+def test_inference_keeps_to_a_type_that_is_given():
+    lookup = core.Net("lookup")
+    lookup.Gather(["table", "ids"], "y")
+    given = {"ids": core.DataType.FLOAT}
+    assert (
+        "y" not in workspace.InferShapesAndTypes([lookup], dict(table=[5, 3], ids=[4]), blob_types=given)[0]
+    )
