@@ -10,6 +10,7 @@ from caffe2.python._references import BlobReference, as_list, require_operator
 from caffe2.python.modeling.parameter_info import ParameterInfo, ParameterTags
 from caffe2.python.modeling.parameter_sharing import parameter_sharing_context
 from recaffe.proto import DeviceOption, NetDef, OperatorDef, RecaffeError
+from recaffe.runtime.graph.parsing import read_first
 
 __all__ = ["ExtractPredictorNet", "ModelHelper"]
 
@@ -185,34 +186,71 @@ def ExtractPredictorNet(
 ) -> tuple[Net, list[str]]:
     """The part of a net between some inputs and outputs, and the names of the parameters that it reads."""
     inputs, outputs = list(map(str, input_blobs)), list(map(str, output_blobs))
+    chosen = _between(net_proto, inputs, outputs, set(map(str, disabled_inputs or ())))
+    external = {*net_proto.external_input, *read_first(chosen)}.difference(inputs)
+    params = [name for op in chosen for name in op.input if name in external]
+    written = {name for op in chosen for name in op.output}
     names = {str(old): str(new) for old, new in (renames or {}).items()}
-    chosen = _between(net_proto.op, inputs, outputs, set(map(str, disabled_inputs or ())))
-    predict = Net(NetDef(name=f"{net_proto.name}_predict", device_option=net_proto.device_option))
-    for op in chosen:
+
+    def renamed(blobs: Iterable[str]) -> list[str]:
+        return [names.get(name, name) for name in blobs]
+
+    predict = NetDef(
+        name=f"{net_proto.name}_predict",
+        op=chosen,
+        device_option=net_proto.device_option,
+        external_input=dict.fromkeys(renamed([*inputs, *params])),
+        external_output=dict.fromkeys(
+            renamed([*outputs, *filter(written.__contains__, net_proto.external_output)])
+        ),
+    )
+    for op in predict.op:
         if any(argument.name == "is_test" and not argument.i for argument in op.arg):
             raise RecaffeError(f"{op.type} has is_test=0; extract from a model that was built for testing")
-        copy = OperatorDef.FromString(op.SerializeToString())
-        for side in (copy.input, copy.output):
-            side[:] = [names.get(name, name) for name in side]
+        op.input[:], op.output[:] = renamed(op.input), renamed(op.output)
         if device is not None:
-            copy.device_option.CopyFrom(device)
-        predict.AddExternalInput(*(name for name in copy.input if not predict.BlobIsDefined(name)))
-        predict.extend_ops([copy])
-    predict.AddExternalOutput(*(names.get(name, name) for name in outputs))
-    fed = {names.get(name, name) for name in inputs}
-    return predict, [name for name in predict.Proto().external_input if name not in fed]
+            op.device_option.device_type, op.device_option.device_id = device.device_type, device.device_id
+    return Net(predict), renamed(dict.fromkeys(params))
 
 
-def _between(
-    operators: Sequence[OperatorDef], inputs: list[str], outputs: list[str], disabled: set[str]
-) -> list[OperatorDef]:
-    """Those that follow from the inputs, up to the last that writes an output."""
-    writers = [index for index, op in enumerate(operators) if not set(op.output).isdisjoint(outputs)]
+def _between(net: NetDef, inputs: list[str], outputs: list[str], disabled: set[str]) -> list[OperatorDef]:
+    """The operators that can run, from the first that reads an input to the last that writes an output."""
+    readers = [k for k, op in enumerate(net.op) if not set(op.input).isdisjoint(inputs)]
+    writers = [k for k, op in enumerate(net.op) if not set(op.output).isdisjoint(outputs)]
     if not writers:
         raise RecaffeError(f"no operator writes any of {outputs}")
-    known, chosen = set(inputs) - disabled, []
-    for op in operators[: writers[-1] + 1]:
-        if op.type != "StopGradient" and not known.isdisjoint(op.input):
-            known.update(op.output)
+    if not readers:
+        raise RecaffeError(f"no operator reads any of {inputs}")
+    # Scripts put a StopGradient on the data as they load it, so Caffe2 does not start at one.
+    start = next((k for k in readers if net.op[k].type != "StopGradient"), readers[0])
+    in_range = net.op[start : writers[-1] + 1]
+    chosen, available = _runnable(in_range, {*(net.external_input or read_first(net.op)), *inputs} - disabled)
+    if available.issuperset(outputs):
+        return chosen
+    # Here Caffe2 gives a net that cannot run. Undeclared weights and earlier operators may complete it.
+    earlier = [op for op in net.op[: min(start, writers[-1] + 1)] if set(op.output).isdisjoint(inputs)]
+    given = {*net.external_input, *read_first(net.op), *inputs} - disabled
+    needed, wanted = _needed([*earlier, *in_range], outputs)
+    if lacking := sorted(wanted - given):
+        raise RecaffeError(f"computing {outputs} needs the blob {lacking[0]!r}; list it in input_blobs")
+    return needed
+
+
+def _runnable(operators: Iterable[OperatorDef], given: set[str]) -> tuple[list[OperatorDef], set[str]]:
+    """Those whose inputs are all available in their turn, and the blobs that are available afterwards."""
+    chosen, available = [], set(given)
+    for op in operators:
+        if available.issuperset(op.input):
             chosen.append(op)
-    return chosen
+            available.update(op.output)
+    return chosen, available
+
+
+def _needed(operators: Sequence[OperatorDef], outputs: list[str]) -> tuple[list[OperatorDef], set[str]]:
+    """Those that the outputs depend on, and the blobs that have to be there before they run."""
+    chosen, wanted = [], set(outputs)
+    for op in reversed(operators):
+        if not wanted.isdisjoint(op.output):
+            chosen.append(op)
+            wanted = wanted.difference(op.output).union(op.input)
+    return chosen[::-1], wanted

@@ -11,6 +11,7 @@ from recorded.layers import CASES, record
 
 from caffe2.python import brew, cnn, core, dyndep, memonger, muji, visualize, workspace
 from caffe2.python.model_helper import ExtractPredictorNet, ModelHelper
+from recaffe.proto import NetDef
 
 RECORDED = json.loads((ROOT / "tests/recorded/layers.json").read_text())
 
@@ -96,6 +97,40 @@ def test_a_predictor_net_is_cut_from_a_test_model():
     assert params == ["conv_w", "conv_b", "bn_s", "bn_b", "bn_rm", "bn_riv"]
     with pytest.raises(RuntimeError, match="is_test=0"):
         ExtractPredictorNet(classifier().Proto(), ["x"], ["bn"])
+
+
+def extracted(steps, declared="x w label", outputs=("y",), **options):
+    """Steps are written as "Mul x w h, Relu h y", each with one output."""
+    operators = [
+        core.CreateOperator(kind, blobs[:-1], blobs[-1]) for kind, *blobs in map(str.split, steps.split(","))
+    ]
+    definition = NetDef(name="net", op=operators, external_input=declared.split())
+    net, params = ExtractPredictorNet(definition, ["x"], outputs, **options)
+    return " ".join(kinds(net)), params
+
+
+@pytest.mark.parametrize(
+    ("steps", "kept", "params"),
+    [
+        ("Mul x w h, StopGradient h s, Add h s y", "Mul StopGradient Add", ["w"]),
+        ("StopGradient x x, Relu x y, Tanh y z", "Relu", []),
+        ("StopGradient x s, Relu x h, Add h s y", "StopGradient Relu Add", []),
+        ("Relu x h, Tanh w v, ConstantFill c, Sum h v c y", "Relu Tanh ConstantFill Sum", ["w"]),
+        ("Tanh w v, Exp w unused, Mul x v y", "Tanh Mul", ["w"]),
+        ("Relu x h, Sub h label error, Abs error loss, Tanh h y", "Relu Tanh", []),
+        ("Exp w x, Relu x y", "Relu", []),
+    ],
+)
+@pytest.mark.parametrize("declared", ["x w label", ""])
+def test_a_predictor_net_has_what_can_run_and_no_activation_is_a_parameter(steps, kept, params, declared):
+    assert extracted(steps, declared, disabled_inputs=["label"]) == (kept, params)
+
+
+def test_a_predictor_net_that_could_not_run_is_refused():
+    with pytest.raises(RuntimeError, match="needs the blob 'label'"):
+        extracted("Sub x label y", disabled_inputs=["label"])
+    with pytest.raises(RuntimeError, match="no operator reads"):
+        extracted("Relu w y")
 
 
 def test_the_operators_between_blobs_are_found():
