@@ -1,19 +1,24 @@
 """Predictor: an init net and a predict net, as a function from arrays to arrays."""
 
-from collections.abc import Collection, Container, Mapping, Sequence
+from collections.abc import Collection, Container, Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
 
+from recaffe.operators.spec import Shape, Spec
 from recaffe.proto import NetDef, NetSource, WorkspaceError, load_net
 from recaffe.proto.errors import suggestion
 from recaffe.runtime.file_access import require_no_files
-from recaffe.runtime.graph.ir import Graph
-from recaffe.runtime.graph.parsing import read_first, unread_outputs
+from recaffe.runtime.graph.ir import Graph, Node, Value
+from recaffe.runtime.graph.parsing import net_outputs, read_first, unread_outputs
 from recaffe.runtime.graph.tensor import UNWRITTEN, Tensor
 from recaffe.runtime.workspace import Workspace
 
 T = TypeVar("T")
+
+# What a layer calls the first of its parameters.
+_PARAMETER_PORTS = ("w", "scale", "slope")
 
 
 def input_names(net: NetDef, graph: Graph, filled: Container[str]) -> list[str]:
@@ -46,6 +51,14 @@ def load_pair(init_net: NetSource, predict_net: NetSource) -> tuple[NetDef, NetD
     return init, predict
 
 
+def _is_parameter(value: Value, spec: Spec, reader: Node) -> bool:
+    """Whether it is a layer's parameter, or a table (not a dummy for one) whose rows are looked up."""
+    ports = [port.name for port in reader.op.signature.inputs]
+    if reader.op.looks_up and "indices" in ports:
+        return value is reader.inputs[0] and spec.size > 1
+    return len(ports) > 1 and ports[1] in _PARAMETER_PORTS and value in reader.inputs[1:]
+
+
 class Predictor:
     """Runs a model in a workspace of its own. It can read `parent`'s blobs, and never changes them.
 
@@ -65,6 +78,8 @@ class Predictor:
         allow_files: bool = False,
     ) -> None:
         init, predict = load_pair(init_net, predict_net)
+        if not (predict.op or predict.external_output):
+            raise WorkspaceError("the predict net is empty: it has no operators and no outputs")
         self._definition = NetDef()
         self._definition.CopyFrom(predict)
         for net in () if allow_files else (init, self._definition):
@@ -91,11 +106,14 @@ class Predictor:
         self.workspace = Workspace(self._weights, isolated=True)
         self.net = self.workspace.create_net(self._definition)
         self._idle = [self.workspace]
+        self._declared = list(self._definition.external_input)
+        self._fed: set[str] = set()  # the blobs that the same calls would have fed in Caffe2
 
     def __getstate__(self) -> dict[str, Any]:
         blobs = filter(None, map(self._weights.find_blob, [*self._accepted, *self.outputs]))
         arrays = {blob.name: tensor.array for blob in blobs if (tensor := blob.read()) is not UNWRITTEN}
-        state = {key: value for key, value in vars(self).items() if key not in ("workspace", "net", "_idle")}
+        rebuilt = ("workspace", "net", "_idle", "_declared", "_fed")
+        state = {key: value for key, value in vars(self).items() if key not in rebuilt}
         return state | {"_weights": (arrays, self._weights.device, self._weights.root_folder)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -106,11 +124,19 @@ class Predictor:
         self._start()
 
     def run(self, inputs: Sequence[Any] | Mapping[str, Any] | np.ndarray) -> list[Any]:
-        """Give the outputs for a list of inputs, a dict of them by name, or a single array."""
-        named = inputs if isinstance(inputs, Mapping) else self._by_position(inputs)
-        for name in named:
-            if name not in self._accepted:
-                raise WorkspaceError(f"the net has no input {name!r}{suggestion(name, self._accepted)}")
+        """Give the outputs for a list of inputs, a dict of them by name, or a single array.
+
+        What a call feeds stays for later calls. A list goes to the declared inputs in order, as in Caffe2,
+        unless that would leave an input unfed or overwrite a weight.
+        """
+        if isinstance(inputs, Mapping):
+            named = inputs
+            for name in named:
+                if not self._accepts(name):
+                    raise WorkspaceError(f"the net has no input {name!r}{suggestion(name, self._accepted)}")
+            self._fed.update(named)
+        else:
+            named = self._by_position(inputs)
         try:
             session = self._idle.pop()
         except IndexError:
@@ -123,14 +149,58 @@ class Predictor:
         finally:
             self._idle.append(session)
 
+    def _accepts(self, name: str) -> bool:
+        return name in self._accepted
+
     def _by_position(self, inputs: Sequence[Any] | np.ndarray) -> dict[str, Any]:
         arrays = [inputs] if isinstance(inputs, np.ndarray | str | bytes) else list(inputs)
-        for names in (self._unfilled, self.inputs, self._accepted if self._all_filled else []):
+        named = dict(zip(self._declared, arrays))
+        fits = len(arrays) <= len(self._declared) and all(
+            n in named or n in self._fed for n in self._unfilled
+        )
+        if fits and not any(map(self._overwrites_weight, named, named.values())):
+            self._fed.update(named)
+            return named
+        for names in self._other_orders(fits):
             if len(arrays) <= len(names):
                 return dict(zip(names, arrays))
         raise WorkspaceError(
             f"got {len(arrays)} inputs, but the net takes {len(self.inputs)}: {', '.join(self.inputs)}"
         )
+
+    def _other_orders(self, fits: bool) -> Iterator[list[str]]:
+        """Where positional inputs may go, best first. Weights are fed only if nothing else is left."""
+        yield self._unfilled
+        others = {value.name for value in self.net.graph.inputs}.difference(*self._weight_names)
+        for names in (self.inputs, self._accepted):
+            yield [name for name in names if name in others]
+        if fits:
+            yield self._declared
+        yield self._accepted if self._all_filled else self.inputs
+
+    def _overwrites_weight(self, name: str, array: Any) -> bool:
+        """An array in the very shape of a constant is taken to replace a default."""
+        parameters, constants = self._weight_names
+        return name in parameters or (name in constants and constants[name] != getattr(array, "shape", None))
+
+    @cached_property
+    def _weight_names(self) -> tuple[set[str], dict[str, Shape]]:
+        """The layers' parameters, and the shapes of the other constants that the init net fills.
+
+        Nothing marks a weight. Those constants have several values, not all zero, and are not the data.
+        """
+        graph, parameters, constants = self.net.graph, set(), {}
+        data = graph.upstream(net_outputs(self._definition, graph))
+        for value in graph.inputs:
+            blob = self._weights.find_blob(value.name)
+            if blob is None or value.name in self._unfilled:
+                continue
+            spec, is_own = blob.spec(), self._all_filled or value.name not in self.inputs
+            if any(_is_parameter(value, spec, node) for node in value.uses):
+                parameters.add(value.name)
+            elif is_own and value not in data and spec.size > 1 and np.count_nonzero(blob.read().array):
+                constants[value.name] = spec.shape
+        return parameters, constants
 
     def _new_session(self) -> Workspace:
         """Each caller at work has its own activations. All share the weights and the executables."""

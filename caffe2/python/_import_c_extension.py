@@ -232,3 +232,7 @@ class Predictor(runtime.Predictor):
         self, init_net: Any, predict_net: Any, *, device: str | None = None, allow_files: bool = False
     ) -> None:
         super().__init__(init_net, predict_net, current().inner, device=device, allow_files=allow_files)
+
+    def _accepts(self, name: str) -> bool:
+        """Caffe2 takes any blob that exists, whether the net reads it or not."""
+        return super()._accepts(name) or self.workspace.has_blob(name)

@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
-from helpers import assert_close, net, normal, op
+from helpers import ENGINES, assert_close, net, normal, op
 
 from caffe2.python import brew, core, model_helper, workspace
 from caffe2.python.control_ops_util import add_if_op
 from caffe2.python.predictor import mobile_exporter, predictor_exporter, predictor_py_utils
 from caffe2.python.predictor_constants import predictor_constants
-from recaffe.proto import NetDef, OperatorError, WorkspaceError
+from recaffe.proto import OperatorError, WorkspaceError
 from recaffe.runtime import Predictor
 
 X = normal(2, 3, 5, 5)
@@ -42,12 +42,34 @@ def test_statistics_are_found_inside_a_branch(trained):
     assert_close(predictor.run({"c": np.array(True), "data": X})[predictor.outputs.index("y")], y)
 
 
-@pytest.mark.parametrize("dtype", ["f4", "i4", "i8", "u1", "?"])
-def test_a_tensor_keeps_its_type(dtype):
-    init_net, array = NetDef(), np.array([[0, 1, 200]]).astype(dtype)
-    mobile_exporter.add_tensor(init_net, "t", array)
-    workspace.RunNetOnce(init_net)
-    np.testing.assert_array_equal(workspace.FetchBlob("t"), array, strict=True)
+def exported(value):
+    workspace.FeedBlob("w", value)
+    init_net, _ = mobile_exporter.Export(workspace, net(op("Copy", "w", "y")), ["w"])
+    workspace.ResetWorkspace()
+    workspace.RunNetOnce(init_net.SerializeToString())
+    return workspace.FetchBlob("w")
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8"])
+def test_a_tensor_keeps_its_type_and_every_bit(dtype, engine, monkeypatch):
+    monkeypatch.setenv("RECAFFE_ENGINE", engine)
+    array = np.frombuffer(np.random.default_rng(0).bytes(4096), dtype)
+    array = array[array == array].reshape(1, -1)
+    for part in (array, array[:0], array[0, :1].reshape(())):
+        back = exported(part)
+        assert (back.dtype, back.shape, back.tobytes()) == (part.dtype, part.shape, part.tobytes())
+
+
+def test_the_extremes_of_float64_survive():
+    limits = np.finfo("f8")
+    array = np.array([0.1, -0.0, np.inf, -np.inf, np.nan, limits.max, limits.tiny, -5e-324, 2**24 + 1])
+    assert exported(array).tobytes() == array.tobytes()
+
+
+@pytest.mark.parametrize("value", [b"text\0", np.array([b"a", b""], object), np.array([True, False])])
+def test_strings_and_flags_survive(value):
+    np.testing.assert_array_equal(exported(value), value, strict=True)
 
 
 @pytest.mark.parametrize("dtype", ["u1", "i4"])
@@ -96,3 +118,42 @@ def test_a_model_in_a_database_may_touch_no_other_file(tmp_path, monkeypatch):
     assert not (tmp_path / "stolen").exists()
     predictor_exporter.prepare_prediction_net("model", "minidb", allow_files=True)
     assert (tmp_path / "stolen").exists()
+
+
+READER = predictor_constants.PREDICTOR_DBREADER
+
+
+@pytest.mark.parametrize(
+    "swap",
+    [
+        op("Load", READER, READER, source_blob_names=["w"]),
+        op("Copy", "w", READER),
+        op("If", "yes", "", then_net=net(op("Copy", "w", READER))),
+        op("Load", READER, "", load_all=True, add_prefix=READER, strip_prefix="w"),
+    ],
+    ids=["loaded", "copied", "in a branch", "renamed"],
+)
+def test_a_saved_reader_opens_no_other_database(swap, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    workspace.FeedBlob("private", np.float32([42]))
+    workspace.FeedBlob("yes", np.array(True))
+    workspace.RunOperatorOnce(op("Save", "private", "", db="other", db_type="minidb"))
+    workspace.RunOperatorOnce(op("CreateDB", "", "w", db="other", db_type="minidb"))
+    meta = predictor_exporter.PredictorExportMeta(net(op("Relu", "x", "y")), ["w", "yes"], ["x"], ["y"])
+    meta.shapes, meta.extra_init_net = {"x": [1], "y": [1]}, net(swap, op("Load", READER, "private"))
+    predictor_exporter.save_to_db("minidb", "model", meta)
+    workspace.ResetWorkspace()
+    with pytest.raises(RuntimeError, match=r"allow_files=True|model has no blob 'private'"):
+        predictor_exporter.prepare_prediction_net("model", "minidb")
+    assert isinstance(workspace.FetchBlob("private") if workspace.HasBlob("private") else b"", bytes)
+    predictor_exporter.prepare_prediction_net("model", "minidb", allow_files=True)
+    assert workspace.FetchBlob("private") == 42
+
+
+def test_a_predictor_can_be_given_any_blob_that_exists():
+    predictor = workspace.Predictor(
+        net(op("ConstantFill", "", "unread", shape=[1])), net(op("Abs", "x", "y"))
+    )
+    assert_close(predictor.run({"x": X, "unread": X})[0], abs(X))
+    with pytest.raises(WorkspaceError, match="no input 'other'"):
+        predictor.run({"x": X, "other": X})

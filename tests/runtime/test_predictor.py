@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 from helpers import ENGINES, assert_close, net, normal, op, run, workspace_on
 
-from recaffe.proto import OperatorError
+from recaffe.proto import NetDef, OperatorError, WorkspaceError
 from recaffe.runtime import Predictor
 from recaffe.runtime.file_access import require_no_files
+from recaffe.runtime.writing import fill_for
 
 INIT = net(op("XavierFill", "", "w", shape=[4, 3, 3, 3]), op("GaussianFill", "", "b", shape=[4]))
 PREDICT = net(op("Conv", "data w b", "h", kernel=3), op("Relu", "h", "y"), outputs=["y"])
@@ -77,3 +78,54 @@ def test_files_can_be_allowed_and_printing_needs_no_leave(tmp_path):
         normal(1, 3, 4, 4),
     )
     assert_close(loader.run([x])[0], saver.run([x])[0])
+
+
+def predictor_of(operator, declared, filled, held):
+    init = net(*(fill_for(name, np.float32(values)) for name, values in filled.items()))
+    parent = workspace_on("REFERENCE", **{name: np.float32(values) for name, values in held.items()})
+    return Predictor(
+        init, NetDef(op=[operator], external_input=declared.split(), external_output=["y"]), parent
+    )
+
+
+def answers(predictor, *calls):
+    return [predictor.run(list(map(np.float32, call)))[0].tolist() for call in calls]
+
+
+@pytest.mark.parametrize(
+    ("declared", "filled", "held", "calls", "expected"),
+    [
+        ("a b", {"a": [0]}, {"b": [1]}, [[[10]]], [[9]]),
+        ("b a", {"b": [0]}, {"a": [1]}, [[[10]]], [[-9]]),
+        ("b a", {"b": [3, 4]}, {"a": [1]}, [[[10, 20]]], [[-9, -19]]),
+        ("a b", {}, {"a": [5]}, [[[10], [1]], [[20]]], [[9], [19]]),
+        ("a b", {"a": [0]}, {}, [[[10], [1]], [[20]]], [[9], [19]]),
+        ("a b", {"b": [1]}, {}, [[[10]], [[10], [2]], [[20]]], [[9], [8], [18]]),
+        ("unread a b", {}, {}, [[[0], [10], [1]]], [[9]]),
+    ],
+)
+def test_a_list_goes_to_the_declared_inputs_as_in_caffe2(declared, filled, held, calls, expected):
+    assert answers(predictor_of(op("Sub", "a b", "y"), declared, filled, held), *calls) == expected
+
+
+def test_a_list_goes_to_the_unfilled_input_each_time_if_that_would_stay_unfed():
+    predictor = predictor_of(op("Sub", "a b", "y"), "a b", {"a": [5]}, {})
+    assert answers(predictor, [[1]], [[2]]) == [[4], [3]]
+
+
+@pytest.mark.parametrize(("kind", "expected"), [("FC", [[5, 11]]), ("Mul", [[1, 4], [3, 8]])])
+@pytest.mark.parametrize(("filled", "held"), [({}, {"x": [[7, 7]]}), ({"x": [0]}, {})])
+def test_a_list_spares_a_weight_that_is_declared_first(kind, expected, filled, held):
+    predictor = predictor_of(op(kind, "x w", "y"), "w x", {"w": [[1, 2], [3, 4]], **filled}, held)
+    for each in (predictor, pickle.loads(pickle.dumps(predictor))):
+        assert answers(each, [[[1, 2]]]) == [expected]
+
+
+def test_a_list_spares_a_weight_that_the_parent_holds():
+    predictor = predictor_of(op("FC", "x w", "y"), "w x", {}, {"w": [[1, 2]], "x": [[7, 7]]})
+    assert answers(predictor, [[[3, 4]]]) == [[[11]]]
+
+
+def test_an_empty_predict_net_is_refused():
+    with pytest.raises(WorkspaceError, match="predict net is empty"):
+        Predictor(INIT, net())
