@@ -195,8 +195,10 @@ def momentum_sgd(op: WithMomentum, ctx: LoweringContext) -> Sequence[Buffer]:
 
 
 @NUMBA.kernel("Adagrad")
-def adagrad(op: Adagrad, ctx: LoweringContext) -> Sequence[Buffer]:
+def adagrad(op: Adagrad, ctx: LoweringContext) -> Sequence[Buffer] | None:
     param, moment, grad, lr = ctx.inputs
+    if moment.dtype != param.dtype:
+        return None
     params = _AdagradParams(lr=lr, epsilon=op.epsilon, decay=op.decay, weight_decay=op.weight_decay)
     return _update(ctx, _adagrad, 4, params, param=param, moment=moment, grad=grad)
 

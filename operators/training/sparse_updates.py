@@ -10,18 +10,9 @@ from recaffe.operators.checks import require_one_value
 from recaffe.operators.registry import operator
 from recaffe.operators.signature import by_name
 from recaffe.operators.sparse.row_updates import RowUpdate
-from recaffe.operators.spec import (
-    FLOAT16,
-    FLOAT32,
-    FLOAT64,
-    Array,
-    Spec,
-    require,
-    require_in_range,
-    require_shape,
-)
+from recaffe.operators.spec import Array, Spec, require, require_in_range, require_shape
 from recaffe.operators.training.schedules import iteration
-from recaffe.operators.training.updates import WithAdamMoments, WithMomentum
+from recaffe.operators.training.updates import WithAdamMoments, WithMomentum, adagrad_moment
 
 # Below this many effective samples, RAdam does not trust the second moment.
 _LEAST_SAMPLES = 5
@@ -87,11 +78,7 @@ class SparseAdagrad(SparseUpdate):
 
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
         param, moment = super().infer(*inputs)
-        overflows = param.dtype == FLOAT16 and moment.dtype in (FLOAT32, FLOAT64)
-        require(
-            not overflows, f"moment is {moment.dtype} but param is float16; convert one so that they match"
-        )
-        return param, Spec(moment.shape, param.dtype)
+        return param, adagrad_moment(param, moment)
 
     def reference(self, *inputs: Array) -> tuple[Array, ...]:
         param, moment, *others = inputs

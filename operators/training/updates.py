@@ -8,7 +8,7 @@ from recaffe.operators.base import Backward, Handle, Operator
 from recaffe.operators.checks import require_one_value
 from recaffe.operators.registry import operator
 from recaffe.operators.signature import by_name
-from recaffe.operators.spec import Array, Spec, require, require_shape, wide
+from recaffe.operators.spec import FLOAT16, FLOAT32, FLOAT64, Array, Spec, require, require_shape, wide
 from recaffe.operators.training.schedules import iteration
 
 
@@ -109,13 +109,24 @@ class MomentumSGDUpdate(WithMomentum, Update):
         return step, new, param - step
 
 
-@operator("param moment grad lr:float -> new_param new_moment effective_lr? update?")
+def adagrad_moment(param: Spec, moment: Spec) -> Spec:
+    """The new moment has the parameter's type, as scripts start from NumPy's default zeros."""
+    overflows = param.dtype == FLOAT16 and moment.dtype in (FLOAT32, FLOAT64)
+    require(not overflows, f"moment is {moment.dtype} but param is float16; convert one so that they match")
+    return Spec(moment.shape, param.dtype)
+
+
+@operator("param moment:number grad lr:float -> new_param new_moment effective_lr? update?")
 class Adagrad(Update):
     """Add lr * grad / (sqrt(new_moment) + epsilon), where the moment sums the squared gradients."""
 
     epsilon: float = 1e-5
     decay: float = 1.0
     weight_decay: float = 0.0
+
+    def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
+        param, _, *others = super().infer(*inputs)
+        return param, adagrad_moment(param, inputs[1]), *others
 
     def reference(self, param: Array, moment: Array, grad: Array, lr: Array) -> tuple[Array, ...]:
         grad = grad + self.weight_decay * param

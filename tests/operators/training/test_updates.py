@@ -82,3 +82,13 @@ def test_a_moment_is_not_narrowed_to_float16():
     half = np.ones((1, 2), "f2")
     with pytest.raises(OperatorError, match="moment is float32 but param is float16"):
         run("SparseAdagrad", half, normal(1, 2), np.int64([0]), half, np.float32([1]), outputs=2)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("dtype", ["i8", "i4", "f8"])
+def test_a_dense_adagrad_moment_takes_the_parameters_type(dtype, engine):
+    p, g, lr = normal(3, 2), normal(3, 2, seed=1), np.float32([-0.1])
+    new_p, new_m = run("Adagrad", p, np.full((3, 2), 2, dtype), g, lr, outputs=2, engine=engine)
+    assert new_m.dtype == np.float32
+    assert_close(new_m, 2 + g * g)
+    assert_close(new_p, p + lr * g / (np.sqrt(2 + g * g) + 1e-5))
