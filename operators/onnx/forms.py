@@ -13,6 +13,7 @@ from recaffe.operators.arrays import mean_over
 from recaffe.operators.base import Operator
 from recaffe.operators.checks import require_divisor, require_one_value
 from recaffe.operators.math.binary import Broadcasting
+from recaffe.operators.math.matrix import BatchMatMul
 from recaffe.operators.registry import operator
 from recaffe.operators.spec import (
     INT64,
@@ -33,6 +34,25 @@ def distinct_axes(axes: list[int] | Shape, ndim: int) -> Shape:
     found = tuple(canonical_axis(axis, ndim) for axis in axes)
     require(len(set(found)) == len(found), f"axes {list(axes)} name an axis twice")
     return found
+
+
+@operator("x -> y")
+class OnnxCheckShape(View):
+    """x, which must have `shape`. A size of -1 stands for any."""
+
+    shape: tuple[int, ...] = ()
+
+    def fits(self, x: Spec) -> bool:
+        return x.ndim == len(self.shape) and all(n < 0 or n == size for n, size in zip(self.shape, x.shape))
+
+    def infer(self, x: Spec) -> Spec:
+        sizes = ", ".join("?" if n < 0 else str(n) for n in self.shape)
+        fault = f"the shapes that the model declares call for ({sizes}) here, not {x.shape}"
+        require(self.fits(x), f"{fault}; feed inputs of those shapes, or declare their sizes free")
+        return x.like()
+
+    def is_identity(self, *inputs: Spec | None) -> bool:
+        return inputs[0] is not None and self.fits(inputs[0])
 
 
 @operator("x axes:int? -> y")
@@ -204,6 +224,19 @@ class OnnxMod(Broadcasting):
     def apply(self, a: Array, b: Array) -> Array:
         require_divisor(b)
         return np.asarray(np.fmod(a, b) if self.fmod else np.mod(a, b))
+
+
+@operator("a b -> y")
+class OnnxMatMul(Operator):
+    """NumPy's matmul, which takes integers too."""
+
+    types = "number"
+
+    def infer(self, a: Spec, b: Spec) -> Spec:
+        return a.like(()) if a.shape == b.shape and a.ndim == 1 else BatchMatMul(broadcast=True).infer(a, b)
+
+    def reference(self, a: Array, b: Array) -> Array:
+        return np.asarray(a @ b)
 
 
 @operator("index:int x:any -> y")

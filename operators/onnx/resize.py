@@ -22,6 +22,7 @@ Coordinates = Literal[
     "tf_half_pixel_for_nn",
     "tf_crop_and_resize",
 ]
+Rounding = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil", "simple"]
 _ROUNDING: dict[str, Callable[[Array], Array]] = {
     "round_prefer_floor": lambda at: np.ceil(at - 0.5),
     "round_prefer_ceil": lambda at: np.floor(at + 0.5),
@@ -43,7 +44,8 @@ class _Axis(NamedTuple):
 class OnnxResize(Operator):
     """Resize `axes`, by default all. Float `amounts` are scales, and integer ones sizes.
 
-    The arguments are ONNX's attributes.
+    The arguments are ONNX's attributes. The `nearest_mode` "simple" is opset 10's, which rounds up where it
+    shrinks and down elsewhere.
     """
 
     types = "number"
@@ -51,7 +53,7 @@ class OnnxResize(Operator):
     axes: tuple[int, ...] = ()
     mode: Literal["nearest", "linear", "cubic"] = "nearest"
     coordinate_transformation_mode: Coordinates = "half_pixel"
-    nearest_mode: Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"] = "round_prefer_floor"
+    nearest_mode: Rounding = "round_prefer_floor"
     keep_aspect_ratio_policy: Literal["stretch", "not_larger", "not_smaller"] = "stretch"
     antialias: bool = False
     exclude_outside: bool = False
@@ -93,7 +95,7 @@ class OnnxResize(Operator):
             if np.array_equal(at, np.arange(each.size)):
                 continue
             if self.mode == "nearest":
-                y = y.take(_ROUNDING[self.nearest_mode](at).clip(0, each.size - 1).astype(np.intp), each.axis)
+                y = y.take(self._nearest(at, each).clip(0, each.size - 1).astype(np.intp), each.axis)
             else:
                 taps, weights = self._taps(at, each)
                 weights = weights.astype(np.result_type(x.dtype, np.float32))
@@ -125,6 +127,12 @@ class OnnxResize(Operator):
                 shares = steps / (each.output - 1) if each.output > 1 else np.array([0.5])
                 return (each.start + shares * (each.end - each.start)) * last
         return centres
+
+    def _nearest(self, at: Array, each: _Axis) -> Array:
+        if self.nearest_mode != "simple":
+            return _ROUNDING[self.nearest_mode](at)
+        # Scales are float32, in which 7 / 0.7 is 10 and no more.
+        return _ROUNDING["ceil" if each.scale < 1 else "floor"](at.astype(np.float32))
 
     def _taps(self, at: Array, each: _Axis) -> tuple[Array, Array]:
         """The inputs that each output reads, and their weights. Both have a column for each output."""

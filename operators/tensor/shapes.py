@@ -73,9 +73,13 @@ class StopGradient(NoGradient, View):
 
 @operator("x new_shape:int? -> y old_shape?")
 class Reshape(View):
-    """x in a new shape, in which 0 keeps a dimension and -1 takes what is left."""
+    """x in a new shape, in which 0 keeps a dimension and -1 takes what is left.
+
+    If x is empty, a 0 is a size. With `allowzero`, as in ONNX, it is a size always (1) or never (0).
+    """
 
     shape: tuple[int, ...] | None = None
+    allowzero: bool | None = None
 
     def infer(self, x: Spec, new_shape: Spec | None = None) -> tuple[Spec, Spec]:
         require(
@@ -83,6 +87,12 @@ class Reshape(View):
         )
         wanted = tuple(new_shape.values()) if new_shape else self.shape or ()
         require(all(n >= -1 for n in wanted) and wanted.count(-1) <= 1, f"{wanted} is not a valid shape")
+        if self.allowzero:
+            require(not x.size or 0 not in wanted, f"cannot reshape {x.shape} to {wanted}, which is empty")
+        elif self.allowzero is not None and not x.size:
+            wanted = _with_kept(x.shape, wanted)
+        if self.allowzero is not None and not x.size and 0 in wanted and -1 not in wanted:
+            return x.like(wanted), Spec.of_sizes(x.shape)
         return x.like(_resolve(x.shape, wanted)), Spec.of_sizes(x.shape)
 
     def reference(self, x: Array, *others: Array) -> tuple[Array, Array]:
@@ -98,12 +108,17 @@ class Reshape(View):
         return g.emitter.emit(Reshape(), g.dy, g.outputs[1], outputs=2)[:1]
 
 
+def _with_kept(shape: Shape, wanted: Shape) -> Shape:
+    """`wanted` with each 0 replaced by the dimension that it keeps."""
+    require(0 not in wanted[len(shape) :], f"{wanted} keeps a dimension that {shape} lacks")
+    return tuple(n or old for n, old in zip(wanted, shape)) + wanted[len(shape) :]
+
+
 def _resolve(shape: Shape, wanted: Shape) -> Shape:
     """What Reshape makes of `wanted` for a tensor of `shape`."""
     size = math.prod(shape)
     if size:
-        require(0 not in wanted[len(shape) :], f"{wanted} keeps a dimension that {shape} lacks")
-        kept = tuple(n or old for n, old in zip(wanted, shape)) + wanted[len(shape) :]
+        kept = _with_kept(shape, wanted)
         known = abs(math.prod(kept))
         fits = size % known == 0 if -1 in kept else size == known
         require(fits, f"cannot reshape {shape}, which has {size} values, to {wanted}")

@@ -41,13 +41,14 @@ _SAME = """
     Abs Acos Asin Atan Ceil Cos Cosh Erf Exp Floor Log Max Mean Min Mish Not Reciprocal Relu Sigmoid Sign
     Sin Sinh Size Softplus Softsign Sqrt Tan Tanh
 """
+_COPIES = ("Alias", "Copy", "NegateGradient", "OnnxCheckShape", "StopGradient")
 _COMPARISONS = dict(EQ="Equal", LT="Less", LE="LessOrEqual", GT="Greater", GE="GreaterOrEqual")
 
 RULES |= {name: _renamed(name) for name in _SAME.split()}
 RULES |= {name: _renamed(name, alpha="alpha") for name in ("Elu", "LeakyRelu", "ThresholdedRelu")}
 RULES |= {name: _binary(name) for name in ("Add", "Sub", "Mul", "Div", "And", "Or", "Xor")}
 RULES |= {name: _binary(kind) for name, kind in _COMPARISONS.items()}
-RULES |= {name: lambda g, op, x, *_: x for name in ("Alias", "Copy", "NegateGradient", "StopGradient")}
+RULES |= {name: lambda g, op, x, *_: x for name in _COPIES}
 RULES |= {
     "Cube": lambda g, op, x: g("Mul", g("Mul", x, x), x),
     "ExpandDims": lambda g, op, x: g("Unsqueeze", x, ints(sorted(set(op.dims)))) if op.dims else x,
@@ -126,7 +127,7 @@ def _arg_extreme(g: Writer, op: Any, x: Value) -> Value:
 def _top_k(g: Writer, op: Any, x: Value, k: Value | None = None) -> Sequence[Value]:
     count = spec(g.outputs[0]).shape[op.axis]
     require(k is None or k.constant is not None, "k must be a constant")
-    require(count <= (g.sizes[x][op.axis] or count), "k is larger than the axis")
+    require(count <= spec(x).shape[op.axis], "k is larger than the axis")
     return g.several("TopK", 2, x, ints([count]), axis=op.axis)
 
 
@@ -137,10 +138,16 @@ def _shape(g: Writer, op: Any, x: Value) -> Value:
 
 @rule("Reshape")
 def _reshape(g: Writer, op: Any, x: Value, shape: Value | None = None) -> Sequence[Value]:
+    if op.allowzero or (op.allowzero is None and 0 in g.sizes.get(x, ())):  # a 0 is a size
+        literal = (
+            _as_int64(g, shape) if shape else ints(op.shape if op.allowzero else spec(g.outputs[0]).shape)
+        )
+        return g("Reshape", x, literal, allowzero=1), g("Shape", x)
     if shape is not None:
         return g("Reshape", x, _as_int64(g, shape)), g("Shape", x)
-    # Spelling out what -1 stands for lets an empty batch through.
-    wanted = [size or -1 if n == -1 else n for n, size in zip(op.shape, g.sizes.get(g.outputs[0], op.shape))]
+    # Next to a 0, spelling out what -1 stands for lets an empty batch through.
+    sizes = zip(op.shape, g.sizes.get(g.outputs[0], op.shape))
+    wanted = [size or -1 if n == -1 and 0 in op.shape else n for n, size in sizes]
     return g("Reshape", x, ints(wanted)), g("Shape", x)
 
 

@@ -20,7 +20,7 @@ _ELEMENTS = ("FLOAT", "DOUBLE", "FLOAT16", "INT64", "INT32", "INT16", "INT8", "U
 
 
 def load_model(source: ModelSource) -> tuple[ModelProto, Path | None]:
-    """The model without its external data, and the folder where that would be."""
+    """The model without its external data, and the path of its file."""
     if isinstance(source, ModelProto):
         return source, None
     if not isinstance(source, bytes | str | os.PathLike):
@@ -36,7 +36,7 @@ def load_model(source: ModelSource) -> tuple[ModelProto, Path | None]:
         damage = "truncated, damaged or not an ONNX model" if data else "empty"
         fault = other_format(data) or f"is {damage} ({len(data)} bytes); {GET_IT_AGAIN}"
         raise FormatError(f"{label} {fault}")
-    return model, None if isinstance(source, bytes) else Path(source).absolute().parent
+    return model, None if isinstance(source, bytes) else Path(source).absolute()
 
 
 def _names(graph: GraphProto) -> Iterator[str | bytes]:
@@ -57,7 +57,7 @@ def numpy_type(element: int) -> DType:
     return np.dtype(helper.tensor_dtype_to_np_dtype(element))
 
 
-def read_tensor(tensor: TensorProto, folder: Path | None) -> Array:
+def read_tensor(tensor: TensorProto, model: Path | None) -> Array:
     dtype, shape = numpy_type(tensor.data_type), tuple(tensor.dims)
     try:
         if min(shape, default=0) < 0:
@@ -65,7 +65,7 @@ def read_tensor(tensor: TensorProto, folder: Path | None) -> Array:
         if tensor.data_location != TensorProto.EXTERNAL:
             return np.asarray(numpy_helper.to_array(tensor))
         entries = {entry.key: entry.value for entry in tensor.external_data}
-        path = _beside(folder, entries.get("location", ""), tensor.name)
+        path = _beside(model, entries.get("location", ""), tensor.name)
         offset, count = int(entries.get("offset", 0)), int(np.prod(shape, dtype=object))
         if not 0 <= offset <= path.stat().st_size - count * dtype.itemsize:
             raise ValueError(f"{path} is too short")
@@ -74,13 +74,19 @@ def read_tensor(tensor: TensorProto, folder: Path | None) -> Array:
         raise FormatError(f"cannot read tensor {tensor.name!r} of shape {shape}: {error}") from None
 
 
-def _beside(folder: Path | None, location: str, name: str) -> Path:
-    """A model may name any file as its weights, so only those in its own folder are read."""
+def _beside(model: Path | None, location: str, name: str) -> Path:
+    """A model may name any file as its weights, so only those in its own folder are read.
+
+    In a hub's cache the model and its weights are both links, to files that lie side by side.
+    """
     fault = f"tensor {name!r} is kept in the file {location!r}"
-    if folder is None:
+    if model is None:
         raise FormatError(f"{fault}; pass the model's path, so that the file can be found")
+    folder = Path(os.path.realpath(model.parent))
     path = Path(os.path.realpath(folder / location))
-    if not path.is_relative_to(os.path.realpath(folder)):
+    is_named_inside = Path(os.path.normpath(folder / location)).is_relative_to(folder)
+    is_cached = is_named_inside and path.parent == Path(os.path.realpath(model)).parent
+    if not (path.is_relative_to(folder) or is_cached):
         raise FormatError(f"{fault}, which is outside the model's folder")
     if not path.is_file():
         raise FormatError(f"{fault}, which should be in {folder}")

@@ -3,7 +3,7 @@
 They prefer the operators that have tuned kernels.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,10 +35,14 @@ def _gemm(
     beta: float,
     transA: int,
     transB: int,
+    broadcast: int = 1,  # up to opset 6; c fits either way
 ) -> Known:
-    c, rank = g.scaled(c, beta) if c and beta else None, 2 if a.sizes is None and g.opset < 29 else a.rank
+    is_float, rank = a.is_float, 2 if g.opset < 7 or (a.sizes is None and g.opset < 29) else a.rank
     if transA and rank > 1:
         a = g("Transpose", a, axes=[*range(rank - 2), rank - 1, rank - 2])
+    if not is_float:
+        return _integer_gemm(g, a, g("Transpose", b) if transB else b, c, alpha, beta, b.element)
+    c = g.scaled(c, beta) if c and beta else None
     if rank == 2 and not transB and b.array is None:
         y = g("MatMul", a, b)
     else:
@@ -51,6 +55,16 @@ def _gemm(
     return g("Add", g.scaled(y, alpha), c) if c else g.scaled(y, alpha)
 
 
+def _integer_gemm(
+    g: Reader, a: Known, b: Known, c: Known | None, alpha: float, beta: float, to: Any
+) -> Known:
+    terms = [(g("OnnxMatMul", a, b), alpha), *([(c, beta)] if c else [])]
+    is_whole = alpha % 1 == beta % 1 == 0
+    dtype = to if is_whole else np.float64
+    y, *bias = (g("Mul", g.cast(x, dtype), constant(np.array(k).astype(dtype))) for x, k in terms)
+    return g.cast(g("Add", y, *bias) if bias else y, to)
+
+
 def _unflattened(rows: Known) -> Any:
     """FC flattens its input as it reads, in whatever layout that has."""
     source = rows.producer
@@ -59,22 +73,29 @@ def _unflattened(rows: Known) -> Any:
 
 @rule("MatMul")
 def _matrix_product(g: Reader, a: Known, b: Known) -> Known:
+    if not (a.is_float and b.is_float):
+        return g("OnnxMatMul", a, b)
     if b.array is not None and b.rank == 2:
-        return g("FC", a, g("Transpose", b), axis=-1 if a.sizes is None else a.rank - 1)
+        return g("FC", a, g("Transpose", b), axis=a.rank - 1 if a.sizes and a.has_certain_rank else -1)
     ranks = [x.sizes and len(x.sizes) for x in (a, b)]
+    if ranks in ([1, 1], [2, 2]):
+        a, b = g.checked(a), g.checked(b)
     y = g("MatMul", a, b) if ranks == [2, 2] else g("BatchMatMul", a, b, broadcast=True)
     return g("Reshape", y, shape=()) if ranks == [1, 1] else y
 
 
-def _ends_at(x: Known, axis: int) -> bool:
-    """Whether any later axes have size 1."""
-    return axis == -1 or (x.sizes is not None and set(x.sizes[canonical_axis(axis, x.rank) + 1 :]) <= {1})
+def _ending_at(g: Reader, x: Known, axis: int) -> Known | None:
+    """x, if any later axes have size 1."""
+    if axis == -1 or x.sizes is None:
+        return x if axis == -1 else None
+    later = range(canonical_axis(axis, x.rank) + 1, x.rank)
+    return g.checked(x, later) if all(x.size(k) == 1 for k in later) else None
 
 
 @rule("Softmax")
 def _softmax(g: Reader, x: Known, *, axis: int) -> Known:
-    if g.opset < 13 or _ends_at(x, axis):
-        return g("Softmax", x, axis=axis)
+    if rows := x if g.opset < 13 else _ending_at(g, x, axis):
+        return g("Softmax", rows, axis=axis)
     order = list(range(x.rank))
     order[axis], order[-1] = order[-1], order[axis]
     return g("Transpose", g("Softmax", g("Transpose", x, axes=order), axis=-1), axes=order)
@@ -82,7 +103,7 @@ def _softmax(g: Reader, x: Known, *, axis: int) -> Known:
 
 @rule("LogSoftmax")
 def _log_softmax(g: Reader, x: Known, *, axis: int) -> Known:
-    if g.opset >= 13 or _ends_at(x, axis):
+    if g.opset >= 13 or axis == -1:
         return g("OnnxLogSoftmax", x, axis=axis)
     return g("ResizeLike", g("OnnxLogSoftmax", g("Flatten", x, axis=axis)), x)
 
@@ -111,16 +132,36 @@ class _Window(NamedTuple):
         return {name: v for name, v in self._asdict().items() if name != "dilations" or max(v) > 1}
 
 
-def _sliding(x: Known, auto_pad: str, window: _Window) -> dict[str, Any]:
-    """The arguments of a convolution or a pool."""
+def _sized(y: Known, x: Known, size: Callable[[int, int], int]) -> Known:
+    """y, told the size that each fixed spatial axis of x comes to, as onnx's inference can be wrong."""
+    if x.sizes is not None and y.array is None:
+        y.sizes = (
+            None,
+            None,
+            *(size(k, n) if isinstance(n, int) else None for k, n in enumerate(x.sizes[2:])),
+        )
+    return y
+
+
+def _slid(y: Known, x: Known, auto_pad: str, window: _Window) -> Known:
+    def size(k: int, n: int) -> int:
+        padded = n + sum(window.pads[k :: len(window.kernels)])
+        return (n - 1 if auto_pad.startswith("SAME") else padded - window.spans[k]) // window.strides[k] + 1
+
+    return _sized(y, x, size)
+
+
+def _sliding(g: Reader, x: Known, auto_pad: str, window: _Window) -> tuple[Known, dict[str, Any]]:
+    """The input and the arguments of a convolution or a pool."""
     if auto_pad == "SAME_UPPER":
-        return window.arguments() | {"pads": None, "legacy_pad": 2}
+        return x, window.arguments() | {"pads": None, "legacy_pad": 2}
     if auto_pad == "SAME_LOWER":
         sizes = [fixed_size(x, 2 + k, auto_pad) if s > 1 else 1 for k, s in enumerate(window.strides)]
         totals = [max(0, span - 1 - (n - 1) % s) for n, s, span in zip(sizes, window.strides, window.spans)]
-        window = window.padded_by(totals, auto_pad)
+        strided = [2 + k for k, s in enumerate(window.strides) if s > 1]
+        x, window = g.checked(x, strided) if strided else x, window.padded_by(totals, auto_pad)
     require(auto_pad in ("NOTSET", "VALID", "SAME_LOWER"), f"auto_pad={auto_pad!r} is not known")
-    return window.arguments()
+    return x, window.arguments()
 
 
 def _kernel(w: Known) -> Ints:
@@ -132,7 +173,8 @@ def _convolution(
     g: Reader, x: Known, w: Known, b: Known | None = None, *, auto_pad: str, group: int, **window: Ints
 ) -> Known:
     sliding = _Window.of(window.pop("kernel_shape", ()) or _kernel(w), **window)
-    return g("Conv", x, w, b, group=group, **_sliding(x, auto_pad, sliding))
+    x, settings = _sliding(g, x, auto_pad, sliding)
+    return g("Conv", x, w, b, group=group, **settings)
 
 
 @rule("ConvTranspose")
@@ -143,14 +185,19 @@ def _transposed_convolution(
     window = _Window.of(settings.pop("kernel_shape", ()) or _kernel(w), **settings)
     rank = len(window.kernels)
     extra = extra or [0] * rank
-    if wanted or auto_pad.startswith("SAME"):
+    is_fitted = wanted or auto_pad.startswith("SAME")
+    if is_fitted:
         # How much larger than size * stride the output is before padding, and how much it should be.
         excess = np.add(extra, window.spans) - window.strides
         for k, size in enumerate(wanted[-rank:]):
             excess[k] -= size - fixed_size(x, 2 + k, "output_shape") * window.strides[k]
         window = window.padded_by(excess.clip(0).tolist(), auto_pad)
         extra = (extra - excess.clip(None, 0)).tolist()
-    return g("ConvTranspose", x, w, b, group=group, adjs=extra, **window.arguments())
+    source = g.checked(x, range(2, 2 + rank)) if wanted else x
+    y = g("ConvTranspose", source, w, b, group=group, adjs=extra, **window.arguments())
+    return (
+        _sized(y, x, lambda k, n: wanted[k - rank] if wanted else n * window.strides[k]) if is_fitted else y
+    )
 
 
 def _rounded_up(window: _Window, auto_pad: str, ceil_mode: int) -> _Window:
@@ -166,38 +213,58 @@ def _rounded_up(window: _Window, auto_pad: str, ceil_mode: int) -> _Window:
 def _max_pool(
     g: Reader, x: Known, *, auto_pad: str, ceil_mode: int = 0, storage_order: int = 0, **window: Ints
 ) -> Sequence[Known]:
-    settings = _sliding(x, auto_pad, _rounded_up(_Window.of(**window), auto_pad, ceil_mode))
+    rounded = _rounded_up(_Window.of(**window), auto_pad, ceil_mode)
+    x, settings = _sliding(g, x, auto_pad, rounded)
     source = x if x.is_float else g.cast(x, np.float32)
     y, *index = g.several("MaxPoolWithIndex" if g.wants(1) else "MaxPool", 1 + g.wants(1), source, **settings)
     places = [g("OnnxPoolIndex", each, x, storage_order=storage_order) for each in index]
-    return y if x.is_float else g.cast(y, x.element), *places
+    return [
+        _slid(each, x, auto_pad, rounded) for each in (y if x.is_float else g.cast(y, x.element), *places)
+    ]
 
 
 @rule("LpPool")
 def _lp_pool(g: Reader, x: Known, *, auto_pad: str, p: int, ceil_mode: int = 0, **window: Ints) -> Known:
-    return g(
-        "LpPool", x, p=p, **_sliding(x, auto_pad, _rounded_up(_Window.of(**window), auto_pad, ceil_mode))
-    )
+    rounded = _rounded_up(_Window.of(**window), auto_pad, ceil_mode)
+    x, settings = _sliding(g, x, auto_pad, rounded)
+    return _slid(g("LpPool", x, p=p, **settings), x, auto_pad, rounded)
 
 
 @rule("AveragePool")
 def _average_pool(
-    g: Reader, x: Known, *, auto_pad: str, count_include_pad: int, ceil_mode: int = 0, **settings: Ints
+    g: Reader, x: Known, *, auto_pad: str, count_include_pad: int = 0, ceil_mode: int = 0, **settings: Ints
 ) -> Known:
     window = _Window.of(**settings)
     rounded = _rounded_up(window, auto_pad, ceil_mode)
+    source, sliding = x, rounded
     if count_include_pad and list(rounded.pads) != list(window.pads):
         # The padding that was asked for counts, but not what rounding up adds.
         rank, count_include_pad = len(window.kernels), 0
-        x = _pad(g, x, ints([0, 0, *window.pads[:rank], 0, 0, *window.pads[rank:]]), mode="constant")
-        rounded = rounded._replace(pads=np.subtract(rounded.pads, window.pads).tolist())
-    return g("AveragePool", x, count_include_pad=count_include_pad, **_sliding(x, auto_pad, rounded))
+        source = _pad(g, x, ints([0, 0, *window.pads[:rank], 0, 0, *window.pads[rank:]]), mode="constant")
+        sliding = rounded._replace(pads=np.subtract(rounded.pads, window.pads).tolist())
+    source, arguments = _sliding(g, source, auto_pad, sliding)
+    y = g("AveragePool", source, count_include_pad=count_include_pad, **arguments)
+    return _slid(y, x, auto_pad, rounded)
 
 
 @rule("BatchNormalization")
-def _batch_norm(g: Reader, x: Known, *parameters: Known, epsilon: float, momentum: float) -> Known:
+def _batch_norm(
+    g: Reader,
+    x: Known,
+    *parameters: Known,
+    epsilon: float,
+    momentum: float,
+    spatial: int = 1,
+    is_test: int = 1,
+) -> Known:
+    require(is_test, "training mode is not translated")
     alike = parameters if x.dtype is None else [g.cast(parameter, x.dtype) for parameter in parameters]
-    return g("SpatialBN", x, *alike, epsilon=epsilon, is_test=True)
+    # Some exporters write spatial=0 with a value for each channel, and not for each activation.
+    if spatial or all(each.sizes and each.rank == 1 for each in parameters):
+        return g("SpatialBN", x, *alike, epsilon=epsilon, is_test=True)
+    scale, bias, mean, variance = alike
+    gain = g("Div", scale, g("Sqrt", g("Scale", variance, bias=epsilon)))
+    return g("Add", g("Mul", g("Sub", x, mean), gain), bias)
 
 
 @rule("GroupNormalization")
@@ -213,6 +280,7 @@ def _layer_norm(
     whole = bool(
         bias and x.sizes and scale.sizes == bias.sizes == x.sizes[axis:] and None not in x.sizes[axis:]
     )
+    x = g.checked(x) if g.wants(1) or g.wants(2) else x
     count, affine = 3 if g.wants(1) or g.wants(2) else 1, (scale, bias) if whole else ()
     y, *moments = g.several(
         "LayerNorm", count, x, *affine, axis=axis, epsilon=epsilon, elementwise_affine=whole
@@ -228,10 +296,16 @@ def _layer_norm(
 
 @rule("PRelu")
 def _learned_relu(g: Reader, x: Known, slope: Known) -> Known:
+    if not x.is_float:
+        return g("Where", g("LT", x, constant(0, x.element)), g("Mul", x, slope), x)
+    is_flat = slope.sizes is not None and slope.rank == 1
+    if g.opset < 7 and is_flat and (x.sizes is None or x.rank > 1):
+        return g("PRelu", x, slope)  # it belongs to the channels, as in Caffe2
     if slope.sizes is not None and x.sizes is not None:
         varying = [x.rank - slope.rank + axis for axis, size in enumerate(slope.sizes) if size != 1]
         if varying in ([], [1]):
-            return g("PRelu", x, g("FlattenToVec", slope))
+            ones = [axis for axis, size in enumerate(slope.sizes) if size == 1]
+            return g("PRelu", g.checked(x) if varying else x, g("FlattenToVec", g.checked(slope, ones)))
     return g("Sub", g("Relu", x), g("Mul", g("Relu", g("Negative", x)), slope))
 
 
@@ -251,16 +325,26 @@ RULES["Pad"] = _pad
 
 
 @rule("Upsample")
-def _upsample(g: Reader, x: Known, scales: Known, *, mode: str) -> Known:
-    return _resize_by(
-        g, x, scales, None, mode=mode, coordinate_transformation_mode="asymmetric", nearest_mode="floor"
-    )
+def _upsample(
+    g: Reader,
+    x: Known,
+    scales: Known | None = None,
+    *,
+    mode: str,
+    height_scale: float = 1,
+    width_scale: float = 1,
+) -> Known:
+    """Up to opset 6 it has two scales, and calls its linear mode bilinear."""
+    scales = scales or constant([1, 1, height_scale, width_scale], np.float32)
+    rounding = "floor" if min(scales.values() or [0]) >= 1 else "simple"
+    method = dict(coordinate_transformation_mode="asymmetric", nearest_mode=rounding)
+    return _resize_by(g, x, scales, None, mode=mode.removeprefix("bi"), **method)
 
 
 @rule("Resize")
 def _resize(g: Reader, x: Known, *inputs: Known | None, **settings: Any) -> Known:
     if g.opset == 10:
-        return _upsample(g, x, *inputs, **settings)  # type: ignore[return-value]
+        return _upsample(g, x, *inputs, **settings)
     roi, scales, sizes = (
         None if v is None or v.sizes == (0,) else v for v in (*inputs, None, None, None)[:3]
     )
@@ -269,15 +353,23 @@ def _resize(g: Reader, x: Known, *inputs: Known | None, **settings: Any) -> Know
 
 
 def _resize_by(g: Reader, x: Known, amounts: Any, roi: Known | None, **settings: Any) -> Known:
+    y, scales = _resizing(g, x, amounts, roi, settings), amounts.values()
+    y.dtype = x.dtype  # which onnx does not infer for the first Upsample
+    if not (scales and amounts.is_float) or "axes" in settings:
+        return y
+    return _sized(y, x, lambda k, n: int(np.float32(n) * np.float32(scales[2 + k])))
+
+
+def _resizing(g: Reader, x: Known, amounts: Known, roi: Known | None, settings: dict[str, Any]) -> Known:
     coordinates, factors = settings["coordinate_transformation_mode"], _image_factors(x, amounts, settings)
     if factors:
         scaling, whole = dict(zip(("height_scale", "width_scale"), factors)), all(f % 1 == 0 for f in factors)
         method = coordinates, settings["nearest_mode"]
         centred = "half_pixel" in method and method[1].startswith("round")
-        if settings["mode"] == "nearest" and (method == ("asymmetric", "floor") or (whole and centred)):
-            return g("ResizeNearest", x, **scaling)
-        if settings["mode"] == "linear" and coordinates == "align_corners" and whole:
-            return g("UpsampleBilinear", x, **scaling)
+        repeats = settings["mode"] == "nearest" and (method == ("asymmetric", "floor") or (whole and centred))
+        if repeats or (settings["mode"] == "linear" and coordinates == "align_corners" and whole):
+            source = x if amounts.is_float else g.checked(x, range(4))
+            return g("ResizeNearest" if repeats else "UpsampleBilinear", source, **scaling)
     return g("OnnxResize", x, amounts, roi if coordinates == "tf_crop_and_resize" else None, **settings)
 
 

@@ -30,7 +30,7 @@ def _commuting(kind: str) -> Rule:
 
 
 _SAME = """
-    Acos And Asin Atan Ceil Cos Cosh Div Erf Exp Expand Floor Log Mish Not Or Range Reciprocal Relu Sigmoid
+    Acos And Asin Atan Ceil Cos Cosh Div Erf Exp Expand Floor Log Mish Not Or Range Reciprocal Sigmoid
     Sign Sin Sinh Size Softplus Softsign Sqrt Sub Tan Tanh Xor
 """
 _COMPARISONS = dict(Equal="EQ", Less="LT", LessOrEqual="LE", Greater="GT", GreaterOrEqual="GE")
@@ -54,6 +54,7 @@ RULES |= {
     "Mod": lambda g, a, b, *, fmod: g("OnnxMod", a, b, fmod=fmod),
     "Mul": _commuting("Mul"),
     "Neg": _renamed("Negative"),
+    "Relu": lambda g, x: g("Relu", x) if x.is_float else _extreme("Max", g, x, constant(0, x.element)),
     "Selu": lambda g, x, *, alpha, gamma: g("Selu", x, alpha=alpha, scale=gamma),
     "Sum": lambda g, *terms: functools.reduce(functools.partial(g, "Add"), terms),
     "Swish": lambda g, x, *, alpha: g("Mul", x, g("Sigmoid", g.scaled(x, alpha))),
@@ -61,6 +62,15 @@ RULES |= {
     "Transpose": lambda g, x, *, perm=(): g("Transpose", x, axes=perm),
     "Where": lambda g, condition, a, b: g("Where", *g.broadcast(condition, a, b)),
 }
+
+
+def _aligning(kind: str, plain: Rule) -> Rule:
+    """Up to opset 6, b may be matched to a's axes from `axis` on, as in Caffe2."""
+
+    def translate(g: Reader, a: Known, b: Known, *, broadcast: int = 0, axis: int | None = None) -> Any:
+        return g(kind, a, b, broadcast=True, axis=axis) if broadcast and axis is not None else plain(g, a, b)
+
+    return translate
 
 
 @rule("Constant")
@@ -113,12 +123,25 @@ def _pow(g: Reader, a: Known, b: Known) -> Known:
     return g.cast(g("Pow", g.cast(a, np.float64), g.cast(b, np.float64)), a.element)
 
 
+_BINARY = "Add Sub Mul Div Pow And Or Xor Equal Less Greater"
+RULES |= {name: _aligning(_COMPARISONS.get(name, name), RULES[name]) for name in _BINARY.split()}
+
+
 @rule("Dropout")
 def _dropout(
-    g: Reader, x: Known, ratio: Known | None = None, training: Known | None = None, *, seed: int = 0
+    g: Reader,
+    x: Known,
+    ratio: Known | None = None,
+    training: Known | None = None,
+    *,
+    seed: int = 0,
+    is_test: int = 1,
 ) -> Sequence[Known]:
-    require(listed(training) in ([], [False]), "training mode is not translated")
-    return g("Dropout", x, is_test=True), g("Expand", constant(True), g("Shape", x))
+    require(is_test and listed(training) in ([], [False]), "training mode is not translated")
+    y = g("Dropout", x, is_test=True)
+    if not g.wants(1):
+        return [y]
+    return y, g("Expand", constant(1, x.element if g.opset < 10 else bool), g("Shape", x))
 
 
 def _reduce(
@@ -168,25 +191,29 @@ def _shape(g: Reader, x: Known, *, start: int = 0, end: int = _LAST) -> Known:
 
 @rule("Reshape")
 def _reshape(g: Reader, x: Known, shape: Known, *, allowzero: int = 0) -> Known:
-    """A size of 0 that is meant as such makes x empty, and then Caffe2 too takes it as such."""
-    if shape.array is not None:
-        return g("Reshape", x, shape=shape.values())
-    y, rank = g("Reshape", x, shape), shape.size(0)
+    if (sizes := shape.values()) is not None:
+        return g("Reshape", x, shape=sizes, allowzero=allowzero if 0 in sizes else None)
+    y, rank = g("Reshape", x, shape, allowzero=allowzero), shape.size(0)
     y.sizes = None if rank is None else (None,) * rank  # which onnx does not work out for older opsets
     return y
+
+
+def _indexed(g: Reader, x: Known, axes: list[int]) -> Known:
+    """x, for a rule that will count `axes` from the front."""
+    return g.checked(x) if min(axes) < 0 else x
 
 
 @rule("Squeeze")
 def _squeeze(g: Reader, x: Known, axes: Known | None = None) -> Known:
     if (dims := listed(axes)) and x.sizes is not None:
-        return g("Squeeze", x, dims=distinct_axes(dims, x.rank))
+        return g("Squeeze", _indexed(g, x, dims), dims=distinct_axes(dims, x.rank))
     return g("OnnxSqueeze", x, axes)
 
 
 @rule("Unsqueeze")
 def _unsqueeze(g: Reader, x: Known, axes: Known) -> Known:
     if (dims := axes.values()) and x.sizes is not None:
-        return g("ExpandDims", x, dims=distinct_axes(dims, x.rank + len(dims)))
+        return g("ExpandDims", _indexed(g, x, dims), dims=distinct_axes(dims, x.rank + len(dims)))
     return g("OnnxUnsqueeze", x, axes)
 
 
@@ -195,7 +222,7 @@ def _split(
     g: Reader, x: Known, split: Known | None = None, *, axis: int, num_outputs: int = 0
 ) -> list[Known]:
     count, size = len(g.outputs), x.size(axis)
-    if num_outputs and (size is None or size % count):  # the last part may be shorter
+    if num_outputs and (size is None or size % count):  # the last part may be shorter; else Split checks
         whole = g("Gather", g("Shape", x), ints([axis]))
         each = g("Div", g("Add", whole, ints(count - 1)), ints(count))
         last = g("Sub", whole, g("Mul", each, ints(count - 1)))
@@ -210,7 +237,7 @@ def _slice(
 ) -> Known:
     axes = axes or ints(range(fixed_size(starts, 0, "without axes it")))
     if bounds := _plain_bounds(x, *map(listed, (starts, ends, axes, steps))):
-        return g("Slice", x, starts=bounds[0], ends=bounds[1])
+        return g("Slice", _indexed(g, x, listed(axes) or []), starts=bounds[0], ends=bounds[1])
     return g("OnnxSlice", x, starts, ends, axes, steps)
 
 

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -18,22 +19,22 @@ from onnx import (
     defs,
     helper,
     inliner,
-    version_converter,
 )
 
 from recaffe.operators import Array, Spec, require
 from recaffe.operators.spec import FLOAT32, FLOAT64, INT32
 from recaffe.operators.tensor.shapes import Copy
-from recaffe.proto import FormatError, NetDef, OperatorDef, OperatorError
+from recaffe.proto import FormatError, NetDef, OperatorDef, OperatorError, RecaffeError
 from recaffe.proto.tensors import data_type
 from recaffe.runtime.graph.passes import remove_dead_operators
 from recaffe.runtime.graph.writing import can_be_filled, fill_for, operator_def, write_operators
 from recaffe.runtime.onnx import import_layers, import_rules  # noqa: F401  (they fill RULES)
 from recaffe.runtime.onnx.files import ModelSource, load_model, numpy_type, read_tensor
+from recaffe.runtime.onnx.import_legacy import OLDEST_OPSET, WITHDRAWN, upgraded
 from recaffe.runtime.onnx.obstacles import Obstacles
 from recaffe.runtime.onnx.reader import RULES, Known, Reader, Rule, constant
 
-_OLDEST_OPSET = 7  # before it, broadcasting was Caffe2's
+_UNSTATED_OPSET = 7  # for a model that imports none
 _STANDARD = ("", "ai.onnx")
 _SETTING_SIZE = 256  # no larger constant affects a shape
 _FAULTS = (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, defs.SchemaError)
@@ -44,9 +45,9 @@ def from_onnx(model: ModelSource) -> tuple[NetDef, NetDef]:
 
     An UntranslatableError lists all that is in the way.
     """
-    model, folder = load_model(model)
+    model, path = load_model(model)
     source, opset = _plain_graph(model)
-    translation = _Translation(source, opset, folder)
+    translation = _Translation(source, opset, path)
     for node in source.node:
         translation.add(node)
     translation.obstacles.check("cannot import the ONNX model")
@@ -54,20 +55,18 @@ def from_onnx(model: ModelSource) -> tuple[NetDef, NetDef]:
 
 
 def _plain_graph(model: ModelProto) -> tuple[GraphProto, int]:
-    """The graph with its functions written out, and its opset, which is one that the rules know."""
-    opset = next((entry.version for entry in model.opset_import if entry.domain in _STANDARD), _OLDEST_OPSET)
+    """The graph with its functions written out, and its opset."""
+    unstated = 1 if 0 < model.ir_version < 3 else _UNSTATED_OPSET  # opsets came with IR version 3
+    opset = next((entry.version for entry in model.opset_import if entry.domain in _STANDARD), unstated)
     if opset > defs.onnx_opset_version():
         raise FormatError(
             f"the model has opset {opset}, which onnx {onnx.__version__} does not know; upgrade that"
         )
     try:
         model = inliner.inline_local_functions(model) if model.functions else model
-        model = version_converter.convert_version(model, _OLDEST_OPSET) if opset < _OLDEST_OPSET else model
-    except (*_FAULTS, version_converter.ConvertError, RuntimeError, ValueError) as error:
-        raise FormatError(
-            f"onnx cannot rewrite the model's functions or its opset {opset}: {error}"
-        ) from None
-    return model.graph, max(opset, _OLDEST_OPSET)
+    except (*_FAULTS, RuntimeError, ValueError) as error:
+        raise FormatError(f"onnx cannot write out the model's functions: {error}") from None
+    return model.graph, opset
 
 
 def declared_inputs(model: ModelSource) -> dict[str, Spec]:
@@ -112,25 +111,45 @@ def _describe(value: Known, declared: TypeProto) -> None:
         )
 
 
+def _complete(value: Known, inferred: TypeProto) -> None:
+    """Add what onnx inferred. A size that the rule worked out stands."""
+    own = value.sizes
+    _describe(value, inferred)
+    if own is not None and value.sizes is not None and len(own) == value.rank:
+        value.sizes = tuple(other if size is None else size for size, other in zip(own, value.sizes))
+
+
+@contextmanager
+def _checking() -> Iterator[None]:
+    """Blame the node for what onnx's checks or a rule's arithmetic raise."""
+    try:
+        yield
+    except RecaffeError:
+        raise
+    except (*_FAULTS, ValueError, TypeError, IndexError, ArithmeticError) as error:
+        raise OperatorError(f"it is not valid: {str(error).splitlines()[0]}") from None
+
+
 class _Translation:
-    def __init__(self, source: GraphProto, opset: int, folder: Path | None) -> None:
+    def __init__(self, source: GraphProto, opset: int, path: Path | None) -> None:
         self.obstacles = Obstacles()
-        self._reader, self._folder = Reader(source.name or "onnx", opset), folder
+        self._reader = Reader(source.name or "onnx", max(opset, OLDEST_OPSET))
+        self._opset, self._path = opset, path
         self._values: dict[str, Known] = {}
         self._faults: dict[str, str] = {}  # of inputs and weights, to report for the nodes that read them
         self._context = onnx.checker.C.CheckerContext()
-        self._context.ir_version, self._context.opset_imports = onnx.IR_VERSION, {"": opset}
+        self._context.ir_version, self._context.opset_imports = onnx.IR_VERSION, {"": self._reader.opset}
         if source.sparse_initializer:
             raise FormatError("the model has sparse initializers, which are not read")
         entries: list[TensorProto | ValueInfoProto] = [*source.initializer, *_fed(source)]
         for entry in entries:
-            self._values[entry.name] = value = Known(entry.name)
+            self._values[entry.name] = value = Known(entry.name, has_certain_rank=False)
             try:
                 if isinstance(entry, ValueInfoProto):
                     self._reader.graph.inputs.append(value)
                     _describe(value, entry.type)
                 else:
-                    self._values[entry.name] = constant(read_tensor(entry, folder), name=entry.name)
+                    self._values[entry.name] = constant(read_tensor(entry, path), name=entry.name)
             except OperatorError as fault:
                 self._faults[entry.name] = str(fault)
 
@@ -138,10 +157,16 @@ class _Translation:
         place = node.name or "".join(node.output[:1])
         results: Sequence[Known] = ()
         if _has_rule(node):
-            with self.obstacles.noted(node.op_type, place):
-                results = self._translate(node)
+            with self.obstacles.noted(node.op_type, place), _checking():
+                *helpers, main = upgraded(node, self._opset) if self._opset <= OLDEST_OPSET else [node]
+                for each in helpers:
+                    self._name(each, self._translate(each))
+                results = self._translate(main)
         for kind in _lacking(node):
             self.obstacles.add(kind, place)
+        self._name(node, results)
+
+    def _name(self, node: NodeProto, results: Sequence[Known]) -> None:
         for k, name in enumerate(node.output):
             value = self._values[name] = results[k] if k < len(results) else Known(name)
             value.name = value.name or name
@@ -149,19 +174,16 @@ class _Translation:
     def _translate(self, node: NodeProto) -> Sequence[Known]:
         inputs = [self._read(name) if name else None for name in node.input]
         self._reader.outputs, function = node.output, RULES[node.op_type]
-        try:
-            schema = defs.get_schema(node.op_type, self._reader.opset)
-            attributes = {entry.name: self._attribute(entry) for entry in node.attribute}
-            types = self._infer(schema, node, inputs)
-            positional, keywords = _arguments(function, schema, inputs, attributes)
-            made = function(self._reader, *positional, **keywords)
-        except (*_FAULTS, ValueError, TypeError, IndexError, ArithmeticError) as error:
-            raise OperatorError(f"it is not valid: {str(error).splitlines()[0]}") from None
+        schema = None if node.op_type in WITHDRAWN else defs.get_schema(node.op_type, self._reader.opset)
+        attributes = {entry.name: self._attribute(entry) for entry in node.attribute}
+        types = self._infer(schema, node, inputs) if schema else {}
+        positional, keywords = _arguments(function, schema, inputs, attributes)
+        made = function(self._reader, *positional, **keywords)
         results = [made] if isinstance(made, Known) else made
         require(not any(node.output[len(results) :]), f"only its first {len(results)} outputs are translated")
         for name, value in zip(node.output, results):
-            if name in types and value.array is None and not value.name:
-                _describe(value, types[name])
+            if value.array is None and not value.name:
+                _complete(value, types.get(name, TypeProto()))
         return results
 
     def _read(self, name: str) -> Known:
@@ -170,7 +192,7 @@ class _Translation:
         return self._values[name]
 
     def _attribute(self, entry: AttributeProto) -> Any:
-        return read_tensor(entry.t, self._folder) if entry.type == entry.TENSOR else _plain(entry)
+        return read_tensor(entry.t, self._path) if entry.type == entry.TENSOR else _plain(entry)
 
     def _infer(self, schema: Any, node: NodeProto, inputs: Sequence[Known | None]) -> dict[str, TypeProto]:
         """Have onnx check the node and work out its outputs, knowing the constants found so far."""
@@ -246,9 +268,8 @@ def _arguments(
     """What to call a rule with. It need not take an attribute so long as that has its default value."""
     parameters = list(inspect.signature(function).parameters.values())[1:]
     ports = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
-    defaults = {
-        name: _plain(a.default_value) for name, a in schema.attributes.items() if a.default_value.name
-    }
+    declared = schema.attributes if schema else {}
+    defaults = {name: _plain(a.default_value) for name, a in declared.items() if a.default_value.name}
     positional, keywords = list(inputs), {}
     for name, value in (defaults | attributes).items():
         if name in ports:

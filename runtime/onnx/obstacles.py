@@ -20,6 +20,9 @@ class Obstacles:
     def __init__(self) -> None:
         self._places: dict[tuple[str, str], list[str]] = defaultdict(list)
 
+    def __bool__(self) -> bool:
+        return bool(self._places)
+
     def add(self, kind: str, place: str, reason: str = "") -> None:
         """Without a reason, no operator of this kind is translated."""
         self._places[kind, reason].append(place)

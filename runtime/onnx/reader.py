@@ -1,12 +1,13 @@
 """What import rules build a graph with."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from recaffe.operators import Array, NeedsData, Operator, Spec, operator_type
+from recaffe.operators.math.matrix import FC
 from recaffe.operators.spec import DType, canonical_axis
 from recaffe.proto import DeviceOption
 from recaffe.proto.tensors import data_type
@@ -18,14 +19,20 @@ from recaffe.runtime.onnx.rules import registering
 _SMALL = 4096
 # Caffe2 requires these to name their second output.
 _WITH_SIDE_OUTPUT = ("Concat", "Reshape")
+# These fail, or else give a result of the rank that was inferred, whatever they are fed.
+_SETTING_RANK = ("Conv", "ConvTranspose", "Flatten", "MatMul", "OnnxCheckShape", "Reshape")
 
 
 @dataclass(eq=False, repr=False)
 class Known(Value):
-    """A value, with what the model says of it. A size is a number, a symbol or None."""
+    """A value, with what the model says of it. A size is a number, a symbol or None.
+
+    What is fed may differ, so a rule that builds a size in reads the value through `Reader.checked`.
+    """
 
     sizes: tuple[int | str | None, ...] | None = None
     array: Array | None = None  # of a constant
+    has_certain_rank: bool = True
 
     @property
     def rank(self) -> int:
@@ -87,10 +94,21 @@ class Reader:
         return self.add(op, given, count)
 
     def add(self, op: Operator, inputs: Sequence[Known], count: int) -> list[Known]:
-        outputs = [Known("") for _ in range(count)]
+        sets_rank = op.type_name in _SETTING_RANK or (isinstance(op, FC) and op.axis >= 0)
+        is_certain = sets_rank or all(x.has_certain_rank for x in inputs)
+        outputs = [Known("", has_certain_rank=is_certain) for _ in range(count)]
         origin = Origin(self.graph.name, len(self.graph.nodes), op.type_name, "", (), (), DeviceOption())
         self.graph.add(op, inputs, outputs, origin)
         return outputs
+
+    def checked(self, x: Known, axes: Collection[int] = ()) -> Known:
+        """x, behind a check at run time of its rank and of the sizes that it is said to have on `axes`."""
+        if x.array is not None or (x.has_certain_rank and not axes):
+            return x
+        shape = [fixed_size(x, k, "it") if k in axes else -1 for k in range(x.rank)]
+        y = self("OnnxCheckShape", x, shape=shape)
+        y.dtype, y.sizes = x.dtype, x.sizes
+        return y
 
     def wants(self, index: int) -> bool:
         return any(self.outputs[index : index + 1])

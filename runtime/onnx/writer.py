@@ -8,6 +8,7 @@ import numpy as np
 from onnx import GraphProto, helper, numpy_helper
 
 from recaffe.operators import Array, NeedsData, Spec
+from recaffe.operators.spec import MOST_AXES
 from recaffe.runtime.graph.constants import array_of
 from recaffe.runtime.graph.ir import Value
 from recaffe.runtime.graph.tensor import Tensor
@@ -95,9 +96,23 @@ class Writer:
     def shaped_as(self, x: Value, like: Value) -> Value:
         return self("Reshape", x, self("Shape", like), allowzero=1)
 
+    def outline(self) -> str:
+        """The nodes in brief, with all that a rule could have built a size into."""
+
+        def brief(x: Value | None) -> Any:
+            if x is None or x.constant is None:
+                return None
+            array = array_of(x.constant)
+            return (
+                array.shape,
+                array.tolist() if array.dtype == np.int64 and array.size <= MOST_AXES else None,
+            )
+
+        return repr([(step.kind, step.attributes, *map(brief, step.inputs)) for step in self._steps])
+
     def write(self, graph: GraphProto, inputs: Mapping[Value, Any], outputs: Mapping[Value, Any]) -> None:
         """Fill in a graph. Each input and output comes with the dimensions to declare for it."""
-        results = [self._stand_ins[value] for value in outputs]
+        results = [self._stand_ins.get(value, value) for value in outputs]
         steps = self._needed(results)
         reads = [x for step in steps for x in step.inputs if x]
         names = _unique_names([*inputs, *results, *reads, *(y for step in steps for y in step.outputs)])

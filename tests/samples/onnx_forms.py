@@ -10,6 +10,8 @@ def inference(kind, *inputs, **arguments):
 
 def samples(n):
     x, ints = normal(n, 2, 4, 5), np.int64
+    yield inference("OnnxCheckShape", x, shape=[-1, 2, -1, 5])
+    yield inference("OnnxMatMul", x, normal(5, 3))
     yield inference("OnnxSqueeze", x[:, :1], ints([-3]))
     yield inference("OnnxUnsqueeze", x, ints([-1, 1]))
     yield inference("OnnxSlice", x, ints([-1, 1]), ints([-9, 3]), ints([3, 2]), ints([-2, 1]))

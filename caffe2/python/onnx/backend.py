@@ -5,8 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from caffe2.python.onnx.workspace import Workspace
+from recaffe import runtime
 from recaffe.proto import DeviceError, NetDef, RecaffeError, WorkspaceError
-from recaffe.runtime import Predictor, Workspace, set_device
+from recaffe.runtime import Predictor, set_device
 from recaffe.runtime.graph.devices import parse_device
 from recaffe.runtime.onnx import ModelSource, from_onnx  # before onnx, to say how to install that
 
@@ -33,7 +35,7 @@ class Caffe2Rep(BackendRep):
     def __init__(self, init_net: NetDef, predict_net: NetDef, device: str = "CPU") -> None:
         self.init_net, self.predict_net = init_net, predict_net
         self._predictor = Predictor(init_net, predict_net, device=device.lower())
-        self.workspace = self._predictor.workspace
+        self.workspace = Workspace(self._predictor.workspace)
         weights = {name for op in init_net.op for name in op.output}
         self.uninitialized = [name for name in predict_net.external_input if name not in weights]
         self._outputs = namedtupledict("Outputs", list(predict_net.external_output))
@@ -98,7 +100,7 @@ class Caffe2Backend(Backend):
     @classmethod
     def supports_device(cls, device: str) -> bool:
         try:
-            Workspace(device=device.lower())
+            runtime.Workspace(device=device.lower())
         except DeviceError:
             return False
         return True

@@ -5,14 +5,15 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from recaffe.operators import Spec
-from recaffe.proto import NetDef, NetSource
+from recaffe.proto import NetDef, NetSource, load_net
+from recaffe.runtime.graph.parsing import read_first
 from recaffe.runtime.onnx import to_onnx  # before onnx, to say how to install that
 
 from onnx import GraphProto, ModelProto, helper  # isort: skip
 
 __all__ = ["Caffe2Frontend", "caffe2_net_to_onnx_graph", "caffe2_net_to_onnx_model"]
 
-# Each input's ONNX element type and shape, by name.
+# Each input's ONNX element type and shape, by name. Those of other blobs are worked out anew.
 ValueInfo = Mapping[str, tuple[int, Sequence[int]]]
 
 
@@ -21,11 +22,14 @@ class Caffe2Frontend:
     def caffe2_net_to_onnx_model(
         cls, predict_net: NetSource, init_net: NetSource | None = None, value_info: ValueInfo | None = None
     ) -> ModelProto:
+        net = load_net(predict_net)
+        computed = {name for op in net.op for name in op.output} - set(read_first(net.op))
         inputs = {
             str(name): Spec(tuple(shape), np.dtype(helper.tensor_dtype_to_np_dtype(element)))
             for name, (element, shape) in (value_info or {}).items()
+            if str(name) not in computed
         }
-        return to_onnx(NetDef() if init_net is None else init_net, predict_net, inputs)
+        return to_onnx(NetDef() if init_net is None else init_net, net, inputs)
 
     @classmethod
     def caffe2_net_to_onnx_graph(

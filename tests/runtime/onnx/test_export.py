@@ -161,6 +161,52 @@ def test_a_net_with_a_fixed_batch_declares_it():
     assert dimensions(model.graph.input) == {"x": [2, 6]}
 
 
+@pytest.mark.parametrize("shape", [[-1, 2], [0, -1], [-1]])
+@pytest.mark.parametrize("batch", [4, 9])
+def test_a_slice_that_hides_the_batch_does_not_fix_later_sizes(shape, batch):
+    predict = net(
+        op("Slice", "x", "t", starts=[0, 0], ends=[4, -1]),
+        op("Reshape", "t", "y old", shape=shape),
+        outputs=["y"],
+    )
+    model = check(NetDef(), predict, *({"x": normal(n, 6)} for n in (batch, 1, 2, 20)))
+    assert dimensions(model.graph.output)["y"][0] == 0  # neither a number nor the batch
+
+
+@pytest.mark.parametrize(
+    "last",
+    [
+        op("MaxPool", "t", "y", kernel=2, stride=2, legacy_pad=2),
+        op("ChannelShuffle", "t", "y", group=2),
+        op("LayerNorm", "t", "y mean std", axis=2),
+        op("TopK", "t", "y places", k=3),
+    ],
+    ids=lambda last: last.type,
+)
+def test_a_batch_that_the_nodes_depend_on_is_fixed(last):
+    predict = net(op("Transpose", "x", "t", axes=[3, 1, 2, 0]), last, outputs=["y"])
+    assert dimensions(check(NetDef(), predict, {"x": normal(4, 2, 4, 1)}).graph.input) == {"x": [4, 2, 4, 1]}
+
+
+def test_weights_that_are_fed_keep_their_size():
+    feeds = {"x": normal(2, 3, 4), "w": normal(5, 4)}
+    model = check(
+        NetDef(), net(op("FC", "x w", "y", axis=2), outputs=["y"]), feeds, feeds | {"x": normal(3, 3, 4)}
+    )
+    assert dimensions(model.graph.input) == {"x": ["batch", 3, 4], "w": [5, 4]}
+
+
+def test_an_empty_tensor_takes_a_zero_for_a_size():
+    check(NetDef(), net(op("Reshape", "x", "y old", shape=[0, 3]), outputs=["y"]), {"x": normal(2, 0)})
+
+
+def test_inputs_and_weights_may_be_outputs():
+    predict = net(op("Mul", "x w", "y"), outputs=["x", "y", "w", "z"])
+    predict.external_input[:] = ["x", "z", "w"]
+    model = check(fills(w=normal(3)), predict, {"x": normal(2, 3), "z": normal(4)})
+    assert list(dimensions(model.graph.output)) == ["x", "y", "w", "z"]
+
+
 def test_an_imported_copy_has_the_same_plan():
     nets, feeds = classifier(), {"data": normal(2, 3, 8, 8)}
     again = from_onnx(to_onnx(*nets, {"data": Spec((1, 3, 8, 8))}))

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from helpers import assert_close, net, normal, op
+from helpers import assert_close, net, normal, op, positive
 from onnx import TensorProto, helper, numpy_helper
 
 from caffe2.python import workspace
@@ -52,14 +52,16 @@ FORMS = [
     (model("y = Pad<value=2.0, pads=[0, 1, 0, -2, 0, 0, 3, 0]>(x)", 9), "OnnxPad"),
     (model("t = Transpose(p); f = Reshape(t, all); y = Pad(x, f)",
            p=ints([0, 0], [0, 0], [1, 2], [3, 4]), all=ints(-1)), "PadImage"),
-    (model("y = Slice<starts=[1, 2], ends=[3, 99], axes=[1, -1]>(x)", 9), "Slice"),
+    (model("y = Slice<starts=[1, 2], ends=[3, 99], axes=[1, 3]>(x)", 9), "Slice"),
+    (model("y = Slice<starts=[2], ends=[99], axes=[-1]>(x)", 9), "OnnxCheckShape Slice"),
     (model("y = Slice(x, a, b, c)", a=ints(-3), b=ints(-1), c=ints(2)), "OnnxSlice"),
     (model("y = Slice(x, a, b, c, d)", a=ints(-99), b=ints(-100), c=ints(2), d=ints(-1)), "OnnxSlice"),
     (model("y = Slice(x, a, b, c)", a=ints(50), b=ints(60), c=ints(2)), "Slice"),
     (model("y = Upsample(x, s)", 9, s=TWICE), "ResizeNearest"),
     (model('y = Upsample<mode="linear">(x, s)', 9, s=TWICE), "OnnxResize"),
     (model("y = Resize(x, s)", 10, s=TWICE), "ResizeNearest"),
-    (model("y = Resize(x, e, e, s)", 11, x=FIXED, e=np.float32([]), s=ints(2, 4, 21, 18)), "ResizeNearest"),
+    (model("y = Resize(x, e, e, s)", 11, x=FIXED, e=np.float32([]), s=ints(2, 4, 21, 18)),
+     "OnnxCheckShape ResizeNearest"),
     (model('y = Resize<nearest_mode="floor">(x, , s)', s=TWICE), "OnnxResize"),
     (model('y = Resize<mode="linear", coordinate_transformation_mode="align_corners">(x, , s)',
            s=TWICE), "UpsampleBilinear"),
@@ -68,7 +70,13 @@ FORMS = [
     (model("y = AveragePool<kernel_shape=[3, 3], strides=[4, 3], pads=[1, 1, 1, 1],"
            "ceil_mode=1, count_include_pad=1>(x)", 19), None),
     (model('y = Conv<auto_pad="SAME_LOWER">(x, w)', w=normal(3, 4, 2, 2)), "Conv"),
-    (model("y = PRelu(x, a)", a=normal(4, 1, 1)), "PRelu"),
+    (model("y = PRelu(x, a)", a=normal(4, 1, 1)), "OnnxCheckShape PRelu"),
+    (model("c = Conv(x, w); y = PRelu(c, a)", w=normal(4, 4, 1, 1), a=normal(4, 1, 1)), "Conv PRelu"),
+    (model("f = Flatten(x); g = Gemm(f, w); y = Softmax<axis=1>(g)", x=FIXED, w=normal(252, 3)), "FC Softmax"),
+    (model("y = Resize(x, s)", 10, s=np.float32([1, 1, 0.6, 0.7])), "OnnxResize"),
+    (model("y = Resize(x, s)", 10, s=np.float32([1, 1, 1.5, 0.4])), "OnnxResize"),
+    (model("y = BatchNormalization<spatial=0>(x, a, b, b, a)", 7,
+           a=positive(4, 7, 9), b=normal(4, 7, 9)), None),
     (model("y = ReduceMean<axes=[2, 3], keepdims=0>(x)"), "ReduceMean"),
     (model("y = ReduceSum(x, a)", a=ints(-1)), "ReduceSum"),
     (model("y = LogSoftmax<axis=2>(x)", 11), None),
@@ -86,10 +94,136 @@ def test_forms_agree_with_onnx_runtime(source, expected):
     assert expected in (None, operators(source))
 
 
-def test_an_opset_with_caffe2s_broadcasting_is_converted():
-    source = model("y = Add<broadcast=1>(x, b)", 6, x=FIXED, b=normal(9))
-    source.graph.input.append(helper.make_tensor_value_info("b", TensorProto.FLOAT, [9]))
-    assert_close(backend.run_model(source, normal(2, 4, 7, 9)).y, normal(2, 4, 7, 9) + normal(9))
+# Rules that could build in a size of t, for a t of shape (1, 1, 3, 3).
+SIZED = {
+    "y = Resize(t, , , s)": dict(s=ints(1, 1, 12, 12)),
+    'y = Resize<mode="linear", coordinate_transformation_mode="align_corners">(t, , , s)': dict(s=ints(1, 1, 12, 12)),
+    'y = Conv<auto_pad="SAME_LOWER", strides=[2, 2]>(t, w)': dict(w=normal(1, 1, 3, 3)),
+    'y = MaxPool<auto_pad="SAME_LOWER", strides=[2, 2], kernel_shape=[3, 3]>(t)': {},
+    "y = ConvTranspose<output_shape=[6, 6], strides=[2, 2]>(t, w)": dict(w=normal(1, 1, 3, 3)),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("pool", ["MaxPool", "AveragePool", "LpPool"])
+@pytest.mark.parametrize("body", [*SIZED, "y = Add(t, w)"])
+def test_a_size_that_onnx_infers_wrongly_is_not_used(pool, body):
+    weights, x = SIZED.get(body, dict(w=normal(3, 3))), normal(1, 1, 5, 5)
+    pooling = f"{pool}<kernel_shape=[2, 2], strides=[2, 2], pads=[1, 1, 1, 1], ceil_mode=1>(x)"
+    t = backend.run_model(model(f"y = {pooling}", 19), x).y
+    alone = model(f"t = Identity(x); {body}", 19, x="float[1, 1, 3, 3]", **weights)
+    (want,) = onnxruntime.InferenceSession(alone.SerializeToString()).run(None, {"x": t})
+    assert_close(
+        backend.run_model(model(f"t = {pooling}; {body}", 19, x="float[1, 1, 5, 5]", **weights), x).y, want
+    )
+
+
+@pytest.mark.parametrize("body", SIZED)
+def test_a_size_that_is_built_in_is_checked(body):
+    prepared = backend.prepare(model(f"t = Relu(x); {body}", x="float[1, 1, 3, 3]", **SIZED[body]))
+    for _ in range(3):
+        prepared.run(normal(1, 1, 3, 3))
+    with pytest.raises(RecaffeError, match=r"call for \(.*3, 3\) here, not \(1, 1, 4, 4\)"):
+        prepared.run(normal(1, 1, 4, 4))
+
+
+@pytest.mark.parametrize(
+    ("body", "declared"),
+    [
+        ("y = Softmax<axis=1>(x)", "2, 3, 1"),
+        ("y = Softmax<axis=1>(x)", "2, 3"),
+        ("y = Unsqueeze(x, last)", "2, 3"),
+        ("y = MatMul(x, x)", "3, 3"),
+    ],
+)
+def test_a_rank_or_a_size_of_one_that_is_built_in_is_checked(body, declared):
+    with pytest.raises(RecaffeError, match="the shapes that the model declares"):
+        backend.run_model(model(body, x=f"float[{declared}]", last=ints(-1)), normal(2, 3, 3))
+
+
+def test_a_product_with_weights_follows_the_real_rank():
+    x, w = normal(2, 1, 3), normal(3, 4)
+    assert_close(backend.run_model(model("y = MatMul(x, w)", x="float[2, 3]", w=w), x).y, x @ w)
+
+
+@pytest.mark.parametrize(
+    ("shape", "wanted", "allowzero", "result"),
+    [
+        ((2, 0, 4), (0, 0, 2, 2), 0, (2, 0, 2, 2)),
+        ((2, 0, 4), (0, -1), 0, (2, 0)),
+        ((0, 4, 7), (0, 0, 7), 0, (0, 4, 7)),
+        ((0, 4, 7), (0, -1), 0, (0, 28)),
+        ((0, 4, 7, 7), (0, 4, 0), 1, (0, 4, 0)),
+        ((0, 4), (3, 0), 1, (3, 0)),
+        ((0, 4), (3, 0), 0, None),
+        ((2, 4), (0, 4), 1, None),
+    ],
+)
+def test_zeros_in_a_new_shape(shape, wanted, allowzero, result):
+    x, node = np.zeros(shape, "f4"), helper.make_node("Reshape", ["x", "s"], ["y"], allowzero=allowzero)
+    source = model(f"y = Reshape<allowzero={allowzero}>(x, s)", x="float[]", s=ints(*wanted))
+    for run in (lambda: backend.run_model(source, x), lambda: backend.run_node(node, [x, ints(*wanted)])):
+        if result:
+            assert run().y.shape == result
+        else:
+            with pytest.raises(RecaffeError, match="cannot reshape"):
+                run()
+
+
+@pytest.mark.parametrize(("opset", "dtype"), [(6, "f4"), (7, "f4"), (9, "f4"), (10, "?"), (13, "?")])
+def test_the_type_of_a_dropout_mask(opset, dtype):
+    mask = backend.run_model(model("z, y = Dropout(x)", opset, x="float[2]"), normal(2)).y
+    np.testing.assert_array_equal(mask, np.ones(2, dtype), strict=True)
+
+
+@pytest.mark.parametrize("dtype", ["i4", "i8"])
+def test_layers_keep_every_digit_of_an_integer(dtype):
+    a, b = np.array([[np.iinfo(dtype).max // 64, -3], [5, 7]], dtype), np.array([[1, 2], [3, -4]], dtype)
+    for kind, inputs, attributes, want in [
+        ("MatMul", [a, b], {}, a @ b),
+        ("MatMul", [a[0], b[0]], {}, a[0] @ b[0]),
+        ("MatMul", [np.stack([a, b]), b[0]], {}, np.stack([a, b]) @ b[0]),
+        ("Gemm", [a, b, b[0]], dict(transA=1, transB=1, alpha=2.0), 2 * a.T @ b.T + b[0]),
+        ("Relu", [a], {}, np.maximum(a, 0)),
+        ("PRelu", [a, b[0]], {}, np.where(a < 0, a * b[0], a)),
+    ]:
+        node = helper.make_node(kind, list("abc")[: len(inputs)], ["y"], **attributes)
+        np.testing.assert_array_equal(backend.run_node(node, inputs).y, want, strict=True)
+
+
+X, C = normal(2, 3, 3, 3), np.float32([1, 2, 3])
+PLANES = C[:, None, None]
+OLD = [
+    (6, "y = Add<broadcast=1>(x, c)", X + C),
+    (6, "y = Sub<broadcast=1, axis=1>(x, c)", X - PLANES),
+    (1, "y = Mul<broadcast=1, axis=2, consumed_inputs=[0, 0]>(x, c)", X * C[:, None]),
+    (6, "a = Abs(x); y = Pow<broadcast=1, axis=1>(a, c)", abs(X) ** PLANES),
+    (6, "y = Less<broadcast=1, axis=1>(x, c)", X < PLANES),
+    (1, "y = PRelu(x, c)", np.where(X < 0, X * PLANES, X)),
+    (6, "y = BatchNormalization<epsilon=0.0, is_test=1>(x, c, c, c, c)", (X - PLANES) * PLANES**0.5 + PLANES),
+    (8, "y = BatchNormalization<epsilon=0.0, spatial=0>(x, c, c, c, c)", (X - PLANES) * PLANES**0.5 + PLANES),
+    (1, "r = Reshape<shape=[-1, 3]>(x); y = Gemm<broadcast=1>(r, w, c)", X.reshape(-1, 3) * C + C),
+    (1, 'y = Cast<to="INT32">(x)', X.astype("i4")),
+    (1, "y = Concat(x, x)", np.concatenate([X, X], 1)),
+    (1, "y = Pad<paddings=[0, 0, 1, 1, 0, 0, 1, 1]>(x)", np.pad(X, [(0, 0), (0, 0), (1, 1), (1, 1)])),
+    (1, "y = GlobalLpPool<p=1.0>(x)", abs(X).sum((2, 3), keepdims=True)),
+    (1, "a, y = Split<axis=0>(x)", X[1:]),
+    (6, "y = AveragePool<kernel_shape=[3, 3]>(x)", X.mean((2, 3), keepdims=True)),
+    (6, "y = Upsample<height_scale=2.0, width_scale=3.0>(x)", X.repeat(2, 2).repeat(3, 3)),
+    (1, 'r = Relu(x); y = MaxPool<auto_pad="SAME_LOWER", kernel_shape=[1, 1], strides=[2, 2]>(r)',
+     X.clip(0)[..., ::2, ::2]),
+    (1, "y = ImageScaler<scale=2.0, bias=[1.0, 2.0, 3.0]>(x)", 2 * X + PLANES),
+    (9, "y = ImageScaler(x)", X),
+    (7, "y = Affine<alpha=0.5, beta=2.0>(x)", X / 2 + 2),
+    (7, "y = Crop<border=[1, 0, 0, 2]>(x)", X[..., :1, 1:]),
+    (7, "y = Crop<border=[0, 1, 0, 0], scale=[1, 2]>(x)", X[..., 1:2, :2]),
+]  # fmt: skip
+
+
+@pytest.mark.parametrize(("opset", "body", "want"), OLD, ids=[body for _, body, _ in OLD])
+def test_old_forms(opset, body, want):
+    y = backend.run_model(model(body, opset, x="float[2, 3, 3, 3]", c=C, w=np.diag(C)), X).y
+    assert y.dtype == want.dtype
+    assert_close(y, want)
 
 
 def test_local_functions_are_written_out():
@@ -145,6 +279,10 @@ def test_all_obstacles_are_listed_at_once():
         (model("z = Relu(x)"), "output 'y'"),
         (model("y = Relu<knee=1>(x)"), "Relu at 'y': it is not valid: .*knee"),
         (model("y = MaxPool<kernel_shape=[2, 2], pads=[1]>(x)"), "MaxPool at 'y': it is not valid"),
+        (model("y = Dropout<is_test=0>(x)", 6), "training mode"),
+        (model("y = Crop(x)", 7), "Crop at 'y': it is not valid: .*border"),
+        (model('y = Cast<to="WORD">(x)', 1), "Cast at 'y': it is not valid"),
+        (model("y = Gelu(x)", 1), "Gelu at 'y': it is not valid"),
         (model("y = Relu(x)", 999), "opset 999"),
         (
             model('y = Conv<auto_pad="SAME_LOWER", strides=[2, 2]>(x, w)', w=normal(1, 4, 2, 2)),
@@ -194,6 +332,29 @@ def test_external_data_is_read_from_nowhere_else(external, tmp_path, location):
         from_onnx(external)
 
 
+def test_external_data_is_read_through_the_links_of_a_cache(external, tmp_path):
+    (snapshot := tmp_path / "snapshot").mkdir()
+    (snapshot / "model.onnx").symlink_to(external)
+    (snapshot / "weights").symlink_to(external.with_name("weights").rename(external.with_name("digest")))
+    assert backend.run_model(snapshot / "model.onnx", np.float32([1, 1, 2])).y.tolist() == [5, 7, 12]
+    external.with_name("digest").symlink_to(external.with_name("digest").rename(tmp_path / "elsewhere"))
+    with pytest.raises(FormatError, match="outside the model's folder"):
+        from_onnx(snapshot / "model.onnx")
+
+
+def test_a_prepared_model_has_a_workspace_with_the_old_functions():
+    prepared = backend.prepare(model("y = Mul(x, w)", x="float[N]", w=np.float32([2])))
+    prepared.run(np.float32([3]))
+    own, before = prepared.workspace, workspace.Workspaces()
+    assert sorted(own.Blobs()) == ["w", "x", "y"] and own.HasBlob("w")
+    assert own.FetchBlob("y") == own.fetch_blob("y") == 6
+    own.FeedBlob("w", np.float32([5]))
+    assert prepared.run(np.float32([3])).y == 15
+    with pytest.raises(RecaffeError, match="missing"):
+        own.FetchBlob("missing")
+    assert (workspace.Blobs(), workspace.Workspaces()) == ([], before)
+
+
 def test_the_backend_takes_and_gives_tensors_by_name_or_position():
     prepared, x = backend.prepare(model("y = Neg(x)", x="float[N]"), device="CPU"), np.float32([1, -2])
     for outputs in (prepared.run(x), prepared.run([x]), prepared.run({"x": x})):
@@ -209,7 +370,9 @@ def test_a_script_converts_both_ways():
         net(op("GivenTensorFill", "", "w", shape=[1, 2], values=[2.0, 3.0])),
         net(op("FC", "x w", "y")),
     )
-    exported = frontend.caffe2_net_to_onnx_model(predict, init, {"x": (TensorProto.FLOAT, (1, 2))})
+    value_info = {"x": (TensorProto.FLOAT, (1, 2)), "y": (TensorProto.FLOAT, (1, 1))}
+    exported = frontend.caffe2_net_to_onnx_model(predict, init, value_info)
+    assert [end.name for end in exported.graph.input] == ["x"]
     nets = backend.Caffe2Backend.onnx_graph_to_caffe2_net(exported)
     assert workspace.Predictor(*nets).run([np.float32([[1, 10]])])[0].tolist() == [[32]]
 

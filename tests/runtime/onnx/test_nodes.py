@@ -13,6 +13,7 @@ from onnx.backend.test.loader import load_model_tests
 
 from caffe2.python.onnx import backend
 from recaffe.runtime.onnx import UntranslatableError
+from recaffe.runtime.onnx.import_legacy import WITHDRAWN
 from recaffe.runtime.onnx.reader import RULES
 
 # Its outputs count the overhang of ceil_mode as padding. PyTorch and ONNX Runtime do not.
@@ -54,7 +55,7 @@ def arrays(values):
 
 @pytest.mark.parametrize("operator", sorted(RULES))
 def test_node_tests(cases, operator):
-    assert cases[operator] or operator == "MaxRoiPool"  # which test_onnx_export.py takes there and back
+    assert cases[operator] or operator in ("MaxRoiPool", *WITHDRAWN)  # which the other files try
     for case in cases[operator]:
         if group(case) in ("type", "training"):
             with pytest.raises(UntranslatableError, match=operator):
