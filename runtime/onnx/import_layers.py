@@ -344,7 +344,7 @@ def _upsample(
 @rule("Resize")
 def _resize(g: Reader, x: Known, *inputs: Known | None, **settings: Any) -> Known:
     if g.opset == 10:
-        return _upsample(g, x, *inputs, **settings)
+        return _upsample(g, x, *inputs, **settings)  # type: ignore[return-value]
     roi, scales, sizes = (
         None if v is None or v.sizes == (0,) else v for v in (*inputs, None, None, None)[:3]
     )

@@ -70,5 +70,6 @@ def _crop(g: Reader, x: Known, *, border: Sequence[int], scale: Sequence[int] = 
     y = _like(g("Slice", x, starts=[0, 0, top, left], ends=[-1, -1, *ends]), x)
     if x.sizes is not None:
         cuts = zip(x.sizes[2:], (top + bottom, left + right))
-        y.sizes = (*x.sizes[:2], *(scale or [n - cut if isinstance(n, int) else None for n, cut in cuts]))
+        kept = [n - cut if isinstance(n, int) else None for n, cut in cuts]
+        y.sizes = (*x.sizes[:2], *(scale or kept))
     return y

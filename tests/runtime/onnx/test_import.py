@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from helpers import assert_close, net, normal, op, positive
+from helpers import assert_close, kernels, net, normal, op, positive, workspace_on
 from onnx import TensorProto, helper, numpy_helper
 
 from caffe2.python import workspace
@@ -72,7 +72,8 @@ FORMS = [
     (model('y = Conv<auto_pad="SAME_LOWER">(x, w)', w=normal(3, 4, 2, 2)), "Conv"),
     (model("y = PRelu(x, a)", a=normal(4, 1, 1)), "OnnxCheckShape PRelu"),
     (model("c = Conv(x, w); y = PRelu(c, a)", w=normal(4, 4, 1, 1), a=normal(4, 1, 1)), "Conv PRelu"),
-    (model("f = Flatten(x); g = Gemm(f, w); y = Softmax<axis=1>(g)", x=FIXED, w=normal(252, 3)), "FC Softmax"),
+    (model("f = Flatten(x); g = Gemm(f, w); y = Softmax<axis=1>(g)", x=FIXED, w=normal(252, 3)),
+     "FC Softmax"),
     (model("y = Resize(x, s)", 10, s=np.float32([1, 1, 0.6, 0.7])), "OnnxResize"),
     (model("y = Resize(x, s)", 10, s=np.float32([1, 1, 1.5, 0.4])), "OnnxResize"),
     (model("y = BatchNormalization<spatial=0>(x, a, b, b, a)", 7,
@@ -97,7 +98,8 @@ def test_forms_agree_with_onnx_runtime(source, expected):
 # Rules that could build in a size of t, for a t of shape (1, 1, 3, 3).
 SIZED = {
     "y = Resize(t, , , s)": dict(s=ints(1, 1, 12, 12)),
-    'y = Resize<mode="linear", coordinate_transformation_mode="align_corners">(t, , , s)': dict(s=ints(1, 1, 12, 12)),
+    'y = Resize<mode="linear", coordinate_transformation_mode="align_corners">(t, , , s)':
+        dict(s=ints(1, 1, 12, 12)),
     'y = Conv<auto_pad="SAME_LOWER", strides=[2, 2]>(t, w)': dict(w=normal(1, 1, 3, 3)),
     'y = MaxPool<auto_pad="SAME_LOWER", strides=[2, 2], kernel_shape=[3, 3]>(t)': {},
     "y = ConvTranspose<output_shape=[6, 6], strides=[2, 2]>(t, w)": dict(w=normal(1, 1, 3, 3)),
@@ -138,6 +140,23 @@ def test_a_size_that_is_built_in_is_checked(body):
 def test_a_rank_or_a_size_of_one_that_is_built_in_is_checked(body, declared):
     with pytest.raises(RecaffeError, match="the shapes that the model declares"):
         backend.run_model(model(body, x=f"float[{declared}]", last=ints(-1)), normal(2, 3, 3))
+
+
+def test_a_check_is_no_part_of_the_plan():
+    def plan(resize):
+        body = f"a = Conv(x, w); b = {resize}; y = Conv(b, w)"
+        init, predict = from_onnx(model(body, x=FIXED, w=normal(4, 4, 3, 3), s=TWICE, to=ints(2, 4, 10, 14)))
+        own = workspace_on("NUMBA", x=normal(2, 4, 7, 9))
+        own.run_net_once(init)
+        own.create_net(predict)
+        own.run_net(predict.name)
+        return own, [kernel for kernel in kernels(own, "g") if kernel != "fused"]
+
+    own, checked = plan("Resize(a, , , to)")
+    assert checked == plan("Resize(a, , s)")[1] and any("NUMBA" in kernel for kernel in checked)
+    own.feed_blob("x", normal(2, 4, 8, 9))
+    with pytest.raises(RecaffeError, match="the shapes that the model declares"):
+        own.run_net("g")
 
 
 def test_a_product_with_weights_follows_the_real_rank():

@@ -9,15 +9,15 @@ import onnx
 import onnxruntime
 import pytest
 from helpers import ROOT
-from onnx.backend.test.loader import load_model_tests
+from onnx.backend.test.case.node import collect_testcases
 
 from caffe2.python.onnx import backend
 from recaffe.runtime.onnx import UntranslatableError
-from recaffe.runtime.onnx.import_legacy import WITHDRAWN
 from recaffe.runtime.onnx.reader import RULES
 
 # Its outputs count the overhang of ceil_mode as padding. PyTorch and ONNX Runtime do not.
 DISPUTED = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
+UNTESTED = ("MaxRoiPool",)  # which test_export.py takes there and back
 HELD = "FLOAT DOUBLE FLOAT16 INT64 INT32 INT16 INT8 UINT16 UINT8 BOOL"
 
 
@@ -26,7 +26,7 @@ def cases():
     """By operator. The "expanded" ones test ONNX's definitions of its functions, not an operator."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        everything = load_model_tests(kind="node")
+        everything = collect_testcases(None)
     found = {name: [] for name in RULES}
     for case in everything:
         first, *others = case.model.graph.node
@@ -55,7 +55,7 @@ def arrays(values):
 
 @pytest.mark.parametrize("operator", sorted(RULES))
 def test_node_tests(cases, operator):
-    assert cases[operator] or operator in ("MaxRoiPool", *WITHDRAWN)  # which the other files try
+    assert cases[operator] or operator in UNTESTED or not onnx.defs.has(operator)  # withdrawn, or newer
     for case in cases[operator]:
         if group(case) in ("type", "training"):
             with pytest.raises(UntranslatableError, match=operator):
@@ -67,7 +67,8 @@ def test_node_tests(cases, operator):
                     None, {"x": inputs[0]}
                 )
             for got, want in zip(backend.run_model(case.model, arrays(inputs)), arrays(outputs), strict=True):
-                np.testing.assert_allclose(got, want, case.rtol, case.atol, err_msg=case.name, strict=True)
+                assert (got.shape, got.dtype) == (want.shape, want.dtype), case.name
+                np.testing.assert_allclose(got, want, case.rtol, case.atol, err_msg=case.name)
 
 
 def test_the_manual_has_the_counts(cases):
