@@ -17,7 +17,9 @@ from recaffe.runtime.onnx.reader import RULES
 
 # Its outputs count the overhang of ceil_mode as padding. PyTorch and ONNX Runtime do not.
 DISPUTED = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
-UNTESTED = ("MaxRoiPool",)  # which test_export.py takes there and back
+# Their outputs in onnx 1.17 align a corner that lies between pixels. Later releases agree with ONNX Runtime.
+CORRECTED = [f"test_resize_downsample_scales_{mode}_align_corners" for mode in ("linear", "cubic")]
+UNTESTED = ("GlobalLpPool", "MaxRoiPool")  # test_export.py takes them there and back
 HELD = "FLOAT DOUBLE FLOAT16 INT64 INT32 INT16 INT8 UINT16 UINT8 BOOL"
 
 
@@ -62,10 +64,9 @@ def test_node_tests(cases, operator):
                 backend.prepare(case.model)
             continue
         for inputs, outputs in case.data_sets:
-            if case.name == DISPUTED:
-                outputs = onnxruntime.InferenceSession(case.model.SerializeToString()).run(
-                    None, {"x": inputs[0]}
-                )
+            if case.name == DISPUTED or (case.name in CORRECTED and onnx.__version__.startswith("1.17.")):
+                feeds = {end.name: x for end, x in zip(case.model.graph.input, inputs)}
+                outputs = onnxruntime.InferenceSession(case.model.SerializeToString()).run(None, feeds)
             for got, want in zip(backend.run_model(case.model, arrays(inputs)), arrays(outputs), strict=True):
                 assert (got.shape, got.dtype) == (want.shape, want.dtype), case.name
                 np.testing.assert_allclose(got, want, case.rtol, case.atol, err_msg=case.name)
