@@ -1,6 +1,7 @@
 """Well-known architectures with seeded weights, and single operators, as jobs to time."""
 
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 import numpy as np
 
@@ -173,7 +174,7 @@ NETS = {
 def perceptron(batch, *widths):
     m, x = Builder(batch), "x"
     m.shape = batch, widths[0]
-    for inputs, outputs in zip(widths, widths[1:-1]):
+    for inputs, outputs in pairwise(widths[:-1]):
         x = m.relu(m.dense(x, inputs, outputs))
     m.dense(x, *widths[-2:])
     return m

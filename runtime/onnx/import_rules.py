@@ -25,7 +25,7 @@ def _with_alpha(kind: str) -> Rule:
 
 
 def _commuting(kind: str) -> Rule:
-    """Plans look for weights among the later inputs."""
+    """The compiler looks for weights among the later inputs."""
     return lambda g, a, b: g(kind, a, b) if a.array is None else g(kind, b, a)
 
 

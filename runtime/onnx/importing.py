@@ -21,13 +21,11 @@ from onnx import (
     inliner,
 )
 
-from recaffe.operators import Array, Spec, require
-from recaffe.operators.spec import FLOAT32, FLOAT64, INT32
+from recaffe.operators import Spec, require
 from recaffe.operators.tensor.shapes import Copy
-from recaffe.proto import FormatError, NetDef, OperatorDef, OperatorError, RecaffeError
-from recaffe.proto.tensors import data_type
+from recaffe.proto import FormatError, NetDef, OperatorError, RecaffeError
 from recaffe.runtime.graph.passes import remove_dead_operators
-from recaffe.runtime.graph.writing import can_be_filled, fill_for, operator_def, write_operators
+from recaffe.runtime.graph.writing import exact_fills, write_operators
 from recaffe.runtime.onnx import import_layers, import_rules  # noqa: F401  (they fill RULES)
 from recaffe.runtime.onnx.files import ModelSource, load_model, numpy_type, read_tensor
 from recaffe.runtime.onnx.import_legacy import OLDEST_OPSET, WITHDRAWN, upgraded
@@ -229,7 +227,7 @@ class _Translation:
         predict = NetDef(name=graph.name, op=operators, external_input=inputs, external_output=outputs)
         init = NetDef(name=f"{graph.name}_init")
         for value, array in weights.items():
-            init.op.extend(_fills(value.name, array))
+            init.op.extend(exact_fills(value.name, array))
         return init, predict
 
     def _result(self, name: str) -> Known:
@@ -283,22 +281,3 @@ def _arguments(
     fits = len(positional) <= len(ports) or any(p.kind is p.VAR_POSITIONAL for p in parameters)
     require(fits, f"only its first {len(ports)} inputs are translated")
     return positional, keywords
-
-
-def _fills(name: str, array: Array) -> list[OperatorDef]:
-    """Operators that write an array, though fills hold few types and arguments no doubles."""
-    if can_be_filled(array):
-        return [fill_for(name, array)]
-    if array.dtype != FLOAT64:
-        held = array.astype(FLOAT32 if array.dtype.kind == "f" else INT32)
-        return [fill_for(name, held), operator_def("Cast", [name], [name], to=data_type(array.dtype))]
-    # Three floats have the digits of a double, if not its range.
-    parts, rest = [], array
-    with np.errstate(all="ignore"):
-        for _ in range(3):
-            parts.append(rest.astype(FLOAT32).astype(FLOAT64))
-            rest = np.where(np.isfinite(rest), rest - parts[-1], 0)
-    if not np.isfinite(rest).all():
-        raise FormatError(f"tensor {name!r} has values too large for the float32 that a NetDef holds")
-    names = [f"{name}/part {k}" for k in range(3)]
-    return [*map(fill_for, names, parts), operator_def("Sum", names, [name])]

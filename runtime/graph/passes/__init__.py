@@ -1,4 +1,4 @@
-"""Rewrites of the graph. Plans and `optimize` use the same ones."""
+"""Rewrites of the graph. The compiler and `optimize` use the same ones."""
 
 from recaffe.runtime.graph.ir import Graph
 from recaffe.runtime.graph.passes.cleanup import drop_identity, remove_dead_operators
@@ -9,7 +9,7 @@ __all__ = ["prepare_for_kernels", "remove_dead_operators"]
 
 
 def prepare_for_kernels(graph: Graph) -> None:
-    """The passes of a compiled plan."""
+    """The passes that run before lowering."""
     for rule in (
         drop_identity,
         find_weights,
