@@ -9,7 +9,7 @@ import struct
 import threading
 import weakref
 from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from typing import Any, BinaryIO, Protocol
 
 from recaffe.proto.atomic_write import AtomicFile, FilePath, file_errors
@@ -20,7 +20,7 @@ Record = tuple[bytes, bytes]
 
 DB_TYPES = ("minidb", "lmdb")
 _LENGTHS = struct.Struct("<ii")
-_LMDB_ADDRESS_SPACE = 2**40  # it is reserved, not used
+_LMDB_BATCH_BYTES = 2**26  # of a new database, held in memory at once
 
 # A process may open an LMDB only once, so its readers share one environment, by the file's identity.
 _lmdbs: weakref.WeakValueDictionary[tuple[int, int], Any] = weakref.WeakValueDictionary()
@@ -135,36 +135,86 @@ def _lmdb_records(path: FilePath) -> Iterator[Record]:
         with _lmdbs_lock:
             environment = _lmdbs.get((status.st_dev, status.st_ino))
             if environment is None:
-                environment = lmdb.open(os.fspath(path), readonly=True, lock=False)
+                environment = lmdb.open(_lmdb_file(path), subdir=False, readonly=True, lock=False)
                 _lmdbs[status.st_dev, status.st_ino] = environment
         # The file is mapped into memory, so reading past its end would kill the process.
         if (environment.info()["last_pgno"] + 1) * environment.stat()["psize"] > status.st_size:
             raise FormatError(f"{_lmdb_file(path)} is truncated ({status.st_size} bytes)")
-        with environment.begin() as transaction:
-            yield from transaction.cursor()
+        yield from _snapshot(environment, path)
+
+
+def _snapshot(environment: Any, path: FilePath) -> Iterator[Record]:
+    """Readers take no lock, so a writer that works in place reuses their pages from its second commit on."""
+    version = environment.info()["last_txnid"]
+
+    def require_unchanged() -> None:
+        if environment.info()["last_txnid"] != version:
+            raise FormatError(f"the LMDB {path} was changed while it was being read; open it again")
+
+    with environment.begin() as transaction:
+        for record in transaction.cursor():
+            require_unchanged()
+            yield record
+            require_unchanged()
 
 
 class _LmdbWriter:
+    """A new database is written to a file of its own, so that those who read the old one can finish."""
+
     def __init__(self, path: FilePath, append: bool) -> None:
-        self._path = path
+        self._path, self._records, self._size = path, list[Record](), 0
+        self._pending: AtomicFile | None = None
         with _lmdb_errors("write", path) as lmdb:
-            self._environment = lmdb.open(os.fspath(path), map_size=_LMDB_ADDRESS_SPACE)
-            records = self._environment.open_db()
-            self._transaction = self._environment.begin(write=True)
-            if not append:
-                self._transaction.drop(records, delete=False)
+            if append:
+                self._environment = lmdb.open(os.fspath(path))
+                return
+            with suppress(FileExistsError):
+                os.mkdir(path)
+            self._pending = AtomicFile(_lmdb_file(path))
+            try:
+                self._environment = lmdb.open(os.fspath(self._pending.file.name), subdir=False, lock=False)
+            except BaseException:
+                self._pending.close()
+                raise
 
     def put(self, key: bytes, value: bytes) -> None:
         with _lmdb_errors("write", self._path):
-            self._transaction.put(key, value)
+            most = self._environment.max_key_size()
+            if not 0 < len(key) <= most:
+                raise ValueError(f"a record needs a key of 1 to {most} bytes")
+        self._records.append((key, value))
+        self._size += len(key) + len(value)
+        if self._pending and self._size > _LMDB_BATCH_BYTES:
+            self._flush()
+
+    def _flush(self) -> None:
+        """The map grows as it is needed, because address space may be limited."""
+        with _lmdb_errors("write", self._path) as lmdb:
+            while self._records:
+                try:
+                    with self._environment.begin(write=True) as transaction:
+                        transaction.cursor().putmulti(self._records)
+                    self._records, self._size = [], 0
+                except (lmdb.MapFullError, lmdb.MapResizedError):
+                    size = self._environment.info()["map_size"]
+                    self._environment.set_mapsize(size + max(size // 4, 2 * self._size))
 
     def commit(self) -> None:
-        with _lmdb_errors("write", self._path):
-            self._transaction.commit()
-            self._transaction = self._environment.begin(write=True)
+        self._flush()
+        if not self._pending:
+            return
+        with _lmdb_errors("write", self._path) as lmdb:
+            self._environment.close()
+            with suppress(FileNotFoundError):
+                os.unlink(os.path.join(self._path, "lock.mdb"))  # it describes the old file
+            with closing(self._pending):
+                self._pending.publish()
+            self._pending, self._environment = None, lmdb.open(os.fspath(self._path))
 
     def close(self) -> None:
         self._environment.close()
+        if self._pending:
+            self._pending.close()
 
 
 class Reader:

@@ -1,14 +1,14 @@
 """Reading and writing nets and other messages, in binary or text form."""
 
-import codecs
 import itertools
+import json
 import os
 import re
 import warnings
 from contextlib import closing
 from functools import partial
 from pathlib import Path
-from typing import BinaryIO, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 from google.protobuf import text_format
 from google.protobuf.message import DecodeError, Message
@@ -19,29 +19,43 @@ from recaffe.proto.atomic_write import FilePath as FilePath
 from recaffe.proto.caffe2_pb2 import NetDef
 from recaffe.proto.errors import FormatError
 from recaffe.proto.old_names import modernize
-from recaffe.proto.sniffing import CAFFE_1, GET_IT_AGAIN, ONNX, is_caffe_1, is_onnx, other_format
+from recaffe.proto.sniffing import (
+    CAFFE_1,
+    DATUM,
+    GET_IT_AGAIN,
+    ONNX,
+    bad_download,
+    is_caffe_1,
+    is_datum,
+    is_onnx,
+    other_format,
+)
+from recaffe.proto.text import decode_text
 
 M = TypeVar("M", bound=Message)
 NetSource = NetDef | bytes | FilePath
 
 MAX_FILE_BYTES = 2**31 - 1  # protobuf's own limit on a message
-_UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+MAX_NESTING = 24  # of sub-nets
+TOO_DEEP = f"sub-nets are nested more than {MAX_NESTING} deep"
+# A control byte near the start, unless a byte-order mark says that it is half a character.
+_BINARY = re.compile(rb"(?!\xff\xfe|\xfe\xff).{0,1023}?[\x00-\x08\x0e-\x1f]", re.DOTALL)
 _TEXT_SUFFIXES = (".pbtxt", ".prototxt", ".txt")
 _UNKNOWN_FIELD = re.compile(r'has no field named "(\w+)"')
 
 
-def load_net(source: NetSource) -> NetDef:
+def load_net(source: NetSource, encoding: str | None = None) -> NetDef:
     """The net in a file or byte string, binary or text. A NetDef is returned as it is."""
     if isinstance(source, NetDef):
         return source
     if isinstance(source, bytes):
-        return parse(NetDef, source, "the serialized net")
+        return parse(NetDef, source, "the serialized net", encoding)
     if not isinstance(source, str | os.PathLike):
         raise FormatError(f"expected a NetDef, its bytes or a path, got {type(source).__name__}")
     data = read_file(source)
     if not data:
         raise FormatError(f"{source} is empty (0 bytes); {GET_IT_AGAIN}")
-    return parse(NetDef, data, str(source))
+    return parse(NetDef, data, str(source), encoding)
 
 
 def save_net(net: NetDef, path: FilePath) -> None:
@@ -50,21 +64,30 @@ def save_net(net: NetDef, path: FilePath) -> None:
     write_file(path, text_format.MessageToString(net).encode() if as_text else net.SerializeToString())
 
 
-def parse(kind: type[M], data: bytes, label: str) -> M:
+def parse(kind: type[M], data: bytes, label: str, encoding: str | None = None) -> M:
     """Parse binary or text, whichever `data` is. `label` names it in errors."""
-    text = _as_text(data)
-    if known := other_format(data if text is None else text[:1024].encode()):
-        raise FormatError(f"{label} {known}")
-    if text is None:
+    _refuse_other_format(data, label)
+    if _BINARY.match(data):
         return parse_binary(kind, data, label)
     try:
+        text = decode_text(data, label, encoding)
+        _refuse_other_format(text[:1024].encode(errors="replace"), label)
         return _parse_text(kind, modernize(text), label)
-    except (text_format.ParseError, RecursionError, ValueError, OverflowError) as error:
+    except FormatError as error:
+        fault = str(error)
+    except RecursionError:
+        fault = f"{label} cannot be read: {TOO_DEEP}"
+    except (text_format.ParseError, ValueError, OverflowError) as error:
         fault = f"{label} is not a valid text {kind.__name__}: {str(error)[:300]}"
     try:
         return parse_binary(kind, data, label)  # a short binary message can be all printable
     except FormatError:
         raise FormatError(fault) from None
+
+
+def _refuse_other_format(data: bytes, label: str) -> None:
+    if known := other_format(data):
+        raise FormatError(f"{label} {known}")
 
 
 def parse_binary(kind: type[M], data: bytes, label: str) -> M:
@@ -74,12 +97,13 @@ def parse_binary(kind: type[M], data: bytes, label: str) -> M:
         raise FormatError(f"{label} {ONNX}")
     try:
         message = kind.FromString(data)
-    except (DecodeError, UnicodeDecodeError):
-        raise FormatError(fault) from None
+    except (DecodeError, UnicodeDecodeError) as error:
+        is_deep = "depth" in str(error).lower()  # protobuf's own limit, which is above ours
+        raise FormatError(f"{label} cannot be read: {TOO_DEEP}" if is_deep else fault) from None
     if isinstance(message, NetDef) and is_caffe_1(message):
         raise FormatError(f"{label} {CAFFE_1}")
     if (data and not message.ListFields()) or (isinstance(message, NetDef) and not _has_text_names(message)):
-        raise FormatError(fault)
+        raise FormatError(f"{label} {DATUM}" if is_datum(data) else fault)
     return message
 
 
@@ -134,16 +158,21 @@ def write_file(path: FilePath, data: bytes) -> None:
         pending.publish()
 
 
-def decode_text(data: bytes) -> str:
-    """UTF-16 if it starts with that byte-order mark, and otherwise UTF-8, with or without one."""
-    return data.decode("utf-16" if data.startswith(_UTF16_MARKS) else "utf-8-sig")
+def read_text(path: FilePath, expected: str, encoding: str | None = None) -> str:
+    """`expected` says what the file should be, in case it is binary."""
+    data = read_file(path)
+    if fault := bad_download(data):
+        raise FormatError(f"{path} {fault}")
+    if not encoding and _BINARY.match(data) and b"\0" in data:
+        raise FormatError(f"{path} is not {expected}: it is binary, or needs its --encoding named")
+    return decode_text(data, str(path), encoding)
 
 
-def _as_text(data: bytes) -> str | None:
-    """The decoded text, or None if the bytes are binary."""
-    if not data.startswith(_UTF16_MARKS) and any(byte < 32 and byte not in b"\t\n\r" for byte in data[:1024]):
-        return None
+def read_json(path: FilePath, encoding: str | None = None) -> Any:
     try:
-        return decode_text(data)
-    except UnicodeDecodeError:
-        return None
+        data = json.loads(read_text(path, "valid JSON", encoding))
+        json.dumps(data, ensure_ascii=False).encode()  # an escape may stand for half a character
+    except (ValueError, RecursionError) as error:
+        cause = "it is nested too deep" if isinstance(error, RecursionError) else error
+        raise FormatError(f"{path} is not valid JSON: {cause}") from None
+    return data

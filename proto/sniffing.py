@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from google.protobuf.empty_pb2 import Empty
 from google.protobuf.message import Message
 from google.protobuf.unknown_fields import UnknownFieldSet
 
@@ -13,6 +14,7 @@ ONNX = (
     "or convert it with recaffe.runtime.onnx.from_onnx"
 )
 CAFFE_1 = "is a Caffe 1 model, which has layers; convert it to a Caffe2 init net and predict net first"
+DATUM = "is a Caffe 1 Datum; convert the database to TensorProtos records, with a tensor for each output"
 GET_IT_AGAIN = "copy or download it again"
 
 _BAD_DOWNLOADS = {
@@ -27,6 +29,9 @@ _OTHER_KINDS = {
     rb"\xff\xd8\xff|\x89PNG": "is an image, not a net; a model is an init net and a predict net",
 }
 _CAFFE_1_LAYER, _CAFFE_1_OLD_TYPE, _VARINT = 100, 5, 0
+# Field numbers and wire types: the pixels as bytes or floats; then three sizes, the label and `encoded`.
+_DATUM_PIXELS = {(4, 2), (6, 2), (6, 5)}
+_DATUM_FIELDS = _DATUM_PIXELS | {(number, _VARINT) for number in (1, 2, 3, 5, 7)}
 
 
 def bad_download(data: bytes) -> str | None:
@@ -54,6 +59,12 @@ def is_caffe_1(net: NetDef) -> bool:
     if not net.op:
         return any(field.field_number == _CAFFE_1_LAYER for field in _unknown(net))
     return any((f.field_number, f.wire_type) == (_CAFFE_1_OLD_TYPE, _VARINT) for f in _unknown(net.op[0]))
+
+
+def is_datum(data: bytes) -> bool:
+    """Whether a well-formed message is a record of Caffe 1's training data."""
+    fields = {(field.field_number, field.wire_type) for field in _unknown(Empty.FromString(data))}
+    return fields <= _DATUM_FIELDS and not fields.isdisjoint(_DATUM_PIXELS)
 
 
 def _unknown(message: Message) -> list[Any]:

@@ -14,7 +14,7 @@ from recaffe.operators.layout import CAFFE_POOLING
 from recaffe.operators.signature import Port, Signature
 from recaffe.proto import FormatError, OperatorDef, make_argument
 from recaffe.proto.errors import suggestion
-from recaffe.proto.files import FilePath, read_file
+from recaffe.proto.files import FilePath, read_json
 from recaffe.runtime.cases.arithmetic import evaluate
 
 PRESETS = ("smoke", "stress")
@@ -103,13 +103,8 @@ class _Entry:
                 self.fail(key, f"is unknown{hint}")
 
 
-def read_cases(path: FilePath) -> list[Case]:
-    try:
-        data = json.loads(read_file(path))  # from bytes, which allows a byte-order mark and UTF-16
-        json.dumps(data, ensure_ascii=False).encode()  # an escape may stand for half a character
-    except (ValueError, RecursionError) as error:
-        raise FormatError(f"{path} is not valid JSON: {error}") from None
-    top, cases = _Entry(data, str(path)), []
+def read_cases(path: FilePath, encoding: str | None = None) -> list[Case]:
+    top, cases = _Entry(read_json(path, encoding), str(path)), []
     for index, item in enumerate(top.get("cases", list, "a list")):
         name = _Entry(item, f"{path}, case #{index}").get("name", str, "a string")
         entry = _Entry(item, f"{path}, case {name!r}")

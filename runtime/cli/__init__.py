@@ -41,8 +41,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
             return int(options.execute(options))
-    except (RecaffeError, MemoryError) as error:
+    except RecaffeError as error:
         _say(f"error: {error}")
+        return 1
+    except MemoryError as error:  # Python's own has no message
+        _say(f"error: out of memory: {str(error) or 'try a smaller input or batch'}")
         return 1
     except BrokenPipeError:  # as when the output goes to `head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

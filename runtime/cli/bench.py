@@ -46,7 +46,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def execute(options: argparse.Namespace) -> int:
     reads = [options.compare, *feeds.input_files(options)]
     outputs.check_targets(options, [options.html, options.csv, options.trace], reads)
-    old = reports.read_report(options.compare) if options.compare else None
+    old = reports.read_report(options.compare, options.encoding) if options.compare else None
     if options.init:
         report = _measure_model(options)
         shown, data = {report.net: report}, report.to_json()

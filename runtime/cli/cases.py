@@ -20,12 +20,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("files", metavar="FILE", nargs="+")
     parser.add_argument("--preset", choices=PRESETS, help="run only the cases of this preset")
     parser.add_argument("--bench", action="store_true", help="time each case that passes")
+    common.add_encoding(parser)
     common.add_threads_and_json(parser)
 
 
 def execute(options: argparse.Namespace) -> int:
     cases = [
-        case for path in options.files for case in read_cases(path) if options.preset in (None, case.preset)
+        case
+        for path in options.files
+        for case in read_cases(path, options.encoding)
+        if options.preset in (None, case.preset)
     ]
     if not cases:
         raise FormatError(f"found no {options.preset + ' ' if options.preset else ''}cases in those files")

@@ -19,6 +19,19 @@ def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
+def add_encoding(parser: argparse.ArgumentParser) -> None:
+    what = "that of the text files, such as cp1251 or gbk; UTF-8, UTF-16 and cp1252 are recognized"
+    parser.add_argument("--encoding", type=_encoding, metavar="NAME", help=what)
+
+
+def _encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except (LookupError, ValueError):
+        raise argparse.ArgumentTypeError(f"expected something like cp1251 or gbk, got {name!r}") from None
+    return name
+
+
 def positive(text: str) -> int:
     if not text.isdecimal() or not int(text):
         raise argparse.ArgumentTypeError(f"expected a positive whole number, got {text!r}")

@@ -19,6 +19,7 @@ from recaffe.proto.files import write_file
 from recaffe.runtime.cases.comparison import relative_error
 from recaffe.runtime.cli import common, feeds, models, outputs
 from recaffe.runtime.graph.parsing import Parser, net_outputs
+from recaffe.runtime.jobs.conversion import Converter
 from recaffe.runtime.loading import ModelFiles
 from recaffe.runtime.predictor import by_name, input_names
 from recaffe.runtime.tools.text import shape_text
@@ -86,7 +87,9 @@ def _inputs(options: argparse.Namespace, source: ModelFiles, workspace: Workspac
     names = input_names(net, Parser(editing=True).parse(net), set(workspace.blobs()))
     if not (given or source.declared):
         raise WorkspaceError(f"give the shape of each input, as in --shape {''.join(names[:1])}=1,3,224,224")
-    return source.declared | by_name(names, given)
+    specs = source.declared | by_name(names, given)
+    arrays = {name: spec.data for name, spec in specs.items() if spec.data is not None}
+    return specs | {name: Spec.of(array) for name, array in Converter(source)(arrays).items()}
 
 
 def _declared(ends: Any) -> dict[str, list[Any]]:

@@ -2,16 +2,15 @@
 
 import argparse
 import contextlib
-import hashlib
 import json
 import os
 import sys
 from collections.abc import Generator, Iterable, Iterator, Sequence
 
-from recaffe.runtime.cli import common, feeds, models
-from recaffe.runtime.jobs import Job, Journal, find_files, read_labels
+from recaffe.runtime.cli import common, digests, feeds, models
+from recaffe.runtime.jobs import Job, find_files, read_labels
+from recaffe.runtime.jobs.conversion import Converter
 from recaffe.runtime.jobs.job import Record
-from recaffe.runtime.loading import ModelFiles
 from recaffe.runtime.tools.text import printable
 
 
@@ -24,7 +23,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--labels", metavar="FILE", help="a name for each class, one to a line; implies --top 5"
     )
-    group.add_argument("--scheduler", metavar="ADDRESS", help="send the job to this Dask cluster")
+    group.add_argument(
+        "--scheduler",
+        metavar="ADDRESS",
+        help="send the job to this Dask cluster, whose scheduler and workers need recaffe",
+    )
 
 
 def is_wanted(options: argparse.Namespace) -> bool:
@@ -46,10 +49,18 @@ def execute(options: argparse.Namespace) -> int:
         )
     name, sources = _sources(options)
     paths, model = find_files(sources), models.read_model(options)
-    labels = read_labels(options.labels) if options.labels else []
+    labels = read_labels(options.labels, options.encoding) if options.labels else []
     runnable, top = models.load_model(model, options, options.fetch), options.top or 5 * bool(labels)
-    job = Job(runnable, feeds.read_inputs(options), feeds.image_settings(options), top, labels, name)
-    journal = Journal(options.output, _key(model, job)) if options.output else None
+    job = Job(
+        runnable,
+        feeds.read_inputs(options),
+        feeds.image_settings(options),
+        top,
+        labels,
+        name,
+        Converter(model),
+    )
+    journal = digests.open_journal(options, model, job) if options.output else None
     waiting, failed = [path for path in paths if not (journal and journal.has(path))], 0
     with contextlib.closing(_records(job, waiting, options)) as records:
         for record in _with_progress(records, len(waiting), shown=bool(journal) or not sys.stdout.isatty()):
@@ -75,18 +86,6 @@ def _sources(options: argparse.Namespace) -> tuple[str, list[str]]:
     options.input.remove(chosen)
     name, path = feeds.split_input(chosen)
     return name, [path]
-
-
-def _key(model: ModelFiles, job: Job) -> str:
-    """Tells apart jobs that would give a file different results."""
-    digest = hashlib.sha256(
-        repr((job.images, job.top, job.labels, job.input_name, list(job.predictor.outputs))).encode()
-    )
-    for net in filter(None, (model.init, model.predict)):
-        digest.update(net.SerializeToString(deterministic=True))
-    for name, array in job.fixed:
-        digest.update(repr((name, array.shape)).encode() + array.tobytes())
-    return digest.hexdigest()[:8]
 
 
 def _records(job: Job, paths: Sequence[str], options: argparse.Namespace) -> Generator[Record, None, None]:

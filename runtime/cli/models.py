@@ -7,9 +7,10 @@ from typing import Any
 from recaffe.operators import Array, Spec
 from recaffe.proto import NetDef, WorkspaceError, load_net
 from recaffe.runtime import loading
-from recaffe.runtime.cli.common import add_threads_and_json, use_threads
+from recaffe.runtime.cli.common import add_encoding, add_threads_and_json, use_threads
 from recaffe.runtime.cli.feeds import add_inputs, made_up, read_inputs
 from recaffe.runtime.file_access import require_no_files
+from recaffe.runtime.jobs.conversion import Converter
 from recaffe.runtime.loading import ModelFiles, is_onnx
 from recaffe.runtime.model import Model
 from recaffe.runtime.predictor import Predictor, by_name
@@ -28,17 +29,22 @@ def add_model(parser: argparse.ArgumentParser, optional: bool = False, alone: bo
     what = f"the init net, binary or text; or an .onnx file{', or a predict net alone' * alone}"
     parser.add_argument("init", metavar="INIT", nargs=nargs, help=what)
     parser.add_argument("predict", metavar="PREDICT", nargs="?", help="the predict net")
+    add_encoding(parser)
     parser.set_defaults(alone=alone)
 
 
 def read_model(options: argparse.Namespace) -> ModelFiles:
     if is_onnx(options.init) and options.predict:
         options.parser.error(f"an .onnx file is a whole model, so {options.predict} is one too many")
-    if is_onnx(options.init) or options.predict:
-        return loading.read_model(options.init, options.predict or None)
+    if is_onnx(options.init):
+        return loading.read_model(options.init)
+    if options.predict:
+        return loading.read_model(
+            *(load_net(path, options.encoding) for path in (options.init, options.predict))
+        )
     if not options.alone:
         options.parser.error("a model is two files, INIT and PREDICT, or one .onnx file")
-    return ModelFiles(None, load_net(options.init))
+    return ModelFiles(None, load_net(options.init, options.encoding))
 
 
 def add_running(parser: argparse.ArgumentParser) -> None:
@@ -70,7 +76,8 @@ def load_with_inputs(options: argparse.Namespace) -> tuple[Predictor, dict[str, 
     model, given = read_model(options), read_inputs(options)
     shapes = options.shape if given else input_specs(model, options.shape).items()
     predictor = load_predictor(model, options)
-    return predictor, by_name(predictor.inputs, [*((name, made_up(spec)) for name, spec in shapes), *given])
+    inputs = by_name(predictor.inputs, [*((name, made_up(spec)) for name, spec in shapes), *given])
+    return predictor, Converter(model)(inputs) if given else inputs
 
 
 def load_model(files: ModelFiles, options: argparse.Namespace, more_outputs: Sequence[str]) -> Model:

@@ -12,19 +12,25 @@ examples:
 
 import argparse
 import io
+import re
+import warnings
 import zipfile
 from typing import Any
+from urllib.parse import quote
 
 import numpy as np
 
 from recaffe.operators import Array
 from recaffe.proto.files import write_file
 from recaffe.runtime.cli import common, feeds, many, models, outputs
+from recaffe.runtime.jobs.conversion import Converter
 from recaffe.runtime.loading import is_onnx
 from recaffe.runtime.predictor import by_name
 from recaffe.runtime.tools.text import shape_text
 
 _TOP = 5
+# What would lead out of the folder where the archive is unpacked, or what zipfile would alter.
+_PATH_LIKE = re.compile(r"^/|^[A-Za-z]:|(^|/)\.\.(/|$)|[\\\0]")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -49,7 +55,7 @@ def execute(options: argparse.Namespace) -> int:
     outputs.check_targets(options, [options.output], feeds.input_files(options))
     inputs, model = feeds.read_inputs(options), models.read_model(options)
     predictor = models.load_predictor(model, options)
-    models.run_once(predictor, by_name(predictor.inputs, inputs), "--input {}=FILE")
+    models.run_once(predictor, Converter(model)(by_name(predictor.inputs, inputs)), "--input {}=FILE")
     arrays = {
         name: np.asarray(predictor.workspace.fetch_blob(name))
         for name in [*predictor.outputs, *options.fetch]
@@ -94,7 +100,20 @@ def _npz(arrays: dict[str, Array]) -> bytes:
     """As numpy.savez writes it, which would take a blob called "file" for its own argument."""
     data = io.BytesIO()
     with zipfile.ZipFile(data, "w") as archive:
-        for name, array in arrays.items():
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+        for key, array in zip(_keys(list(arrays)), arrays.values()):
+            with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, array, allow_pickle=False)
     return data.getvalue()
+
+
+def _keys(names: list[str]) -> list[str]:
+    """The names, percent-encoded where they would be taken for paths."""
+    keys = names.copy()
+    for index, name in enumerate(names):
+        if _PATH_LIKE.search(name):
+            key = quote(name, safe="")
+            while key in keys:
+                key += "_"
+            keys[index] = key
+            warnings.warn(f"blob {name!r} is saved as {key!r}, lest it be taken for a path", stacklevel=1)
+    return keys

@@ -9,12 +9,12 @@ import numpy as np
 from recaffe.operators import OPERATORS, NeedsData, Operator, Spec, operator_type, require
 from recaffe.proto import DeviceOption, NetDef, OperatorDef, WorkspaceError, argument_value
 from recaffe.proto.arguments import sub_nets
+from recaffe.proto.files import MAX_NESTING, TOO_DEEP
 from recaffe.runtime.graph.devices import find_gpu
 from recaffe.runtime.graph.host import ControlFlow, HostOperator
 from recaffe.runtime.graph.ir import Graph, Node, Origin, Value
 from recaffe.runtime.graph.placement import EnginePreferences, inherited
 
-MAX_NESTING = 24  # of sub-nets
 TO_THE_CPU = ("CopyGPUToCPU", "EnsureCPUOutput")
 
 
@@ -58,7 +58,7 @@ class Parser:
     editing: bool = False
 
     def parse(self, net: NetDef, outer: DeviceOption | None = None, depth: int = 0) -> Graph:
-        require(depth <= MAX_NESTING, f"sub-nets are nested more than {MAX_NESTING} deep")
+        require(depth <= MAX_NESTING, TOO_DEEP)
         graph, device = Graph(net.name), inherited(outer or DeviceOption(), net.device_option)
         latest: dict[str, Value] = {}
 
@@ -131,10 +131,12 @@ def _foreign(definition: OperatorDef) -> Operator:
 
 
 def _mentions(definition: OperatorDef) -> Iterable[str]:
-    yield from definition.input
-    for argument in definition.arg:
-        for inner in argument.n.op if argument.HasField("n") else ():
-            yield from _mentions(inner)
+    """Without recursion, as the depth has not been checked yet."""
+    waiting = [definition]
+    while waiting:
+        current = waiting.pop()
+        yield from current.input
+        waiting += reversed([inner for a in current.arg if a.HasField("n") for inner in a.n.op])
 
 
 def read_first(definitions: Iterable[OperatorDef]) -> Iterable[str]:

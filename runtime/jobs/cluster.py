@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import queue
 import uuid
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -12,6 +13,8 @@ from recaffe.proto.errors import optional_module
 from recaffe.runtime.jobs.job import File, Job, Record, batches
 
 distributed = optional_module("distributed", "dask")
+
+_PATIENCE_S = 2
 
 
 class _Resident(distributed.WorkerPlugin):  # type: ignore[name-defined, misc]
@@ -36,9 +39,9 @@ def run_on_cluster(job: Job, paths: Sequence[str], batch: int, scheduler: str) -
     with client:
         try:
             client.register_plugin(_Resident(job), name=name)
-        except Exception as error:  # whatever a worker raised
+        except Exception as error:  # whatever the scheduler or a worker raised
             raise RecaffeError(
-                f"a worker cannot load the model; is recaffe installed there? {error!r}"
+                f"the cluster cannot load the model; its scheduler and workers need recaffe: {error!r}"
             ) from None
         try:
             yield from _gather(client, name, batches(paths, batch))
@@ -47,6 +50,17 @@ def run_on_cluster(job: Job, paths: Sequence[str], batch: int, scheduler: str) -
         finally:
             with contextlib.suppress(Exception):  # a dead worker or scheduler cannot answer, and need not
                 client.unregister_worker_plugin(name)
+
+
+def _next_finished(client: Any, finished: queue.SimpleQueue[Any]) -> Any:
+    """A cluster may start its workers late, so having none is no error."""
+    while True:
+        with contextlib.suppress(queue.Empty):
+            return finished.get(timeout=_PATIENCE_S)
+        if not client.nthreads():
+            address = client.scheduler.address
+            warnings.warn(f"the cluster has no workers; waiting for one: dask worker {address}", stacklevel=1)
+            return finished.get()
 
 
 def _gather(client: Any, name: str, waiting: Iterator[list[File]]) -> Iterator[Record]:
@@ -61,7 +75,7 @@ def _gather(client: Any, name: str, waiting: Iterator[list[File]]) -> Iterator[R
             future.add_done_callback(finished.put)
         if not running:
             return
-        future = finished.get()
+        future = _next_finished(client, finished)
         paths = running.pop(future)
         try:
             yield from future.result()

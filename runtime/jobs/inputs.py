@@ -4,21 +4,31 @@ import glob
 import io
 import os
 import re
-from collections.abc import Iterable, Iterator
+import warnings
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from recaffe.operators import Array
 from recaffe.proto import FormatError
 from recaffe.proto.errors import optional_module
-from recaffe.proto.files import FilePath, decode_text, read_file
+from recaffe.proto.files import FilePath, read_text
 from recaffe.proto.sniffing import bad_download
 
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
+# A file with such a name is tried whatever it holds, so that a damaged one is reported.
+IMAGE_SUFFIXES: tuple[str, ...] = (
+    ".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm",
+    ".jfif", ".avif",
+)  # fmt: skip
+_ARRAY_SUFFIXES = (".npy", ".npz")
+_NPY = b"\x93NUMPY"
+# Pillow runs Ghostscript on the first, and recognizes the rest but cannot decode them.
+_NOT_IMAGES = ("EPS", "BUFR", "GRIB", "HDF5", "MPEG", "WMF")
+_BITS_PER_SAMPLE, _SAMPLE_FORMAT, _UNSIGNED = 258, 339, (1,)  # of TIFF
 
 
 @dataclass(frozen=True)
@@ -48,26 +58,43 @@ def find_files(sources: Iterable[str]) -> list[str]:
     return list({os.path.abspath(path): path for path in found}.values())
 
 
-def _in_folder(folder: str) -> Iterator[str]:
+def _in_folder(folder: str) -> list[str]:
+    found, passed = list[str](), list[str]()
     for path in sorted(Path(folder).rglob("*")):
-        hidden = any(part.startswith(".") for part in path.relative_to(folder).parts)
-        if path.suffix.lower() in (".npy", ".npz", *IMAGE_SUFFIXES) and not hidden and not path.is_dir():
-            yield str(path)
+        if not os.path.isdir(path) or path.is_symlink() or not os.access(path, os.R_OK | os.X_OK):
+            hidden = any(part.startswith(".") for part in path.relative_to(folder).parts)
+            (passed if hidden or not _is_input(path) else found).append(str(path))
+    if passed:
+        count = f"{len(passed)} of {len(found) + len(passed)} files in {folder}"
+        warnings.warn(
+            f"passed over {count}, as hidden or neither arrays nor images; the first is {passed[0]}",
+            stacklevel=1,
+        )
+    return found
+
+
+def _is_input(path: Path) -> bool:
+    if path.suffix.lower() in (*_ARRAY_SUFFIXES, *IMAGE_SUFFIXES):
+        return not os.path.isdir(path)
+    if os.path.isfile(path):  # a pipe would never open
+        with suppress(Exception), path.open("rb") as file:  # Pillow raises many kinds, and may be missing
+            return file.read(len(_NPY)) == _NPY or bool(_open_image(file))
+    return False
 
 
 def decode(path: str, data: bytes, images: ImageSettings, name: str = "") -> list[tuple[str, Array]]:
     """The arrays in a file, with their names if it has any. A lone array takes `name`, if that is given."""
     if not data:
         raise FormatError(f"{path} is empty (0 bytes)")
-    is_numpy = data.startswith((b"\x93NUMPY", b"PK"))
+    is_numpy = data.startswith((_NPY, b"PK"))
     if not is_numpy and (known := bad_download(data)):
         raise FormatError(f"{path} {known}")
-    if not is_numpy and path.lower().endswith(IMAGE_SUFFIXES):
+    if not (is_numpy or path.lower().endswith(_ARRAY_SUFFIXES)):
         return [(name, _image(path, data, images))]
     try:
         arrays = _arrays(data)
     except Exception as error:  # NumPy's header parser raises many kinds
-        fault = f"{path} is not a whole .npy or .npz file of numbers, nor an image"
+        fault = f"{path} is not a whole .npy or .npz file of numbers"
         raise FormatError(f"{fault}: {error!s:.200}" if is_numpy else fault) from None
     if not arrays:
         raise FormatError(f"{path} holds no arrays")
@@ -87,35 +114,50 @@ def _arrays(data: bytes) -> list[tuple[str, Array]]:
     return [("", array)]
 
 
+def _open_image(file: BinaryIO) -> Any:
+    pillow = optional_module("PIL.Image", "images")
+    pillow.init()
+    return pillow.open(file, formats=[name for name in pillow.ID if name not in _NOT_IMAGES])
+
+
 def _image(path: str, data: bytes, settings: ImageSettings) -> Array:
     pillow, operations = (optional_module(f"PIL.{part}", "images") for part in ("Image", "ImageOps"))
     try:
-        image = operations.exif_transpose(pillow.open(io.BytesIO(data), formats=_FORMATS))
-        image = _eight_bit(image, pillow).convert("L" if settings.channels == "L" else "RGB")
-    except Exception as error:  # so do Pillow's decoders
-        cause = "its format is unknown" if isinstance(error, pillow.UnidentifiedImageError) else error
-        raise FormatError(f"{path} is not a whole image: {cause}") from None
+        image = _open_image(io.BytesIO(data))
+        image.load()
+        with suppress(Exception):  # bad EXIF does not spoil the pixels
+            operations.exif_transpose(image, in_place=True)
+        if image.mode[0] in "IF":  # Pillow would clip these at 255
+            image = pillow.fromarray(_deep_pixels(image))
+        else:
+            image = image.convert("L" if settings.channels == "L" else "RGB")
+    except pillow.UnidentifiedImageError:
+        raise FormatError(
+            f"{path} is not a whole .npy or .npz file, nor a whole image of a kind that Pillow reads"
+        ) from None
+    except Exception as error:  # Pillow's decoders raise many kinds
+        raise FormatError(f"{path} is not a whole image: {str(error) or type(error).__name__}") from None
     if settings.size:
         image = operations.fit(image, settings.size[::-1], pillow.Resampling.BILINEAR)
     pixels = np.atleast_3d(np.asarray(image, np.float32))[..., :: -1 if settings.channels == "BGR" else 1]
+    pixels = np.broadcast_to(pixels, (*pixels.shape[:2], len(settings.channels)))
     values: Array = (pixels - np.array(settings.mean, "f4")) * np.array(settings.scale, "f4")
     return values.transpose(2, 0, 1)[None]
 
 
-def _eight_bit(image: Any, pillow: Any) -> Any:
-    """Pillow would clip 16-bit pixels at 255."""
-    return pillow.fromarray((np.asarray(image) >> 8).astype(np.uint8)) if image.mode[0] == "I" else image
+def _deep_pixels(image: Any) -> Array:
+    """Unsigned 12 and 16 bits are brought to 8. Other types have no set range, so they keep their values."""
+    pixels, tags = np.asarray(image), getattr(image, "tag_v2", {})
+    if image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PNG", "PPM")):
+        return np.asarray(pixels >> (tags.get(_BITS_PER_SAMPLE, (16,))[0] - 8), np.uint8)
+    if image.mode == "I" and tags and tags.get(_SAMPLE_FORMAT, _UNSIGNED) == _UNSIGNED:
+        pixels = pixels.view(np.uint32)  # Pillow holds them as signed
+    return pixels.astype(np.float32)
 
 
-def read_labels(path: FilePath) -> list[str]:
+def read_labels(path: FilePath, encoding: str | None = None) -> list[str]:
     """One label on each line, in the order of the classes."""
-    data = read_file(path)
-    try:
-        text = decode_text(data)
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")  # as Windows programs save it
-    if fault := bad_download(data):
-        raise FormatError(f"{path} {fault}")
+    text = read_text(path, "text with a label on each line", encoding)
     if not text.strip() or "\0" in text:
         raise FormatError(f"{path} has no labels; it should be text, with a label on each line")
-    return [line.strip() for line in io.StringIO(text.rstrip(), newline=None)]
+    return [line.strip() for line in text.rstrip().split("\n")]

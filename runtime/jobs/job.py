@@ -1,7 +1,7 @@
 """A job: what to do with each file, and the record that it gives."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -40,6 +40,7 @@ class Job:
     top: int = 0
     labels: Sequence[str] = ()
     input_name: str = ""  # the input that a file of one array feeds; by default the first that is not fixed
+    convert: Callable[[dict[str, Array]], dict[str, Array]] = dict  # is applied to each file's inputs
     _fed: set[str] = field(default_factory=set, init=False, repr=False, compare=False)
 
     def run(self, paths: Sequence[str], batch: int = 1) -> Iterator[Record]:
@@ -49,17 +50,22 @@ class Job:
     def run_batch(self, files: Sequence[File]) -> list[Record]:
         """Files of one shape run together. A bad one gets an error, and spoils no other."""
         records, alike = {}, dict[Any, dict[str, dict[str, Array]]]()
+        fixed = {id(array) for _, array in self.fixed}
         for name, data in files:
             try:
                 if isinstance(data, FormatError):
                     raise data
                 arrays = decode(name, data, self.images, self.input_name)
-                feeds = by_name(self.predictor.inputs, [*self.fixed, *arrays])
-                alike.setdefault(tuple((key, x.shape, x.dtype) for key, x in feeds.items()), {})[name] = feeds
+                given = by_name(self.predictor.inputs, [*self.fixed, *arrays])
+                varying = tuple(key for key, x in given.items() if id(x) not in fixed)
+                feeds = self.convert(given)
+                alike.setdefault((varying, *((key, x.shape, x.dtype) for key, x in feeds.items())), {})[
+                    name
+                ] = feeds
             except RecaffeError as error:
                 records[name] = {"error": str(error)}
-        for group in alike.values():
-            together = self._together(list(group.values())) if len(group) > 1 else None
+        for (varying, *_), group in alike.items():
+            together = self._together(list(group.values()), varying) if len(group) > 1 else None
             for (name, feeds), outputs in zip(group.items(), together or itertools.repeat(None)):
                 try:
                     records[name] = self._describe(outputs or self._outputs(feeds))
@@ -75,10 +81,10 @@ class Job:
         self._fed.update(feeds)
         return self.predictor.run(feeds)
 
-    def _together(self, feeds: Sequence[Mapping[str, Array]]) -> list[tuple[Array, ...]] | None:
+    def _together(
+        self, feeds: Sequence[Mapping[str, Array]], varying: Iterable[str]
+    ) -> list[tuple[Array, ...]] | None:
         """Each one's outputs, or None if they must run apart: the batch fails, or does not split."""
-        fixed = {id(array) for _, array in self.fixed}
-        varying = [name for name, array in feeds[0].items() if id(array) not in fixed]
         try:
             joined = {name: np.concatenate([each[name] for each in feeds]) for name in varying}
             outputs = self._outputs({**feeds[0], **joined})

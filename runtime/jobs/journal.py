@@ -1,9 +1,8 @@
 """The JSON Lines file that a job writes to, and resumes from."""
 
-import codecs
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from pathlib import Path
 
@@ -11,17 +10,18 @@ from recaffe.proto import FormatError
 from recaffe.proto.atomic_write import AtomicFile, FilePath, file_errors
 from recaffe.runtime.jobs.job import Record
 
-_OPENING = b'{"job": "'
+_OPENING = '{"job": "'
 
 
 class Journal:
     """Each line has a record and the job's `key`, so that two jobs' results never mix.
 
     Opening it drops a torn last line and earlier errors, whose inputs are then tried again.
+    `accepts` says whether a line with another key is of this job all the same.
     """
 
-    def __init__(self, path: FilePath, key: str) -> None:
-        self._path, self._key = Path(path), key
+    def __init__(self, path: FilePath, key: str, accepts: Callable[[str], bool] = lambda key: False) -> None:
+        self._path, self._key, self._accepts = Path(path), key, accepts
         self._done: set[str] = set()
         with file_errors("write", path):
             self._path.open("ab").close()
@@ -47,25 +47,35 @@ class Journal:
             file.write(json.dumps({"job": self._key, **record}).encode() + b"\n")
 
     def _finished(self) -> Iterator[tuple[bytes, str]]:
-        """The lines to keep, and the input of each."""
-        with self._path.open("rb") as file:
-            for number, line in enumerate(file, 1):
-                record = self._parsed(line, number)
-                if record is None or "error" in record:
-                    continue
-                if record["job"] != self._key:
-                    fault = "has results of another model or other settings"
-                    raise FormatError(f"{self._path} {fault}; choose another file")
-                yield line, record["input"]
+        """The lines to keep, in UTF-8, and the input of each."""
+        keys = {self._key}
+        for number, line in enumerate(self._lines(), 1):
+            record = self._parsed(line, number)
+            if record is None or "error" in record:
+                continue
+            if record["job"] not in keys and (len(keys) > 1 or not self._accepts(record["job"])):
+                fault = "has results of another model or other settings"
+                raise FormatError(f"{self._path} {fault}; choose another file")
+            keys.add(record["job"])
+            yield line.encode(), record["input"]
 
-    def _parsed(self, line: bytes, number: int) -> Record | None:
+    def _lines(self) -> Iterator[str]:
+        with self._path.open("rb") as start:
+            encoding = json.detect_encoding(start.read(4))
+        try:
+            with self._path.open(encoding=encoding) as file:
+                yield from file
+        except UnicodeError:
+            fault = "is not a file of results, or its encoding was changed"
+            raise FormatError(f"{self._path} {fault}; choose another file, or save it as UTF-8") from None
+
+    def _parsed(self, line: str, number: int) -> Record | None:
         """None for a blank line, and for a last one that was cut short."""
-        text = line.removeprefix(codecs.BOM_UTF8)
         with suppress(ValueError, RecursionError):
-            record = json.loads(text)
-            if isinstance(record, dict) and "job" in record and isinstance(record.get("input"), str):
+            record = json.loads(line)
+            if isinstance(record, dict) and all(isinstance(record.get(key), str) for key in ("job", "input")):
                 return record
-        is_torn = line.splitlines() == [line] and _OPENING.startswith(text[: len(_OPENING)])
-        if is_torn or not text.strip():
+        is_torn = not line.endswith("\n") and _OPENING.startswith(line[: len(_OPENING)])
+        if is_torn or not line.strip():
             return None
         raise FormatError(f"line {number} of {self._path} is not a result; choose another file")

@@ -7,7 +7,7 @@ from numbers import Real
 from typing import Any, NamedTuple
 
 from recaffe.proto import FormatError
-from recaffe.proto.files import FilePath, read_file
+from recaffe.proto.files import FilePath, read_json
 from recaffe.runtime.benchmark import FORMAT_VERSION, BenchmarkReport, Layer, Timing
 
 
@@ -31,17 +31,17 @@ class Change(NamedTuple):
         return abs(self.ms) > self.old.ms.spread + self.new.ms.spread
 
 
-def read_report(path: FilePath) -> BenchmarkReport:
+def read_report(path: FilePath, encoding: str | None = None) -> BenchmarkReport:
     """The report that `to_json` gave. Of a list of them, the first."""
+    data = read_json(path, encoding)
     try:
-        data = json.loads(read_file(path))
         data = data[0] if isinstance(data, list) else data
         if data["format"] > FORMAT_VERSION:
             raise FormatError(f"{path} has format {data['format']}, which needs a newer recaffe")
         layers = [_restored(Layer, row) for row in data["layers"]]
         report: BenchmarkReport = _restored(BenchmarkReport, data | {"layers": layers})
         return report
-    except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError) as error:
+    except (ValueError, LookupError, TypeError, AttributeError, OverflowError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise FormatError(f"{path} is not a report from `recaffe bench --json`: {cause}") from None
 

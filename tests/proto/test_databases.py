@@ -60,6 +60,52 @@ def test_a_failed_write_changes_nothing(tmp_path, db_type):
     assert os.listdir(tmp_path) == ["db"]
 
 
+def write_elsewhere(path, append, before=""):
+    script = f"""
+import resource, sys
+from recaffe.proto.databases import open_writer
+{before}
+writer = open_writer("lmdb", sys.argv[1], {append})
+for size in (5000, 37, 30_000):
+    for k in range(500):
+        writer.put(b"%04d" % k, b"n" * size)
+    writer.commit()
+writer.close()
+"""
+    subprocess.run(
+        [sys.executable, "-c", script, path], check=True, env=os.environ | {"OPENBLAS_NUM_THREADS": "1"}
+    )
+
+
+OLD = [(b"%04d" % k, b"o" * 1000) for k in range(300)]
+NEW = [(b"%04d" % k, b"n" * 30_000) for k in range(500)]
+
+
+def test_an_lmdb_that_is_saved_over_is_read_to_its_end(tmp_path):
+    write_records("lmdb", tmp_path, OLD)
+    records = read_records("lmdb", tmp_path)
+    first = next(records)
+    write_elsewhere(tmp_path, append=False)
+    assert list(read_records("lmdb", tmp_path)) == NEW
+    write_records("lmdb", tmp_path, RECORDS)
+    assert [first, *records] == OLD
+
+
+def test_an_lmdb_that_is_changed_in_place_stops_its_reader(tmp_path):
+    write_records("lmdb", tmp_path, OLD)
+    records = read_records("lmdb", tmp_path)
+    next(records)
+    write_elsewhere(tmp_path, append=True)
+    with pytest.raises(FormatError, match="changed while it was being read"):
+        next(records)
+    assert list(read_records("lmdb", tmp_path)) == NEW
+
+
+def test_an_lmdb_grows_within_a_limited_address_space(tmp_path):
+    write_elsewhere(tmp_path, append=False, before="resource.setrlimit(resource.RLIMIT_AS, (2**33, 2**33))")
+    assert list(read_records("lmdb", tmp_path)) == NEW
+
+
 def test_a_link_a_mode_and_a_pipe_survive_being_written(tmp_path):
     real, link, pipe = (tmp_path / name for name in ("real", "link", "pipe"))
     real.touch(0o600)

@@ -13,6 +13,7 @@ from recaffe.proto import (
     DeviceOption,
     FormatError,
     NetDef,
+    RecaffeError,
     argument_value,
     from_tensor_proto,
     load_net,
@@ -20,6 +21,8 @@ from recaffe.proto import (
     save_net,
     to_tensor_proto,
 )
+from recaffe.proto.files import parse_binary
+from recaffe.runtime import Workspace
 
 MODEL = net(op("Conv", "x w", "y", kernel=3, order="NCHW"), op("Scale", "y", "é", scale=0.5), outputs=["é"])
 TEXT = text_format.MessageToString(MODEL, as_utf8=True)
@@ -43,8 +46,10 @@ def test_the_wire_format_has_caffe2s_field_numbers():
         codecs.BOM_UTF8 + TEXT.encode(),
         TEXT.encode("utf-16"),
         ("# a comment\n" + TEXT).replace("\n", "\r\n").encode(),
+        ("# a comment\n" + TEXT).replace("\n", "\r").encode(),
+        ("# modèle entraîné\n" + TEXT).encode("cp1252"),
     ],
-    ids=["binary", "text", "byte-order mark", "UTF-16", "CRLF"],
+    ids=["binary", "text", "byte-order mark", "UTF-16", "CRLF", "CR", "cp1252"],
 )
 def test_the_content_decides_how_a_file_is_read(tmp_path, data):
     for name in ("a model.pb", "modèle.pbtxt"):
@@ -77,13 +82,34 @@ def test_a_saved_net_loads_again(tmp_path, name):
         (b"\xff\xd8\xff\xe0\x00\x10JFIF", "an image"),
         (bytes.fromhex("1203 0a01ff"), "damaged"),
         (b"title: 'notes'", "not a valid text NetDef"),
-        (b"op { arg { n { " * 500, "not a valid text NetDef"),
+        (b"op { arg { n { " * 5000, "nested more than 24 deep"),
+        ("# домашняя собака и рыжая кошка\nname: 'сеть'".encode("cp1251"), "--encoding"),
     ],
 )
 def test_a_bad_file_is_named_with_its_cause(tmp_path, data, cause):
     (tmp_path / "net.pb").write_bytes(data)
     with pytest.raises(FormatError, match=f"net.pb .*{cause}"):
         load_net(tmp_path / "net.pb")
+
+
+def test_a_deep_net_gets_the_limits_message():
+    top = inner = NetDef(name="n")
+    for depth in range(5000):
+        inner = inner.op.add(type="If", input=["c"]).arg.add(name="then_net").n
+        inner.name = "n"
+        if depth == 50:
+            data = top.SerializeToString()
+    for source in (top, data):
+        with pytest.raises(RecaffeError, match="nested more than 24 deep"):
+            Workspace().create_net(source)
+
+
+@pytest.mark.parametrize(
+    "data", ["0801 1001 1802 2202 0709 2805", "2203 ffd8ff 2805 3801", "0801 35 0000803f"]
+)
+def test_a_caffe_1_datum_is_named(data):
+    with pytest.raises(FormatError, match="Caffe 1 Datum"):
+        parse_binary(caffe2_pb2.TensorProtos, bytes.fromhex(data), "it")
 
 
 def test_unknown_fields_are_kept_in_binary_and_left_out_of_text(tmp_path):

@@ -134,3 +134,22 @@ def test_names_are_escaped_for_a_terminal_that_cannot_show_them(recaffe, monkeyp
     monkeypatch.setattr("sys.stdout", screen)
     assert main(f"run {MODEL}".split()) == 0
     assert rb"gr\xf6\xdfe" in screen.buffer.getvalue()
+
+
+def test_a_blobs_name_is_never_a_path_in_the_archive(recaffe):
+    names = ["../../up", "/root", "gpu_0/y", "%2Froot", "C:\\y"]
+    save_net(
+        net(*(op("Scale", "data", [name], scale=float(k)) for k, name in enumerate(names))), "predict.pbtxt"
+    )
+    recaffe(f"run {MODEL} --input x.npy --output out.npz")
+    with np.load("out.npz") as saved:
+        assert saved.files == ["..%2F..%2Fup", "%2Froot_", "gpu_0/y", "%2Froot", "C%3A%5Cy"]
+        np.testing.assert_array_equal(saved["%2Froot_"], np.load("x.npy"))
+
+
+def test_running_out_of_memory_is_said(recaffe, monkeypatch):
+    def exhausted(options):
+        raise MemoryError
+
+    monkeypatch.setattr("recaffe.runtime.cli.models.read_model", exhausted)
+    assert "out of memory" in recaffe(f"inspect {MODEL}", 1)

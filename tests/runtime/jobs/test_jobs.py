@@ -7,9 +7,11 @@ import signal
 import subprocess
 import sys
 import time
+import warnings
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 from commands import MODEL
 from distributed import Client, LocalCluster
@@ -17,10 +19,13 @@ from helpers import assert_close, net, normal, op
 from PIL import Image
 
 from recaffe.proto import NetDef, save_net
-from recaffe.runtime import Predictor
-from recaffe.runtime.jobs import ImageSettings, Job, read_labels
+from recaffe.runtime import Model, Predictor
+from recaffe.runtime.cli import main
+from recaffe.runtime.jobs import ImageSettings, Job, find_files, read_labels
 from recaffe.runtime.jobs.cluster import run_on_cluster
+from recaffe.runtime.jobs.conversion import Converter
 from recaffe.runtime.jobs.inputs import decode
+from recaffe.runtime.loading import read_model
 
 
 def records(text):
@@ -124,8 +129,13 @@ def test_a_failed_input_is_tried_again(recaffe):
 
 @pytest.mark.parametrize(
     "saved",
-    [lambda data: data.rstrip(), lambda data: b"\xef\xbb\xbf" + data.replace(b"\n", b"\r\n\r\n")],
-    ids=["no last line end", "Windows"],
+    [
+        lambda data: data.rstrip(),
+        lambda data: b"\xef\xbb\xbf" + data.replace(b"\n", b"\r\n\r\n"),
+        lambda data: data.replace(b"\n", b"\r"),
+        lambda data: data.decode().encode("utf-16"),
+    ],
+    ids=["no last line end", "Windows", "CR", "UTF-16"],
 )
 def test_a_job_resumes_from_results_that_an_editor_saved(recaffe, monkeypatch, saved):
     write_arrays(3)
@@ -134,16 +144,114 @@ def test_a_job_resumes_from_results_that_an_editor_saved(recaffe, monkeypatch, s
     results.write_bytes(saved(results.read_bytes()))
     monkeypatch.setattr("recaffe.proto.files.MAX_FILE_BYTES", results.stat().st_size - 1)  # it is for nets
     recaffe(f"run {MODEL} in --output {results}")
-    lines = results.read_text("utf-8-sig").splitlines()
+    lines = results.read_text("utf-8").splitlines()
     assert [json.loads(line)["input"] for line in lines] == [f"in/{k:04}.npy" for k in range(3)]
 
 
-def test_results_with_other_line_ends_are_not_taken_for_one_torn_line(recaffe):
-    line, results = f"run {MODEL} x.npy --output out.jsonl", Path("out.jsonl")
-    recaffe(line)
-    data = results.read_bytes().replace(b"\n", b"\r") * 2
-    results.write_bytes(data)
-    assert "not a result" in recaffe(line, 1) and results.read_bytes() == data
+STORED = '{"job": "%s", "input": "x.npy", "top": []}\n'
+
+
+def test_a_job_with_a_short_digest_is_checked_and_resumes(recaffe):
+    Path("predict.pbtxt").write_text('op { type: "Flatten" input: "data" output: "y" }')
+    Path("none.pbtxt").write_text('name: "none"')
+    Path("labels.txt").write_text("".join(f"é{k}\n" for k in range(108)), "utf-8")
+    np.save("z.npy", np.load("x.npy"))
+    Path("out.jsonl").write_text(STORED % "e551a21a")  # as the first release wrote it
+    line = "run none.pbtxt predict.pbtxt x.npy z.npy --labels labels.txt --mean 1,2,3 --output out.jsonl"
+    assert "other settings" in recaffe(f"{line} --top 1", 1)
+    for _ in range(2):
+        recaffe(line)
+        assert [len(record["top"]) for record in records(Path("out.jsonl").read_text()).values()] == [0, 5]
+
+
+def test_an_onnx_job_that_cannot_be_checked_resumes_and_says_so(recaffe, capsys):
+    recaffe(f"export {MODEL} --shape data=1,3,6,6 --output m.onnx --no-check")
+    onnx.save(
+        onnx.load("m.onnx"), "m.onnx", save_as_external_data=True, location="m.data", size_threshold=400
+    )
+    np.save("z.npy", np.load("x.npy"))
+    Path("out.jsonl").write_text(STORED % "0123abcd")
+    line = "run m.onnx x.npy z.npy --output out.jsonl"
+    assert main(line.split()) == 0
+    said = capsys.readouterr().err
+    assert said.count("cannot be checked") == 1 and "1 done, 0 failed, 1 done earlier" in said
+    Path("m.data").write_bytes(bytes(Path("m.data").stat().st_size))
+    assert "another model" in recaffe(line, 1)
+
+
+def test_labels_in_another_encoding_need_its_name(recaffe):
+    save_net(net(op("ReduceBackMean", "data", "y", num_reduce_dim=2)), "predict.pbtxt")
+    labels, line = ["домашняя собака", "рыжая кошка", "перелётная птица"], f"run {MODEL} x.npy --labels l.txt"
+    Path("l.txt").write_text("\n".join(labels), "cp1251")
+    assert "--encoding" in recaffe(line, 1)
+    assert "not in the encoding utf-8" in recaffe(f"{line} --encoding utf-8", 1)
+    top = json.loads(recaffe(f"{line} --encoding cp1251"))["top"]
+    assert {each["index"]: each["label"] for each in top} == dict(enumerate(labels))
+
+
+@pytest.mark.parametrize("text", ["A-Z\ncafé\n狗\n°C\nn01440764", "# coding: cp1252\ncafé"])
+def test_utf_8_is_not_taken_for_cp1252(tmp_path, text):
+    (tmp_path / "labels").write_text(text, "utf-8")
+    assert read_labels(tmp_path / "labels") == text.splitlines()
+
+
+@pytest.mark.parametrize("pixels", [np.int32([[200, 70000, -3]]), np.float32([[0.25, 300, -1]])])
+def test_a_32_bit_image_keeps_its_values(tmp_path, pixels):
+    Image.fromarray(pixels).save(tmp_path / "a.tif")
+    ((_, array),) = decode("a.tif", (tmp_path / "a.tif").read_bytes(), ImageSettings())
+    assert array.tolist() == [[pixels.tolist()] * 3]
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
+def test_bad_exif_does_not_spoil_an_image(tmp_path, kind):
+    Image.new("RGB", (8, 4), (128,) * 3).save(tmp_path / "a", kind, exif=b"Exif\0\0nonsense, all of it")
+    assert decode("a", (tmp_path / "a").read_bytes(), ImageSettings())[0][1].shape == (1, 3, 4, 8)
+
+
+def test_a_folder_is_searched_by_content_and_the_rest_is_counted(tmp_path):
+    for name, kind in (("a.jfif", "JPEG"), ("b", "PNG"), ("c.tga", "TGA"), ("d.eps", "EPS"), (".e", "PNG")):
+        Image.new("RGB", (4, 4)).save(tmp_path / name, kind)
+    (tmp_path / "notes").write_text("not an input")
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.warns(UserWarning, match="passed over 4 of 7 files"):
+        assert [Path(path).name for path in find_files([str(tmp_path)])] == ["a.jfif", "b", "c.tga"]
+
+
+def test_float64_is_converted_where_the_model_wants_float32(recaffe):
+    write_arrays(3)
+    for k in (1, 2):
+        np.save(f"in/{k:04}.npy", np.float64(normal(1, 3, 6, 6, seed=k)))
+    recaffe(f"export {MODEL} --input in/0001.npy --output m.onnx")
+    for model in (MODEL, "m.onnx"):
+        assert_close(output(records(recaffe(f"run {model} in --batch 3"))["0002.npy"]), expected(2))
+        assert "float32" in recaffe(f"run {model} --input in/0001.npy")
+    recaffe(f"bench {MODEL} --input in/0001.npy --runs 1")
+    np.save("x.npy", np.full((1, 3, 6, 6), 1e300))
+    assert "do not fit" in recaffe(f"run {MODEL} --input x.npy", 1)
+    save_net(net(op("Negative", "data", "y")), "predict.pbtxt")
+    assert "float64" in recaffe(f"run {MODEL} --input x.npy")
+
+
+def test_a_file_does_not_get_the_input_of_the_one_before(recaffe):
+    save_net(net(op("Mul", "data v", "y")), "predict.pbtxt")
+    np.savez("a.npz", data=np.ones(4, "f4"), v=np.full(4, 100, "f4"))
+    np.savez("b.npz", data=np.full(4, 3, "f4"))
+    assert output(records(recaffe(f"run {MODEL} a.npz b.npz"))["b.npz"]).tolist() == [3] * 4
+
+
+def test_a_cluster_with_no_workers_says_so(recaffe):
+    job = Job(Model(*MODEL.split()), convert=Converter(read_model(*MODEL.split())))
+    np.save("x.npy", np.float64(normal(1, 3, 6, 6, seed=1)))
+    settings = {
+        "n_workers": 0,
+        "threads_per_worker": 1,
+        "dashboard_address": "127.0.0.1:0",
+        "host": "127.0.0.1",
+    }
+    with LocalCluster(**settings) as cluster, warnings.catch_warnings(action="always"):
+        warnings.showwarning = lambda message, *_: "no workers" in str(message) and cluster.scale(1)
+        (record,) = run_on_cluster(job, ["x.npy"], 1, cluster.scheduler_address)
+    assert_close(output(record), expected(1))
 
 
 @pytest.mark.parametrize(
