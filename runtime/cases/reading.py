@@ -183,8 +183,12 @@ def _in_order(names: list[str], ports: Sequence[Port]) -> list[str]:
 def _tensor(entry: _Entry, is_input: bool) -> Tensor:
     entry.allow("dtype", "shape", "data", "dist", "seed", "scale")
     shape = entry.get("shape", list, "a list of sizes")
-    if not all(type(size) is int and size >= 0 for size in shape) or len(shape) > 32:
+    if (
+        not all(type(size) in (int, float) and size >= 0 and size % 1 == 0 for size in shape)
+        or len(shape) > 32
+    ):
         entry.fail("shape", f"should be a list of sizes, got {json.dumps(shape):.40}")
+    shape = list(map(int, shape))  # some writers of JSON spell 2 as 2.0
     if math.prod(filter(None, shape)) > _MOST_VALUES:
         entry.fail("shape", f"has more than {_MOST_VALUES} values")
     spec = Spec(tuple(shape), np.dtype(entry.choice("dtype", _TYPES, "float32")))

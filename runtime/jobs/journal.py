@@ -30,13 +30,15 @@ class Journal:
 
     def _resume(self) -> None:
         """A line at a time, as results may be larger than memory."""
-        size, line = 0, b"\n"
-        for line, name in self._finished():
-            self._done.add(os.path.abspath(name))
-            size += len(line)
-        if size != self._path.stat().st_size or not line.endswith(b"\n"):
+        is_tidy = True
+        with self._path.open("rb") as stored:
+            for line, name in self._finished():
+                self._done.add(os.path.abspath(name))
+                is_tidy = is_tidy and stored.read(len(line)) == line
+            is_tidy = is_tidy and not stored.read(1)
+        if not is_tidy:
             with closing(AtomicFile(self._path)) as pending:
-                pending.file.writelines(kept.rstrip() + b"\n" for kept, _ in self._finished())
+                pending.file.writelines(kept for kept, _ in self._finished())
                 pending.publish()
 
     def has(self, name: str) -> bool:
@@ -57,7 +59,7 @@ class Journal:
                 fault = "has results of another model or other settings"
                 raise FormatError(f"{self._path} {fault}; choose another file")
             keys.add(record["job"])
-            yield line.encode(), record["input"]
+            yield line.rstrip().encode() + b"\n", record["input"]
 
     def _lines(self) -> Iterator[str]:
         with self._path.open("rb") as start:

@@ -36,7 +36,7 @@ def read_report(path: FilePath, encoding: str | None = None) -> BenchmarkReport:
     data = read_json(path, encoding)
     try:
         data = data[0] if isinstance(data, list) else data
-        if data["format"] > FORMAT_VERSION:
+        if _number(data, "format") > FORMAT_VERSION:
             raise FormatError(f"{path} has format {data['format']}, which needs a newer recaffe")
         layers = [_restored(Layer, row) for row in data["layers"]]
         report: BenchmarkReport = _restored(BenchmarkReport, data | {"layers": layers})
@@ -50,11 +50,17 @@ def _restored(kind: Any, data: dict[str, Any]) -> Any:
     """Derived figures are passed over. Text, counts and times are checked, as they will be shown."""
     fields = {field.name: data[field.name] for field in dataclasses.fields(kind)}
     for field in dataclasses.fields(kind):
-        if field.type in (str, int) and not isinstance(
-            fields[field.name], str if field.type is str else Real
-        ):
+        if field.type is int:
+            fields[field.name] = int(_number(data, field.name))
+        elif field.type is str and not isinstance(fields[field.name], str):
             raise ValueError(f"its {field.name!r} is {json.dumps(fields[field.name]):.40}")
-    return kind(**fields | {"ms": Timing(**{key: float(ms) for key, ms in data["ms"].items()})})
+    return kind(**fields | {"ms": Timing(**{key: float(_number(data["ms"], key)) for key in data["ms"]})})
+
+
+def _number(data: dict[str, Any], key: str) -> Any:
+    if not isinstance(data[key], Real):
+        raise ValueError(f"its {key!r} is {json.dumps(data[key]):.40}, not a number")
+    return data[key]
 
 
 def compare(old: BenchmarkReport, new: BenchmarkReport) -> list[Change]:

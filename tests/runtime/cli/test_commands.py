@@ -153,3 +153,10 @@ def test_running_out_of_memory_is_said(recaffe, monkeypatch):
 
     monkeypatch.setattr("recaffe.runtime.cli.models.read_model", exhausted)
     assert "out of memory" in recaffe(f"inspect {MODEL}", 1)
+
+
+def test_a_case_file_may_be_in_any_encoding_and_spell_sizes_with_a_point(recaffe):
+    x = '{"shape": [2.0], "data": {"kind": "constant", "value": 1}}'
+    case = f'{{"name": "кошка", "op": "Relu", "inputs": {{"X": {x}}}, "outputs": {{"Y": {x}}}}}'
+    Path("case.json").write_text(f'{{"cases": [{case}]}}', "cp1251")
+    assert "кошка" in recaffe("cases case.json --encoding cp1251")

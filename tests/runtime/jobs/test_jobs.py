@@ -144,7 +144,7 @@ def test_a_job_resumes_from_results_that_an_editor_saved(recaffe, monkeypatch, s
     results.write_bytes(saved(results.read_bytes()))
     monkeypatch.setattr("recaffe.proto.files.MAX_FILE_BYTES", results.stat().st_size - 1)  # it is for nets
     recaffe(f"run {MODEL} in --output {results}")
-    lines = results.read_text("utf-8").splitlines()
+    lines = results.read_bytes().decode().rstrip().split("\n")
     assert [json.loads(line)["input"] for line in lines] == [f"in/{k:04}.npy" for k in range(3)]
 
 
