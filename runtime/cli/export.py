@@ -113,8 +113,8 @@ def _compare(path: Path, net: NetDef, workspace: Workspace, inputs: Mapping[str,
     except Exception as error:  # its errors share no base class
         raise RecaffeError(f"wrote {path}, but ONNX Runtime cannot run it: {error}") from None
     graph = Parser(editing=True).parse(net)
-    results = net_outputs(net, graph)
-    expected = {value.name: workspace.fetch_blob(value.name) for value in results}
+    names = net.external_output or [value.name for value in net_outputs(net, graph)]
+    expected = {name: workspace.fetch_blob(name) for name in names}
     return {
         name: relative_error(got, want) if got.shape == want.shape else np.inf
         for (name, want), got in zip(expected.items(), theirs)
