@@ -227,7 +227,9 @@ class Workspace:
     def run_operator_once(self, operator: OperatorDef | bytes) -> None:
         """Run one operator, as a net of its own."""
         definition = parse(OperatorDef, operator, "the operator") if isinstance(operator, bytes) else operator
-        self.run_net_once(NetDef(name=definition.name, op=[definition], external_output=definition.output))
+        net = NetDef(name=definition.name, external_output=definition.output)
+        net.op.add().CopyFrom(definition)  # `op=` would parse it, and fail on deep nesting in its own words
+        self.run_net_once(net)
 
     def run_plan(self, plan: PlanDef | bytes) -> None:
         """Run a plan's steps. The nets that they name are created first, and stay in the workspace."""

@@ -14,6 +14,7 @@ from recaffe.proto.caffe2_pb2 import SerializationOptions
 from recaffe.proto.databases import database_exists, read_records, write_records
 from recaffe.proto.errors import suggestion
 from recaffe.proto.files import parse_binary
+from recaffe.proto.sniffing import DATUM, is_datum
 from recaffe.runtime.graph.devices import find_gpu
 from recaffe.runtime.graph.host import HostCall, HostOperator
 from recaffe.runtime.graph.tensor import UNWRITTEN, Tensor, placed
@@ -155,6 +156,8 @@ class Load(DatabaseAction):
             seen.add(name)
             if self.load_all or name in wanted:
                 pieces[name].append(parse_binary(BlobProto, value, f"blob {name!r} in {path}"))
+                if not pieces[name][-1].type and is_datum(value):
+                    raise FormatError(f"record {name!r} in {path} {DATUM}")
         if is_empty:
             raise FormatError(f"{path} is empty; copy or download it again")
         return pieces

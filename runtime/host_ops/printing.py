@@ -1,6 +1,7 @@
 """Operators that show a blob's values as a net runs."""
 
 import os
+import re
 import sys
 from collections.abc import Mapping
 
@@ -24,8 +25,9 @@ class Logger(HostOperator):
         return self.to_file
 
     def log(self, call: HostCall, suffix: str, line: str) -> None:
-        """A net's first run starts the file again."""
-        path = call.path(call.origin.inputs[0] + suffix)
+        """A net's first run starts the file again. Scopes become folders, but none leads out of the root."""
+        parts = re.split(r"[/\\]+", call.origin.inputs[0] + suffix)
+        path = call.path("/".join("%2E%2E" if part == ".." else part for part in parts if part))
         with file_errors("write", path):
             os.makedirs(os.path.dirname(path), exist_ok=True)  # for a name with a scope
             with open(path, "a" if call.number else "w", encoding="utf-8") as file:

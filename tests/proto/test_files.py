@@ -102,6 +102,8 @@ def test_a_deep_net_gets_the_limits_message():
     for source in (top, data):
         with pytest.raises(RecaffeError, match="nested more than 24 deep"):
             Workspace().create_net(source)
+    with pytest.raises(RecaffeError, match="nested more than 24 deep"):
+        Workspace().run_operator_once(top.op[0])
 
 
 @pytest.mark.parametrize(

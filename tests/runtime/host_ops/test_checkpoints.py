@@ -252,6 +252,20 @@ def test_print_and_summarize_write_caffe2s_lines(capsys):
         assert list(summary) == ["1.5 7 3.5 3.04138\n"] * 4
 
 
+@pytest.mark.parametrize("name", ["../../up", "/up", "a/../../../up"])
+def test_a_blobs_name_does_not_lead_out_of_the_root_folder(name, tmp_path):
+    workspace = workspace_on("REFERENCE", **{name: np.float32([1])})
+    workspace.root_folder = str(root := tmp_path / "deep" / "root")
+    workspace.run_net_once(net(op("Print", name, "", to_file=True)))
+    assert [root in path.parents for path in tmp_path.rglob("up.log")] == [True]
+
+
+def test_loading_caffe_1s_training_data_says_what_it_is():
+    write_records("minidb", "db", [(b"00000000", bytes.fromhex("0801 1001 1802 2202 0709 2805"))])
+    with pytest.raises(RuntimeError, match="Caffe 1 Datum"):
+        after(op("Load", "", "", load_all=1, **DB))
+
+
 @pytest.mark.parametrize(
     ("x", "summary"), [([1, 2, 3], [1, 3, 2, 1]), ([5], [5, 5, 5, 0]), ([], [0, 0, 0, 0])]
 )

@@ -302,6 +302,13 @@ def export(tmp_path, capsys):
     return run
 
 
+def test_the_command_checks_an_input_that_is_also_an_output(export, tmp_path):
+    predict = classifier()[1]
+    predict.external_output[:] = ["data", predict.op[-1].output[0]]
+    save_net(predict, tmp_path / "predict.pb")
+    assert '"data"' in export("--shape", "data=1,3,8,8", "--json")
+
+
 def test_the_command_writes_and_checks(export, tmp_path):
     report = json.loads(export("--shape", "data=1,3,8,8", "--json"))
     assert report["inputs"] == {"data": ["batch", 3, 8, 8]}
