@@ -359,6 +359,8 @@ def split_product(ctx: LoweringContext, rows: int, row_bytes: float, w: PackedWe
     by_rows = select(by_rows > 1, round_up(by_rows, threads), 1)
     # Threads share out whichever is larger, so that only the smaller is read by all.
     by_columns = (w.nbytes > rows * row_bytes) & (panels >= least(tasks, threads))
+    # But rows are best left with the core that wrote them, if its cache can hold the weights as well.
+    by_columns &= (w.nbytes > CACHE_BYTES) | (rows < 2 * tile * threads)
     parts = select(tasks <= panels, tasks, greatest(1, panels // threads * threads))
     uneven = (panels % threads != 0) & (panels < 4 * threads) & (rows >= 2 * tile)
     parts, blocks = select(uneven, panels, parts), select(uneven, round_up(blocks, threads), blocks)
