@@ -1,5 +1,6 @@
 """Builders of plans and their steps. Scripts reach them through `core`."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from caffe2.python._handles import as_message
@@ -42,6 +43,9 @@ class ExecutionStep:
 
     def get_net(self, name: str) -> Any:
         return self._nets[name]
+
+    def get_all_attributes(self, name: str) -> list[Any]:
+        return _attributes(self._nets.values(), name)
 
     def AddNet(self, net: Any) -> "ExecutionStep":
         assert not self._step.substep, "a step has nets or substeps, not both"
@@ -110,6 +114,9 @@ class Plan:
     def Steps(self) -> list[ExecutionStep]:
         return self._steps
 
+    def get_all_attributes(self, name: str) -> list[Any]:
+        return _attributes(self._nets.values(), name)
+
     def AddNets(self, nets: Any) -> None:
         for net in nets:
             if as_message(net).name not in self._nets:
@@ -120,6 +127,10 @@ class Plan:
         self.AddNets(step.Nets())
         self._steps.append(step)
         self._plan.execution_step.append(step.Proto())
+
+
+def _attributes(nets: Iterable[Any], name: str) -> list[Any]:
+    return [value for net in nets if isinstance(net, Net) for value in net.get_attributes(name)]
 
 
 def execution_step(
@@ -169,7 +180,10 @@ def scoped_execution_step(name: str, *args: Any, **kwargs: Any) -> ExecutionStep
 
 
 def to_execution_step(step_or_nets: Any, default_name: str | None = None) -> ExecutionStep:
-    """A step as it is, or nets as a step that runs them once."""
+    """A step as it is, a NetBuilder's, or nets as a step that runs them once."""
     if isinstance(step_or_nets, ExecutionStep):
         return step_or_nets
-    return execution_step(default_name or str(step_or_nets), step_or_nets)
+    if hasattr(type(step_or_nets), "as_step"):
+        return step_or_nets.as_step(default_name)  # type: ignore[no-any-return]
+    name = "step" if isinstance(step_or_nets, list | tuple) else str(step_or_nets)
+    return execution_step(default_name or name, step_or_nets)

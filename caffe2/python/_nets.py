@@ -123,15 +123,10 @@ class Net:
         )
 
     def Const(self, array: Any, blob_out: Any = None, dtype: Any = None) -> Any:
-        """Add an operator that fills a blob with these values.
-
-        Python floats become float32, and ints int32.
-        """
+        """Add an operator that fills a blob with these values. Floats become float32, unless `dtype` says."""
         values = np.asarray(array, dtype)
-        if dtype is None and (
-            values.dtype.kind == "f" or (values.dtype.kind == "i" and not hasattr(array, "dtype"))
-        ):
-            values = values.astype(f"{values.dtype.kind}4")
+        if dtype is None and values.dtype.kind == "f":
+            values = values.astype(np.float32)
         fill = fill_for("", plain_array(values))
         return self._add_operator(fill.type, [], blob_out or 1, arg=fill.arg)
 
