@@ -11,11 +11,9 @@ from caffe2.python.core import BlobReference, GradientSlice, Net
 from caffe2.python.modeling.parameter_info import ParameterInfo
 from recaffe.proto import DeviceOption, RecaffeError
 
-# Options of Caffe2's optimizers that are refused, with the values that turn them off.
-_UNSUPPORTED = dict.fromkeys(["lars", "pruning_options", "swa_options", "ema_options", "weight_scale"]) | {
-    "counter_halflife": -1,
-    "use_lr_adaption": False,
-}
+# These options need operators that no public build of Caffe2 has.
+_UNSUPPORTED = ("pruning_options", "swa_options", "ema_options")
+_LARGEST_FLOAT = 3.4028234663852886e38
 _instances: Counter[str] = Counter()
 
 
@@ -36,8 +34,8 @@ class Optimizer:
 
     def __init__(self, **schedule: Any) -> None:
         """`schedule` holds the arguments of LearningRate."""
-        for name, off in _UNSUPPORTED.items():
-            if schedule.pop(name, off) != off:
+        for name in _UNSUPPORTED:
+            if schedule.pop(name, None):
                 raise RecaffeError(f"{type(self).__name__} does not support the option {name!r}")
         self.init_kwargs = schedule
         self._aux_params = AuxOptimizerParams([], [])
@@ -106,12 +104,21 @@ class Optimizer:
             lr = net.Mul([lr, factor], self.make_unique_blob_name("scaled_lr"), broadcast=1)
         return lr, count
 
-    @staticmethod
-    def dedup(net: Net, sparse_dedup_aggregator: str | None, grad: GradientSlice) -> GradientSlice:
-        """A sparse gradient that names no row twice, if an aggregator ("sum" or "mean") is given."""
-        return (
-            net.DeduplicateGradientSlices(grad, sparse_dedup_aggregator) if sparse_dedup_aggregator else grad
+    def create_lars_inputs(
+        self, param_init_net: Net, weight_decay: float, trust: float, lr_max: float
+    ) -> tuple[BlobReference, ...]:
+        """The three settings that Lars takes as blobs."""
+        settings = {"weight_decay": weight_decay, "trust": trust, "lr_max": lr_max}
+        return tuple(
+            param_init_net.ConstantFill([], k, shape=[1], value=float(v)) for k, v in settings.items()
         )
+
+    @staticmethod
+    def dedup(net: Net, sparse_dedup_aggregator: str | None, grad: Any) -> Any:
+        """A sparse gradient that names no row twice, if an aggregator ("sum" or "mean") is given."""
+        if sparse_dedup_aggregator and isinstance(grad, GradientSlice):
+            return net.DeduplicateGradientSlices(grad, sparse_dedup_aggregator)
+        return grad
 
     def _state(
         self, init_net: Net, param: BlobReference, suffix: str, per_row: bool = False, **fill: Any
@@ -123,10 +130,94 @@ class Optimizer:
         self._aux_params.local.append(state)
         return state
 
+    def _vector(
+        self, init_net: Net, param: BlobReference, suffix: str, value: float, size: int = 1
+    ) -> BlobReference:
+        """State whose size does not follow the parameter's."""
+        self._aux_params.local.append(
+            init_net.ConstantFill([], BlobReference(f"{param}_{suffix}"), shape=[size], value=float(value))
+        )
+        return self._aux_params.local[-1]
+
     def _share(self, blob: BlobReference) -> BlobReference:
         if blob not in self._aux_params.shared:
             self._aux_params.shared.append(blob)
         return blob
+
+
+class Descent(Optimizer):
+    """An optimizer with a learning rate that follows a policy. A rate of 0 adds no operators.
+
+    With `lars`, an offset, each dense parameter's rate is scaled by |w| / (|dw| + offset * |w|).
+    """
+
+    def __init__(
+        self,
+        alpha: float,
+        policy: str,
+        aggregator: str | None = None,
+        lars: float | None = None,
+        **schedule: Any,
+    ) -> None:
+        for what, value in (("the learning rate", alpha), ("lars", lars or 0)):
+            if value < 0:
+                raise RecaffeError(f"{what} should not be negative, got {value}")
+        super().__init__(**schedule)
+        self.alpha, self.policy, self.sparse_dedup_aggregator, self.lars = alpha, policy, aggregator, lars
+
+    def __call__(self, net: Net, param_init_net: Net, param: Any, grad: Any = None) -> None:
+        if self.alpha:
+            super().__call__(net, param_init_net, param, grad)
+
+    def scale_learning_rate(self, scale: float) -> None:
+        self.alpha *= scale
+
+    def _rate(
+        self, net: Net, init_net: Net, sign: int, param: BlobReference, grad: Any
+    ) -> tuple[BlobReference, BlobReference]:
+        """`sign` is -1 for an operator that adds its step, and 1 for one that subtracts it."""
+        lr, count = self.build_lr(net, init_net, sign * self.alpha, policy=self.policy, **self.init_kwargs)
+        if self.lars is not None and not isinstance(grad, GradientSlice):
+            inputs = [param, grad, *self.create_lars_inputs(init_net, 0, 1, _LARGEST_FLOAT)]
+            name = self.make_unique_blob_name(f"{param}_lars")
+            factor = net.Lars(inputs, name, offset=float(self.lars), lr_min=0.0)
+            lr = net.Mul([lr, factor], self.make_unique_blob_name("local_scaled_lr"), broadcast=1)
+        return lr, count
+
+    def _gradient(self, net: Net, grad: Any) -> list[Any]:
+        """The gradient as an update's inputs: one blob, or the rows and their values."""
+        grad = self.dedup(net, self.sparse_dedup_aggregator, grad)
+        return list(grad) if isinstance(grad, GradientSlice) else [grad]
+
+    def _floats(self, *names: str) -> dict[str, Any]:
+        """These attributes, as an operator's arguments."""
+        return {name: float(getattr(self, name)) for name in names}
+
+
+# The learning rate, under the other names that optimizers give it.
+RATE = property(lambda self: self.alpha, lambda self, value: setattr(self, "alpha", value))
+
+
+def is_sparse(param_info: ParameterInfo) -> bool:
+    return isinstance(param_info.grad, GradientSlice)
+
+
+def require_dense(param_info: ParameterInfo, what: str) -> None:
+    if is_sparse(param_info):
+        raise RecaffeError(f"{what} needs dense gradients, but that of {param_info.name!r} is sparse")
+
+
+def require_sparse(param_info: ParameterInfo, what: str) -> None:
+    if not is_sparse(param_info):
+        raise RecaffeError(f"{what} needs sparse gradients, but that of {param_info.name!r} is dense")
+
+
+def constant(init_net: Net, stem: str, value: float) -> BlobReference:
+    """A blob of one value, named after the current device."""
+    device = scope.CurrentDeviceScope() or DeviceOption()
+    name = f"{stem}_{device.device_type}_{device.device_id}{device.node_name}"
+    blob: BlobReference = init_net.ConstantFill([], name, shape=[1], value=float(value))
+    return blob
 
 
 def add_once(net: Net, op_type: str, inputs: Sequence[Any], name: Any, **arguments: Any) -> BlobReference:

@@ -6,6 +6,19 @@ from collections.abc import Iterable, Sequence
 from caffe2.proto import caffe2_pb2
 from caffe2.python import _import_c_extension as C
 from caffe2.python import scope, utils, workspace
+from caffe2.python._devices import (
+    InferBlobDevices,
+    InferOpBlobDevices,
+    InferOpBlobDevicesAsDict,
+    InferOpDeviceAsBlobDevices,
+    InjectCrossDeviceCopies,
+    InjectDeviceCopiesAmongNets,
+    InjectDeviceCopiesAmongNetsWithoutB2D,
+    RemapEntry,
+    copy_func_between_devices,
+    device_equal,
+    remap_input,
+)
 from caffe2.python._execution import (
     ExecutionStep,
     Plan,
@@ -21,7 +34,6 @@ from caffe2.python._ssa import get_op_ids_in_path, get_output_producers, get_ssa
 from caffe2.python.scope import DeviceScope, NameScope
 from recaffe import proto
 from recaffe.operators import OPERATORS
-from recaffe.runtime.graph.parsing import TO_THE_CPU
 from recaffe.runtime.graph.placement import ENGINES
 
 __all__ = [
@@ -37,14 +49,20 @@ __all__ = [
     "GlobalInit",
     "GradientRegistry",
     "GradientSlice",
+    "InferBlobDevices",
     "InferOpBlobDevices",
     "InferOpBlobDevicesAsDict",
+    "InferOpDeviceAsBlobDevices",
+    "InjectCrossDeviceCopies",
+    "InjectDeviceCopiesAmongNets",
+    "InjectDeviceCopiesAmongNetsWithoutB2D",
     "IsGPUDeviceType",
     "IsOperator",
     "IsOperatorWithEngine",
     "NameScope",
     "Net",
     "Plan",
+    "RemapEntry",
     "ScopedBlobReference",
     "ScopedName",
     "SetEnginePref",
@@ -52,12 +70,15 @@ __all__ = [
     "SetOpEnginePref",
     "SetPerOpEnginePref",
     "caffe2_pb2",
+    "copy_func_between_devices",
+    "device_equal",
     "device_option_equal",
     "execution_step",
     "get_op_ids_in_path",
     "get_output_producers",
     "get_ssa",
     "get_undefined_blobs",
+    "remap_input",
     "scope",
     "scoped_execution_step",
     "to_execution_step",
@@ -134,24 +155,3 @@ def device_option_equal(
     fields = ["device_type"] + ["device_id"] * bool(opt1.device_type)
     fields += ["node_name"] * (not ignore_node_name) + ["random_seed"] * (not ignore_random_seed)
     return all(getattr(opt1, name) == getattr(opt2, name) for name in fields)
-
-
-def InferOpBlobDevices(op: proto.OperatorDef) -> tuple[list[proto.DeviceOption], list[proto.DeviceOption]]:
-    """The device of each input and of each output."""
-
-    def devices(names: Sequence[str], on_cpu: bool) -> list[proto.DeviceOption]:
-        return [
-            proto.DeviceOption.FromString(b"" if on_cpu else op.device_option.SerializeToString())
-            for _ in names
-        ]
-
-    reads_cpu, writes_cpu = op.type in ("CopyCPUToGPU", "CopyFromCPUInput"), op.type in TO_THE_CPU
-    return devices(op.input, reads_cpu), devices(op.output, writes_cpu)
-
-
-def InferOpBlobDevicesAsDict(
-    op: proto.OperatorDef,
-) -> tuple[dict[str, proto.DeviceOption], dict[str, proto.DeviceOption]]:
-    """`InferOpBlobDevices`, by blob name."""
-    inputs, outputs = InferOpBlobDevices(op)
-    return dict(zip(op.input, inputs)), dict(zip(op.output, outputs))

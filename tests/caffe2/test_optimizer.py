@@ -9,6 +9,7 @@ from recorded.optimizers import RUNS, model_with_gradients, train
 
 from caffe2.proto import caffe2_pb2
 from caffe2.python import brew, core, model_helper, optimizer, workspace
+from caffe2.python.modeling.initializers import PseudoFP16Initializer
 from recaffe.proto import RecaffeError
 
 RECORDED = json.loads((ROOT / "tests/recorded/optimizers.json").read_text())
@@ -70,6 +71,17 @@ def test_updates_run_on_the_device_of_their_parameter_and_the_count_on_the_cpu()
     assert [op.device_option.device_type for op in operators(model.net, "AtomicIter")] == [caffe2_pb2.CPU]
 
 
+def test_steps_too_small_for_float16_add_up_in_the_float32_copy():
+    model = model_helper.ModelHelper("model")
+    w = model.create_param("w", [2], PseudoFP16Initializer("ConstantFill", value=1.0))
+    model.AddGradientOperators([model.net.HalfToFloat(w, "y")])
+    optimizer.build_multi_precision_sgd(model, 2**-14)
+    workspace.RunNetOnce(model.param_init_net)
+    workspace.CreateNet(model.net)
+    workspace.RunNet(model.net, 16)
+    assert workspace.FetchBlob(w).dtype == np.float16 and workspace.FetchBlob(w).tolist() == [1 - 2**-10] * 2
+
+
 def test_a_step_counts_once_inside_a_name_scope():
     model = model_with_gradients(sparse=False)
     with core.NameScope("scope"):
@@ -84,7 +96,14 @@ def test_a_step_counts_once_inside_a_name_scope():
         (optimizer.build_rms_prop, True, {}, "needs dense gradients, but that of 'table' is sparse"),
         (optimizer.add_weight_decay, True, {}, "weight decay needs dense gradients"),
         (optimizer.build_adam, False, {"rowWise": True}, "rowWise needs sparse gradients"),
-        (optimizer.build_sgd, False, {"lars": 0.5}, "does not support the option 'lars'"),
+        (optimizer.build_sgd, False, {"lars": -0.5}, "lars should not be negative"),
+        (
+            optimizer.build_adagrad,
+            False,
+            {"swa_options": {"a": 1}},
+            "does not support the option 'swa_options'",
+        ),
+        (optimizer.build_yellowfin, True, {}, "YellowFin needs dense gradients"),
         (optimizer.build_sgd, True, {"sparse_dedup_aggregator": "max"}, "should be 'sum' or 'mean'"),
     ],
 )
