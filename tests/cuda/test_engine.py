@@ -15,16 +15,16 @@ KERNELS = """
     DropoutGrad EnsureDense Exp ExpandDims FC FCGradient Flatten FlattenToVec InstanceNorm
     InstanceNormGradient LRN LRNGradient LabelCrossEntropy LabelCrossEntropyGradient LeakyRelu
     LeakyReluGradient Log MatMul MaxPool MaxPoolGradient MergeDim MomentumSGDUpdate Mul MulGradient NCHW2NHWC
-    NHWC2NCHW NegateGradient Negative OnnxSqueeze OnnxUnsqueeze PRelu PReluGradient PadImage PadImageGradient
-    PrependDim ReduceBackMax ReduceBackMaxGradient ReduceBackMean ReduceBackMeanGradient ReduceBackSum
-    ReduceBackSumGradient ReduceFrontMax ReduceFrontMaxGradient ReduceFrontMean ReduceFrontMeanGradient
-    ReduceFrontSum ReduceFrontSumGradient ReduceL1 ReduceL1Gradient ReduceL2 ReduceL2Gradient ReduceMax
-    ReduceMaxGradient ReduceMean ReduceMeanGradient ReduceMin ReduceMinGradient ReduceSum ReduceSumGradient
-    Relu ReluGradient Reshape ResizeLike ResizeNearest ResizeNearestGradient RoIAlign RoIAlignGradient
-    RoiAlign RowwiseMax RowwiseMaxGradient Rsqrt Scale Sigmoid SigmoidGradient Softmax SoftmaxGradient
-    SpatialBN SpatialBNGradient Split Sqr Sqrt Squeeze StopGradient Sub SubGradient Sum SumElements
-    SumElementsGradient Tanh TanhGradient Transpose UpsampleNearest UpsampleNearestGradient WeightedSum
-    ZerosLike
+    NHWC2NCHW NegateGradient Negative OnnxCheckShape OnnxSqueeze OnnxUnsqueeze PRelu PReluGradient PadImage
+    PadImageGradient PrependDim ReduceBackMax ReduceBackMaxGradient ReduceBackMean ReduceBackMeanGradient
+    ReduceBackSum ReduceBackSumGradient ReduceFrontMax ReduceFrontMaxGradient ReduceFrontMean
+    ReduceFrontMeanGradient ReduceFrontSum ReduceFrontSumGradient ReduceL1 ReduceL1Gradient ReduceL2
+    ReduceL2Gradient ReduceMax ReduceMaxGradient ReduceMean ReduceMeanGradient ReduceMin ReduceMinGradient
+    ReduceSum ReduceSumGradient Relu ReluGradient Reshape ResizeLike ResizeNearest ResizeNearestGradient
+    RoIAlign RoIAlignGradient RoiAlign RowwiseMax RowwiseMaxGradient Rsqrt Scale Sigmoid SigmoidGradient
+    Softmax SoftmaxGradient SpatialBN SpatialBNGradient Split Sqr Sqrt Squeeze StopGradient Sub SubGradient
+    Sum SumElements SumElementsGradient Tanh TanhGradient Transpose UpsampleNearest UpsampleNearestGradient
+    WeightedSum ZerosLike
 """.split()  # noqa: SIM905
 
 

@@ -52,7 +52,7 @@ def traced(function, *sizes):
     table = result + np.zeros(1, np.int64)
     binder.add_table(1, table, np.dtype(np.int64))
     binder.add_place(0, table.size)
-    binder.finish()
+    binder.finish([table.size, 0])
     binding = binder.binding(addresses, np.zeros(3, np.int64), np.zeros(1, np.int64))
 
     def call(*others):

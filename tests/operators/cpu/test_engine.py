@@ -22,12 +22,12 @@ KERNELS = """
     Int8ConvTranspose Int8Dequantize Int8FC Int8FCRelu Int8Flatten Int8MaxPool Int8MaxPoolRelu Int8Quantize
     Int8Relu Int8Reshape Int8ResizeNearest Int8RoIAlign Int8Sum Int8SumRelu Int8Transpose LRN LayerNorm
     LeakyRelu Log MatMul Max MaxPool MaxPoolGradient MergeDim Min MomentumSGD MomentumSGDUpdate Mul NCHW2NHWC
-    NHWC2NCHW NegateGradient Negative OnnxSqueeze OnnxUnsqueeze PRelu PadImage PrependDim Reciprocal
-    ReduceBackMax ReduceBackMean ReduceBackMeanGradient ReduceBackSum ReduceBackSumGradient ReduceFrontMax
-    ReduceFrontMean ReduceFrontMeanGradient ReduceFrontSum ReduceFrontSumGradient ReduceL1 ReduceL2 ReduceMax
-    ReduceMean ReduceMeanGradient ReduceMin ReduceSum ReduceSumGradient Relu ReluGradient ReluN Reshape
-    ResizeLike ResizeNearest RmsProp RoIAlign RoIAlignGradient RoIAlignRotated RoIPool RoiAlign RowwiseMax
-    Rsqrt Scale Selu Sigmoid SigmoidGradient Slice Softmax SparseLengthsMean SparseLengthsSum
+    NHWC2NCHW NegateGradient Negative OnnxCheckShape OnnxSqueeze OnnxUnsqueeze PRelu PadImage PrependDim
+    Reciprocal ReduceBackMax ReduceBackMean ReduceBackMeanGradient ReduceBackSum ReduceBackSumGradient
+    ReduceFrontMax ReduceFrontMean ReduceFrontMeanGradient ReduceFrontSum ReduceFrontSumGradient ReduceL1
+    ReduceL2 ReduceMax ReduceMean ReduceMeanGradient ReduceMin ReduceSum ReduceSumGradient Relu ReluGradient
+    ReluN Reshape ResizeLike ResizeNearest RmsProp RoIAlign RoIAlignGradient RoIAlignRotated RoIPool RoiAlign
+    RowwiseMax Rsqrt Scale Selu Sigmoid SigmoidGradient Slice Softmax SparseLengthsMean SparseLengthsSum
     SparseLengthsWeightedSum SpatialBN SpatialBNGradient Split Sqr Sqrt Squeeze StopGradient Sub Sum
     SumElements SumSqrElements Swish Tanh TanhGradient Transpose UpsampleNearest WeightedSum
 """.split()  # noqa: SIM905
