@@ -1,11 +1,8 @@
-"""What each operator means. Importing this package registers them all."""
-
-import importlib
-import pkgutil
+"""What each operator means. A family is imported when one of its operators is first asked for."""
 
 from recaffe.operators.arguments import UnknownArgumentWarning
 from recaffe.operators.base import Backward, Emitter, Operator
-from recaffe.operators.registry import OPERATORS, operator, operator_type
+from recaffe.operators.registry import OPERATORS, add_family, operator, operator_type
 from recaffe.operators.spec import Array, NeedsData, Spec, require
 
 __all__ = [
@@ -22,7 +19,6 @@ __all__ = [
     "require",
 ]
 
-# The kernels' packages are left until a net needs them, as LLVM takes a while to import.
+# They are searched in this order, so the rarer come last.
 for _family in ("tensor", "math", "nn", "detection", "sparse", "training", "mobile", "onnx"):
-    for _module in pkgutil.iter_modules(importlib.import_module(f"{__name__}.{_family}").__path__):
-        importlib.import_module(f"{__name__}.{_family}.{_module.name}")
+    add_family(f"{__name__}.{_family}")

@@ -41,3 +41,8 @@ def combine_rows(how: np.ufunc, rows: Array, targets: Array, count: int) -> Arra
     y = np.zeros((count, *rows.shape[1:]), rows.dtype)
     y[found] = how.reduceat(wide(rows[order]), starts)
     return y
+
+
+def soft_threshold(x: Array, amount: float) -> Array:
+    """x moved towards 0 by `amount`, but not past it."""
+    return np.asarray(x - np.clip(x, -amount, amount))

@@ -1,8 +1,9 @@
 """The table of operator types."""
 
+import importlib
+import pkgutil
 import re
-from collections.abc import Callable, Mapping, Sequence
-from types import MappingProxyType
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from recaffe.operators.base import Operator
@@ -19,7 +20,41 @@ _OUT_OF_SCOPE = {
 }
 
 _types: dict[str, type[Operator]] = {}
-OPERATORS: Mapping[str, type[Operator]] = MappingProxyType(_types)
+_families: list[str] = []
+_loaded: set[str] = set()
+
+
+def add_family(package: str) -> None:
+    """Name a package whose modules define operators. They are imported only in search of one."""
+    _families.append(package)
+
+
+def load_families(within: str = "", until: str | None = None) -> None:
+    """Import the families inside the package `within`, or just enough to find the operator `until`."""
+    for family in _families:
+        if family.startswith(within) and family not in _loaded and until not in _types:
+            for module in pkgutil.iter_modules(importlib.import_module(family).__path__):
+                importlib.import_module(f"{family}.{module.name}")
+            _loaded.add(family)
+
+
+class _Operators(Mapping[str, type[Operator]]):
+    def __getitem__(self, name: str) -> type[Operator]:
+        # Python's own probes, such as `__deepcopy__` on a net, are not worth a search.
+        if name not in _types and not str(name).startswith("_"):
+            load_families(until=name)
+        return _types[name]
+
+    def __iter__(self) -> Iterator[str]:
+        load_families()
+        return iter(list(_types))
+
+    def __len__(self) -> int:
+        load_families()
+        return len(_types)
+
+
+OPERATORS: Mapping[str, type[Operator]] = _Operators()
 
 
 def operator(
@@ -32,6 +67,8 @@ def operator(
     """
 
     def register(kind: Kind) -> Kind:
+        if not kind.__module__.startswith("recaffe."):
+            load_families()  # so that a clash of names is found now
         kind.type_name, kind.ports, kind.gradient_type = kind.__name__, ports, None
         _add(kind.type_name, kind)
         if gradient:
@@ -47,7 +84,7 @@ def operator(
 
 
 def operator_type(name: str) -> type[Operator]:
-    if name not in _types:
+    if name not in OPERATORS:
         raise OperatorError(f"there is no operator {name!r}{why_missing(name)}")
     return _types[name]
 
@@ -57,11 +94,12 @@ def why_missing(name: str) -> str:
     for family, pattern in _OUT_OF_SCOPE.items():
         if pattern.search(name):
             return f": {family} are out of scope for recaffe"
-    return suggestion(name, _types)
+    return suggestion(name, list(_types))
 
 
 def types_derived_from(base: type[Operator]) -> list[str]:
-    return [name for name, kind in _types.items() if issubclass(kind, base)]
+    """Of those whose families are loaded."""
+    return [name for name, kind in list(_types.items()) if issubclass(kind, base)]
 
 
 def table_row(name: str, base: type[Operator], doc: str, **members: Any) -> Any:

@@ -12,7 +12,7 @@ from recaffe.proto import BlobProto, DeviceOption, NetDef, NetSource, OperatorDe
 from recaffe.proto.caffe2_pb2 import PlanDef
 from recaffe.proto.errors import suggestion
 from recaffe.proto.files import parse, parse_binary
-from recaffe.runtime import host_ops  # noqa: F401 (it registers operators)
+from recaffe.runtime import host_ops  # noqa: F401 (it adds a family of operators)
 from recaffe.runtime.benchmark import BenchmarkReport, benchmark
 from recaffe.runtime.blob import Blob, feedable, is_on_a_gpu
 from recaffe.runtime.compile.pipeline import Settings

@@ -13,7 +13,7 @@ from recaffe.operators.cuda.scalars import ZERO, Divisor, Pointer, Real, divide,
 from recaffe.operators.cuda.templates import Map, PerElement
 from recaffe.operators.layout import Ordered
 from recaffe.operators.mobile.int8 import Int8
-from recaffe.operators.registry import operator_type, types_derived_from
+from recaffe.operators.registry import load_families, operator_type, types_derived_from
 from recaffe.operators.spec import INT32, Array, Shape
 from recaffe.operators.tensor.permutations import Permutation
 from recaffe.operators.tensor.shapes import Concat, Split, View
@@ -67,6 +67,7 @@ def forward_of(op: Any) -> Any:
 
 def _unquantized(base: type[Operator]) -> list[str]:
     """Quantized tensors stay on the CPU, where the rest of their operators run."""
+    load_families("recaffe.operators")
     return [name for name in types_derived_from(base) if not issubclass(operator_type(name), Int8)]
 
 

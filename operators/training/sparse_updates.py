@@ -23,6 +23,8 @@ class SparseUpdate(RowUpdate):
 
     # The inputs that have one value for each row of the parameter, not one for each element.
     per_row: ClassVar[tuple[str, ...]] = ()
+    # Those that have one value in all.
+    single: ClassVar[tuple[str, ...]] = ("lr", "count")
 
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
         given = by_name(self.signature.inputs, inputs)
@@ -30,7 +32,7 @@ class SparseUpdate(RowUpdate):
         require(param.ndim >= 1, "param should have rows, but is a scalar")
         require_shape("grad", given.pop("grad"), indices.shape + param.shape[1:])
         for name, spec in given.items():
-            if name in ("lr", "count"):
+            if name in self.single:
                 require_one_value(**{name: spec})
             else:
                 require_shape(name, spec, param.shape[:1] if name in self.per_row else param.shape)
@@ -43,7 +45,7 @@ class SparseUpdate(RowUpdate):
         return np.asarray(np.square(grad).reshape(len(grad), -1).mean(1))
 
 
-def _rounds(param: Array, indices: Array) -> Iterator[tuple[Array, Any]]:
+def rounds(param: Array, indices: Array) -> Iterator[tuple[Array, Any]]:
     """Rows of the parameter, and their places in the gradient, in groups that name no row twice."""
     require_in_range("indices", indices, len(param))
     if indices.size and param.size:
@@ -62,7 +64,7 @@ class SparseMomentumSGDUpdate(WithMomentum, SparseUpdate):
     tables = (0, 1, 3)
 
     def update(self, grad: Array, moment: Array, lr: Array, param: Array, indices: Array) -> None:
-        for rows, places in _rounds(param, indices):
+        for rows, places in rounds(param, indices):
             grad[places], moment[rows] = self.descend(grad[places], moment[rows], lr)
             param[rows] -= grad[places]
 
@@ -87,7 +89,7 @@ class SparseAdagrad(SparseUpdate):
     def update(
         self, param: Array, moment: Array, indices: Array, grad: Array, lr: Array, uses: Array | None = None
     ) -> None:
-        for rows, places in _rounds(param, indices):
+        for rows, places in rounds(param, indices):
             old = param[rows]
             pull = self.weight_decay * old
             if uses is not None and self.counter_halflife > 0:
@@ -120,7 +122,7 @@ class SparseAdam(WithAdamMoments, SparseUpdate):
         self, param: Array, first: Array, second: Array, indices: Array, grad: Array, lr: Array, count: Array
     ) -> None:
         t = iteration(count) + 1
-        for rows, places in _rounds(param, indices):
+        for rows, places in rounds(param, indices):
             slope = grad[places]
             mean, square = self.moments(first[rows], second[rows], slope, self.squares(slope, "second"))
             first[rows], second[rows] = mean, square
@@ -160,7 +162,7 @@ class SmartDecaySparseAdam(WithAdamMoments, SparseUpdate):
         indices: Array, grad: Array, lr: Array, count: Array,
     ) -> None:  # fmt: skip
         t = iteration(count) + 1
-        for rows, places in _rounds(param, indices):
+        for rows, places in rounds(param, indices):
             slope, old = grad[places], first[rows]
             steps = along_rows(t - last_seen[rows].astype(np.float64), slope)
             coasted = old * self.beta1 * (1 - self.beta1 ** np.maximum(steps - 1, 0)) / (1 - self.beta1)

@@ -61,17 +61,18 @@ def _allocation(array: Array) -> int:
 def _keeps_types(op: RowUpdate, inputs: Sequence[Array], outputs: Sequence[Spec]) -> bool:
     """Whether no input has to be converted, so that the tables can be updated in place."""
     same = all(inputs[k].dtype == y.dtype for k, y in zip(op.tables, outputs))
-    return same and all(x.dtype != FLOAT16 for x in inputs)
+    return same and all(x.dtype != FLOAT16 for x in inputs[op.looks_up :])
 
 
 def _update_rows(op: RowUpdate, tensors: list[Tensor], owner: object) -> list[Tensor]:
     names = [port.name for port in op.signature.inputs]
-    indices = tensors[names.index("indices")].array
+    indices = dict(zip(names, tensors)).get("indices")
     for k in op.tables:
         # An update may overwrite its gradient too, whose rows are not those at the indices.
         table = tensors[k]
-        if isinstance(table, Table) and table.owner() is owner and names[k] != "grad":
-            tensors[k] = table.successor(indices)
+        by_rows = names[k] != "grad" and table.spec.ndim
+        if indices is not None and by_rows and isinstance(table, Table) and table.owner() is owner:
+            tensors[k] = table.successor(indices.array)
         else:
             tensors[k] = Table(table.array.copy(), weakref.ref(owner))
     with np.errstate(all="ignore"):

@@ -1,3 +1,5 @@
-"""Operators that need nets, blob names or files. Importing this package registers them."""
+"""Operators that need nets, blob names or files."""
 
-from recaffe.runtime.host_ops import checkpoints, control, printing, python, readers  # noqa: F401
+from recaffe.operators.registry import add_family
+
+add_family(__name__)
