@@ -47,6 +47,7 @@ proto:
 	.venv-protoc/bin/pip install -q grpcio-tools==1.49.1 mypy-protobuf==3.3.0 'setuptools<80'
 	PATH=$(CURDIR)/.venv-protoc/bin:$$PATH python -m grpc_tools.protoc -I .typing \
 		--python_out=.typing --mypy_out=.typing recaffe/proto/caffe2.proto
+	.venv-protoc/bin/python -m grpc_tools.protoc -I .typing --python_out=.typing recaffe/proto/caffe1.proto
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -20,10 +20,10 @@ from recaffe.proto.caffe2_pb2 import NetDef
 from recaffe.proto.errors import FormatError
 from recaffe.proto.old_names import modernize
 from recaffe.proto.sniffing import (
-    CAFFE_1,
     DATUM,
     GET_IT_AGAIN,
     ONNX,
+    Caffe1Error,
     bad_download,
     is_caffe_1,
     is_datum,
@@ -42,6 +42,10 @@ TOO_DEEP = f"sub-nets are nested more than {MAX_NESTING} deep"
 _BINARY = re.compile(rb"(?!\xff\xfe|\xfe\xff).{0,1023}?[\x00-\x08\x0e-\x1f]", re.DOTALL)
 _TEXT_SUFFIXES = (".pbtxt", ".prototxt", ".txt")
 _UNKNOWN_FIELD = re.compile(r'has no field named "(\w+)"')
+
+
+def is_binary(data: bytes) -> bool:
+    return bool(_BINARY.match(data))
 
 
 def load_net(source: NetSource, encoding: str | None = None) -> NetDef:
@@ -72,7 +76,9 @@ def parse(kind: type[M], data: bytes, label: str, encoding: str | None = None) -
     try:
         text = decode_text(data, label, encoding)
         _refuse_other_format(text[:1024].encode(errors="replace"), label)
-        return _parse_text(kind, modernize(text), label)
+        return _parse_text(kind, modernize(text), label, data)
+    except Caffe1Error:
+        raise
     except FormatError as error:
         fault = str(error)
     except RecursionError:
@@ -101,21 +107,21 @@ def parse_binary(kind: type[M], data: bytes, label: str) -> M:
         is_deep = "depth" in str(error).lower()  # protobuf's own limit, which is above ours
         raise FormatError(f"{label} cannot be read: {TOO_DEEP}" if is_deep else fault) from None
     if isinstance(message, NetDef) and is_caffe_1(message):
-        raise FormatError(f"{label} {CAFFE_1}")
+        raise Caffe1Error(label, data)
     if (data and not message.ListFields()) or (isinstance(message, NetDef) and not _has_text_names(message)):
         raise FormatError(f"{label} {DATUM}" if is_datum(data) else fault)
     return message
 
 
-def _parse_text(kind: type[M], text: str, label: str) -> M:
+def _parse_text(kind: type[M], text: str, label: str, data: bytes) -> M:
     """A field that the schema lacks has no number to be kept under, so it is left out, with a warning."""
     try:
         return text_format.Merge(text, kind())
     except text_format.ParseError as error:
         if not (unknown := _UNKNOWN_FIELD.search(str(error))):
             raise
-        if kind is NetDef and re.search(r"^[ \t]*layers?[ :]*\{", text, re.MULTILINE):
-            raise FormatError(f"{label} {CAFFE_1}") from None
+        if kind is NetDef and re.search(r"(?m)(^|[\s}])layers?\s*(:\s*)?[{<\[]", text):
+            raise Caffe1Error(label, data) from None
         message = text_format.Merge(text, kind(), allow_unknown_field=True)
         if not (message.op if isinstance(message, NetDef) else message.ListFields()):
             raise
@@ -160,7 +166,10 @@ def write_file(path: FilePath, data: bytes) -> None:
 
 def read_text(path: FilePath, expected: str, encoding: str | None = None) -> str:
     """`expected` says what the file should be, in case it is binary."""
-    data = read_file(path)
+    return as_text(read_file(path), path, expected, encoding)
+
+
+def as_text(data: bytes, path: FilePath, expected: str, encoding: str | None = None) -> str:
     if fault := bad_download(data):
         raise FormatError(f"{path} {fault}")
     if not encoding and _BINARY.match(data) and b"\0" in data:

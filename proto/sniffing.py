@@ -8,12 +8,12 @@ from google.protobuf.message import Message
 from google.protobuf.unknown_fields import UnknownFieldSet
 
 from recaffe.proto.caffe2_pb2 import NetDef
+from recaffe.proto.errors import FormatError
 
 ONNX = (
     "is an ONNX model, not a Caffe2 net; give a command that file alone, under a name that ends in .onnx, "
     "or convert it with recaffe.runtime.onnx.from_onnx"
 )
-CAFFE_1 = "is a Caffe 1 model, which has layers; convert it to a Caffe2 init net and predict net first"
 DATUM = "is a Caffe 1 Datum; convert the database to TensorProtos records, with a tensor for each output"
 GET_IT_AGAIN = "copy or download it again"
 
@@ -32,6 +32,20 @@ _CAFFE_1_LAYER, _CAFFE_1_OLD_TYPE, _VARINT = 100, 5, 0
 # Field numbers and wire types: the pixels as bytes or floats; then three sizes, the label and `encoded`.
 _DATUM_PIXELS = {(4, 2), (6, 2), (6, 5)}
 _DATUM_FIELDS = _DATUM_PIXELS | {(number, _VARINT) for number in (1, 2, 3, 5, 7)}
+
+
+class Caffe1Error(FormatError):
+    """What was read as a NetDef is half of a Caffe 1 model. It keeps the bytes, as a pipe would not."""
+
+    def __init__(self, label: str, data: bytes) -> None:
+        advice = (
+            "give its .prototxt and .caffemodel to a command or a Model, or convert it with caffe_translator"
+        )
+        super().__init__(f"{label} is part of a Caffe 1 model; {advice}")
+        self.label, self.data = label, data
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FormatError, self.args
 
 
 def bad_download(data: bytes) -> str | None:

@@ -22,8 +22,9 @@ from recaffe.runtime.workspace import Workspace
 
 
 class Model:
-    """Loads an init net and a predict net, or one ONNX model. Any number of threads may call `run` at once.
+    """Loads an init net and a predict net, a Caffe 1 .prototxt and .caffemodel, or one ONNX model.
 
+    Any number of threads may call `run` at once.
     `outputs` names the blobs to give, in place of the net's own outputs. A `device` of "cpu", "cuda" or
     "cuda:1" runs it there, whatever its options say. A model that reads or writes files needs `allow_files`.
     """

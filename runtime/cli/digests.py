@@ -8,6 +8,8 @@ import os
 import re
 import warnings
 
+import numpy as np
+
 from recaffe.proto.atomic_write import file_errors
 from recaffe.proto.errors import optional_module
 from recaffe.proto.files import read_file
@@ -41,7 +43,12 @@ def _digest(options: argparse.Namespace, model: ModelFiles, job: Job) -> str:
     parts = [
         _short_digest(options, model, job) if is_piped else list(map(_file_digest, paths)),
         [feeds.split_input(text)[0] for text in options.input],
-        [options.size, [*map(float, options.mean)], [*map(float, options.scale)], options.channels],
+        [
+            options.size,
+            np.asarray(options.mean, float).tolist(),
+            [*map(float, options.scale)],
+            options.channels,
+        ],
         [job.top, job.labels, job.input_name, options.fetch],
     ]
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]
@@ -64,6 +71,7 @@ def _onnx_files(path: str) -> list[str]:
 def _short_digest(options: argparse.Namespace, model: ModelFiles, job: Job) -> str:
     """Of what was loaded. Stored journals have it, so its text must not change."""
     size, mean, scale, channels = job.images.size, job.images.mean, job.images.scale, job.images.channels
+    mean = mean if isinstance(mean, tuple) else mean.tolist()  # an array's text leaves values out
     images = f"ImageSettings({size=}, {mean=}, {scale=}, {channels=})"
     outputs = [*(model.predict.external_output or summarize(model.predict).outputs), *options.fetch]
     digest = hashlib.sha256(f"({images}, {job.top}, {job.labels}, {job.input_name!r}, {outputs})".encode())

@@ -8,6 +8,7 @@ import os
 import numpy as np
 
 from recaffe.operators import Array, Spec
+from recaffe.proto import FormatError
 from recaffe.proto.files import read_file
 from recaffe.runtime.jobs.inputs import ImageSettings, decode
 
@@ -49,9 +50,10 @@ def add_inputs(parser: argparse.ArgumentParser, purpose: str = "an input") -> No
     images.add_argument(
         "--size", type=_size, metavar="H[xW]", help="scale it to cover this, and keep the centre"
     )
-    for name, default in (("mean", 0), ("scale", 1)):
-        what = f"one value, or one for each channel as it is fed (default {default})"
-        images.add_argument(f"--{name}", type=_numbers, default=(default,), metavar="A[,B,C]", help=what)
+    what = "one value, or one for each channel as it is fed"
+    mean_help = f"{what}; or a mean image, as .binaryproto or .npy (default 0)"
+    images.add_argument("--mean", type=_mean, default=(0,), metavar="A[,B,C]|FILE", help=mean_help)
+    images.add_argument("--scale", type=_numbers, default=(1,), metavar="A[,B,C]", help=f"{what} (default 1)")
     order = images.add_mutually_exclusive_group()
     order.add_argument(
         "--bgr", dest="channels", action="store_const", const="BGR", help="blue first, not red"
@@ -73,6 +75,22 @@ def _numbers(text: str) -> tuple[float, ...]:
         if all(map(math.isfinite, numbers)):
             return numbers
     raise argparse.ArgumentTypeError(f"expected something like 104,117,123 or 1/255, got {text!r}")
+
+
+def _mean(text: str) -> tuple[float, ...] | Array:
+    if not text.lower().endswith((".binaryproto", ".npy")):
+        return _numbers(text)
+    try:
+        mean = decode(text, read_file(text), ImageSettings())[0][1]
+    except FormatError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    mean = mean[0] if mean.ndim == 4 and len(mean) == 1 else mean
+    if mean.ndim not in (1, 3) or mean.dtype.kind not in "fiu" or not np.isfinite(mean).all():
+        fault = (
+            f"{text} should hold finite numbers as (channels, height, width), got {mean.dtype} {mean.shape}"
+        )
+        raise argparse.ArgumentTypeError(fault)
+    return mean.astype(np.float32)
 
 
 def image_settings(options: argparse.Namespace) -> ImageSettings:

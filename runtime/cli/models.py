@@ -26,9 +26,9 @@ def input_specs(model: ModelFiles, given: Sequence[tuple[str, Spec]]) -> dict[st
 def add_model(parser: argparse.ArgumentParser, optional: bool = False, alone: bool = False) -> None:
     """With `alone`, a predict net will do without its init net."""
     nargs: Any = "?" if optional else None
-    what = f"the init net, binary or text; or an .onnx file{', or a predict net alone' * alone}"
+    what = f"the init net, a Caffe 1 .prototxt or an .onnx file{', or a predict net alone' * alone}"
     parser.add_argument("init", metavar="INIT", nargs=nargs, help=what)
-    parser.add_argument("predict", metavar="PREDICT", nargs="?", help="the predict net")
+    parser.add_argument("predict", metavar="PREDICT", nargs="?", help="the predict net, or the .caffemodel")
     add_encoding(parser)
     parser.set_defaults(alone=alone)
 
@@ -39,11 +39,11 @@ def read_model(options: argparse.Namespace) -> ModelFiles:
     if is_onnx(options.init):
         return loading.read_model(options.init)
     if options.predict:
-        return loading.read_model(
-            *(load_net(path, options.encoding) for path in (options.init, options.predict))
-        )
+        return loading.read_model(options.init, options.predict, options.encoding)
     if not options.alone:
-        options.parser.error("a model is two files, INIT and PREDICT, or one .onnx file")
+        options.parser.error(
+            "a model is two files, INIT and PREDICT (or .prototxt and .caffemodel), or one .onnx file"
+        )
     return ModelFiles(None, load_net(options.init, options.encoding))
 
 

@@ -7,6 +7,7 @@ examples:
   recaffe run init_net.pb predict_net.pb --input data=image.npy
   recaffe run init_net.pb predict_net.pb --input image.npy --fetch fc7 --output results.npz
   recaffe run init_net.pb predict_net.pb photos --size 227 --mean 128 --bgr --top 5 --labels classes.txt
+  recaffe run deploy.prototxt weights.caffemodel photos --size 227 --mean mean.binaryproto --bgr --top 5
   recaffe run model.onnx 'scans/*.npy' --batch 16 --output results.jsonl --scheduler tcp://localhost:8786
 """
 

@@ -43,7 +43,8 @@ class Origin:
 
     def __str__(self) -> str:
         blobs = f"{_listed(self.inputs)} -> {_listed(self.outputs)}".strip()
-        return f"net {self.net!r}, operator #{self.index} {self.type} ({blobs})"
+        layer = f" of layer {self.name!r}" if self.name else ""
+        return f"net {self.net!r}, operator #{self.index} {self.type} ({blobs}){layer}"
 
     def fail(self, cause: Exception) -> NoReturn:
         """Raise the same fault, saying where it happened."""

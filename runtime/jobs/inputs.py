@@ -36,7 +36,8 @@ class ImageSettings:
     """An image becomes float32 (1, channels, height, width), with the values (pixel - mean) * scale."""
 
     size: tuple[int, int] | None = None  # it is scaled to cover this height and width, and its centre is kept
-    mean: tuple[float, ...] = (0.0,)  # one value, or one for each channel as it is fed
+    # One value, or one for each channel as it is fed. Of a (channels, height, width) image, the centre.
+    mean: tuple[float, ...] | Array = (0.0,)
     scale: tuple[float, ...] = (1.0,)
     channels: str = "RGB"  # or "BGR", or "L" for grey
 
@@ -89,6 +90,10 @@ def decode(path: str, data: bytes, images: ImageSettings, name: str = "") -> lis
     is_numpy = data.startswith((_NPY, b"PK"))
     if not is_numpy and (known := bad_download(data)):
         raise FormatError(f"{path} {known}")
+    if path.lower().endswith(".binaryproto"):
+        from recaffe.proto.caffe1_files import parse_binaryproto  # few runs need that schema
+
+        return [(name, parse_binaryproto(data, path))]
     if not (is_numpy or path.lower().endswith(_ARRAY_SUFFIXES)):
         return [(name, _image(path, data, images))]
     try:
@@ -141,8 +146,19 @@ def _image(path: str, data: bytes, settings: ImageSettings) -> Array:
         image = operations.fit(image, settings.size[::-1], pillow.Resampling.BILINEAR)
     pixels = np.atleast_3d(np.asarray(image, np.float32))[..., :: -1 if settings.channels == "BGR" else 1]
     pixels = np.broadcast_to(pixels, (*pixels.shape[:2], len(settings.channels)))
-    values: Array = (pixels - np.array(settings.mean, "f4")) * np.array(settings.scale, "f4")
+    values: Array = (pixels - _mean_for(path, pixels, settings)) * np.array(settings.scale, "f4")
     return values.transpose(2, 0, 1)[None]
+
+
+def _mean_for(path: str, pixels: Array, settings: ImageSettings) -> Array:
+    mean, (height, width) = np.asarray(settings.mean, np.float32), pixels.shape[:2]
+    if mean.ndim < 3:
+        return mean
+    top, left = (mean.shape[1] - height) // 2, (mean.shape[2] - width) // 2
+    if min(top, left) < 0:
+        sizes = f"{height}x{width}, which is larger than the mean image's {mean.shape[1]}x{mean.shape[2]}"
+        raise FormatError(f"{path} is fed as {sizes}; give a --size, or a mean for each channel")
+    return mean[:, top : top + height, left : left + width].transpose(1, 2, 0)
 
 
 def _deep_pixels(image: Any) -> Array:

@@ -173,8 +173,14 @@ def _split(g: Writer, op: Any, x: Value, sizes: Value | None = None) -> Sequence
 
 @rule("Slice")
 def _slice(g: Writer, op: Any, x: Value, *bounds: Value) -> Value:
-    require(all(side.constant is not None for side in bounds), "its bounds must be constants")
     # Caffe2 counts back from one past the end.
+    if any(side.constant is None for side in bounds):
+        axes = ints(range(spec(bounds[0]).size))
+        past = g("Add", g("Gather", g("Shape", x), axes), ints([1]))
+        sides = (_as_int64(g, side) for side in bounds)
+        return g(
+            "Slice", x, *(g("Where", g("Less", n, ints([0])), g("Add", n, past), n) for n in sides), axes
+        )
     starts, ends = (
         [_LAST if n == -1 else n + (n < 0) for n in side]
         for side in [spec(side).values() for side in bounds] or (op.starts, op.ends)

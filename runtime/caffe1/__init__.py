@@ -1,0 +1,1 @@
+"""Translating Caffe 1 models."""
