@@ -228,7 +228,7 @@ def pooling(layer: Layer) -> str:
     )
     require(min(kernel + stride) > 0, f"kernel and stride must be at least 1, got {kernel} and {stride}")
     counts_padding = op_type == "AveragePool" and any(pad)
-    if max(stride) == 1 or getattr(p, "round_mode", 0) or not getattr(p, "ceil_mode", True):
+    if max(stride) == 1 or getattr(p, "round_mode", False) or not getattr(p, "ceil_mode", True):
         window = _window(2, kernel=kernel, stride=stride, pad=pad)
         return layer.add(op_type, [layer.x], count_include_pad=counts_padding or None, **window)
     pool = functools.partial(_pool_rounding_up, layer, op_type, kernel, stride)

@@ -101,7 +101,7 @@ def _type_of(message: Any, rules: Mapping[str, Rule]) -> str:
 
 
 def _input_shapes(net: Any) -> list[Any]:
-    shapes = [list(shape.dim) for shape in getattr(net, "input_shape", ())]
+    shapes: list[Any] = [list(shape.dim) for shape in getattr(net, "input_shape", ())]
     shapes += [net.input_dim[start : start + 4] for start in range(0, len(net.input_dim), 4)]
     if len(net.input_dim) % 4 or len(shapes) not in (0, len(net.input)):
         raise FormatError(
