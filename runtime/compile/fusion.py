@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from recaffe.operators.backend.kernel import KernelDef
+from recaffe.operators.mobile.int8 import Weighted
 from recaffe.runtime.graph.ir import Graph, Node, Value, specs
 
 
@@ -113,6 +114,8 @@ def _producer(
 
 def _adds_a_like_tensor(node: Node) -> bool:
     """Whether a node after the anchor is unary, or a sum of exactly two tensors of one shape."""
+    if isinstance(node.op, Weighted):  # its terms have one shape, but each its own scale
+        return True
     binary = node.op.type_name in ("Sum", "Add")
     return len(node.inputs) == 1 + binary and all(x.spec == node.inputs[0].spec for x in node.inputs)
 

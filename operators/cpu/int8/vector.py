@@ -1,116 +1,148 @@
 """Vector instructions for quantized tensors.
 
-A microkernel takes their memory as `Bytes`, which only `load_bytes` and `store_bytes` may index.
+A microkernel takes their memory as `Raw` pointers, and gives those a type with `as_bytes` or `as_shorts`.
 """
 
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 from llvmlite import ir
 
-from recaffe.operators.backend.buffer import Buffer
-from recaffe.operators.cpu.jit.declarations import VectorType, inline
-from recaffe.operators.cpu.jit.target import PAIR_PRODUCTS
-from recaffe.operators.cpu.jit.vector import (
-    DOUBLE,
-    FLOAT,
-    I32,
-    WIDE,
-    Doubles,
-    Int32s,
-    Simd,
-    Vector,
-    instruction,
-    like_first,
-    where_positive,
-)
-from recaffe.operators.quantized import Rescale
+from recaffe.operators.cpu.jit.declarations import PointerType, VectorType
+from recaffe.operators.cpu.jit.target import BYTE_PRODUCTS, FREE_MASKS, IS_ARM, LANES, PAIR_PRODUCTS
+from recaffe.operators.cpu.jit.vector import FLOAT, I32, I64, WIDE, Int32s, Simd, instruction, like_first
 
-Bytes = Int32s
-_I8, _I16 = ir.IntType(8), ir.IntType(16)
+Raw = Int32s
+I8, I16 = ir.IntType(8), ir.IntType(16)
+BYTES = 4 * LANES  # in a register
+# The sums that are turned into bytes at once.
+STEP = min(WIDE, 16)
 
 
-def _at(simd: Simd, pointer: Any, element: Any, index: Any) -> Any:
-    return simd.at(simd.builder.bitcast(pointer, element.as_pointer()), index)
+def cast(simd: Simd, pointer: Any, element: Any) -> Any:
+    return simd.builder.bitcast(pointer, element.as_pointer())
 
 
-def _of(element: Any, like: Any) -> Any:
+@instruction(PointerType("uint8"))
+def as_bytes(simd: Simd, pointer: Any) -> Any:
+    return cast(simd, pointer, I8)
+
+
+@instruction(PointerType("int16"))
+def as_shorts(simd: Simd, pointer: Any) -> Any:
+    return cast(simd, pointer, I16)
+
+
+def of(element: Any, like: Any) -> Any:
     return ir.VectorType(element, like.type.count)
 
 
-@instruction(VectorType("int32", WIDE))
-def load_bytes(simd: Simd, pointer: Any, index: Any, count: Any) -> Any:
-    """Up to WIDE unsigned bytes, as int32."""
-    values = simd.load(_at(simd, pointer, _I8, index), count, WIDE)
-    return simd.builder.zext(values, _of(I32, values))
+def spread(simd: Simd, number: Any, like: Any) -> Any:
+    """A Python or an int64 number in every lane of a vector of integers."""
+    if isinstance(number, int):
+        return like.type(number)
+    element = like.type.element
+    return simd.splat(number if element == I64 else simd.builder.trunc(number, element), like.type.count)
+
+
+def extreme(simd: Simd, name: str, a: Any, b: Any) -> Any:
+    """`name` is smax, smin or umax."""
+    return simd.call(f"llvm.{name}.v{a.type.count}i{a.type.element.width}", a.type, a, b)
+
+
+def joined(simd: Simd, vectors: list[Any]) -> Any:
+    """A power of two of them, end to end."""
+    while len(vectors) > 1:
+        lanes = range(2 * vectors[0].type.count)
+        vectors = [simd.shuffle(a, b, lanes) for a, b in zip(vectors[::2], vectors[1::2])]
+    return vectors[0]
+
+
+def put_bytes(simd: Simd, pointer: Any, values: Any, count: Any) -> None:
+    """Store the first `count` lanes. Few processors can mask bytes, so the others store by halves."""
+    b, lanes = simd.builder, values.type.count
+    if FREE_MASKS:
+        return simd.store(pointer, values, count)
+    with b.if_else(b.icmp_signed(">=", count, I64(lanes)), likely=True) as (whole, part):
+        with whole:
+            simd.store(pointer, values)
+        with part:
+            while lanes := lanes // 2:
+                taken = b.and_(count, I64(lanes))
+                is_taken = b.icmp_signed("!=", taken, I64(0))
+                low, high = (simd.shuffle(values, values, range(at, at + lanes)) for at in (0, lanes))
+                with b.if_then(is_taken):
+                    simd.store(pointer, low)
+                pointer, values = simd.at(pointer, taken), b.select(is_taken, high, low)
+    return None
+
+
+def saturated(simd: Simd, integers: Any, least: Any) -> Any:
+    """As bytes, from `least` to 255."""
+    b, top = simd.builder, integers.type(255)
+    within = extreme(simd, "smin", extreme(simd, "smax", integers, integers.type(0)), top)
+    narrow = b.trunc(within, of(I8, within))
+    return extreme(simd, "umax", narrow, spread(simd, least, narrow))
+
+
+def _widening(name: str, element: Any, lanes: int) -> Callable[..., Any]:
+    @instruction(VectorType(name, lanes))
+    def load(simd: Simd, pointer: Any, index: Any, readable: Any) -> Any:
+        """Unsigned bytes. It is quickest if a whole vector is `readable`, whether or not all are wanted."""
+        values = simd.load(simd.at(cast(simd, pointer, I8), index), readable, lanes)
+        return values if element == I8 else simd.builder.zext(values, of(element, values))
+
+    return load
+
+
+load_bytes = _widening("uint8", I8, BYTES)
+load_as_shorts = _widening("int16", I16, WIDE)
+load_as_ints = _widening("int32", I32, STEP)
 
 
 @instruction("void")
-def store_bytes(simd: Simd, pointer: Any, index: Any, floats: Any, least: Any, count: Any) -> None:
-    """Round down, keeping between `least` and 255. NaN gives `least`."""
-    b, low, high = simd.builder, simd.splat(least, floats.type.count), floats.type(255.0)
-    floats = b.select(b.fcmp_ordered(">", floats, low), floats, low)
-    floats = b.select(b.fcmp_ordered("<", floats, high), floats, high)
-    whole = b.fptosi(floats, _of(I32, floats))
-    simd.store(_at(simd, pointer, _I8, index), b.trunc(whole, _of(_I8, whole)), count)
+def store_bytes(simd: Simd, pointer: Any, index: Any, values: Any, count: Any) -> None:
+    put_bytes(simd, simd.at(cast(simd, pointer, I8), index), values, count)
 
 
-@instruction("void")
-def store_shorts(simd: Simd, pointer: Any, index: Any, integers: Any) -> None:
-    """A whole vector, as int16, which is also the unit of `index`."""
-    simd.store(_at(simd, pointer, _I16, index), simd.builder.trunc(integers, _of(_I16, integers)))
+@instruction(VectorType("uint8", BYTES))
+def splat_bytes(simd: Simd, value: Any) -> Any:
+    return simd.splat(simd.builder.trunc(value, I8), BYTES)
+
+
+@instruction(VectorType("int16", WIDE))
+def splat_shorts(simd: Simd, value: Any) -> Any:
+    return simd.splat(simd.builder.trunc(value, I16), WIDE)
+
+
+@instruction(like_first)
+def larger_bytes(simd: Simd, a: Any, b: Any) -> Any:
+    return extreme(simd, "umax", a, b)
+
+
+@instruction(like_first)
+def shifted_right(simd: Simd, integers: Any, bits: Any) -> Any:
+    return simd.builder.ashr(integers, spread(simd, bits, integers))
 
 
 @instruction(lambda integers: VectorType("float32", integers.lanes))
 def as_floats(simd: Simd, integers: Any) -> Any:
-    return simd.builder.sitofp(integers, _of(FLOAT, integers))
+    return simd.builder.sitofp(integers, of(FLOAT, integers))
 
 
-@instruction(lambda integers: VectorType("float64", integers.lanes))
-def _as_doubles(simd: Simd, integers: Any) -> Any:
-    return simd.builder.sitofp(integers, _of(DOUBLE, integers))
-
-
-@instruction(like_first)
-def integer_max(simd: Simd, a: Any, b: Any) -> Any:
-    return simd.builder.select(simd.builder.icmp_signed(">", a, b), a, b)
-
-
-@instruction(VectorType("int32", WIDE))
-def zeros(simd: Simd) -> Any:
-    return ir.VectorType(I32, WIDE)(None)
-
-
-def pair_products(simd: Simd, a: Any, b: Any) -> Any:
-    """Each int32 lane of a and b holds two int16 values. Multiply those, and add the two products."""
-    builder, whole = simd.builder, a.type
-    pairs = [builder.bitcast(vector, ir.VectorType(_I16, 2 * whole.count)) for vector in (a, b)]
+def add_pair_products(simd: Simd, sums: Any, x: Any, w: Any) -> Any:
+    """Each int32 lane of x and w holds two int16 values. Multiply those, and add both products."""
+    b, whole = simd.builder, sums.type
+    pairs = [b.bitcast(vector, ir.VectorType(I16, WIDE)) for vector in (x, w)]
     if PAIR_PRODUCTS:
-        return simd.call(PAIR_PRODUCTS, whole, *pairs)
-    sides = (range(side, 2 * whole.count, 2) for side in (0, 1))
-    return builder.add(
-        *(builder.mul(*(builder.sext(simd.shuffle(v, v, lanes), whole) for v in pairs)) for lanes in sides)
-    )
+        return b.add(sums, simd.call(PAIR_PRODUCTS, whole, *pairs))
+    products = b.mul(*(b.sext(vector, of(I32, vector)) for vector in pairs))
+    return b.add(sums, b.add(*(simd.shuffle(products, products, range(side, WIDE, 2)) for side in (0, 1))))
 
 
-@inline
-def overlap_tail(start: int, count: int, lanes: int) -> int:
-    """Move a row's last vector back to overlap the one before, as few processors can mask bytes."""
-    return max(0, min(start, count - lanes))
-
-
-def rescale_table(rescale: Rescale) -> Buffer:
-    return Buffer.holding(np.array(rescale, np.float64))
-
-
-@inline
-def read_rescale(table: Doubles) -> tuple[float, float, float, float]:
-    """Into registers, as any store of bytes would otherwise make the table be read again."""
-    return table[0], table[1], table[2], table[3]
-
-
-@inline
-def store_rescaled(y: Bytes, index: int, sums: Vector, rescale: Any, count: int) -> None:
-    """`Rescale.apply`."""
-    (factor, offset, negative_offset, least), exact = rescale, _as_doubles(sums)
-    store_bytes(y, index, exact * factor + where_positive(exact, offset, negative_offset), least, count)
+def add_byte_products(simd: Simd, sums: Any, x: Any, w: Any) -> Any:
+    """The same for four bytes to a lane, where there are `BYTE_PRODUCTS`."""
+    assert BYTE_PRODUCTS
+    if IS_ARM:
+        x, w = (simd.builder.bitcast(vector, ir.VectorType(I8, BYTES)) for vector in (x, w))
+    return simd.call(BYTE_PRODUCTS, sums.type, sums, x, w)

@@ -1,6 +1,7 @@
 """The processor that kernels are compiled for. Only this module knows about vector widths."""
 
 import os
+import re
 
 from llvmlite import binding as llvm
 
@@ -26,6 +27,14 @@ _FEATURE, _NAME = {16: ("+avx512bw", "avx512.pmaddw.d.512"), 8: ("+avx2", "avx2.
     LANES, ("", "sse2.pmadd.wd")
 )
 PAIR_PRODUCTS = f"llvm.x86.{_NAME}" if IS_X86 and _FEATURE in _HAS | {""} else None
+# The same for bytes, four to a lane, which also adds them to a sum. Its weights are signed only on x86.
+# LLVM knows Arm's by the processor's name, and does not list it among the features.
+_DOT_PRODUCT_CPUS = r"neoverse|apple-m|ampere|grace|oryon|cortex-(x|a55|a7[5-8]|a[57]\d\d)"
+BYTE_PRODUCTS = None
+if IS_X86 and {16: "+avx512vnni", 8: "+avxvnni"}.get(LANES) in _HAS:
+    BYTE_PRODUCTS = f"llvm.x86.avx512.vpdpbusd.{32 * LANES}"
+elif IS_ARM and ("+dotprod" in _HAS or re.match(_DOT_PRODUCT_CPUS, CPU)):
+    BYTE_PRODUCTS = "llvm.aarch64.neon.udot.v4i32.v16i8"
 
 # A matrix product's register tile is 1 to TILE_VECTORS vectors wide. Each row keeps its sums in
 # registers, beside one row of weights and one input value. Eight rows use up the address registers.
