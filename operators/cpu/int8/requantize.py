@@ -110,7 +110,7 @@ class Epilogue:
         return Output(
             data=Pointer(y, column),
             rows=Pointer(rows or row_offsets(ctx, y), row),
-            rule=Buffer.holding(np.array([*rescale, *(self.addition or [0] * 6)], INT64)),
+            rule=Buffer.holding(np.array([*rescale, *(self.addition or [0] * 6), *[rescale.multiplier] * STEP], INT64)),
             residual=Pointer(residual, column + (y.offset if self.residual else 0)),
             residual_end=residual.size - y.offset - column if self.residual else 0,
             is_plain=not (self.residual or rescale.lift or rescale.offset != rescale.negative_offset),
@@ -127,7 +127,7 @@ def _rescaled(simd: Simd, sums: Any, rule: Any, is_plain: bool) -> Any:
 
     def high_words(side: int) -> Any:
         own = b.bitcast(simd.shuffle(sums, sums, [lane // 2 * 2 + side for lane in range(STEP)]), pairs)
-        factors = own, spread(simd, rule.multiplier, own)
+        factors = own, rule.multiplier
         product = b.mul(*(b.ashr(b.shl(factor, pairs(32)), pairs(32)) for factor in factors))
         offset = spread(simd, rule.offset, own)
         if not is_plain:
@@ -162,6 +162,8 @@ def emit_rows(simd: Simd, sums: Any, pitch: Any, rows: Any, count: Any, out: Out
     b, fields = simd.builder, len(FixedPoint._fields)
     rescale = _read(simd, FixedPoint, out.rule, fields)
     addition = _read(simd, Addition, out.rule, len(Addition._fields), fields)
+    # If LLVM knew its lanes to be equal, it would choose a 64-bit multiplication.
+    rescale = rescale._replace(multiplier=simd.load(simd.at(out.rule, 12), None, STEP // 2))
     y, residual = (cast(simd, pointer, I8) for pointer in (out.data, out.residual))
 
     def plain(values: Any, at: Any, left: Any) -> None:

@@ -80,6 +80,9 @@ def put_bytes(simd: Simd, pointer: Any, values: Any, count: Any) -> None:
 def saturated(simd: Simd, integers: Any, least: Any) -> Any:
     """As bytes, from `least` to 255."""
     b, top = simd.builder, integers.type(255)
+    if FREE_MASKS:  # where narrowing is quickest if it sees no sign
+        within = extreme(simd, "smax", integers, spread(simd, least, integers))
+        return b.trunc(extreme(simd, "umin", within, top), of(I8, within))
     within = extreme(simd, "smin", extreme(simd, "smax", integers, integers.type(0)), top)
     narrow = b.trunc(within, of(I8, within))
     return extreme(simd, "umax", narrow, spread(simd, least, narrow))
