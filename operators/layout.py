@@ -127,6 +127,20 @@ class Window:
         positions = np.add.outer(starts, arange(self.kernel[axis]) * self.dilation[axis])
         return np.where((positions >= 0) & (positions < self.size[axis]), positions, -1)
 
+    def phases(self) -> Iterator[tuple[tuple[slice, ...], tuple[slice, ...], "Window"]]:
+        """The transposed convolution, as an ordinary one for each phase of the stride.
+
+        Gives the pixels that it writes, the taps that it takes, which may be none, and its window.
+        """
+        for phase in itertools.product(*(range(s if s <= n else n) for s, n in zip(self.stride, self.size))):
+            taps, dilation, before = zip(
+                *map(_phase_taps, phase, self.kernel, self.stride, self.dilation, self.before)
+            )
+            output = tuple(-((p - n) // s) for p, n, s in zip(phase, self.size, self.stride))
+            kernel = tuple(max(len(range(k)[chosen]), 1) for k, chosen in zip(self.kernel, taps))
+            window = Window(self.output, output, kernel, (1,) * len(phase), dilation, before)
+            yield tuple(map(slice, phase, self.size, self.stride)), taps, window
+
     def patches(self, x: Array, fill: float = 0) -> Array:
         """A view of shape (batch, channels, *output, *kernel)."""
         after = [max(0, r - b - n) for r, b, n in zip(self.reach, self.before, self.size)]
@@ -154,6 +168,21 @@ class Window:
             steps = zip(index, outer_step, inner, inner_step)
             target = [slice(i * a, i * a + n * b, b) for i, a, n, b in steps]
             yield target, [*whole, *index] if by_tap else [*index, *whole]
+
+
+def _phase_taps(phase: int, kernel: int, stride: int, dilation: int, pad: int) -> tuple[slice, int, int]:
+    """Along one axis: the taps that reach this phase of the output, and the dilation and padding they
+    act with.
+    """
+    reaching = [tap for tap in range(kernel) if (phase + pad - tap * dilation) % stride == 0]
+    if not reaching:
+        return slice(0), 1, 0
+    common = math.gcd(stride, dilation)
+    return (
+        slice(reaching[-1], None, -(stride // common)),
+        dilation // common,
+        (reaching[-1] * dilation - phase - pad) // stride,
+    )
 
 
 class Padded(Ordered):

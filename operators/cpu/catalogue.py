@@ -5,6 +5,9 @@ import sys
 
 from recaffe.operators.cpu import elementwise, gemm, reductions
 from recaffe.operators.cpu.conv import depthwise, winograd
+from recaffe.operators.cpu.int8 import elementwise as int8_elementwise
+from recaffe.operators.cpu.int8 import product, staging, weights
+from recaffe.operators.cpu.int8 import winograd as int8_winograd
 from recaffe.operators.cpu.jit.compiler import Microkernel
 from recaffe.operators.cpu.roi import sampling
 
@@ -18,6 +21,10 @@ def all_microkernels() -> list[Microkernel]:
     microkernels += map(gemm.gemm_microkernel, (False, True))
     microkernels += map(elementwise.map_microkernel, elementwise.FUNCTIONS)
     microkernels += map(sampling.largest_sample, ("max", "max_corner"))
+    microkernels += map(product.product_microkernel, weights.OPERANDS)
+    microkernels += map(staging.band_microkernel, (False, True))
+    microkernels += map(int8_winograd.input_microkernel, int8_winograd.TILES)
+    microkernels += map(int8_elementwise.quantize_microkernel, int8_elementwise.PLANES)
     for make in (reductions.down_columns, reductions.along_rows, reductions.merge_totals):
         microkernels += map(make, reductions.REDUCERS)
     for kernel, tiles in winograd.TILES.items():

@@ -1,6 +1,5 @@
 """Conv and ConvTranspose: choosing a method for each layer."""
 
-import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -126,35 +125,6 @@ def convolve_transposed(
     filters = w.reshaped(groups, w.shape[0] // groups, *w.shape[1:]).transpose(
         (0, *range(2, 2 + rank), 1, 2 + rank)
     )
-    for phase in itertools.product(*(range(s if s <= n else n) for s, n in zip(window.stride, window.size))):
-        taps, dilation, before = zip(
-            *map(_phase_taps, phase, window.kernel, window.stride, window.dilation, window.before)
-        )
-        chosen, where = (
-            filters[(slice(None), *taps)],
-            (slice(None), *map(slice, phase, window.size, window.stride)),
-        )
-        part = replace(out, y=out.y[where], residual=out.residual and out.residual[where])
-        kernel = tuple(max(n, 1) for n in chosen.shape[1:-2])
-        convolve(
-            ctx,
-            source,
-            Window(source.size, part.y.shape[1:-1], kernel, (1,) * rank, dilation, before),
-            chosen,
-            part,
-        )
-
-
-def _phase_taps(phase: int, kernel: int, stride: int, dilation: int, pad: int) -> tuple[slice, int, int]:
-    """Along one axis: the taps that reach this phase of the output, and the dilation and padding they
-    act with.
-    """
-    reaching = [tap for tap in range(kernel) if (phase + pad - tap * dilation) % stride == 0]
-    if not reaching:
-        return slice(0), 1, 0
-    common = math.gcd(stride, dilation)
-    return (
-        slice(reaching[-1], None, -(stride // common)),
-        dilation // common,
-        (reaching[-1] * dilation - phase - pad) // stride,
-    )
+    for where, taps, own in window.phases():
+        part = replace(out, y=out.y[:, *where], residual=out.residual and out.residual[:, *where])
+        convolve(ctx, source, own, filters[:, *taps], part)

@@ -21,7 +21,6 @@ from recaffe.operators.cpu.int8.vector import (
     Raw,
     as_bytes,
     as_floats,
-    cast,
     joined,
     larger_bytes,
     load_as_ints,
@@ -66,7 +65,9 @@ def quantize_microkernel(planes: int) -> Microkernel:
         for first in range(0, planes * STEP, STEP):
             lanes = [at % planes * STEP + at // planes for at in range(first, first + STEP)]
             with b.if_then(b.icmp_signed(">", total, I64(first)), likely=True):
-                put_bytes(simd, simd.at(y, first), simd.shuffle(whole, whole, lanes), b.sub(total, I64(first)))
+                put_bytes(
+                    simd, simd.at(y, first), simd.shuffle(whole, whole, lanes), b.sub(total, I64(first))
+                )
 
     def quantize(count: int, x: Floats, pitch: int, scale: float, zero: int, y: Raw) -> None:
         for i in range(0, count, STEP):
@@ -115,9 +116,14 @@ def _quantized(ctx: LoweringContext, x: Buffer) -> Buffer:
         planar = x.reshape((x.shape[0], x.size // x.shape[0] // x.shape[-1], x.shape[-1]))
     x = planar if planar and planar.runs_along(1) else dense(ctx, x).reshaped(1, x.size, 1)
     (batch, pixels, planes), tasks = x.shape, task_count(ctx, x.size / 2)
-    sample, _, first, count = task_grid(split_range(batch, batch), split_range(pixels, -(-tasks // batch), BYTES))
+    sample, _, first, count = task_grid(
+        split_range(batch, batch), split_range(pixels, -(-tasks // batch), BYTES)
+    )
     source, target = Pointer(x, sample * x.strides[0] + first), Pointer(y, (sample * pixels + first) * planes)
-    launch(ctx, quantize_microkernel(int(planes))(count, source, x.strides[2], *quantization(y.dtype)[1:], target))
+    launch(
+        ctx,
+        quantize_microkernel(int(planes))(count, source, x.strides[2], *quantization(y.dtype)[1:], target),
+    )
     return y
 
 

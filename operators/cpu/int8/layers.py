@@ -1,6 +1,5 @@
 """Int8 convolutions, fully connected layers, pools and resizing: choosing a method for each."""
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,8 +8,7 @@ import numpy as np
 
 from recaffe.operators.backend.buffer import Buffer
 from recaffe.operators.backend.kernel import LoweringContext
-from recaffe.operators.cpu.conv.forward import _phase_taps
-from recaffe.operators.cpu.int8 import product, windows, winograd
+from recaffe.operators.cpu.int8 import product, weights, windows, winograd
 from recaffe.operators.cpu.int8.requantize import AFTER, Epilogue
 from recaffe.operators.cpu.launch import NUMBA
 from recaffe.operators.layout import Window, channels_last
@@ -39,15 +37,8 @@ def _convolve_transposed(ctx: LoweringContext, op: ConvTranspose, bias: Array, o
     window, rank = op.geometry(x.shape[1:-1], w.shape[1:-1]), x.ndim - 2
     filters = w.reshaped(op.group, w.shape[0] // op.group, *w.shape[1:])
     filters = filters.transpose((0, *range(2, 2 + rank), 1, 2 + rank))
-    for phase in itertools.product(*(range(s if s <= n else n) for s, n in zip(window.stride, window.size))):
-        taps, dilation, before = zip(
-            *map(_phase_taps, phase, window.kernel, window.stride, window.dilation, window.before)
-        )
-        chosen = filters[(slice(None), *taps)]
-        y = out.y[(slice(None), *map(slice, phase, window.size, window.stride))]
-        kernel = chosen.shape[1:-2] if chosen.size else (1,) * rank
-        own = Window(x.shape[1:-1], y.shape[1:-1], kernel, (1,) * rank, dilation, before)
-        product.convolve(ctx, x, own, chosen, bias, replace(out, y=y))
+    for where, taps, own in window.phases():
+        product.convolve(ctx, x, own, filters[:, *taps], bias, replace(out, y=out.y[:, *where]))
 
 
 def _connect_fully(ctx: LoweringContext, op: Any, bias: Array, out: Epilogue) -> None:
@@ -65,7 +56,7 @@ def layer(op: Any, ctx: LoweringContext) -> Sequence[Buffer] | None:
     (x, w, *b), outputs = ctx.inputs, int(ctx.outputs[0].shape[-1])
     if getattr(op, "order", "NHWC") != "NHWC" or not all(map(ctx.compiler.is_constant, (w, *b))):
         return None
-    bias = (product.constant(ctx, integers, b[0]).ravel() if b else np.zeros(outputs)).astype(INT64)
+    bias = (weights.summary(ctx, integers, b[0]).ravel() if b else np.zeros(outputs)).astype(INT64)
     out = Epilogue.of(ctx, op, op.rescale(x.dtype, w.dtype))
     if out is None or w.size // outputs * 255**2 + int(np.abs(bias).max()) >= 2**31:  # a sum could overflow
         return None

@@ -1,7 +1,6 @@
 """The end of every int8 layer: sums become bytes, and a residual is added to those, all in integers."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any, NamedTuple
@@ -43,14 +42,14 @@ class FixedPoint(NamedTuple):
         lift, bits = max(exponent + 1, 0), max(24 - exponent, 32)
         if bits > 54:  # an offset has 8 bits before the point
             return None
-        offsets = [math.floor(Fraction(offset) * 2**bits) for offset in rescale[1:3]]
+        offset, negative = (math.floor(Fraction(each) * 2**bits) for each in rescale[1:3])
         if rescale.least >= math.floor(rescale.offset):  # negative sums are cut off, whichever way they round
-            offsets[1] = offsets[0]
-        return cls(lift, int(factor * 2 ** (bits - lift)), *offsets, bits - 32, int(rescale.least))
+            negative = offset
+        return cls(lift, int(factor * 2 ** (bits - lift)), offset, negative, bits - 32, int(rescale.least))
 
 
 class Addition(NamedTuple):
-    """A `Weighted` sum, as a * weight + b * other_weight + offset, rounded to `shift` + 1 bits fewer."""
+    """A `Weighted` sum, as (a * weight + b * other_weight + offset) / 2**(shift + 1) + zero."""
 
     weight: int
     other_weight: int
@@ -62,10 +61,10 @@ class Addition(NamedTuple):
     @classmethod
     def of(cls, op: Weighted, a: DType, b: DType) -> "Addition | None":
         """None if the output's scale is so small that nothing is left to round."""
-        weights, rescale = op.weights(a, b)
-        offset = -sum(weight * quantization(x).zero_point for weight, x in zip(weights, (a, b)))
+        (weight, other), rescale = op.weights(a, b)
+        offset = -weight * quantization(a).zero_point - other * quantization(b).zero_point
         shift, zero = -math.frexp(rescale.factor)[1], quantization(op.output_type()).zero_point
-        return cls(*weights, offset, min(shift, 31), zero, int(rescale.least)) if shift >= 0 else None
+        return cls(weight, other, offset, min(shift, 31), zero, int(rescale.least)) if shift >= 0 else None
 
 
 class Output(NamedTuple):
@@ -73,7 +72,10 @@ class Output(NamedTuple):
 
     data: Raw
     rows: Ints
-    rule: Ints  # a FixedPoint and an Addition
+    # A vector of the rescale's. If LLVM knew its lanes to be equal, it would multiply all their 64 bits.
+    multipliers: Ints
+    rescale: Ints  # a FixedPoint
+    addition: Ints
     residual: Raw
     residual_end: int  # how much of it can be read
     is_plain: bool  # there is no residual, no lift, and one offset
@@ -110,15 +112,17 @@ class Epilogue:
         return Output(
             data=Pointer(y, column),
             rows=Pointer(rows or row_offsets(ctx, y), row),
-            rule=Buffer.holding(np.array([*rescale, *(self.addition or [0] * 6), *[rescale.multiplier] * STEP], INT64)),
+            multipliers=ctx.compiler.table(np.full, STEP, rescale.multiplier, INT64),
+            rescale=ctx.compiler.table(np.array, rescale, INT64),
+            addition=ctx.compiler.table(np.array, self.addition or rescale, INT64),
             residual=Pointer(residual, column + (y.offset if self.residual else 0)),
             residual_end=residual.size - y.offset - column if self.residual else 0,
             is_plain=not (self.residual or rescale.lift or rescale.offset != rescale.negative_offset),
         )
 
 
-def _read(simd: Simd, record: Callable[..., Any], table: Any, count: int, start: int = 0) -> Any:
-    return record(*(simd.read(table, start + k) for k in range(count)))
+def _read(simd: Simd, record: Any, table: Any) -> Any:
+    return record(*(simd.read(table, k) for k in range(len(record._fields))))
 
 
 def _rescaled(simd: Simd, sums: Any, rule: Any, is_plain: bool) -> Any:
@@ -158,12 +162,15 @@ def emit_addition(simd: Simd, first: Any, second: Any, rule: Any) -> Any:
     return saturated(simd, b.ashr(b.add(halves, middle), sums.type(1)), rule.least)
 
 
-def emit_rows(simd: Simd, sums: Any, pitch: Any, rows: Any, count: Any, out: Output, column: Any) -> None:
-    b, fields = simd.builder, len(FixedPoint._fields)
-    rescale = _read(simd, FixedPoint, out.rule, fields)
-    addition = _read(simd, Addition, out.rule, len(Addition._fields), fields)
-    # If LLVM knew its lanes to be equal, it would choose a 64-bit multiplication.
-    rescale = rescale._replace(multiplier=simd.load(simd.at(out.rule, 12), None, STEP // 2))
+@instruction("void")
+def store_rows(
+    simd: Simd, sums: Any, pitch: Any, rows: Any, count: Any, out: Output, first: Any, column: Any
+) -> None:
+    """Finish `rows` rows of `count` sums, which belong at row `first` and this column of the output."""
+    b, addition = simd.builder, _read(simd, Addition, out.addition)
+    rescale = _read(simd, FixedPoint, out.rescale)._replace(
+        multiplier=simd.load(out.multipliers, None, STEP // 2)
+    )
     y, residual = (cast(simd, pointer, I8) for pointer in (out.data, out.residual))
 
     def plain(values: Any, at: Any, left: Any) -> None:
@@ -183,15 +190,7 @@ def emit_rows(simd: Simd, sums: Any, pitch: Any, rows: Any, count: Any, out: Out
     with b.if_else(b.icmp_signed("!=", out.is_plain, I64(0))) as branches:
         for branch, finish in zip(branches, (plain, general)):
             with branch, simd.loop(I64(0), count, STEP) as c, simd.loop(I64(0), rows) as row:
-                start = simd.read(out.rows, row)
+                start = simd.read(out.rows, b.add(first, row))
                 with b.if_then(b.icmp_signed(">=", start, I64(0)), likely=True):
                     values = simd.load(simd.at(sums, b.add(b.mul(row, pitch), c)), None, STEP)
                     finish(values, b.add(start, b.add(column, c)), b.sub(count, c))
-
-
-@instruction("void")
-def store_rows(
-    simd: Simd, sums: Any, pitch: Any, rows: Any, count: Any, out: Output, row: Any, column: Any
-) -> None:
-    """Finish `rows` rows of `count` sums, which belong at this row and column of the output."""
-    emit_rows(simd, sums, pitch, rows, count, out._replace(rows=simd.at(out.rows, row)), column)

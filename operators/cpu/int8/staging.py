@@ -20,6 +20,7 @@ from recaffe.operators.cpu.int8.vector import (
     splat_bytes,
     splat_shorts,
 )
+from recaffe.operators.cpu.int8.weights import INT16
 from recaffe.operators.cpu.jit.compiler import Invocation, Microkernel
 from recaffe.operators.cpu.jit.vector import Ints, store
 from recaffe.operators.cpu.launch import Pointer, scratch
@@ -27,8 +28,6 @@ from recaffe.operators.layout import Window
 from recaffe.operators.quantized import UINT8, quantization
 from recaffe.operators.spec import Array, DType, Shape
 from recaffe.operators.symbolic import arange, offsets, take
-
-INT16 = np.dtype("int16")
 
 
 class _Lines(NamedTuple):
@@ -44,7 +43,9 @@ class _Lines(NamedTuple):
 
 @functools.cache
 def band_microkernel(widens: bool) -> Microkernel:
-    typed, load, splat = (as_shorts, load_as_shorts, splat_shorts) if widens else (as_bytes, load_bytes, splat_bytes)
+    typed, load, splat = (
+        (as_shorts, load_as_shorts, splat_shorts) if widens else (as_bytes, load_bytes, splat_bytes)
+    )
     lanes = BYTES // (1 + widens)
 
     def copy_band(first: int, count: int, x: _Lines, zero: int, band: Raw) -> None:
@@ -105,7 +106,9 @@ class Windows:
         """The offsets within a window, or within a smaller one."""
         return offsets(kernel or self.window.kernel, self._steps(self.window.dilation))  # type: ignore[no-any-return]
 
-    def staged(self, ctx: LoweringContext, first: Array, count: Array) -> tuple[Sequence[Invocation], Pointer]:
+    def staged(
+        self, ctx: LoweringContext, first: Array, count: Array
+    ) -> tuple[Sequence[Invocation], Pointer]:
         """The calls that make ready `count` windows, and where the whole image would start."""
         if self._in_place:
             return [], Pointer(self.x)

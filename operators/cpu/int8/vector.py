@@ -3,13 +3,20 @@
 A microkernel takes their memory as `Raw` pointers, and gives those a type with `as_bytes` or `as_shorts`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from llvmlite import ir
 
 from recaffe.operators.cpu.jit.declarations import PointerType, VectorType
-from recaffe.operators.cpu.jit.target import BYTE_PRODUCTS, FREE_MASKS, IS_ARM, LANES, PAIR_PRODUCTS
+from recaffe.operators.cpu.jit.target import (
+    BYTE_PRODUCTS,
+    FREE_MASKS,
+    IS_ARM,
+    LANES,
+    PAIR_PRODUCTS,
+    SATURATING_PRODUCTS,
+)
 from recaffe.operators.cpu.jit.vector import FLOAT, I32, I64, WIDE, Int32s, Simd, instruction, like_first
 
 Raw = Int32s
@@ -31,6 +38,19 @@ def as_bytes(simd: Simd, pointer: Any) -> Any:
 @instruction(PointerType("int16"))
 def as_shorts(simd: Simd, pointer: Any) -> Any:
     return cast(simd, pointer, I16)
+
+
+def cases(simd: Simd, value: Any, numbers: Iterable[int]) -> Iterator[int]:
+    """Emit a jump by `value`. The caller emits the code for each number in turn."""
+    b = simd.builder
+    done = b.append_basic_block()
+    choice = b.switch(value, done)
+    for number in numbers:
+        b.position_at_end(b.append_basic_block())
+        choice.add_case(I64(number), b.block)
+        yield number
+        b.branch(done)
+    b.position_at_end(done)
 
 
 def of(element: Any, like: Any) -> Any:
@@ -128,6 +148,11 @@ def shifted_right(simd: Simd, integers: Any, bits: Any) -> Any:
     return simd.builder.ashr(integers, spread(simd, bits, integers))
 
 
+@instruction(like_first)
+def advance_bytes(simd: Simd, pointer: Any, count: Any) -> Any:
+    return simd.builder.bitcast(simd.at(cast(simd, pointer, I8), count), pointer.type)
+
+
 @instruction(lambda integers: VectorType("float32", integers.lanes))
 def as_floats(simd: Simd, integers: Any) -> Any:
     return simd.builder.sitofp(integers, of(FLOAT, integers))
@@ -144,8 +169,11 @@ def add_pair_products(simd: Simd, sums: Any, x: Any, w: Any) -> Any:
 
 
 def add_byte_products(simd: Simd, sums: Any, x: Any, w: Any) -> Any:
-    """The same for four bytes to a lane, where there are `BYTE_PRODUCTS`."""
-    assert BYTE_PRODUCTS
-    if IS_ARM:
+    """The same for four bytes to a lane. Without `BYTE_PRODUCTS`, the sum of each two must fit in int16."""
+    if IS_ARM or not BYTE_PRODUCTS:
         x, w = (simd.builder.bitcast(vector, ir.VectorType(I8, BYTES)) for vector in (x, w))
-    return simd.call(BYTE_PRODUCTS, sums.type, sums, x, w)
+    if BYTE_PRODUCTS:
+        return simd.call(BYTE_PRODUCTS, sums.type, sums, x, w)
+    assert SATURATING_PRODUCTS
+    pairs = simd.call(SATURATING_PRODUCTS, ir.VectorType(I16, WIDE), x, w)
+    return add_pair_products(simd, sums, pairs, pairs.type(1))

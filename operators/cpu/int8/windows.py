@@ -9,20 +9,21 @@ import numpy as np
 from recaffe.operators.backend.buffer import Buffer, round_up
 from recaffe.operators.backend.kernel import LoweringContext
 from recaffe.operators.cpu.image import pixel_taps
-from recaffe.operators.cpu.int8.product import centred_weights, padded_bias
 from recaffe.operators.cpu.int8.requantize import Epilogue, Output, store_rows
-from recaffe.operators.cpu.int8.staging import INT16, Windows
+from recaffe.operators.cpu.int8.staging import Windows
 from recaffe.operators.cpu.int8.vector import (
     BYTES,
     I16,
     Raw,
     add_pair_products,
+    cases,
     cast,
     larger_bytes,
     load_bytes,
     splat_bytes,
     store_bytes,
 )
+from recaffe.operators.cpu.int8.weights import INT16, centred_weights, padded_bias
 from recaffe.operators.cpu.jit.compiler import Microkernel
 from recaffe.operators.cpu.jit.target import CACHE_BYTES, LANES, TILE_VECTORS
 from recaffe.operators.cpu.jit.vector import I32, I64, WIDE, Int32s, Ints, Simd, advance, instruction
@@ -69,14 +70,8 @@ def _emit_pixels(simd: Simd, pixels: int, x: _Taps, channel: Any, w: Any, bias: 
 @instruction("void")
 def _sum_pixels(simd: Simd, count: Any, *arguments: Any) -> None:
     """The sums of WIDE channels, for up to _PIXELS pixels."""
-    b, done = simd.builder, simd.builder.append_basic_block()
-    choice = b.switch(count, done)
-    for pixels in range(1, _PIXELS + 1):
-        b.position_at_end(b.append_basic_block())
-        choice.add_case(I64(pixels), b.block)
+    for pixels in cases(simd, count, range(1, _PIXELS + 1)):
         _emit_pixels(simd, pixels, *arguments)
-        b.branch(done)
-    b.position_at_end(done)
 
 
 @Microkernel
@@ -117,7 +112,9 @@ def weigh(
     # A band should stay in cache, but not be mostly what its neighbours copy too.
     bands = math.ceil(2 * image.size / greatest(CACHE_BYTES / 4, 8 * offsets[-1]))
     tasks = task_count(ctx, (out.y.size * (taps + 8) + 2 * x.size) / WIDE)
-    row, count = split_range(out.y.size // channels, greatest(tasks, round_up(bands, least(tasks, ctx.compiler.threads))))
+    row, count = split_range(
+        out.y.size // channels, greatest(tasks, round_up(bands, least(tasks, ctx.compiler.threads)))
+    )
     calls, data = source.staged(ctx, row, count)
     paired = Buffer.holding(offsets[np.minimum(np.arange(round_up(taps, 2)), taps - 1)])
     own = _Taps(data=data, starts=source.starts(ctx, row), offsets=paired, pairs=-(-taps // 2))

@@ -14,24 +14,21 @@ import numpy as np
 from recaffe.operators.backend.buffer import Buffer, round_up
 from recaffe.operators.backend.kernel import LoweringContext
 from recaffe.operators.cpu.image import pixel_taps
-from recaffe.operators.cpu.int8.product import (
-    OPERAND,
-    TALLEST,
-    Operand,
-    Panel,
-    centred_weights,
-    constant,
-    emit_tile,
-    for_tile_size,
-    packed,
-    padded_bias,
-)
+from recaffe.operators.cpu.int8.product import TALLEST, Operand, Panel, emit_tile, tile_of, tile_sizes, tiling
 from recaffe.operators.cpu.int8.requantize import Epilogue, Output, store_rows
-from recaffe.operators.cpu.int8.staging import INT16, Windows
-from recaffe.operators.cpu.int8.vector import BYTES, I16, Raw, as_shorts, cast, shifted_right
+from recaffe.operators.cpu.int8.staging import Windows
+from recaffe.operators.cpu.int8.vector import BYTES, Raw, advance_bytes, as_shorts, shifted_right
+from recaffe.operators.cpu.int8.weights import INT16, centred_weights, in_lanes, packed, padded_bias, summary
 from recaffe.operators.cpu.jit.compiler import Microkernel
 from recaffe.operators.cpu.jit.declarations import inline
-from recaffe.operators.cpu.jit.target import CACHE_BYTES, LANES, PANEL, TILE_ROWS
+from recaffe.operators.cpu.jit.target import (
+    BYTE_PRODUCTS,
+    CACHE_BYTES,
+    LANES,
+    PANEL,
+    SATURATING_PRODUCTS,
+    TILE_ROWS,
+)
 from recaffe.operators.cpu.jit.vector import (
     I32,
     I64,
@@ -48,8 +45,8 @@ from recaffe.operators.cpu.jit.vector import (
 from recaffe.operators.cpu.launch import Pointer, launch, scratch, split_range, task_grid
 from recaffe.operators.layout import Window
 from recaffe.operators.quantized import quantization
-from recaffe.operators.spec import INT32, Array
-from recaffe.operators.symbolic import cheapest, greatest, offsets, select, typical
+from recaffe.operators.spec import Array
+from recaffe.operators.symbolic import cheapest, offsets, select, typical
 
 TILES = (2, 4)
 # The filter's transform along one axis, and how many times too large that leaves the output.
@@ -58,6 +55,7 @@ _FILTER = {
     4: [[6, 0, 0], [-2, -2, -2], [-2, 2, -2], [1, 2, 4], [1, -2, 4], [0, 0, 3]],
 }
 _EXCESS = {2: 2, 4: 24}
+_BYTE_COST = 0.25  # of fetching the weights, in multiplying instructions
 
 
 @inline
@@ -111,17 +109,11 @@ class _Planes(NamedTuple):
     step: int
 
 
-@instruction(lambda pointer, count: pointer)
-def _advance_shorts(simd: Simd, pointer: Any, count: Any) -> Any:
-    return cast(simd, simd.at(cast(simd, pointer, I16), count), I32)
-
-
 @instruction("void")
 def _tile(simd: Simd, rows: Any, vectors: Any, x: Operand, w: Panel, out: Any) -> None:
     zero, x = simd.splat(I32(0)), x._replace(run_count=I64(1))
-    for_tile_size(
-        simd, rows, vectors, lambda height, width: emit_tile(simd, INT16, [[zero] * width] * height, x, w, out)
-    )
+    for height, width in tile_sizes(simd, rows, vectors, TILE_ROWS):
+        emit_tile(simd, INT16, [[zero] * width] * height, x, w, out)
 
 
 @functools.cache
@@ -134,11 +126,16 @@ def input_microkernel(tile: int) -> Microkernel:
         half = as_shorts(spare)
         for index in range(count):
             for c in range(0, channels, WIDE):
-                source, target = advance(as_shorts(x), starts[index] + c), advance(as_shorts(y.data), rows[index] + c)
+                source, target = (
+                    advance(as_shorts(x), starts[index] + c),
+                    advance(as_shorts(y.data), rows[index] + c),
+                )
                 for j in range(size):
                     transform(advance(source, j * channels), line, advance(half, j * WIDE), size * WIDE)
                 for i in range(size):
-                    transform(advance(half, i * size * WIDE), WIDE, advance(target, i * size * y.step), y.step)
+                    transform(
+                        advance(half, i * size * WIDE), WIDE, advance(target, i * size * y.step), y.step
+                    )
 
     return Microkernel(transform_input, tile)
 
@@ -170,18 +167,15 @@ def _multiply(
     """A panel at a time, the products at every position and then the output. The last two are scratch."""
     for column in range(0, columns, PANEL):
         width = min(PANEL, columns - column)
-        vectors = -(-width // LANES)
-        tiles = -(-count // TILE_ROWS[vectors - 1])
-        (shorter, taller), step = divmod(count, tiles), min(16, -(-vectors * LANES // tiles))
+        tiles = tiling(count, width, x.words, TILE_ROWS)
         for position in range((tile + 2) ** 2):
-            data, following = _advance_shorts(x.data, position * x_step), advance(w, x.words * vectors * LANES)
-            for k in range(tiles):
-                row = k * shorter + min(k, taller)
-                left = Operand(data, advance(x.rows, row), x.runs, 1, x.words)
-                right = Panel(w, advance(following, k * x.words * step), step)
-                target = advance(sums.data, position * sums.step + row * PANEL)
-                _tile(shorter + (k < taller), vectors, left, right, target)
-            w = following
+            plane = Operand(advance_bytes(x.data, 2 * position * x_step), x.rows, x.runs, 1, x.words)
+            for index in range(tiles.number):
+                row, height, left, right = tile_of(tiles, index, plane, w)
+                _tile(
+                    height, tiles.vectors, left, right, advance(sums.data, position * sums.step + row * PANEL)
+                )
+            w = advance(w, tiles.panel_size)
         for row in range(count):
             for c in range(0, width, LANES):
                 source, start = advance(sums.data, row * PANEL + c), advance(bias, column + c)
@@ -196,7 +190,7 @@ def _panels(filters: Array, tile: int) -> Array:
     """`filters` is (3, 3, channels, outputs). A panel has every position in turn."""
     along = np.array(_FILTER[tile], np.float32)  # which holds these numbers exactly
     w = np.kron(along, along) @ centred_weights(filters).reshape(9, -1).astype(np.float32)
-    return packed(w.astype(INT16).reshape(1, len(w), *filters.shape[2:]))
+    return packed(in_lanes(w.astype(INT16).reshape(1, len(w), *filters.shape[2:]), 2))
 
 
 def _heaviest(filters: Array) -> Array:
@@ -206,14 +200,13 @@ def _heaviest(filters: Array) -> Array:
 def _cycles(window: Window, batch: int, channels: int, outputs: int, tile: int) -> Any:
     """A rough cost, in multiplying instructions. Tile 1 is the direct method."""
     tiles = typical(batch) * math.prod(-(-typical(n) // tile) for n in window.output)
-    positions, itemsize = (9, OPERAND.itemsize) if tile == 1 else ((tile + 2) ** 2, 2)
-    weights = positions * channels * round_up(outputs, LANES) * itemsize / BYTES
-    transforms = 0 if tile == 1 else positions * (6 * -(-channels // WIDE) + 8 * -(-outputs // LANES))
-    return tiles * (weights + transforms) + weights * BYTES * MEMORY
-
-
-import os
-MEMORY = float(os.environ.get("MEM", 0.25))
+    positions = 9 if tile == 1 else (tile + 2) ** 2
+    vectors = positions * channels * round_up(outputs, LANES) / WIDE  # of the weights, as int16
+    if tile == 1:
+        arithmetic, memory = (0.5, 0.5) if BYTE_PRODUCTS else (0.75, 0.5) if SATURATING_PRODUCTS else (1, 1)
+        return vectors * (tiles * arithmetic + memory * BYTES * _BYTE_COST)
+    transforms = positions * (6 * -(-channels // WIDE) + 8 * -(-outputs // LANES))
+    return tiles * (vectors + transforms) + vectors * BYTES * _BYTE_COST
 
 
 def best_tile(ctx: LoweringContext, x: Buffer, window: Window, filters: Buffer) -> int:
@@ -222,9 +215,8 @@ def best_tile(ctx: LoweringContext, x: Buffer, window: Window, filters: Buffer) 
     if groups > 1 or kernel != [3, 3] or window.stride != (1, 1) or window.dilation != (1, 1):
         return 1
     zero = quantization(x.dtype).zero_point
-    largest = max(zero, 255 - zero) * int(constant(ctx, _heaviest, filters[0])[0])
+    largest = max(zero, 255 - zero) * int(summary(ctx, _heaviest, filters[0])[0])
     exact = [tile for tile in TILES if largest << _shift(tile) < 1 << 31]
-    if "TILE" in os.environ: return int(os.environ["TILE"])
     return cheapest({tile: _cycles(window, x.shape[0], channels, outputs, tile) for tile in (1, *exact)})  # type: ignore[no-any-return]
 
 
@@ -247,16 +239,30 @@ def convolve(
     grid, square = tuple(-(-n // tile) for n in window.output), (tile, tile)
     source = Windows(x, Window(window.size, grid, (size, size), square, (1, 1), window.before), INT16)
     target = Window(window.output, grid, square, square, (1, 1), (0, 0))
-    panels, words, pitch = ctx.compiler.prepared(_panels, filters, tile), -(-channels // 2), round_up(channels, WIDE)
+    panels, words, pitch = (
+        ctx.compiler.prepared(_panels, filters, tile),
+        -(-channels // 2),
+        round_up(channels, WIDE),
+    )
     tile_bytes = size**2 * (2 * pitch + 4 * PANEL)
     column, width, first, count = _tasks(ctx, x.shape[0] * math.prod(grid), tile_bytes, panels, outputs)
     calls, data = source.staged(ctx, first, count)
     # An odd number of cache lines apart, the positions do not compete for one set of the cache.
     x_step, sums_step = round_up(count.max() * pitch, 64) + 32, round_up(count.max() * PANEL, 32) + 16
-    planes, rows = scratch(ctx, size**2, x_step, dtype=INT16), ctx.compiler.table(offsets, (count.max(),), (pitch,))
+    planes, rows = (
+        scratch(ctx, size**2, x_step, dtype=INT16),
+        ctx.compiler.table(offsets, (count.max(),), (pitch,)),
+    )
     half = scratch(ctx, size**2, LANES)
     transform = input_microkernel(tile)(
-        count, channels, data, source.starts(ctx, first), source.image.strides[1], _Planes(planes, x_step), rows, half
+        count,
+        channels,
+        data,
+        source.starts(ctx, first),
+        source.image.strides[1],
+        _Planes(planes, x_step),
+        rows,
+        half,
     )
     places = Buffer.holding(pixel_taps(out.y, map(target.positions, (0, 1))))
     multiply = _multiply(

@@ -27,7 +27,12 @@ _FEATURE, _NAME = {16: ("+avx512bw", "avx512.pmaddw.d.512"), 8: ("+avx2", "avx2.
     LANES, ("", "sse2.pmadd.wd")
 )
 PAIR_PRODUCTS = f"llvm.x86.{_NAME}" if IS_X86 and _FEATURE in _HAS | {""} else None
-# The same for bytes, four to a lane, which also adds them to a sum. Its weights are signed only on x86.
+# The same for unsigned bytes by signed ones. Its sums are int16, and saturate.
+SATURATING_PRODUCTS = {
+    "llvm.x86.avx512.pmaddw.d.512": "llvm.x86.avx512.pmaddubs.w.512",
+    "llvm.x86.avx2.pmadd.wd": "llvm.x86.avx2.pmadd.ub.sw",
+}.get(PAIR_PRODUCTS or "")
+# An exact one for bytes, four to a lane, that also adds to a sum. Its weights are signed only on x86.
 # LLVM knows Arm's by the processor's name, and does not list it among the features.
 _DOT_PRODUCT_CPUS = r"neoverse|apple-m|ampere|grace|oryon|cortex-(x|a55|a7[5-8]|a[57]\d\d)"
 BYTE_PRODUCTS = None
@@ -40,6 +45,8 @@ elif IS_ARM and ("+dotprod" in _HAS or re.match(_DOT_PRODUCT_CPUS, CPU)):
 # registers, beside one row of weights and one input value. Eight rows use up the address registers.
 TILE_VECTORS = _REGISTERS // 8
 TILE_ROWS = tuple(min(8, (_REGISTERS - 1 - width) // width) for width in range(1, TILE_VECTORS + 1))
+# Saturating products take two more registers: one for themselves, and one of ones to add them up by.
+SATURATING_ROWS = tuple(min(8, (_REGISTERS - 3 - width) // width) for width in range(1, TILE_VECTORS + 1))
 PANEL = TILE_VECTORS * LANES
 # The channels that a sliding window takes at once, with a sum in registers for each of several pixels.
 WINDOW_LANES = LANES * _REGISTERS // 16
