@@ -17,6 +17,7 @@ def caffe2_steps(folder, weights):
     from caffe2.python import workspace
 
     net = caffe2_pb2.NetDef.FromString((folder / "net.pb").read_bytes())
+    workspace.RunNetOnce(caffe2_pb2.NetDef.FromString((folder / "fills.pb").read_bytes()))
     for name, value in weights.items():
         workspace.FeedBlob(name, value)
     workspace.CreateNet(net, input_blobs=["x"])

@@ -17,6 +17,8 @@ class Job:
     weights: dict = field(default_factory=dict)
     is_net: bool = True
     shapes: tuple = ()  # of one input after another, if it changes
+    fills: list = field(default_factory=list)  # operators that make further weights
+    tolerance = 2e-3  # of another runtime's output, as a share of its largest value
 
     def inputs(self):
         rng = np.random.RandomState(1)

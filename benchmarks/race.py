@@ -3,9 +3,9 @@
     python benchmarks/race.py nets operators --chart race.svg
     python benchmarks/race.py gradients embeddings --caffe2 /path/to/python-with-torch-1.10
 
-Each runs in a process of its own, in float32, on two alternating inputs, or in `changing` on a new shape
-each time. A figure is the lowest median of interleaved rounds, and counts only if the outputs agree with
-recaffe's.
+Each runs in a process of its own, on two alternating inputs, or in `changing` on a new shape each time. All
+groups but `int8` are in float32. A figure is the lowest median of interleaved rounds, and counts only if the
+outputs agree with recaffe's.
 """
 
 import argparse
@@ -14,6 +14,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import int8_models
 import models
 import numpy as np
 from processes import run_apart
@@ -24,7 +25,7 @@ from recaffe.runtime import Workspace
 from recaffe.runtime.onnx import workspace_to_onnx
 
 CONTESTANT = Path(__file__).with_name("contestant.py")
-WITH_ONNX = ("nets", "small", "changing", "operators")
+WITH_ONNX = ("nets", "small", "changing", "int8", "operators")
 ONNX_PEERS = ("onnxruntime", "openvino")
 
 
@@ -52,15 +53,16 @@ def race(job, pythons, options):
         np.savez(folder / "arrays.npz", is_net=job.is_net, **job.weights)
         np.savez(folder / "inputs.npz", *job.inputs())
         save_net(NetDef(name="job", op=job.operators), folder / "net.pb")
+        save_net(NetDef(op=job.fills), folder / "fills.pb")
         if pythons.keys() & ONNX_PEERS:
-            (folder / "net.onnx").write_bytes(as_onnx(job))
+            (folder / "net.onnx").write_bytes(job.onnx() if job.fills else as_onnx(job))
         for _ in range(options.rounds):
             for runtime, python in pythons.items():
                 run_apart(python, CONTESTANT, [runtime, folder, options.threads], options.threads)
                 times.setdefault(runtime, []).append(float(np.load(folder / f"{runtime}.npz")["ms"]))
         outputs = {runtime: np.load(folder / f"{runtime}.npz")["outputs"] for runtime in pythons}
     for runtime, output in outputs.items():
-        if not np.abs(output - outputs["recaffe"]).max() <= 2e-3 * np.abs(output).max():
+        if not np.abs(output - outputs["recaffe"]).max() <= job.tolerance * np.abs(output).max():
             sys.exit(f"recaffe and {runtime} disagree")
     return {runtime: min(samples) for runtime, samples in times.items()}
 
@@ -73,7 +75,8 @@ def run_group(group, options):
     print(f"\n| {group}, ms | {' | '.join(pythons)} | best peer / recaffe |")
     print("|---|" + "--:|" * (len(pythons) + 1))
     results, ratios = {}, []
-    for name, job in models.jobs(group, options.batch).items():
+    jobs = int8_models.jobs(options.batch) if group == "int8" else models.jobs(group, options.batch)
+    for name, job in jobs.items():
         results[name] = race(job, pythons, options)
         ours, *others = times = results[name].values()
         ratios.append(min(others) / ours)
