@@ -30,6 +30,7 @@ from recaffe.operators.cpu.int8.vector import (
     advance_bytes,
     cases,
     cast,
+    rolled_loop,
 )
 from recaffe.operators.cpu.int8.weights import INT16, Filters, filter_sums, padded_bias, summary
 from recaffe.operators.cpu.jit.compiler import Microkernel
@@ -166,7 +167,7 @@ def _sum_rows(simd: Simd, count: Any, x: Operand, terms: _Terms) -> None:
     with simd.loop(I64(0), count) as row:
         total = simd.variable(simd.splat(I32(0)))
         start = simd.at(cast(simd, x.data, I8), simd.read(x.rows, row))
-        with simd.loop(I64(0), x.run_count) as run, simd.loop(I64(0), x.words, LANES) as k:
+        with rolled_loop(simd, x.run_count) as run, rolled_loop(simd, x.words, LANES) as k:
             words = simd.at(cast(simd, simd.at(start, simd.read(x.runs, run)), I32), k)
             values, ones = simd.load(words, b.sub(x.words, k)), simd.load(simd.at(terms.ones, k))
             b.store(add_byte_products(simd, b.load(total), values, ones), total)

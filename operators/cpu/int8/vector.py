@@ -3,6 +3,7 @@
 A microkernel takes their memory as `Raw` pointers, and gives those a type with `as_bytes` or `as_shorts`.
 """
 
+import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -78,23 +79,48 @@ def joined(simd: Simd, vectors: list[Any]) -> Any:
     return vectors[0]
 
 
+@contextlib.contextmanager
+def rolled_loop(simd: Simd, stop: Any, step: int = 1) -> Iterator[Any]:
+    """A loop that is too short to gain by unrolling, which would only slow the compiler."""
+    module = simd.builder.module
+    with simd.loop(I64(0), stop, step) as index:
+        yield index
+        last = simd.builder.block
+    node = module.add_metadata([module.add_metadata(["llvm.loop.unroll.disable"]), str(len(module.metadata))])
+    node.operands = node, node.operands[0]  # LLVM wants it to name itself
+    last.terminator.set_metadata("llvm.loop", node)
+
+
+def get_bytes(simd: Simd, pointer: Any, readable: Any, lanes: int) -> Any:
+    """It is quickest if a whole vector is `readable`, whether or not all of it is wanted."""
+    b, values = simd.builder, simd.variable(ir.VectorType(I8, lanes)(None))
+    with b.if_else(b.icmp_signed(">=", readable, I64(lanes)), likely=True) as branches:
+        for branch, count in zip(branches, (None, readable)):
+            with branch:
+                b.store(simd.load(pointer, count, lanes), values)
+    return b.load(values)
+
+
 def put_bytes(simd: Simd, pointer: Any, values: Any, count: Any) -> None:
-    """Store the first `count` lanes. Few processors can mask bytes, so the others store by halves."""
-    b, lanes = simd.builder, values.type.count
-    if FREE_MASKS:
-        return simd.store(pointer, values, count)
-    with b.if_else(b.icmp_signed(">=", count, I64(lanes)), likely=True) as (whole, part):
+    """Store the first `count` lanes."""
+    b = simd.builder
+    with b.if_else(b.icmp_signed(">=", count, I64(values.type.count)), likely=True) as (whole, part):
         with whole:
             simd.store(pointer, values)
         with part:
-            while lanes := lanes // 2:
-                taken = b.and_(count, I64(lanes))
-                is_taken = b.icmp_signed("!=", taken, I64(0))
-                low, high = (simd.shuffle(values, values, range(at, at + lanes)) for at in (0, lanes))
-                with b.if_then(is_taken):
-                    simd.store(pointer, low)
-                pointer, values = simd.at(pointer, taken), b.select(is_taken, high, low)
-    return None
+            (Simd.store if FREE_MASKS else _put_by_halves)(simd, pointer, values, count)
+
+
+def _put_by_halves(simd: Simd, pointer: Any, values: Any, count: Any) -> None:
+    """For processors that cannot mask bytes."""
+    b, lanes = simd.builder, values.type.count
+    while lanes := lanes // 2:
+        taken = b.and_(count, I64(lanes))
+        is_taken = b.icmp_signed("!=", taken, I64(0))
+        low, high = (simd.shuffle(values, values, range(at, at + lanes)) for at in (0, lanes))
+        with b.if_then(is_taken):
+            simd.store(pointer, low)
+        pointer, values = simd.at(pointer, taken), b.select(is_taken, high, low)
 
 
 def saturated(simd: Simd, integers: Any, least: Any) -> Any:
@@ -111,8 +137,7 @@ def saturated(simd: Simd, integers: Any, least: Any) -> Any:
 def _widening(name: str, element: Any, lanes: int) -> Callable[..., Any]:
     @instruction(VectorType(name, lanes))
     def load(simd: Simd, pointer: Any, index: Any, readable: Any) -> Any:
-        """Unsigned bytes. It is quickest if a whole vector is `readable`, whether or not all are wanted."""
-        values = simd.load(simd.at(cast(simd, pointer, I8), index), readable, lanes)
+        values = get_bytes(simd, simd.at(cast(simd, pointer, I8), index), readable, lanes)
         return values if element == I8 else simd.builder.zext(values, of(element, values))
 
     return load

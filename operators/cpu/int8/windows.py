@@ -20,13 +20,14 @@ from recaffe.operators.cpu.int8.vector import (
     cast,
     larger_bytes,
     load_bytes,
+    rolled_loop,
     splat_bytes,
     store_bytes,
 )
 from recaffe.operators.cpu.int8.weights import INT16, centred_weights, padded_bias
 from recaffe.operators.cpu.jit.compiler import Microkernel
 from recaffe.operators.cpu.jit.target import CACHE_BYTES, LANES, TILE_VECTORS
-from recaffe.operators.cpu.jit.vector import I32, I64, WIDE, Int32s, Ints, Simd, advance, instruction
+from recaffe.operators.cpu.jit.vector import I64, WIDE, Int32s, Ints, Simd, advance, instruction
 from recaffe.operators.cpu.launch import Pointer, launch, scratch, split_range, task_count
 from recaffe.operators.cpu.records import TapTable
 from recaffe.operators.layout import Window
@@ -50,10 +51,11 @@ class _Taps(NamedTuple):
 
 def _emit_pixels(simd: Simd, pixels: int, x: _Taps, channel: Any, w: Any, bias: Any, out: Any) -> None:
     b = simd.builder
-    sums = [[simd.variable(simd.splat(I32(0))) for _ in _HALVES] for _ in range(pixels)]
+    start = [simd.shuffle(*[simd.load(bias, None, WIDE)] * 2, channels) for channels in _HALVES]
+    sums = [list(map(simd.variable, start)) for _ in range(pixels)]
     data = simd.at(cast(simd, x.data, I16), channel)
     sources = [simd.at(data, simd.read(x.starts, pixel)) for pixel in range(pixels)]
-    with simd.loop(I64(0), x.pairs) as pair:
+    with rolled_loop(simd, x.pairs) as pair:
         taps = [simd.read(simd.at(x.offsets, side), b.shl(pair, I64(1))) for side in (0, 1)]
         weights = [simd.load(simd.at(simd.at(w, side * LANES), b.mul(pair, I64(WIDE)))) for side in (0, 1)]
         for source, own in zip(sources, sums):
@@ -61,10 +63,9 @@ def _emit_pixels(simd: Simd, pixels: int, x: _Taps, channel: Any, w: Any, bias: 
             for channels, weight, total in zip(_HALVES, weights, own):
                 both = simd.shuffle(first, second, [c + side for c in channels for side in (0, WIDE)])
                 b.store(add_pair_products(simd, b.load(total), both, weight), total)
-    start = simd.load(bias, None, WIDE)
     for pixel, (low, high) in enumerate(sums):
         in_order = simd.shuffle(b.load(low), b.load(high), np.argsort(_ORDER).tolist())
-        simd.store(simd.at(out, pixel * WIDE), b.add(in_order, start))
+        simd.store(simd.at(out, pixel * WIDE), in_order)
 
 
 @instruction("void")

@@ -21,6 +21,8 @@ FREE_MASKS = "+avx512f" in _HAS
 # The float32 values in a vector register.
 LANES = 16 if FREE_MASKS else 8 if "+avx" in _HAS else 4
 _REGISTERS = 32 if FREE_MASKS or IS_ARM else 16
+# Whether a multiply-add rounds only once.
+HAS_FMA = IS_ARM or "+fma" in _HAS
 # The instruction, if there is one, that multiplies two registers of int16 and adds neighbouring products.
 # LLVM joins it with the addition that follows where the processor can.
 _FEATURE, _NAME = {16: ("+avx512bw", "avx512.pmaddw.d.512"), 8: ("+avx2", "avx2.pmadd.wd")}.get(
