@@ -5,6 +5,7 @@ import sys
 
 from recaffe.operators.cpu import elementwise, gemm, reductions
 from recaffe.operators.cpu.conv import depthwise, winograd
+from recaffe.operators.cpu.int8 import depthwise as int8_depthwise
 from recaffe.operators.cpu.int8 import elementwise as int8_elementwise
 from recaffe.operators.cpu.int8 import product, staging, weights
 from recaffe.operators.cpu.int8 import winograd as int8_winograd
@@ -23,6 +24,7 @@ def all_microkernels() -> list[Microkernel]:
     microkernels += map(sampling.largest_sample, ("max", "max_corner"))
     microkernels += map(product.product_microkernel, weights.OPERANDS)
     microkernels += map(staging.band_microkernel, (False, True))
+    microkernels += itertools.starmap(int8_depthwise.window_microkernel, int8_depthwise.GEOMETRIES)
     microkernels += map(int8_winograd.input_microkernel, int8_winograd.TILES)
     microkernels += map(int8_elementwise.quantize_microkernel, int8_elementwise.PLANES)
     for make in (reductions.down_columns, reductions.along_rows, reductions.merge_totals):

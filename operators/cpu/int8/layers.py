@@ -1,4 +1,4 @@
-"""Int8 convolutions, fully connected layers, pools and resizing: choosing a method for each."""
+"""Int8 convolutions and fully connected layers: choosing a method for each."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,13 +8,13 @@ import numpy as np
 
 from recaffe.operators.backend.buffer import Buffer
 from recaffe.operators.backend.kernel import LoweringContext
-from recaffe.operators.cpu.int8 import product, weights, windows, winograd
+from recaffe.operators.cpu.int8 import depthwise, product, weights, winograd
 from recaffe.operators.cpu.int8.requantize import AFTER, Epilogue
 from recaffe.operators.cpu.launch import NUMBA
 from recaffe.operators.layout import Window, channels_last
-from recaffe.operators.mobile.int8 import Int8AveragePool, Int8MaxPool, Int8ResizeNearest, Product
+from recaffe.operators.mobile.int8 import Product
 from recaffe.operators.nn.convolution import Conv, ConvTranspose
-from recaffe.operators.quantized import integers, quantization
+from recaffe.operators.quantized import integers
 from recaffe.operators.registry import types_derived_from
 from recaffe.operators.spec import INT64, Array, as_matrix
 
@@ -24,7 +24,7 @@ def _convolve(ctx: LoweringContext, op: Conv, bias: Array, out: Epilogue) -> Non
     window = op.geometry(x.shape[1:-1], w.shape[1:-1])
     filters = channels_last(w.reshaped(op.group, len(bias) // op.group, *w.shape[1:]))
     if 1 < op.group == x.shape[-1] == len(bias):
-        windows.weigh(ctx, x, window, w, bias, out)
+        depthwise.convolve(ctx, x, window, w, bias, out)
     elif (tile := winograd.best_tile(ctx, x, window, filters)) > 1:
         winograd.convolve(ctx, x, window, filters[0], bias, out, tile)
     else:
@@ -63,30 +63,3 @@ def layer(op: Any, ctx: LoweringContext) -> Sequence[Buffer] | None:
     method: Any = _convolve if isinstance(op, Conv) else _connect_fully
     (_convolve_transposed if isinstance(op, ConvTranspose) else method)(ctx, op, bias, out)
     return [out.y]
-
-
-@NUMBA.kernel(*types_derived_from(Int8AveragePool))
-def average_pool(op: Int8AveragePool, ctx: LoweringContext) -> Sequence[Buffer] | None:
-    if op.order != "NHWC":
-        return None
-    (x,) = ctx.inputs
-    window = op.geometry(x.shape[1:-1])
-    out = Epilogue.of(ctx, op, op.rescale(x.dtype, window.taps))
-    if out is None or window.taps * 255 >= 2**31:
-        return None
-    windows.weigh(ctx, x, window, None, np.zeros(int(x.shape[-1])), out)
-    return [out.y]
-
-
-@NUMBA.kernel(*types_derived_from(Int8MaxPool), "Int8ResizeNearest")
-def max_pool(op: Int8MaxPool | Int8ResizeNearest, ctx: LoweringContext) -> Sequence[Buffer] | None:
-    """Resizing takes the largest of one tap."""
-    if op.order != "NHWC":
-        return None
-    (x,) = ctx.inputs
-    size, floor = x.shape[1:-1], quantization(x.dtype).zero_point if op.rectified else 0
-    if isinstance(op, Int8ResizeNearest):
-        positions = [along[:, None] for along in op.sources(size)]
-    else:
-        positions = list(map(op.geometry(size).positions, range(len(size))))
-    return [windows.take_largest(ctx, x, positions, floor)]

@@ -30,9 +30,10 @@ from recaffe.operators.cpu.int8.vector import (
     advance_bytes,
     cases,
     cast,
+    even_step,
     rolled_loop,
 )
-from recaffe.operators.cpu.int8.weights import INT16, Filters, filter_sums, padded_bias, summary
+from recaffe.operators.cpu.int8.weights import INT16, Filters, padded_bias, uncentred
 from recaffe.operators.cpu.jit.compiler import Microkernel
 from recaffe.operators.cpu.jit.declarations import inline
 from recaffe.operators.cpu.jit.target import BYTE_PRODUCTS, LANES, PANEL, SATURATING_ROWS, TILE_ROWS
@@ -40,7 +41,7 @@ from recaffe.operators.cpu.jit.vector import I32, I64, Int32s, Ints, Simd, advan
 from recaffe.operators.cpu.launch import Pointer, launch, scratch
 from recaffe.operators.cpu.records import Groups
 from recaffe.operators.layout import Window
-from recaffe.operators.quantized import UINT8, quantization
+from recaffe.operators.quantized import UINT8
 from recaffe.operators.spec import INT32, Array, DType, Shape
 from recaffe.operators.symbolic import take
 
@@ -91,26 +92,27 @@ class _Tiling(NamedTuple):
     height: int
     taller: int
     vectors: int
-    depth: int
     panel_size: int
+    step: int  # of the prefetches by which the tiles between them fetch the next panel
+    fetched: int  # by each
 
 
 @inline
 def tiling(rows: int, columns: int, depth: int, heights: Shape) -> _Tiling:
-    vectors = -(-columns // LANES)
-    number = -(-rows // heights[vectors - 1])
-    return _Tiling(number, rows // number, rows % number, vectors, depth, depth * vectors * LANES)
+    vectors = (columns + LANES - 1) // LANES
+    number = (rows - 1) // heights[vectors - 1] + 1
+    step = min(16, (vectors * LANES - 1) // number + 1)  # at most a cache line
+    return _Tiling(
+        number, rows // number, rows % number, vectors, depth * vectors * LANES, step, depth * step
+    )
 
 
 @inline
 def tile_of(tiles: _Tiling, index: int, x: Operand, w: Int32s) -> tuple[int, int, Operand, Panel]:
-    """Its first row, height and operands. The tiles of a panel between them fetch the next from memory."""
-    row, step = (
-        index * tiles.height + min(index, tiles.taller),
-        min(16, -(-tiles.vectors * LANES // tiles.number)),
-    )
+    """Its first row, height and operands."""
+    row = index * tiles.height + min(index, tiles.taller)
     left = Operand(x.data, advance(x.rows, row), x.runs, x.run_count, x.words)
-    right = Panel(w, advance(w, tiles.panel_size + index * tiles.depth * step), step)
+    right = Panel(w, advance(w, tiles.panel_size + index * tiles.fetched), tiles.step)
     return row, tiles.height + (index < tiles.taller), left, right
 
 
@@ -204,7 +206,7 @@ def product_microkernel(dtype: DType) -> Microkernel:
         count: int, columns: int, x: Operand, w: Int32s, repeats: _Repeats, groups: Groups, terms: _Terms,
         out: Output, sums: Int32s,
     ) -> None:  # fmt: skip
-        depth, block = x.run_count * x.words + repeats.most, -(-count // -(-count // _BLOCK))
+        depth, block = x.run_count * x.words + repeats.most, even_step(count, _BLOCK)
         for row in range(block):
             terms.rows[row] = 0
         for top in range(0, count, block):
@@ -254,8 +256,7 @@ def convolve(
 ) -> None:
     """`filters` is (groups, *kernel, channels, outputs). With no taps, it gives the bias."""
     w = Filters.prepare(ctx, filters, window.dilation[-1] == 1)
-    if w.dtype != INT16:
-        bias = bias - quantization(x.dtype).zero_point * summary(ctx, filter_sums, filters)
+    bias = bias if w.dtype == INT16 else uncentred(ctx, bias, x, filters)
     source = Windows(x, window, w.dtype, overreads=w.length % 4 > 0)
     runs = source.taps(window.kernel if w.runs == window.taps else (*window.kernel[:-1], 1))
     depth, row_bytes = (

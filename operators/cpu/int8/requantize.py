@@ -6,8 +6,8 @@ shift of the result's bits does the second. Any other rescale is worked out in f
 """
 
 import math
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, get_type_hints
 
 import numpy as np
 
@@ -28,20 +28,21 @@ from recaffe.operators.cpu.int8.vector import (
     spread,
 )
 from recaffe.operators.cpu.jit.target import HAS_FMA
-from recaffe.operators.cpu.jit.vector import DOUBLE, FLOAT, I32, I64, Doubles, Ints, Simd, instruction
+from recaffe.operators.cpu.jit.vector import DOUBLE, FLOAT, I32, I64, Doubles, Int32s, Ints, Simd, instruction
 from recaffe.operators.cpu.launch import Pointer, row_offsets
 from recaffe.operators.mobile.int8 import Weighted
 from recaffe.operators.quantized import Rescale, quantization
 from recaffe.operators.registry import types_derived_from
-from recaffe.operators.spec import FLOAT64, DType
+from recaffe.operators.spec import FLOAT64, INT32, Array, DType
 
 # What a layer's kernel can take in after it.
 AFTER = ("|".join(types_derived_from(Weighted)), "Int8Relu")
 
 
 class Rounding(NamedTuple):
-    """A `Rescale` as (the bits of sum * factor + addend >> shift) - base. A shift of 0 says that it is not."""
+    """A `Rescale` as (the bits of sum * factor + addend >> shift) - base, unless the shift is 0."""
 
+    least: int
     factor: float = 0.0
     addend: float = 0.0
     negative_addend: float = 0.0
@@ -54,10 +55,12 @@ class Rounding(NamedTuple):
         unit, power = 2.0**-shift, 2.0 ** (23 - shift)  # the outputs lie between that power and the next
         addend, negative = (power + offset - unit / 2 for offset in rescale[1:3])
         if not (HAS_FMA and shift > 0 and power >= 256 and addend % unit == negative % unit == 0):
-            return cls()
+            return cls(int(rescale.least))
         is_cut_off = rescale.least >= math.floor(rescale.offset)  # so negative sums may round either way
         base = int(np.float32(power).view(np.int32)) >> shift
-        return cls(rescale.factor, addend, addend if is_cut_off else negative, shift, base)
+        return cls(
+            int(rescale.least), rescale.factor, addend, addend if is_cut_off else negative, shift, base
+        )
 
 
 class Addition(NamedTuple):
@@ -85,9 +88,10 @@ class Output(NamedTuple):
     data: Raw
     rows: Ints
     rescale: Doubles
-    rounding: Rounding
-    least: int
-    addition: Addition
+    # Tables of 32-bit fields. As arguments, they would take up registers throughout the layer's own loops.
+    rounding: Int32s
+    addition: Int32s
+    method: int  # the place of its rescale in `store_rows`
     residual: Raw
     residual_end: int  # how much of it can be read
 
@@ -98,8 +102,8 @@ class Epilogue:
 
     y: Buffer
     rescale: Rescale
-    addition: Addition
-    residual: Buffer | None
+    addition: Addition = field(default_factory=Addition)
+    residual: Buffer | None = None
 
     @classmethod
     def of(cls, ctx: LoweringContext, op: Any, rescale: Rescale) -> "Epilogue | None":
@@ -119,17 +123,26 @@ class Epilogue:
 
     def params(self, ctx: LoweringContext, row: Any, column: Any = 0, rows: Buffer | None = None) -> Output:
         """For tasks that start at this row and column. `rows` says where those are, if not in y's order."""
-        y, residual = self.y, self.residual
+        y, residual, rounding = self.y, self.residual, Rounding.of(self.rescale)
         return Output(
             data=Pointer(y, column),
             rows=Pointer(rows or row_offsets(ctx, y), row),
             rescale=ctx.compiler.table(np.array, self.rescale, FLOAT64),
-            rounding=Rounding.of(self.rescale),
-            least=int(self.rescale.least),
-            addition=self.addition,
+            rounding=ctx.compiler.table(_words, rounding),
+            addition=ctx.compiler.table(_words, self.addition),
+            method=0 if not rounding.shift else 1 if rounding.addend == rounding.negative_addend else 2,
             residual=Pointer(residual, y.offset + column) if residual else y,
             residual_end=residual.size - y.offset - column if residual else 0,
         )
+
+
+def _words(record: Rounding | Addition) -> Array:
+    return np.array([np.float32(n).view(INT32) if isinstance(n, float) else n for n in record], INT32)
+
+
+def _read(simd: Simd, record: Any, table: Any) -> Any:
+    kinds = (FLOAT if kind is float else I32 for kind in get_type_hints(record).values())
+    return record(*(simd.read(cast(simd, table, kind), k) for k, kind in enumerate(kinds)))
 
 
 def _by_sign(simd: Simd, sums: Any, negative: Any, otherwise: Any) -> Any:
@@ -166,12 +179,10 @@ def emit_addition(simd: Simd, first: Any, second: Any, rule: Any) -> Any:
     return saturated(simd, b.ashr(b.add(halves, middle), sums.type(1)), rule.least)
 
 
-def _with_residual(simd: Simd, values: Any, out: Output, at: Any) -> Any:
-    b, own = simd.builder, extreme(simd, "smax", values, spread(simd, out.least, values))
+def _with_residual(simd: Simd, values: Any, least: Any, rule: Addition, out: Output, at: Any) -> Any:
+    b, own = simd.builder, extreme(simd, "smax", values, spread(simd, least, values))
     other = get_bytes(simd, simd.at(cast(simd, out.residual, I8), at), b.sub(out.residual_end, at), STEP)
-    return emit_addition(
-        simd, extreme(simd, "smin", own, own.type(255)), b.zext(other, of(I32, other)), out.addition
-    )
+    return emit_addition(simd, extreme(simd, "smin", own, own.type(255)), b.zext(other, of(I32, other)), rule)
 
 
 @instruction("void")
@@ -179,24 +190,23 @@ def store_rows(
     simd: Simd, sums: Any, pitch: Any, rows: Any, count: Any, out: Output, first: Any, column: Any
 ) -> None:
     """Finish `rows` rows of `count` sums, which belong at row `first` and this column of the output."""
-    b, rule = simd.builder, out.rounding
+    b = simd.builder
     rescales = [
-        lambda values: _rescaled(simd, values, out.rescale),
-        lambda values: _rounded(simd, values, rule, False),
-        lambda values: _rounded(simd, values, rule, True),
+        lambda values, rule: _rescaled(simd, values, out.rescale),
+        lambda values, rule: _rounded(simd, values, rule, False),
+        lambda values, rule: _rounded(simd, values, rule, True),
     ]
-    by_sign = b.select(b.fcmp_ordered("==", rule.addend, rule.negative_addend), I64(1), I64(2))
-    method = b.select(b.icmp_signed(">", rule.shift, I64(0)), by_sign, I64(0))
     adds = b.select(b.icmp_signed(">", out.residual_end, I64(0)), I64(len(rescales)), I64(0))
-    for case in cases(simd, b.add(method, adds), range(2 * len(rescales))):
+    for case in cases(simd, b.add(out.method, adds), range(2 * len(rescales))):
+        rule, addition = _read(simd, Rounding, out.rounding), _read(simd, Addition, out.addition)
         with rolled_loop(simd, count, STEP) as c, rolled_loop(simd, rows) as row:
             start = simd.read(out.rows, b.add(first, row))
             with b.if_then(b.icmp_signed(">=", start, I64(0)), likely=True):
                 at = b.add(start, b.add(column, c))
                 values = simd.load(simd.at(sums, b.add(b.mul(row, pitch), c)), None, STEP)
-                values = rescales[case % len(rescales)](values)
+                values = rescales[case % len(rescales)](values, rule)
                 if case >= len(rescales):
-                    values = _with_residual(simd, values, out, at)
+                    values = _with_residual(simd, values, rule.least, addition, out, at)
                 else:
-                    values = saturated(simd, values, out.least)
+                    values = saturated(simd, values, rule.least)
                 put_bytes(simd, simd.at(cast(simd, out.data, I8), at), values, b.sub(count, c))

@@ -98,9 +98,10 @@ class Windows:
         window = self.window
         return (self.x.shape[0], *window.output), (self.image.strides[0], *self._steps(window.stride))
 
-    def starts(self, ctx: LoweringContext, first: Array) -> Pointer:
-        """Where each window starts, from each task's first on."""
-        return Pointer(ctx.compiler.table(offsets, *self._corners), first)
+    def starts(self, ctx: LoweringContext, first: Array, in_lines: bool = False) -> Pointer:
+        """Where each window starts, or only the first of each line, from each task's first on."""
+        shape, strides = self._corners
+        return Pointer(ctx.compiler.table(offsets, shape[:-1] if in_lines else shape, strides), first)
 
     def taps(self, kernel: Shape | None = None) -> Array:
         """The offsets within a window, or within a smaller one."""

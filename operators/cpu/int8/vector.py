@@ -9,7 +9,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from recaffe.operators.cpu.jit.declarations import PointerType, VectorType
+from recaffe.operators.cpu.jit.declarations import PointerType, VectorType, inline
 from recaffe.operators.cpu.jit.target import (
     BYTE_PRODUCTS,
     FREE_MASKS,
@@ -59,11 +59,8 @@ def of(element: Any, like: Any) -> Any:
 
 
 def spread(simd: Simd, number: Any, like: Any) -> Any:
-    """A Python or an int64 number in every lane of a vector of integers."""
-    if isinstance(number, int):
-        return like.type(number)
-    element = like.type.element
-    return simd.splat(number if element == I64 else simd.builder.trunc(number, element), like.type.count)
+    """An integer in every lane, which is no wider than it."""
+    return simd.splat(simd.builder.trunc(number, like.type.element), like.type.count)
 
 
 def extreme(simd: Simd, name: str, a: Any, b: Any) -> Any:
@@ -153,14 +150,23 @@ def store_bytes(simd: Simd, pointer: Any, index: Any, values: Any, count: Any) -
     put_bytes(simd, simd.at(cast(simd, pointer, I8), index), values, count)
 
 
-@instruction(VectorType("uint8", BYTES))
-def splat_bytes(simd: Simd, value: Any) -> Any:
-    return simd.splat(simd.builder.trunc(value, I8), BYTES)
+def _splat(name: str, element: Any, lanes: int) -> Callable[..., Any]:
+    return instruction(VectorType(name, lanes))(
+        lambda simd, n: simd.splat(simd.builder.trunc(n, element), lanes)
+    )
 
 
-@instruction(VectorType("int16", WIDE))
-def splat_shorts(simd: Simd, value: Any) -> Any:
-    return simd.splat(simd.builder.trunc(value, I16), WIDE)
+splat_bytes, splat_shorts, splat_ints = (
+    _splat("uint8", I8, BYTES),
+    _splat("int16", I16, WIDE),
+    _splat("int32", I32, STEP),
+)
+
+
+@inline
+def even_step(total: int, most: int) -> int:
+    """The step that cuts `total` into the fewest pieces, and those most nearly equal."""
+    return (total - 1) // ((total - 1) // most + 1) + 1
 
 
 @instruction(like_first)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from recaffe.operators.backend.buffer import Buffer
+from recaffe.operators.backend.buffer import Buffer, aligned_empty
 from recaffe.operators.backend.kernel import LoweringContext
 from recaffe.operators.cpu.gemm import pack
 from recaffe.operators.cpu.jit.target import BYTE_PRODUCTS, IS_ARM, LANES, PANEL, SATURATING_PRODUCTS
@@ -29,13 +29,20 @@ def centred_weights(w: Array) -> Array:
     return np.subtract(integers(w), quantization(w.dtype).zero_point, dtype=INT16)
 
 
-def filter_sums(filters: Array) -> Array:
-    return centred_weights(filters).sum(tuple(range(1, filters.ndim - 1)), INT64).ravel()  # type: ignore[no-any-return]
+def _sums(w: Array) -> Array:
+    return centred_weights(w).sum(tuple(range(1, w.ndim - 1)), INT64).ravel()  # type: ignore[no-any-return]
+
+
+def uncentred(ctx: LoweringContext, bias: Array, x: Buffer, filters: Buffer) -> Array:
+    """The bias for sums that leave the zero point in x. `filters` is (groups, ..., outputs)."""
+    return bias - quantization(x.dtype).zero_point * summary(ctx, _sums, filters)  # type: ignore[no-any-return]
 
 
 def padded_bias(bias: Array) -> Buffer:
     """With room for a whole panel to be read from any column."""
-    return Buffer.holding(np.pad(bias.astype(INT32), (0, PANEL)))
+    padded = aligned_empty((len(bias) + PANEL,), INT32)
+    padded[: len(bias)], padded[len(bias) :] = bias, 0
+    return Buffer.holding(padded)
 
 
 def in_lanes(w: Array, per_lane: int) -> Array:

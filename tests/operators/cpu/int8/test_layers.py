@@ -46,6 +46,7 @@ def layer_kernels(feeds, *operators):
         ("Conv", (1, 7, 7, 5), (5, 5, 5, 1), {"group": 5, "pad": 5}),
         ("Conv", (1, 8, 7, 64), (64, 3, 3, 4), {"group": 16, "pad": 1}),
         ("Conv", (2, 9, 9, 40), (40, 2, 2, 1), {"group": 40, "dilation": 2}),
+        ("Conv", (1, 11, 23, 20), (20, 6, 7, 1), {"group": 20, "pad": 2}),
         ("Conv", (3, 15, 15, 16), (24, 1, 1, 16), {"stride": 2}),
         ("Conv", (2, 19, 7), (40, 3, 7), {}),
         ("Conv", (1, 4, 5, 6, 7), (9, 2, 3, 2, 7), {"pad": 1}),
@@ -93,10 +94,15 @@ def test_the_largest_products_do_not_saturate(x_zero, w_zero):
     w[:, :8] = np.random.RandomState(0).choice([0, 255], (40, 8))
     inputs = typed(np.random.RandomState(1).choice([0, 255], (30, 256)), 1, x_zero), typed(w, 1, w_zero)
     assert_same(*(way("Int8FC", *inputs, Y_scale=4100.0, Y_zero_point=128) for way in (tuned, run)))
+    inputs = inputs[0][:, :240].reshape(1, 12, 15, 40), inputs[1][:, :9].reshape(40, 3, 3, 1)
+    depthwise = {"group": 40, "Y_scale": 4700.0, "Y_zero_point": 128, **NHWC}
+    assert_same(*(way("Int8Conv", *inputs, **depthwise) for way in (tuned, run)))
 
 
 @pytest.mark.parametrize("kind", ["Int8FC", "Int8FCRelu"])
-@pytest.mark.parametrize("factor", [1e6, 7.3, 1, 0.5, 0.4999, 2**-3, 0.0123, 2**-12, 3.3e-5, 1.7e-7])
+@pytest.mark.parametrize(
+    "factor", [1e6, 7.3, 1, 0.5, 0.4999, 2**-3, 0.0123, 2**-12, 2**-16, 3e-5, 1.5e-5, 1.7e-7]
+)
 def test_sums_on_either_side_of_every_step_round_as_the_reference_does(kind, factor):
     """The biases are the sums, and the rows move them across each step of the output."""
     steps = np.rint((np.arange(-140, 141) + 0.5) / factor)
