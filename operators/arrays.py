@@ -46,3 +46,12 @@ def combine_rows(how: np.ufunc, rows: Array, targets: Array, count: int) -> Arra
 def soft_threshold(x: Array, amount: float) -> Array:
     """x moved towards 0 by `amount`, but not past it."""
     return np.asarray(x - np.clip(x, -amount, amount))
+
+
+def last_positions(known: Array, queries: Array, missing: int = -1) -> Array:
+    """Where each query last occurs in the vector `known`, or `missing`."""
+    if not known.size:
+        return np.full(queries.shape, missing)
+    order = np.argsort(known, kind="stable")
+    found = order[np.searchsorted(known[order], queries, "right") - 1]
+    return np.where(known[found] == queries, found, missing)

@@ -86,6 +86,10 @@ class Operator:
     is_layer: ClassVar[bool] = False
     # Its outputs have a row for each box, and the number of boxes changes from run to run.
     rows_are_boxes: ClassVar[bool] = False
+    # It has no kernel of its own, and is compiled as its decomposition.
+    runs_decomposed: ClassVar[bool] = False
+    # The arguments that stand for an engine of Caffe2's which changes the result.
+    engine_arguments: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
 
     def __init_subclass__(cls) -> None:
         # Generating these methods for each of some hundreds of classes would double the time to start.

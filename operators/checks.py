@@ -60,6 +60,11 @@ def vector_size(name: str, spec: Spec) -> int:
     return spec.size
 
 
+def matrix_shape(name: str, spec: Spec) -> tuple[int, int]:
+    require(spec.ndim == 2, f"{name} should be a matrix, got shape {spec.shape}")
+    return spec.shape[0], spec.shape[1]
+
+
 def row_count(name: str, spec: Spec) -> int:
     require(spec.ndim, f"{name} needs at least one axis")
     return spec.shape[0]

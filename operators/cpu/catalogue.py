@@ -3,7 +3,7 @@
 import itertools
 import sys
 
-from recaffe.operators.cpu import elementwise, gemm, reductions
+from recaffe.operators.cpu import elementwise, gemm, quantized_embeddings, reductions
 from recaffe.operators.cpu.conv import depthwise, winograd
 from recaffe.operators.cpu.int8 import depthwise as int8_depthwise
 from recaffe.operators.cpu.int8 import elementwise as int8_elementwise
@@ -27,6 +27,7 @@ def all_microkernels() -> list[Microkernel]:
     microkernels += itertools.starmap(int8_depthwise.window_microkernel, int8_depthwise.GEOMETRIES)
     microkernels += map(int8_winograd.input_microkernel, int8_winograd.TILES)
     microkernels += map(int8_elementwise.quantize_microkernel, int8_elementwise.PLANES)
+    microkernels += map(quantized_embeddings.sums_microkernel, quantized_embeddings.BITS)
     for make in (reductions.down_columns, reductions.along_rows, reductions.merge_totals):
         microkernels += map(make, reductions.REDUCERS)
     for kernel, tiles in winograd.TILES.items():

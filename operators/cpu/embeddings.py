@@ -4,7 +4,7 @@ The time goes on waiting for memory, so each row is asked for well before its tu
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from recaffe.operators.backend.buffer import ALIGNMENT, Buffer
@@ -24,7 +24,7 @@ from recaffe.operators.cpu.jit.vector import (
 )
 from recaffe.operators.cpu.launch import NUMBA, filled, launch, split_range, task_count
 from recaffe.operators.sparse.segments import SegmentReduction
-from recaffe.operators.spec import FLOAT32, INT32, INT64
+from recaffe.operators.spec import FLOAT32, INT32, INT64, Array
 
 _TYPES = ("SparseLengthsSum", "SparseLengthsMean", "SparseLengthsWeightedSum")
 _LINE = ALIGNMENT // FLOAT32.itemsize
@@ -33,7 +33,7 @@ _ROWS_AHEAD = 24
 _CYCLES_PER_LINE = 16
 
 
-class _Lookups(NamedTuple):
+class Lookups(NamedTuple):
     number: int
     indices: Int32s
     is_long: bool
@@ -41,7 +41,7 @@ class _Lookups(NamedTuple):
     weight_step: int
 
 
-class _Segments(NamedTuple):
+class Segments(NamedTuple):
     number: int
     lengths: Int32s
     is_mean: bool
@@ -54,14 +54,38 @@ class _Table(NamedTuple):
 
 
 @inline
-def _row(lookups: _Lookups, at: int, table: _Table) -> Floats:
+def index_at(lookups: Lookups, at: int) -> int:
     """That of lookup `at`, or of the last. A prefetch never faults, so its index can wait for its check."""
-    index = lookups.indices[min(at, lookups.number - 1) << lookups.is_long]  # an int64 is read in halves
-    return advance(table.data, index * table.width)
+    return lookups.indices[min(at, lookups.number - 1) << lookups.is_long]  # type: ignore[no-any-return]
 
 
 @inline
-def _sum_block(start: int, end: int, lookups: _Lookups, table: _Table, factor: float, y: Floats) -> None:
+def first_lookup(segments: Segments, segment: int) -> int:
+    start = 0
+    for earlier in range(segment):
+        start += segments.lengths[earlier]
+    return start
+
+
+@inline
+def are_wrong(lookups: Lookups, start: int, end: int, height: int) -> bool:
+    """Whether some of these lookups do not exist, or are outside the table. An int64 is read in halves."""
+    if not 0 <= start <= end <= lookups.number:
+        return True
+    indices, is_long = lookups.indices, lookups.is_long
+    for at in range(start, end):
+        if not 0 <= indices[at << is_long] < height or (is_long and indices[2 * at + 1]):
+            return True
+    return False
+
+
+@inline
+def _row(lookups: Lookups, at: int, table: _Table) -> Floats:
+    return advance(table.data, index_at(lookups, at) * table.width)
+
+
+@inline
+def _sum_block(start: int, end: int, lookups: Lookups, table: _Table, factor: float, y: Floats) -> None:
     a = b = c = d = splat_wide(0.0)
     for at in range(start, end):
         row, later = _row(lookups, at, table), _row(lookups, at + _ROWS_AHEAD, table)
@@ -76,7 +100,7 @@ def _sum_block(start: int, end: int, lookups: _Lookups, table: _Table, factor: f
 
 @inline
 def _sum_vector(
-    start: int, end: int, lookups: _Lookups, table: _Table, factor: float, y: Floats, count: int
+    start: int, end: int, lookups: Lookups, table: _Table, factor: float, y: Floats, count: int
 ) -> None:
     sums = splat_wide(0.0)
     for at in range(start, end):
@@ -94,23 +118,17 @@ def _from_column(table: _Table, column: int) -> _Table:
 
 @Microkernel
 def _sum_segments(
-    first: int, stop: int, segments: _Segments, lookups: _Lookups, table: _Table, y: Floats
+    first: int, stop: int, segments: Segments, lookups: Lookups, table: _Table, y: Floats
 ) -> bool:
     """Segments `first` to `stop`. It declines an index outside the table, or lengths that do not add up."""
-    count, indices, is_long, lengths = lookups.number, lookups.indices, lookups.is_long, segments.lengths
-    start, width = 0, table.width
-    for segment in range(first):
-        start += lengths[segment]
+    start, width = first_lookup(segments, first), table.width
     for at in range(max(start, 0), start + _ROWS_AHEAD):
         for i in range(0, min(width, _BLOCK), _LINE):
             prefetch(_row(lookups, at, table), i)
     for segment in range(first, stop):
-        end, sums = start + lengths[segment], advance(y, segment * width)
-        if not 0 <= start <= end <= count:
+        end, sums = start + segments.lengths[segment], advance(y, segment * width)
+        if are_wrong(lookups, start, end, table.height):
             return True
-        for at in range(start, end):
-            if not 0 <= indices[at << is_long] < table.height or (is_long and indices[2 * at + 1]):
-                return True
         factor, rest = 1 / max(end - start, 1) if segments.is_mean else 1.0, width - width % _BLOCK
         for i in range(0, rest, _BLOCK):
             _sum_block(start, end, lookups, _from_column(table, i), factor, advance(sums, i))
@@ -118,29 +136,41 @@ def _sum_segments(
             left = min(width - i, WIDE)
             _sum_vector(start, end, lookups, _from_column(table, i), factor, advance(sums, i), left)
         start = end
-    return stop == segments.number and start != count
+    return stop == segments.number and start != lookups.number
 
 
-@NUMBA.kernel(*_TYPES)
-def sum_segments(op: SegmentReduction, ctx: LoweringContext) -> Sequence[Buffer] | None:
-    *floats, indices, lengths = ctx.inputs
+def lookups_of(
+    ctx: LoweringContext, given: Mapping[str, Buffer], is_mean: bool
+) -> tuple[Segments, Lookups] | None:
+    """From an operator's inputs by name, if a kernel can read them."""
+    indices, lengths, weights = given["indices"], given["lengths"], given.get("weights")
     if not (
         indices.is_dense and lengths.is_dense and lengths.dtype == INT32 and indices.dtype in (INT32, INT64)
     ):
         return None
-    table, *weights = (dense(ctx, x) for x in floats)
-    lookups = _Lookups(
+    return Segments(number=lengths.size, lengths=lengths, is_mean=is_mean), Lookups(
         number=indices.size,
         indices=indices,
         is_long=indices.dtype == INT64,
-        weights=weights[0] if weights else filled(ctx, 1, 1),
-        weight_step=len(weights),
+        weights=dense(ctx, weights) if weights else filled(ctx, 1, 1),
+        weight_step=int(bool(weights)),
     )
-    segments = _Segments(number=lengths.size, lengths=lengths, is_mean=op.kind == "Mean")
+
+
+def split_segments(
+    ctx: LoweringContext, segments: Segments, lookups: Lookups, lines: int
+) -> tuple[Array, Array]:
+    """The first segment of each task and the one after its last, for rows of so many cache lines."""
+    first, many = split_range(segments.number, task_count(ctx, lookups.number * lines * _CYCLES_PER_LINE))
+    return first, first + many
+
+
+@NUMBA.kernel(*_TYPES)
+def sum_segments(op: SegmentReduction, ctx: LoweringContext) -> Sequence[Buffer] | None:
+    if not (found := lookups_of(ctx, op.named(ctx.inputs), op.kind == "Mean")):
+        return None
+    table, y = dense(ctx, ctx.inputs[0]), Buffer.new(ctx.outputs[0].shape)
     rows = _Table(data=table, height=table.shape[0], width=math.prod(table.shape[1:]))
-    y = Buffer.new(ctx.outputs[0].shape)
-    lines = indices.size * -(-y.size // (lengths.size * _LINE))
-    first, many = split_range(lengths.size, task_count(ctx, lines * _CYCLES_PER_LINE))
-    launch(ctx, _sum_segments(first, first + many, segments, lookups, rows, y))
+    launch(ctx, _sum_segments(*split_segments(ctx, *found, -(-rows.width // _LINE)), *found, rows, y))
     ctx.label = "prefetched rows"
     return [y]

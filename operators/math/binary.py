@@ -209,7 +209,7 @@ class Combination(Operator):
         return len(inputs) == 1
 
 
-@operator("terms* -> y")
+@operator("terms* -> y", aliases=["SumInt"])
 class Sum(Combination):
     """Add tensors of one shape."""
 

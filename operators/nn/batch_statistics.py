@@ -1,12 +1,15 @@
 """The sums that let SpatialBN normalize several batches, each perhaps on its own device, as one."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
+from recaffe.operators.base import Backward, Handle
 from recaffe.operators.layout import Ordered, along_channels, other_than_channels
 from recaffe.operators.registry import operator
 from recaffe.operators.spec import Array, Spec, require_shape, wide
+from recaffe.operators.tensor.shapes import grads_or_zeros
 
 
 def per_channel_count(x: Array) -> int:
@@ -40,6 +43,32 @@ class ChannelStats(Ordered):
     def reference(self, x: Array) -> tuple[Array, Array]:
         x, axes = self.to_nchw(wide(x)), other_than_channels(x)
         return x.sum(axes), (x * x).sum(axes)
+
+
+@operator("x -> mean mean_square")
+class BatchMoments(ChannelStats):
+    """The mean of each channel, and of its squares."""
+
+    def reference(self, x: Array) -> tuple[Array, Array]:
+        (sums, sumsq), count = super().reference(x), max(per_channel_count(self.to_nchw(x)), 1)
+        return sums / count, sumsq / count
+
+    def gradient(self, g: Backward) -> Sequence[Handle | None]:
+        return [g(BatchMomentsGradient(order=self.order), *grads_or_zeros(g), g.inputs[0])]
+
+
+@operator("dmean dmean_square x -> dx")
+class BatchMomentsGradient(Ordered):
+    """The gradient of BatchMoments."""
+
+    def infer(self, dmean: Spec, dmean_square: Spec, x: Spec) -> Spec:
+        self.require_per_channel(x, dmean=dmean, dmean_square=dmean_square)
+        return x.like()
+
+    def reference(self, dmean: Array, dmean_square: Array, x: Array) -> Array:
+        x = self.to_nchw(x)
+        slopes = along_channels(dmean, x.ndim) + 2 * x * along_channels(dmean_square, x.ndim)
+        return self.from_nchw(np.asarray(slopes / per_channel_count(x)))
 
 
 @operator("x mean rstd dy -> scale_sums bias_sums")

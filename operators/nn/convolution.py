@@ -43,7 +43,9 @@ class Convolution(Windowed):
         return window
 
     def gradient(self, g: Backward) -> Sequence[Handle | None]:
-        return super(Convolution, self.replace(no_bias=len(g.inputs) == 2)).gradient(g)
+        return super(Convolution, self.replace(no_bias=len(g.inputs) < len(self.signature.inputs))).gradient(
+            g
+        )
 
     def gradient_ports(self) -> str:
         return f"x w dy -> dw {'' if self.no_bias else 'db'} {'' if self.no_gradient_to_input else 'dx?'}"

@@ -171,6 +171,48 @@ class MarginRankingCriterion(Operator):
         return np.asarray(self.margin - signs.ravel().astype(a.dtype) * (a.ravel() - b.ravel()))
 
 
+@operator("x signs:int -> y", gradient="x signs:int dy -> dx")
+class CosineEmbeddingCriterion(Operator):
+    """For cosines x: 1 - x where the sign is 1, for a pair that is alike, and else max(0, x - margin)."""
+
+    margin: float = 0.0
+
+    def infer(self, x: Spec, signs: Spec) -> Spec:
+        require_size(x.size, signs=signs)
+        return x.like()
+
+    def reference(self, x: Array, signs: Array) -> Array:
+        return np.where(signs.reshape(x.shape) == 1, 1 - x, np.maximum(x - self.margin, 0))
+
+    def backward(self, x: Array, signs: Array, dy: Array) -> Array:
+        return np.where(signs.reshape(x.shape) == 1, -dy, dy * (x >= self.margin))
+
+
+@operator("x targets -> y", gradient="dy x targets -> dx")
+class BernoulliJSD(Operator):
+    """The Jensen-Shannon divergence between coins whose chances are x and `targets`."""
+
+    def infer(self, x: Spec, targets: Spec) -> Spec:
+        require_size(x.size, targets=targets)
+        return x.like()
+
+    def reference(self, x: Array, targets: Array) -> Array:
+        x, targets = wide(x).ravel(), wide(targets).ravel()
+        return np.asarray(_entropy((x + targets) / 2) - (_entropy(x) + _entropy(targets)) / 2)
+
+    def backward(self, x: Array, targets: Array, dy: Array) -> Array:
+        x, targets = wide(x).ravel(), wide(targets).ravel()
+        return np.asarray(dy.ravel() * (_logit(x) - _logit((x + targets) / 2)) / 2)
+
+
+def _entropy(p: Array) -> Array:
+    return np.where(np.minimum(p, 1 - p) < LEAST_PROBABILITY, 0, -p * np.log(p) - (1 - p) * np.log1p(-p))
+
+
+def _logit(p: Array) -> Array:
+    return np.asarray(np.log(np.maximum(p, LEAST_PROBABILITY) / np.maximum(1 - p, LEAST_PROBABILITY)))
+
+
 @operator("x -> y", gradient="x dy -> dx")
 class AveragedLoss(Linear):
     """The mean of all values."""

@@ -1,11 +1,12 @@
 """Operators that pad or resize an image, one axis at a time."""
 
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 
 from recaffe.operators.base import Linear
+from recaffe.operators.checks import require_positive
 from recaffe.operators.layout import Ordered, Padded
 from recaffe.operators.registry import operator
 from recaffe.operators.spec import FLOAT64, Array, Shape, Spec, require, specs_of
@@ -19,6 +20,7 @@ class Resampling(Ordered, Linear):
     """A subclass says how large the output is, and where along each axis its pixels come from."""
 
     per_sample = True
+    space: ClassVar[int] = 2  # how many spatial axes it takes
 
     def output_size(self, size: Shape, *settings: Spec) -> Shape:
         raise NotImplementedError
@@ -27,7 +29,7 @@ class Resampling(Ordered, Linear):
         raise NotImplementedError
 
     def infer(self, x: Spec, *settings: Spec) -> Spec:
-        batch, channels, size = self.split(x, space=2)
+        batch, channels, size = self.split(x, space=self.space)
         return x.like(self.join(batch, channels, self.output_size(size, *settings)))
 
     def reference(self, x: Array, *settings: Array) -> Array:
@@ -144,6 +146,19 @@ class ResizeNearest(Scaling, Selection):
             else (np.arange(out, dtype=np.float32) / factor).astype(np.int64).clip(0, n - 1)
             for n, out, factor in axes
         ]
+
+
+@operator("x -> y", gradient="dy x -> dx")
+class ResizeNearest3D(ResizeNearest):
+    """ResizeNearest for video, whose first spatial axis is time."""
+
+    space = 3
+    temporal_scale: float = 1.0
+
+    def factors(self, scales: Spec | None = None) -> Array:
+        in_time = np.float32(self.temporal_scale)
+        require_positive("temporal_scale", float(in_time))
+        return np.append(in_time, super().factors())
 
 
 @operator("x -> y", gradient="x dy -> dx")

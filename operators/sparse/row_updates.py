@@ -1,14 +1,16 @@
 """Operators that change a few rows of a large table."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 
 from recaffe.operators.arrays import along_rows, combine_rows
-from recaffe.operators.base import Operator
+from recaffe.operators.base import Backward, Handle, Operator
+from recaffe.operators.checks import matrix_shape, vector_size
 from recaffe.operators.registry import operator
-from recaffe.operators.spec import Array, Spec, require, require_in_range
+from recaffe.operators.spec import Array, Spec, require, require_in_range, require_shape
 
 
 class RowUpdate(Operator):
@@ -69,6 +71,37 @@ class ScatterWeightedSum(RowUpdate):
         added = combine_rows(np.add, sum(terms[1:], terms[0]), targets, found.size)
         factors = (decay.reshape(()) ** repeats).astype(x.dtype)
         x[found] = x[found] * along_rows(factors, x) + added
+
+
+@operator("x indices:int row -> y")
+class CopyRowsToTensor(RowUpdate):
+    """The matrix x with `row` at each of `indices`. As in Caffe2, the gradient goes to every row of x."""
+
+    types = "number"
+    tables = (0,)
+
+    def infer(self, x: Spec, indices: Spec, row: Spec) -> Spec:
+        vector_size("indices", indices)
+        require_shape("row", row, matrix_shape("x", x)[1:])
+        return x.like()
+
+    def update(self, x: Array, indices: Array, row: Array) -> None:
+        require_in_range("indices", indices, len(x))
+        x[indices] = row
+
+    def gradient(self, g: Backward) -> Sequence[Handle | None]:
+        return [g(CopyRowsToTensorGradient(), g.dy)]
+
+
+@operator("dy -> dx")
+class CopyRowsToTensorGradient(Operator):
+    """A copy of the gradient."""
+
+    def infer(self, dy: Spec) -> Spec:
+        return dy.like()
+
+    def reference(self, dy: Array) -> Array:
+        return dy
 
 
 def _require_rows(name: str, rows: Spec, x: Spec, indices: Spec) -> None:

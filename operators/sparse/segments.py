@@ -182,6 +182,7 @@ def _register() -> None:
         weights = "weights:float" * (kind == "WeightedSum")
         for prefix, in_order in (("SortedSegment", True), ("UnsortedSegment", False)):
             grads = [_gradient(prefix + kind, kind, f"{weights} dy segment_ids:int", in_order)]
+            _gradient(f"Sparse{prefix}{kind}", kind, f"{weights} dy segment_ids:int", in_order)
             _reduction(prefix, kind, f"x {weights} segment_ids:int", grads, in_order)
             _reduction(f"Sparse{prefix}", kind, f"x {weights} indices:int segment_ids:int", grads, in_order)
 
@@ -201,6 +202,7 @@ def _register() -> None:
 
     grads = [_gradient("LengthsMaxWithMainInputAndForwardOutput", "Max", "y dy lengths:int x")]
     _reduction("Lengths", "Max", "x lengths:int", grads)
+    _reduction("SparseLengths", "Max", "x indices:int lengths:int", [])
     for kind in ("Sum", "Mean", "Max", "LogSumExp", "LogMeanExp"):
         grads = [_gradient(f"SortedSegmentRange{kind}", kind, "x y dy segment_ids:int")]
         _reduction("SortedSegmentRange", kind, "x segment_ids:int", grads)

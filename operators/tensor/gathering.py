@@ -7,7 +7,7 @@ import numpy as np
 
 from recaffe.operators.arrays import combine_rows
 from recaffe.operators.base import Backward, GradientSlice, Handle, Linear, Operator
-from recaffe.operators.checks import vector_size
+from recaffe.operators.checks import row_count, vector_size
 from recaffe.operators.registry import operator
 from recaffe.operators.spec import (
     INT32,
@@ -131,6 +131,49 @@ class SparseToDense(Operator):
         require(not self.output_first_dim, "takes either `output_first_dim` or a third input, not both")
         require(like.ndim, "like needs at least one axis")
         return like.shape[0]
+
+
+@operator("x indices:int updates -> y")
+class Scatter(Operator):
+    """x with each of `updates` put at its own position, but along `axis` at its index."""
+
+    types = "any"
+
+    axis: int = 1
+
+    def infer(self, x: Spec, indices: Spec, updates: Spec) -> Spec:
+        axis = canonical_axis(self.axis, x.ndim)
+        room = [(n, m) for k, (n, m) in enumerate(zip(indices.shape, x.shape)) if k != axis]
+        fits = x.ndim == indices.ndim == updates.ndim and all(
+            n <= m for n, m in (*room, *zip(indices.shape, updates.shape))
+        )
+        require(
+            fits, f"indices of shape {indices.shape} do not fit x, {x.shape}, and updates, {updates.shape}"
+        )
+        return x.like()
+
+    def reference(self, x: Array, indices: Array, updates: Array) -> Array:
+        require_in_range("indices", indices, x.shape[self.axis])
+        y = x.copy()
+        places: list[Array] = list(np.indices(indices.shape, sparse=True))
+        places[self.axis] = indices
+        y[tuple(places)] = updates[tuple(map(slice, indices.shape))]
+        return y
+
+
+@operator("x indices:int -> y")
+class RemoveDataBlocks(Operator):
+    """x without the rows at `indices`."""
+
+    types = "any"
+
+    def infer(self, x: Spec, indices: Spec) -> Spec:
+        vector_size("indices", indices)
+        require_in_range("indices", indices.array(), row_count("x", x))
+        return x.like((x.shape[0] - np.unique(indices.array()).size, *x.shape[1:]))
+
+    def reference(self, x: Array, indices: Array) -> Array:
+        return np.delete(x, indices, 0)
 
 
 @operator("x -> y")

@@ -47,6 +47,11 @@ def positions_of(lengths: Array) -> Array:
     return np.asarray(np.arange(starts.size) - starts)
 
 
+def falling_order(values: Array, ids: Array) -> Array:
+    """Each segment's rows from its largest value down. NaN comes first, and ties stay in order."""
+    return np.lexsort((-values, ~np.isnan(values), ids))
+
+
 def _total(lengths: Spec) -> int:
     vector_size("lengths", lengths)
     return checked_total(lengths.array())

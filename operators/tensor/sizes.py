@@ -40,3 +40,11 @@ class IsEmpty(Operator):
 
     def infer(self, x: Spec) -> Spec:
         return Spec.of(np.array(not x.size))
+
+
+@operator("tensors:any* -> y")
+class HasElements(Operator):
+    """Whether any of the inputs has an element, as one bool."""
+
+    def infer(self, *tensors: Spec) -> Spec:
+        return Spec.of(np.array(any(x.size for x in tensors)))

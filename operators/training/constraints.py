@@ -6,10 +6,10 @@ import numpy as np
 
 from recaffe.operators.arrays import along_rows, flattened, soft_threshold
 from recaffe.operators.base import Operator
-from recaffe.operators.checks import require_one_value, require_positive, require_size, row_count
+from recaffe.operators.checks import require_one_value, require_per_row, require_positive, row_count
 from recaffe.operators.registry import operator
 from recaffe.operators.sparse.row_updates import RowUpdate
-from recaffe.operators.spec import Array, Spec, require, require_shape, wide
+from recaffe.operators.spec import Array, Spec, require, wide
 from recaffe.operators.training.schedules import iteration
 from recaffe.operators.training.sparse_updates import rounds
 
@@ -114,13 +114,13 @@ class RowWiseCounter(RowUpdate):
     counter_halflife: int = -1
 
     def infer(self, last_seen: Spec, uses: Spec, indices: Spec, count: Spec) -> tuple[Spec, Spec]:
-        require_size(row_count("last_seen", last_seen), last_seen=last_seen)
-        require_shape("uses", uses, last_seen.shape)
+        require_per_row(row_count("last_seen", last_seen), last_seen=last_seen, uses=uses)
+        require_per_row(row_count("uses", uses), uses=uses)
         require_one_value(count=count)
         return last_seen.like(), uses.like()
 
     def update(self, last_seen: Array, uses: Array, indices: Array, count: Array) -> None:
-        now = np.int64(iteration(count))
+        now, last_seen, uses = np.int64(iteration(count)), last_seen.reshape(-1), uses.reshape(-1)
         for rows, _ in rounds(uses, indices) if self.counter_halflife > 0 else ():
             idle = np.maximum(now - last_seen[rows].astype(float), 0)
             uses[rows] = 1 + uses[rows] * 0.5 ** (idle / self.counter_halflife)

@@ -38,7 +38,7 @@ class ForeignControlFlow(Foreign, ControlFlow):
 
 def parse_operator(definition: OperatorDef) -> Operator:
     kind = operator_type(definition.type)
-    arguments: dict[str, Any] = {}
+    arguments: dict[str, Any] = dict(kind.engine_arguments.get(definition.engine, {}))
     for argument in definition.arg:
         value = argument_value(argument)
         repeated = argument.name in arguments and not np.array_equal(arguments[argument.name], value)

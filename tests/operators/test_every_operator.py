@@ -18,7 +18,7 @@ DIFFERENTIABLE = [pytest.param(each, id=name) for each, name in zip(FULL, NAMES)
 for each in FULL + EMPTY:
     each.definition.device_option.random_seed = 1
 
-NOT_ZERO_WHEN_EMPTY = ("Shape", "Iter", "AtomicIter", "CreateMutex")
+NOT_ZERO_WHEN_EMPTY = ("Perplexity", "Shape", "Iter", "AtomicIter", "CreateMutex")
 # Gradients agree to about the precision in which they are stored.
 TOLERANCES = {"float16": 5e-3, "float32": 1e-4, "float64": 1e-6}
 
@@ -52,6 +52,8 @@ def test_engines_agree_with_each_other_and_with_the_shape_rule(batches):
 @pytest.mark.parametrize(("full", "empty"), list(zip(FULL, EMPTY)), ids=NAMES)
 def test_an_empty_batch_keeps_the_other_dimensions(full, empty):
     y, nothing = (all_blobs(net(s.definition), s.feeds, "REFERENCE")["y0"] for s in (full, empty))
+    if full.definition.type == "WeightedSample":  # which gives Caffe2's empty vector for its one column
+        y = y[:, 0]
     assert y.ndim == nothing.ndim and y.dtype == nothing.dtype
     assert all(size in (0, expected) for size, expected in zip(nothing.shape, y.shape))
     assert nothing.shape.count(0) <= 1

@@ -21,6 +21,10 @@ def samples(n):
             yield sample(prefix + kind, x, *weighted, segments)
             yield sample(f"Sparse{prefix}{kind}", table, *weighted, indices, segments)
         yield sample(f"SparseLengths{kind}Gradient", *weighted, normal(n, 2), lengths, differentiable=False)
+        for order in ("Sorted", "Unsorted"):
+            yield sample(
+                f"Sparse{order}Segment{kind}Gradient", *weighted, normal(n, 2), ids, differentiable=False
+            )
         yield sample(f"Lengths{kind}Gradient", *weighted, normal(n), lengths, differentiable=False)
     yield sample("LengthsWeightedSum", x, weights, lengths, grad_on_weights=1)
     yield sample("SparseLengthsWeightedSum", table, weights, indices, lengths, grad_on_weights=1)
@@ -31,6 +35,7 @@ def samples(n):
     yield sample("SparseLengthsWeightedSumWithMainInputGradient", *given, outputs=2, differentiable=False)
     yield sample("UnsortedSegmentMean", weights, shuffled, num_segments=5)
     yield sample("LengthsMax", x, lengths)
+    yield sample("SparseLengthsMax", table, indices, lengths, differentiable=False)
     for kind in ("Sum", "Mean", "Max", "LogSumExp", "LogMeanExp"):
         yield sample(f"SortedSegmentRange{kind}", x, ids)
 

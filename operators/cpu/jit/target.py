@@ -18,6 +18,8 @@ _HAS = set(FEATURES.split(","))
 
 # Whether loading and storing part of a vector costs no more than the whole.
 FREE_MASKS = "+avx512f" in _HAS
+# Whether one instruction turns float16 into float32. Otherwise LLVM would call a library.
+CONVERTS_HALVES = IS_ARM or "+f16c" in _HAS
 # The float32 values in a vector register.
 LANES = 16 if FREE_MASKS else 8 if "+avx" in _HAS else 4
 _REGISTERS = 32 if FREE_MASKS or IS_ARM else 16

@@ -2,6 +2,7 @@
 
 from recaffe.runtime.graph.ir import Graph
 from recaffe.runtime.graph.passes.cleanup import drop_identity, remove_dead_operators
+from recaffe.runtime.graph.passes.decomposition import decompose_for_kernels
 from recaffe.runtime.graph.passes.folding import drop_known, find_weights, fold_into_layer, merge_affine
 from recaffe.runtime.graph.passes.recognition import absorb_norm_affine, recognize_standardizing
 
@@ -11,6 +12,7 @@ __all__ = ["prepare_for_kernels", "remove_dead_operators"]
 def prepare_for_kernels(graph: Graph) -> None:
     """The passes that run before lowering."""
     for rule in (
+        decompose_for_kernels,
         drop_identity,
         find_weights,
         recognize_standardizing,

@@ -38,3 +38,7 @@ def decompose(graph: Graph, node: Node) -> bool:
     results = node.op.decompose(g, *(g(HalfToFloat(), x) if half else x for x in inputs))[: len(node.outputs)]
     g.replace([g(FloatToHalf(), y) if half else y for y in results])
     return True
+
+
+def decompose_for_kernels(graph: Graph, node: Node) -> bool:
+    return node.op.runs_decomposed and decompose(graph, node)

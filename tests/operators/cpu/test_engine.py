@@ -31,6 +31,12 @@ KERNELS = """
     Selu Sigmoid SigmoidGradient Slice Softmax SparseLengthsMean SparseLengthsSum SparseLengthsWeightedSum
     SpatialBN SpatialBNGradient Split Sqr Sqrt Squeeze StopGradient Sub Sum SumElements SumSqrElements Swish
     Tanh TanhGradient Transpose UpsampleNearest WeightedSum
+    DeformPatches DeformPatchesGradient SparseLengthsMean8BitsRowwise SparseLengthsMeanFused2BitRowwise
+    SparseLengthsMeanFused4BitRowwise SparseLengthsMeanFused8BitRowwise SparseLengthsSum8BitsRowwise
+    SparseLengthsSumFused2BitRowwise SparseLengthsSumFused4BitRowwise SparseLengthsSumFused8BitRowwise
+    SparseLengthsWeightedMean8BitsRowwise SparseLengthsWeightedSum8BitsRowwise
+    SparseLengthsWeightedSumFused2BitRowwise SparseLengthsWeightedSumFused4BitRowwise
+    SparseLengthsWeightedSumFused8BitRowwise
 """.split()  # noqa: SIM905
 
 
