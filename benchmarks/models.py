@@ -1,7 +1,7 @@
 """Well-known architectures with seeded weights, and single operators, as jobs to time."""
 
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import pairwise, product
 
 import numpy as np
 
@@ -263,6 +263,13 @@ def embeddings():
         table = np.random.default_rng(0).random((10**6, width), "f4")
         weights = {"table": table, "lengths": np.full(bags, 40, "i4")}
         jobs[f"{bags}_sums_of_width_{width}"] = Lookup((40 * bags,), operators, weights, False)
+    for bits, (width, bags) in product((8, 4, 2), ((32, 128), (64, 2048), (256, 512))):
+        rng = np.random.default_rng(0)
+        scales = (rng.random((10**6, 2)) / [2**bits, -2]).astype("f4" if bits == 8 else "f2")
+        table = np.hstack([rng.integers(256, size=(10**6, width * bits // 8), dtype="u1"), scales.view("u1")])
+        summed = core.CreateOperator(f"SparseLengthsSumFused{bits}BitRowwise", ["table", "x", "lengths"], "y")
+        weights = {"table": table, "lengths": np.full(bags, 40, "i4")}
+        jobs[f"{bags}_sums_of_width_{width}_in_{bits}_bits"] = Lookup((40 * bags,), [summed], weights, False)
     return jobs
 
 
