@@ -28,7 +28,7 @@ from recaffe.operators.cpu.int8.vector import (
 from recaffe.operators.cpu.int8.weights import INT16, centred_weights, padded_bias, summary, uncentred
 from recaffe.operators.cpu.jit.compiler import Microkernel
 from recaffe.operators.cpu.jit.target import BYTE_PRODUCTS, CACHE_BYTES, IS_X86, LANES
-from recaffe.operators.cpu.jit.vector import I32, I64, Int32s, Ints, Simd, advance, instruction
+from recaffe.operators.cpu.jit.vector import I32, I64, Int32s, Ints, Simd, TaskInt, advance, instruction
 from recaffe.operators.cpu.launch import launch, scratch, split_range, task_count
 from recaffe.operators.layout import Window
 from recaffe.operators.quantized import UINT8
@@ -38,7 +38,7 @@ from recaffe.operators.symbolic import greatest, least
 # The widths and strides for which neighbouring pixels share their loads. Any other window is taken as one
 # column with all its taps.
 GEOMETRIES = [(1, 1), *itertools.product((3, 5, 7), (1, 2))]
-_IN_BYTES = bool(BYTE_PRODUCTS) and IS_X86  # whose weights have a sign
+_IN_BYTES = bool(BYTE_PRODUCTS) and IS_X86  # centred weights need a sign, which they have only there
 _PIXELS, _CHANNELS = 8, 64  # whose sums are finished together
 
 
@@ -48,6 +48,13 @@ class _Columns(NamedTuple):
     data: Raw
     rows: Ints
     pitch: int
+
+
+class _Line(NamedTuple):
+    """Of the output. Only pixels of one line share loads."""
+
+    length: int
+    first: TaskInt  # where in its line a task starts
 
 
 class _Weights(NamedTuple):
@@ -97,19 +104,21 @@ def window_microkernel(width: int, stride: int) -> Microkernel:
                 simd.store(simd.at(out, pixel * _CHANNELS), b.load(total))
 
     def weigh(
-        lines: int, length: int, channels: int, x: _Columns, starts: Ints, w: _Weights, bias: Int32s,
+        count: int, channels: int, line: _Line, x: _Columns, starts: Ints, w: _Weights, bias: Int32s,
         out: Output, sums: Int32s,
     ) -> None:  # fmt: skip
-        step = even_step(length, _PIXELS)
-        for line in range(lines):
-            for j in range(0, length, step):
-                pixels, at = min(step, length - j), starts[line] + j * stride * x.pitch
-                for first in range(0, channels, _CHANNELS):
-                    count = min(_CHANNELS, channels - first)
-                    for c in range(first, first + count, LANES):
-                        own, target = advance(w.data, c * w.most * width), advance(sums, c - first)
-                        sum_pixels(pixels, x, at + c, w.counts[c // LANES], own, advance(bias, c), target)
-                    store_rows(sums, _CHANNELS, pixels, count, out, line * length + j, first)
+        step, pixel, left = even_step(line.length, _PIXELS), 0, line.length - line.first
+        while pixel < count:
+            pixels = min(step, left, count - pixel)
+            for first in range(0, channels, _CHANNELS):
+                some = min(_CHANNELS, channels - first)
+                for c in range(first, first + some, LANES):
+                    own, target = advance(w.data, c * w.most * width), advance(sums, c - first)
+                    sum_pixels(
+                        pixels, x, starts[pixel] + c, w.counts[c // LANES], own, advance(bias, c), target
+                    )
+                store_rows(sums, _CHANNELS, pixels, some, out, pixel, first)
+            pixel, left = pixel + pixels, left - pixels or line.length
 
     return Microkernel(weigh, width, stride)
 
@@ -133,6 +142,13 @@ def _arranged(w: Array, width: int) -> Array:
     return np.ascontiguousarray(parts, np.int8 if _IN_BYTES else INT16).view(INT32)[..., 0]
 
 
+def _task_count(ctx: LoweringContext, source: Windows, y: Buffer) -> int:
+    """A band should stay in cache, but not be mostly what its neighbours copy too."""
+    tasks = task_count(ctx, (y.size * (source.window.taps + 8) + source.x.size) / LANES / 2)
+    bands = math.ceil(source.image.size / greatest(CACHE_BYTES / 4, 4 * source.span))
+    return greatest(tasks, round_up(bands, least(tasks, ctx.compiler.threads)))  # type: ignore[no-any-return]
+
+
 def convolve(ctx: LoweringContext, x: Buffer, window: Window, w: Buffer, bias: Array, out: Epilogue) -> None:
     """w is (channels, *kernel, 1)."""
     channels, source = len(bias), Windows(x, window, UINT8, overreads=True)
@@ -141,21 +157,17 @@ def convolve(ctx: LoweringContext, x: Buffer, window: Window, w: Buffer, bias: A
     weights, taps = ctx.compiler.prepared(_arranged, w, width), source.taps()
     _, pieces, lanes, *_ = weights.shape
     rows = np.minimum(np.arange(lanes * _rows_in_lane(width)) * width, int(window.taps) - width)
-    # A band should stay in cache, but not be mostly what its neighbours copy too.
-    bands = math.ceil(source.image.size / greatest(CACHE_BYTES / 4, 4 * taps[-1]))
-    tasks, length = task_count(ctx, (out.y.size * (window.taps + 8) + x.size) / LANES / 2), window.output[-1]
-    tasks = greatest(tasks, round_up(bands, least(tasks, ctx.compiler.threads)))
-    line, count = split_range(out.y.size // (length * channels), tasks)
-    calls, data = source.staged(ctx, line * length, count * length)
+    row, count = split_range(out.y.size // channels, _task_count(ctx, source, out.y))
+    calls, data = source.staged(ctx, row, count)
     call = window_microkernel(width, stride)(
-        lines=count,
-        length=length,
+        count=count,
         channels=channels,
+        line=_Line(window.output[-1], row % window.output[-1]),
         x=_Columns(data, Buffer.holding(taps[np.tile(rows, pieces)]), window.stride[-1] // stride * channels),
-        starts=source.starts(ctx, line, in_lines=True),
+        starts=source.starts(ctx, row),
         w=_Weights(weights, Buffer.holding(summary(ctx, _pieces, w) * lanes), pieces * lanes),
         bias=padded_bias(uncentred(ctx, bias, x, w)),
-        out=out.params(ctx, line * length),
+        out=out.params(ctx, row),
         sums=scratch(ctx, _PIXELS, _CHANNELS),
     )
     launch(ctx, *calls, call)

@@ -36,14 +36,21 @@ from recaffe.operators.cpu.int8.vector import (
 from recaffe.operators.cpu.int8.weights import INT16, Filters, padded_bias, uncentred
 from recaffe.operators.cpu.jit.compiler import Microkernel
 from recaffe.operators.cpu.jit.declarations import inline
-from recaffe.operators.cpu.jit.target import BYTE_PRODUCTS, LANES, PANEL, SATURATING_ROWS, TILE_ROWS
+from recaffe.operators.cpu.jit.target import (
+    BYTE_PRODUCTS,
+    CACHE_BYTES,
+    LANES,
+    PANEL,
+    SATURATING_ROWS,
+    TILE_ROWS,
+)
 from recaffe.operators.cpu.jit.vector import I32, I64, Int32s, Ints, Simd, advance, instruction
 from recaffe.operators.cpu.launch import Pointer, launch, scratch
 from recaffe.operators.cpu.records import Groups
 from recaffe.operators.layout import Window
 from recaffe.operators.quantized import UINT8
 from recaffe.operators.spec import INT32, Array, DType, Shape
-from recaffe.operators.symbolic import take
+from recaffe.operators.symbolic import least, take
 
 TALLEST = max(TILE_ROWS)
 _BLOCK = 96  # the most rows that all panels pass over before the next rows
@@ -218,10 +225,8 @@ def product_microkernel(dtype: DType) -> Microkernel:
                     _sum_rows(rows, part, terms)
                 for column in range(0, columns, PANEL):
                     width, at = min(PANEL, columns - column), group * groups.y_step + column
-                    tiles, panel = (
-                        tiling(rows, width, depth, heights),
-                        advance(w, group * groups.w_step + column * depth),
-                    )
+                    tiles = tiling(rows, width, depth, heights)
+                    panel = advance(w, group * groups.w_step + column * depth)
                     k, bias = group * repeats.group_step + column // PANEL, advance(terms.bias, at)
                     again = _Repeats(
                         advance(repeats.counts, k), advance(repeats.offsets, k * repeats.most), 0, 0
@@ -259,10 +264,10 @@ def convolve(
     bias = bias if w.dtype == INT16 else uncentred(ctx, bias, x, filters)
     source = Windows(x, window, w.dtype, overreads=w.length % 4 > 0)
     runs = source.taps(window.kernel if w.runs == window.taps else (*window.kernel[:-1], 1))
-    depth, row_bytes = (
-        w.runs * w.words + w.repeated.shape[2],
-        x.shape[-1] * w.dtype.itemsize * math.prod(window.stride),
-    )
+    depth = w.runs * w.words + w.repeated.shape[2]
+    # Where one window outgrows the cache, small tasks would each copy much the same band.
+    cached = least(1, 2 * CACHE_BYTES / source.span)
+    row_bytes = x.shape[-1] * w.dtype.itemsize * math.prod(window.stride) * cached
     row, count, column, width = split_product(
         ctx, out.y.size // out.y.shape[-1], row_bytes, PackedWeights(w.panels, w.groups, depth, w.outputs)
     )

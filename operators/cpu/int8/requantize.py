@@ -51,15 +51,15 @@ class Rounding(NamedTuple):
 
     @classmethod
     def of(cls, rescale: Rescale) -> "Rounding":
-        shift = -math.frexp(rescale.factor)[1]
+        least, shift = int(rescale.least), -math.frexp(rescale.factor)[1]
         unit, power = 2.0**-shift, 2.0 ** (23 - shift)  # the outputs lie between that power and the next
         addend, negative = (power + offset - unit / 2 for offset in rescale[1:3])
         if not (HAS_FMA and shift > 0 and power >= 256 and addend % unit == negative % unit == 0):
-            return cls(int(rescale.least))
-        is_cut_off = rescale.least >= math.floor(rescale.offset)  # so negative sums may round either way
-        base = int(np.float32(power).view(np.int32)) >> shift
+            return cls(least)
+        if least >= math.floor(rescale.offset):  # negative sums are cut off, whichever way they round
+            negative = addend
         return cls(
-            int(rescale.least), rescale.factor, addend, addend if is_cut_off else negative, shift, base
+            least, rescale.factor, addend, negative, shift, int(np.float32(power).view(INT32)) >> shift
         )
 
 
@@ -115,10 +115,8 @@ class Epilogue:
             return None
         if ctx.after and ctx.after[-1] is not added:  # a Relu
             zero = quantization(y.dtype).zero_point
-            addition, rescale = (
-                addition._replace(least=zero),
-                rescale if added else rescale._replace(least=zero),
-            )
+            addition = addition._replace(least=zero)
+            rescale = rescale if added else rescale._replace(least=zero)
         return cls(y, rescale, addition, added.others[0] if added else None)
 
     def params(self, ctx: LoweringContext, row: Any, column: Any = 0, rows: Buffer | None = None) -> Output:

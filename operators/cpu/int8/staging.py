@@ -98,10 +98,14 @@ class Windows:
         window = self.window
         return (self.x.shape[0], *window.output), (self.image.strides[0], *self._steps(window.stride))
 
-    def starts(self, ctx: LoweringContext, first: Array, in_lines: bool = False) -> Pointer:
-        """Where each window starts, or only the first of each line, from each task's first on."""
-        shape, strides = self._corners
-        return Pointer(ctx.compiler.table(offsets, shape[:-1] if in_lines else shape, strides), first)
+    @property
+    def span(self) -> int:
+        """From a window's first value to past its last."""
+        return self.taps()[-1] + self.x.shape[-1]  # type: ignore[no-any-return]
+
+    def starts(self, ctx: LoweringContext, first: Array) -> Pointer:
+        """Where each window starts, from each task's first on."""
+        return Pointer(ctx.compiler.table(offsets, *self._corners), first)
 
     def taps(self, kernel: Shape | None = None) -> Array:
         """The offsets within a window, or within a smaller one."""
@@ -115,7 +119,7 @@ class Windows:
             return [], Pointer(self.x)
         x, window, corners = self.x, self.window, offsets(*self._corners)
         start, channels = take(corners, first), x.shape[-1]
-        length = take(corners, first + count - 1) + self.taps()[-1] + channels - start
+        length = take(corners, first + count - 1) + self.span - start
         band = scratch(ctx, length.max() + BYTES, dtype=self.dtype)
         lines = _Lines(
             data=x,

@@ -156,11 +156,9 @@ def _splat(name: str, element: Any, lanes: int) -> Callable[..., Any]:
     )
 
 
-splat_bytes, splat_shorts, splat_ints = (
-    _splat("uint8", I8, BYTES),
-    _splat("int16", I16, WIDE),
-    _splat("int32", I32, STEP),
-)
+splat_bytes = _splat("uint8", I8, BYTES)
+splat_shorts = _splat("int16", I16, WIDE)
+splat_ints = _splat("int32", I32, STEP)
 
 
 @inline

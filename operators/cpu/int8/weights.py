@@ -143,11 +143,9 @@ class Filters(NamedTuple):
         # Narrow groups are taken several at a time, to fill a vector.
         merged = max(n for n in range(1, max(LANES // outputs, 1) + 1) if groups % n == 0)
         runs = math.prod(kernel[:-1] if taps_touch and merged == groups else kernel)
-        length, groups, outputs = (
-            math.prod(kernel) // runs * channels * merged,
-            groups // merged,
-            outputs * merged,
-        )
+        length = math.prod(kernel) // runs * channels * merged
+        groups = groups // merged
+        outputs = outputs * merged
         dtype, shift, repeated = OPERANDS[-1], 0, np.empty((groups, -(-outputs // PANEL), 0), INT64)
         if BYTE_PRODUCTS:
             shift = int(summary(ctx, _shift, filters)[0])

@@ -126,10 +126,8 @@ def input_microkernel(tile: int) -> Microkernel:
         half = as_shorts(spare)
         for index in range(count):
             for c in range(0, channels, WIDE):
-                source, target = (
-                    advance(as_shorts(x), starts[index] + c),
-                    advance(as_shorts(y.data), rows[index] + c),
-                )
+                source = advance(as_shorts(x), starts[index] + c)
+                target = advance(as_shorts(y.data), rows[index] + c)
                 for j in range(size):
                     transform(advance(source, j * channels), line, advance(half, j * WIDE), size * WIDE)
                 for i in range(size):
@@ -203,9 +201,10 @@ def _cycles(window: Window, batch: int, channels: int, outputs: int, tile: int) 
     positions = 9 if tile == 1 else (tile + 2) ** 2
     vectors = positions * channels * round_up(outputs, LANES) / WIDE  # of the weights, as int16
     if tile == 1:
+        # Bytes take half the memory, and fewer instructions.
         arithmetic, memory = (0.5, 0.5) if BYTE_PRODUCTS else (0.75, 0.5) if SATURATING_PRODUCTS else (1, 1)
         return vectors * (tiles * arithmetic + memory * BYTES * _BYTE_COST)
-    transforms = positions * (6 * -(-channels // WIDE) + 8 * -(-outputs // LANES))
+    transforms = positions * (16 * -(-channels // WIDE) + 8 * -(-outputs // LANES))
     return tiles * (vectors + transforms) + vectors * BYTES * _BYTE_COST
 
 
@@ -239,30 +238,20 @@ def convolve(
     grid, square = tuple(-(-n // tile) for n in window.output), (tile, tile)
     source = Windows(x, Window(window.size, grid, (size, size), square, (1, 1), window.before), INT16)
     target = Window(window.output, grid, square, square, (1, 1), (0, 0))
-    panels, words, pitch = (
-        ctx.compiler.prepared(_panels, filters, tile),
-        -(-channels // 2),
-        round_up(channels, WIDE),
-    )
+    panels = ctx.compiler.prepared(_panels, filters, tile)
+    words = -(-channels // 2)
+    pitch = round_up(channels, WIDE)
     tile_bytes = size**2 * (2 * pitch + 4 * PANEL)
     column, width, first, count = _tasks(ctx, x.shape[0] * math.prod(grid), tile_bytes, panels, outputs)
     calls, data = source.staged(ctx, first, count)
     # An odd number of cache lines apart, the positions do not compete for one set of the cache.
     x_step, sums_step = round_up(count.max() * pitch, 64) + 32, round_up(count.max() * PANEL, 32) + 16
-    planes, rows = (
-        scratch(ctx, size**2, x_step, dtype=INT16),
-        ctx.compiler.table(offsets, (count.max(),), (pitch,)),
-    )
+    planes = scratch(ctx, size**2, x_step, dtype=INT16)
+    rows = ctx.compiler.table(offsets, (count.max(),), (pitch,))
     half = scratch(ctx, size**2, LANES)
+    starts, line = source.starts(ctx, first), source.image.strides[1]
     transform = input_microkernel(tile)(
-        count,
-        channels,
-        data,
-        source.starts(ctx, first),
-        source.image.strides[1],
-        _Planes(planes, x_step),
-        rows,
-        half,
+        count, channels, data, starts, line, _Planes(planes, x_step), rows, half
     )
     places = Buffer.holding(pixel_taps(out.y, map(target.positions, (0, 1))))
     multiply = _multiply(

@@ -101,7 +101,7 @@ def test_the_largest_products_do_not_saturate(x_zero, w_zero):
 
 @pytest.mark.parametrize("kind", ["Int8FC", "Int8FCRelu"])
 @pytest.mark.parametrize(
-    "factor", [1e6, 7.3, 1, 0.5, 0.4999, 2**-3, 0.0123, 2**-12, 2**-16, 3e-5, 1.5e-5, 1.7e-7]
+    "factor", [1e6, 7.3, 1, 0.5, 0.4999, 0.25, 2**-3, 0.0123, 2**-12, 2**-16, 3e-5, 1.5e-5, 1.7e-7]
 )
 def test_sums_on_either_side_of_every_step_round_as_the_reference_does(kind, factor):
     """The biases are the sums, and the rows move them across each step of the output."""
