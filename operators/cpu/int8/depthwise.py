@@ -27,7 +27,7 @@ from recaffe.operators.cpu.int8.vector import (
 )
 from recaffe.operators.cpu.int8.weights import INT16, centred_weights, padded_bias, summary, uncentred
 from recaffe.operators.cpu.jit.compiler import Microkernel
-from recaffe.operators.cpu.jit.target import BYTE_PRODUCTS, CACHE_BYTES, IS_X86, LANES
+from recaffe.operators.cpu.jit.target import BYTE_PRODUCTS, CACHE_BYTES, IS_ARM, LANES
 from recaffe.operators.cpu.jit.vector import I32, I64, Int32s, Ints, Simd, TaskInt, advance, instruction
 from recaffe.operators.cpu.launch import launch, scratch, split_range, task_count
 from recaffe.operators.layout import Window
@@ -38,7 +38,7 @@ from recaffe.operators.symbolic import greatest, least
 # The widths and strides for which neighbouring pixels share their loads. Any other window is taken as one
 # column with all its taps.
 GEOMETRIES = [(1, 1), *itertools.product((3, 5, 7), (1, 2))]
-_IN_BYTES = bool(BYTE_PRODUCTS) and IS_X86  # centred weights need a sign, which they have only there
+_IN_BYTES = bool(BYTE_PRODUCTS) and not IS_ARM  # centred weights need a sign
 _PIXELS, _CHANNELS = 8, 64  # whose sums are finished together
 
 
