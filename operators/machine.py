@@ -1,6 +1,7 @@
 """The processors and memory that this process may use, within the limits of its control groups."""
 
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
@@ -12,6 +13,10 @@ def usable_cpus() -> int:
     for group in _groups("cpu"):
         share = _numbers(group, "cpu.max") or _numbers(group, "cpu.cfs_quota_us", "cpu.cfs_period_us")
         counts += [-(-share[0] // share[1])] if share else []
+    # The ranks that mpiexec starts on one machine share its processors.
+    ranks = os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE") or os.environ.get("MPI_LOCALNRANKS")
+    if ranks:
+        counts = [max(count // int(ranks), 1) for count in (os.cpu_count() or 1, *counts[1:])] + counts[:1]
     return min(counts)
 
 
@@ -22,6 +27,15 @@ def available_bytes() -> int:
     files = "memory.max", "memory.limit_in_bytes"
     limits = (limit for group in _groups("memory") for name in files for limit in _numbers(group, name))
     return min([int(psutil.virtual_memory().available), *limits])
+
+
+def memory_in_use() -> tuple[int, int]:
+    """This process's resident bytes, and the most that it has had."""
+    import psutil
+
+    now = int(psutil.Process().memory_info().rss)
+    peak = re.search(r"VmHWM:\s*(\d+) kB", _text(_ROOT / "proc/self/status"))
+    return now, max(now, 1024 * int(peak[1]) if peak else 0)
 
 
 def _groups(controller: str) -> Iterator[Path]:

@@ -16,7 +16,6 @@ Kind = TypeVar("Kind", bound=type[Operator])
 # Families of Caffe2's operators that are left out on purpose, and how their names go.
 _OUT_OF_SCOPE = {
     "recurrent networks": re.compile("Recurrent|LSTM|GRU|rnn_internal"),
-    "queues": re.compile("BlobsQueue|RebatchingQueue|(En|De)queueBlobs"),
 }
 
 _types: dict[str, type[Operator]] = {}

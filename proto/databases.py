@@ -227,7 +227,8 @@ class Reader:
         self._first_key = first_key
         self._records: Iterator[tuple[int, Record]] | None = None
         self._ahead: list[tuple[int, Record]] = []  # read and not yet taken, each with its number
-        self._taken = 0  # the number after that of the last that was taken
+        self._next = 0  # the number after that of the last that was taken
+        self.taken = 0  # how many have been, in all
         self._lock = threading.RLock()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -239,19 +240,28 @@ class Reader:
             self._read_ahead(1)
             return self._ahead[0][1]
 
+    def look(self, after: int, count: int) -> list[Record]:
+        """The records that will come once `after` have been taken in all. None if it is past that."""
+        with self._lock:
+            if (start := after - self.taken) < 0:
+                return []
+            self._read_ahead(start + count)
+            return [record for _, record in self._ahead[start : start + count]]
+
     def take(self, count: int) -> list[Record]:
         """All of them or, if it is interrupted, none."""
         with self._lock:
             self._read_ahead(count)
             numbers, records = zip(*self._ahead[:count])
-            self._ahead, self._taken, taken = self._ahead[count:], numbers[-1] + 1, list(records)
+            self._ahead, self._next, taken = self._ahead[count:], numbers[-1] + 1, list(records)
+            self.taken += count
         return taken
 
     def _read_ahead(self, count: int) -> None:
         # An interrupt ends a generator. This one is put back only if none came, and otherwise opened again.
         records, self._records = self._records, None
         while len(self._ahead) < count:
-            records = records or self._records_from(self._ahead[-1][0] + 1 if self._ahead else self._taken)
+            records = records or self._records_from(self._ahead[-1][0] + 1 if self._ahead else self._next)
             self._ahead.append(next(records))
         self._records = records
 

@@ -1,6 +1,8 @@
 """What a workspace holds: named blobs, and what may be fed to them."""
 
 import itertools
+import os
+import threading
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -15,6 +17,11 @@ from recaffe.runtime.graph.buffer_pool import BufferPool
 from recaffe.runtime.graph.tensor import UNWRITTEN, DeviceTensor, Tensor
 
 _CONTENT = itertools.repeat("content")
+
+# Atomic operators are short and hold the GIL, so one lock serves them all. A mutex blob is a placeholder.
+ATOMIC = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=ATOMIC.acquire, after_in_parent=ATOMIC.release, after_in_child=ATOMIC.release)
 
 
 class Changes:
@@ -65,11 +72,19 @@ class Exposed(Pending):
 class Journal(dict[Any, Any]):
     """What blobs held before a run wrote them."""
 
+    def __init__(self) -> None:
+        self.atomic: dict[Blob, tuple[Any, Any]] = {}  # before and after the run's atomic operators
+
     def commit(self) -> None:
         self.clear()
+        self.atomic.clear()
 
     def roll_back(self) -> None:
         store_all(list(self), list(self.values()))
+        if self.atomic:
+            with ATOMIC:  # what another thread has built on has to stand
+                own = {blob: old for blob, (old, new) in self.atomic.items() if blob.content is new}
+                store_all(list(own), list(own.values()))
 
 
 def store_all(blobs: Sequence[Any], contents: Sequence[Any], journal: Journal | None = None) -> None:
@@ -86,7 +101,7 @@ def store_all(blobs: Sequence[Any], contents: Sequence[Any], journal: Journal | 
 
 
 class Blob:
-    """A named place for a tensor. A string or a database reader is held as an array with no axes."""
+    """A named place for a tensor. A string or a resource is held as an array with no axes."""
 
     __slots__ = ("_pool", "content", "is_watched", "name")
 
@@ -139,7 +154,8 @@ class Blob:
         array = tensor.storage if type(tensor) is Tensor else tensor.array
         if not array.ndim and array.dtype.hasobject:
             content = array.item()
-            return content if isinstance(content, bytes) else f"{self.name}, a database reader.".encode()
+            kind = getattr(content, "description", "a database reader")
+            return content if isinstance(content, bytes) else f"{self.name}, {kind}.".encode()
         return array if type(tensor) is DeviceTensor else array.copy()
 
     def expose(self) -> Array:

@@ -35,7 +35,7 @@ class BlobStore:
         if blob is None or (self.isolated and name not in self.own):
             self.changes += 1
             with CHANGES:
-                blob = self.own[name] = Blob(name, blob.snapshot() if blob else UNWRITTEN)
+                blob = self.own.setdefault(name, Blob(name, blob.snapshot() if blob else UNWRITTEN))
         return blob
 
     def remove(self, name: str) -> bool:

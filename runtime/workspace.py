@@ -1,7 +1,6 @@
 """The Workspace: named blobs, and the nets that run on them."""
 
 import weakref
-from collections import OrderedDict
 from collections.abc import Container, Hashable, Mapping
 from typing import Any
 
@@ -17,8 +16,7 @@ from recaffe.runtime.benchmark import BenchmarkReport, benchmark
 from recaffe.runtime.blob import Blob, feedable, is_on_a_gpu
 from recaffe.runtime.compile.pipeline import Settings
 from recaffe.runtime.compile.weight_cache import WeightCache
-from recaffe.runtime.execute.deferred import lru_get
-from recaffe.runtime.execute.plan_def import PlanRunner
+from recaffe.runtime.execute.plan_def import run_plan
 from recaffe.runtime.graph.devices import find_gpu
 from recaffe.runtime.graph.parsing import Parser
 from recaffe.runtime.graph.placement import CUDA, EnginePreferences, settings_key
@@ -55,7 +53,7 @@ class Workspace:
         self.engines: EnginePreferences = engines or (parent.engines if parent else EnginePreferences())
         self._weights: WeightCache = parent._weights if parent else WeightCache()
         self._nets: dict[str, Net] = {}
-        self._one_off_nets: OrderedDict[Hashable, Net] = OrderedDict()
+        self._one_off_nets: dict[Hashable, Net] = {}
         if parent:
             self._own(BlobStore(parent._store, isolated, device or parent.device))
         else:
@@ -217,11 +215,11 @@ class Workspace:
             self._instantiate(definition, _ONE_OFF_WORK).run()
             return
         key = definition.SerializeToString(), settings_key(self.engines)
-        once = lru_get(
-            self._one_off_nets, key, lambda: self._instantiate(definition, _ONE_OFF_WORK), _ONE_OFF_NETS_KEPT
-        )
-        if not all(node.is_pure for node in once.graph.nodes):
-            del self._one_off_nets[key]
+        once = self._one_off_nets.pop(key, None) or self._instantiate(definition, _ONE_OFF_WORK)
+        if all(node.is_pure for node in once.graph.nodes):
+            self._one_off_nets[key] = once
+            for old in list(self._one_off_nets)[:-_ONE_OFF_NETS_KEPT]:
+                self._one_off_nets.pop(old, None)  # another thread may have dropped it
         once.run()
 
     def run_operator_once(self, operator: OperatorDef | bytes) -> None:
@@ -234,7 +232,7 @@ class Workspace:
     def run_plan(self, plan: PlanDef | bytes) -> None:
         """Run a plan's steps. The nets that they name are created first, and stay in the workspace."""
         definition = parse(PlanDef, plan, "the plan") if isinstance(plan, bytes) else plan
-        PlanRunner(definition, self).run()
+        run_plan(definition, self)
 
     def benchmark(
         self, name: str, warmup_runs: int = 10, main_runs: int = 100, per_layer: bool = True
@@ -252,7 +250,7 @@ class Workspace:
 
     def reset(self) -> None:
         """Drop all blobs and nets."""
-        self._nets, self._one_off_nets = {}, OrderedDict()
+        self._nets, self._one_off_nets = {}, {}
         self._store.clear()
 
     def _instantiate(self, definition: NetDef, least_work: float) -> Net:

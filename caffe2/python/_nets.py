@@ -10,6 +10,7 @@ import numpy as np
 
 from caffe2.python._gradient_registry import GradientSlice, differentiate, gradient_map
 from caffe2.python._python_operators import token_for
+from caffe2.python._records import WithRecords
 from caffe2.python._references import (
     BlobReference,
     CreateOperator,
@@ -38,7 +39,7 @@ def _declare_ends(net: NetDef) -> None:
     net.external_output[:] = dict.fromkeys(name for op in net.op for name in op.output if name not in inner)
 
 
-class Net:
+class Net(WithRecords):
     """A net under construction. Every operator type is a method: `net.Relu("x", "y")`."""
 
     _net_names_used: ClassVar[set[str]] = set()
@@ -281,7 +282,11 @@ class Net:
                 remap_funcs[op.type](op, f"{name}/", names)
         if update_external_list:
             _declare_ends(copy)
-        return Net(copy, inplace=True)
+        clone = Net(copy, inplace=True)
+        clone._attributes.update({key: list(values) for key, values in self._attributes.items()})
+        if keep_schema:
+            clone._take_records(self, names)
+        return clone
 
     def set_rand_seed(
         self, seed: int = 100, sequence_seed: bool = True, seed_on_op_def: bool = False

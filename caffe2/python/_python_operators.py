@@ -8,7 +8,7 @@ from caffe2.python._references import CreateOperator
 from recaffe import runtime
 from recaffe.proto import OperatorDef
 from recaffe.runtime.blob import Blob
-from recaffe.runtime.host_ops.python import Function, register_function
+from recaffe.runtime.host_ops.python import Builder, Function, register_function
 
 
 def token_for(f: Any, grad_f: Any = None, pass_workspace: bool = False) -> str:
@@ -16,11 +16,15 @@ def token_for(f: Any, grad_f: Any = None, pass_workspace: bool = False) -> str:
 
     Either may be a tuple (builder, args, kwargs), where the builder returns the function.
     """
-    forward, backward = (g[0](*g[1], **g[2]) if isinstance(g, tuple) else g for g in (f, grad_f))
+    forward, backward = (g[0] if isinstance(g, tuple) else g for g in (f, grad_f))
     if not callable(forward) or not (backward is None or callable(backward)):
         raise TypeError("a Python operator needs a function of (inputs, outputs)")
     name = getattr(forward, "__name__", type(forward).__name__)
-    return register_function(name, _on_blobs(forward), backward and _on_blobs(backward), pass_workspace)
+    return register_function(name, _adapted(f), grad_f and _adapted(grad_f), pass_workspace)
+
+
+def _adapted(f: Any) -> Function | Builder:
+    return Builder(lambda: _on_blobs(f[0](*f[1], **f[2]))) if isinstance(f, tuple) else _on_blobs(f)
 
 
 def _on_blobs(function: Callable[..., object]) -> Function:

@@ -29,6 +29,7 @@ from caffe2.python._execution import (
 from caffe2.python._gradient_registry import GradientRegistry, GradientSlice
 from caffe2.python._nets import Net
 from caffe2.python._python_operators import CreatePythonOperator
+from caffe2.python._records import clone_and_bind_net
 from caffe2.python._references import BlobReference, CreateOperator, ScopedBlobReference, ScopedName
 from caffe2.python._ssa import get_op_ids_in_path, get_output_producers, get_ssa, get_undefined_blobs
 from caffe2.python.scope import DeviceScope, NameScope
@@ -70,6 +71,7 @@ __all__ = [
     "SetOpEnginePref",
     "SetPerOpEnginePref",
     "caffe2_pb2",
+    "clone_and_bind_net",
     "copy_func_between_devices",
     "device_equal",
     "device_option_equal",

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn, Protocol
 
+from recaffe.operators.machine import memory_in_use
 from recaffe.operators.spec import Array, DType, Shape
 from recaffe.proto import DeviceError
 
@@ -87,6 +88,10 @@ class Device(Protocol):
     def overwrite(self, target: DeviceArray, array: Array) -> None: ...
     def submit(self, commands: Sequence[Command], arrays: Sequence[Any]) -> None: ...
     def synchronize(self) -> None: ...
+
+    def memory_in_use(self) -> tuple[int, int]:
+        """Bytes now, and the most that it has held. An emulated GPU has the process's memory."""
+        return memory_in_use()
 
     def upload(self, array: Array) -> DeviceArray:
         target = self.empty(array.shape, array.dtype)

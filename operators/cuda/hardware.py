@@ -121,6 +121,9 @@ class Hardware(Device):
             with self._current:
                 _checked(driver.cuMemcpyHtoD(target.memory.ptr, array.ctypes.data, array.nbytes))
 
+    def memory_in_use(self) -> tuple[int, int]:
+        return self._pool.used_bytes(), self._pool.total_bytes()
+
     def download(self, array: DeviceArray) -> Array:
         target = np.empty(array.shape, array.dtype)
         if target.size:

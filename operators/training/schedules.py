@@ -34,17 +34,6 @@ class Iter(Operator):
         return np.asarray(count + 1)
 
 
-@operator("mutex:any count:int -> next")
-class AtomicIter(Operator):
-    """Iter, with a mutex that it does not need."""
-
-    def infer(self, mutex: Spec, count: Spec) -> Spec:
-        return Iter().infer(count)
-
-    def reference(self, mutex: Array, count: Array) -> Array:
-        return Iter().reference(count)
-
-
 # What a mutex blob holds. It is saved as a blob of this type, which Caffe2 needs to resume a checkpoint.
 MUTEX = "std::unique_ptr<std::mutex>"
 

@@ -6,13 +6,14 @@ undoes those writes if the run fails, back to the last commit point.
 
 import itertools
 import time
-from collections.abc import Collection, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from recaffe.operators import require
 from recaffe.runtime.blob import Journal, store_all
 from recaffe.runtime.compile.pipeline import Settings
 from recaffe.runtime.compile.steps import Observer
+from recaffe.runtime.execute.atomics import atomically, early_ones_first
 from recaffe.runtime.execute.interpreter import as_step
 from recaffe.runtime.execute.segment import Context, Segment, SegmentCode
 from recaffe.runtime.graph.host import ControlFlow, HostCall, HostOperator, truth
@@ -31,7 +32,7 @@ def split_up(graph: Graph, wanted: Collection[Value], settings: Settings) -> lis
     """The parts of a graph that must compute the `wanted` values, and its own state."""
     wanted, parts = {*wanted, *overwritten_inputs(graph)}, list[SegmentCode | NodeCode]()
     for is_host, nodes in itertools.groupby(
-        graph.nodes, lambda n: isinstance(n.op, HostOperator | ControlFlow)
+        early_ones_first(graph.nodes), lambda n: isinstance(n.op, HostOperator | ControlFlow)
     ):
         if not is_host:
             parts.append(SegmentCode(graph.name, list(nodes), wanted, settings))
@@ -73,6 +74,7 @@ class _HostPart:
 
     def __init__(self, code: NodeCode, store: BlobStore, context: Context) -> None:
         self._node, self._store, self._runs = code.node, store, itertools.count()
+        self._state: dict[str, Any] = {}
         self.bodies: dict[str, Parts] = {}
         for key, codes in code.bodies.items():
             bindings = code.node.bodies[key].bindings
@@ -107,12 +109,18 @@ class _HostPart:
                 store_all(own, [UNWRITTEN] * len(own))
 
     def _perform(self, op: HostOperator, journal: Journal) -> None:
-        inputs = list(map(self._read, self._node.origin.inputs))
-        for name, tensor in zip(self._node.origin.inputs, inputs):
-            require(tensor is not UNWRITTEN, f"blob {name!r} has no value")
-        if op.is_commit_point:
-            journal.commit()
-        written = op.perform(HostCall(self._node.origin, inputs, next(self._runs), self._store))
-        store_all(list(map(self._store.create, written)), list(written.values()), journal)
+        def perform() -> Mapping[str, Tensor]:
+            inputs = list(map(self._read, self._node.origin.inputs))
+            for name, tensor in zip(self._node.origin.inputs, inputs):
+                require(tensor is not UNWRITTEN, f"blob {name!r} has no value")
+            if op.is_commit_point:
+                journal.commit()
+            return op.perform(HostCall(self._node.origin, inputs, next(self._runs), self._store, self._state))
+
+        if op.is_atomic:
+            atomically(perform, self._store, journal)
+        else:
+            written = perform()
+            store_all(list(map(self._store.create, written)), list(written.values()), journal)
         if op.is_commit_point:
             journal.commit()

@@ -37,6 +37,10 @@ def _count() -> int:
     return 0 if gpu_mode() or not (hardware := _hardware()) else int(hardware.census()[0])
 
 
+def all_gpus() -> list[Device]:
+    return [_device(gpu_mode(), index) for index in range(gpu_count())]
+
+
 def parse_device(text: str) -> DeviceOption:
     """The option for "cpu", "cuda" or "cuda:1"."""
     match = re.fullmatch(r"cpu|cuda(?::(\d{1,6}))?", text)

@@ -1,19 +1,39 @@
 """The base classes of operators that the runtime performs itself: they need nets, blob names or files."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
-from recaffe.operators import NeedsData, Operator, Spec, require
-from recaffe.proto import NetDef
+import numpy as np
+
+from recaffe.operators import Array, NeedsData, Operator, Spec, require
+from recaffe.proto import BlobProto, NetDef, OperatorError
 from recaffe.runtime.graph.ir import Origin
-from recaffe.runtime.graph.tensor import UNWRITTEN, Tensor
+from recaffe.runtime.graph.tensor import UNWRITTEN, Tensor, holding, placed
 
 if TYPE_CHECKING:
     from recaffe.runtime.store import BlobStore
 
 
-@dataclass(frozen=True)
+Held = TypeVar("Held", bound="Resource")
+
+
+class Resource:
+    """What a blob may hold in place of a tensor, such as a queue. Operators change it in place."""
+
+    description: ClassVar[str]  # with its article
+    saved_type: ClassVar[str] = ""  # the type of its BlobProto, if it can be saved
+
+    def to_proto(self) -> BlobProto:
+        """Without the name and the type."""
+        raise NotImplementedError
+
+    @classmethod
+    def from_proto(cls, saved: BlobProto) -> Self:
+        raise NotImplementedError
+
+
+@dataclass
 class HostCall:
     """One run of a host operator."""
 
@@ -21,6 +41,32 @@ class HostCall:
     inputs: list[Tensor]
     number: int  # how often the operator has run before
     store: "BlobStore"  # with all that the run has written so far
+    state: dict[str, Any] = field(default_factory=dict)  # which lasts as long as the created net
+
+    @property
+    def arrays(self) -> list[Array]:
+        return [tensor.array for tensor in self.inputs]
+
+    @property
+    def rng(self) -> np.random.RandomState:
+        """For an operator that is `random`."""
+        assert self.origin.rng is not None
+        return self.origin.rng
+
+    def held(self, kind: type[Held], position: int = 0) -> Held:
+        """The resource in an input."""
+        found = self.inputs[position].held
+        if not isinstance(found, kind):
+            got = getattr(found, "description", self.inputs[position].spec)
+            raise OperatorError(
+                f"blob {self.origin.inputs[position]!r} should be {kind.description}, got {got}"
+            )
+        return found
+
+    def results(self, *values: Any) -> dict[str, Tensor]:
+        """Its outputs, from resources and from arrays that nothing else will write."""
+        arrays = (holding(x) if isinstance(x, Resource) else np.asarray(x, order="C") for x in values)
+        return {name: placed(array, self.origin.gpu) for name, array in zip(self.origin.outputs, arrays)}
 
     def path(self, name: str, is_absolute: bool = False) -> str:
         """As in Caffe2, even a name that starts with a slash is taken to be inside the root folder."""
@@ -31,6 +77,10 @@ class HostOperator(Operator):
     """It runs exactly once in each run, between two segments, and checks its own inputs."""
 
     types, has_effects = "any", True
+    # It reads and writes its blobs in one step, which no other such operator can come between. It never waits.
+    is_atomic: ClassVar[bool] = False
+    # It may run before earlier operators that do not touch its blobs, so that it does not split their segment.
+    runs_early: ClassVar[bool] = False
 
     @property
     def touches_files(self) -> bool:
@@ -52,6 +102,14 @@ class HostOperator(Operator):
     def perform(self, call: HostCall) -> Mapping[str, Tensor]:
         """Do its work, and give the blobs that it writes."""
         raise NotImplementedError
+
+
+class SharedOperator(HostOperator):
+    """It changes something that other threads or processes see."""
+
+    @property
+    def is_commit_point(self) -> bool:
+        return True
 
 
 class ControlFlow(Operator):

@@ -22,7 +22,7 @@ _SETTING_SIZE = 256
 def infer_node(graph: Graph, node: Node) -> bool:
     """Set the specs of a node's outputs. False if they depend on something unknown."""
     specs = [spec for spec in map(graph.spec_of, node.inputs) if spec is not None]
-    if len(specs) < len(node.inputs) or node.bodies or isinstance(node.op, HostOperator):
+    if len(specs) < len(node.inputs) or node.bodies or type(node.op).infer is HostOperator.infer:
         return False
     with node.origin.error_context():
         try:

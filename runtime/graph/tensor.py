@@ -35,6 +35,11 @@ class Tensor:
         return Spec(*self.key[:2])
 
     @property
+    def held(self) -> object:
+        """The string or resource that it stands for, or None."""
+        return self.array.item() if self.key[1].hasobject and not self.key[0] else None
+
+    @property
     def is_pooled(self) -> bool:
         return hasattr(self, "origin")
 

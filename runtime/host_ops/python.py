@@ -18,9 +18,15 @@ if TYPE_CHECKING:
 Function = Callable[[list[Blob], list[Blob], "Workspace | None"], object]
 
 
+class Builder(NamedTuple):
+    """Makes a function for each operator of each created net, so that they need not share their state."""
+
+    build: Callable[[], Function]
+
+
 class _Registered(NamedTuple):
-    forward: Function
-    backward: Function | None
+    forward: Function | Builder
+    backward: Function | Builder | None
     wants_workspace: bool
 
 
@@ -28,7 +34,10 @@ _functions: dict[str, _Registered] = {}
 
 
 def register_function(
-    name: str, forward: Function, backward: Function | None = None, wants_workspace: bool = False
+    name: str,
+    forward: Function | Builder,
+    backward: Function | Builder | None = None,
+    wants_workspace: bool = False,
 ) -> str:
     """The token by which Python operators can call a function. It means nothing to any other process."""
     token = f"{name}:{uuid.uuid4().hex}"
@@ -60,14 +69,16 @@ class FunctionCall(HostOperator):
         require(self.token in _functions, fault)
         return _functions[self.token]
 
-    def call(self, function: Function, call: HostCall) -> Mapping[str, Tensor]:
+    def call(self, given: Function | Builder, call: HostCall) -> Mapping[str, Tensor]:
+        if "function" not in call.state:
+            call.state["function"] = given.build() if isinstance(given, Builder) else given
         reads, writes = call.origin.inputs, call.origin.outputs
         if self.sees_workspace:
             blobs = {name: call.store.create(name) for name in (*reads, *writes)}
         else:
             blobs = {name: Blob(name) for name in writes} | dict(zip(reads, map(Blob, reads, call.inputs)))
         workspace = call.store.workspace(call.store) if self.sees_workspace else None
-        function([blobs[name] for name in reads], [blobs[name] for name in writes], workspace)
+        call.state["function"]([blobs[name] for name in reads], [blobs[name] for name in writes], workspace)
         outputs = {name: blobs[name].read() for name in writes}
         for name, tensor in outputs.items():
             require(tensor is not UNWRITTEN, f"the function did not write its output {name!r}")

@@ -7,12 +7,14 @@ import numpy as np
 
 from recaffe.operators import Array
 from recaffe.operators.quantized import Quantization, quantization_of, quantized_type
+from recaffe.operators.registry import load_families
 from recaffe.operators.training.schedules import MUTEX
 from recaffe.proto import BlobProto, FormatError, WorkspaceError, to_tensor_proto
 from recaffe.proto.caffe2_pb2 import PROTO_CUDA, DBReaderProto, DeviceOption, QTensorProto
 from recaffe.proto.databases import Reader, Record
 from recaffe.proto.files import parse_binary
 from recaffe.proto.tensors import data_type, in_shape, numpy_type, stored_values
+from recaffe.runtime.graph.host import Resource
 from recaffe.runtime.graph.tensor import UNWRITTEN, Tensor, holding
 
 _TENSOR, _QUANTIZED, _STRING, _READER = "Tensor", "Int8TensorCPU", "std::string", "DBReader"
@@ -52,6 +54,10 @@ def blob_name(key: bytes) -> str:
 def assemble(pieces: Sequence[BlobProto]) -> Array:
     """The value of a blob, from all its messages in any order."""
     first = pieces[0]
+    if first.type not in ("", _TENSOR, _QUANTIZED, _STRING, _READER, MUTEX) and len(pieces) == 1:
+        load_families()
+        if kind := _resource_types().get(first.type):
+            return holding(kind.from_proto(first))
     if all(piece.HasField("tensor") for piece in pieces):
         return _whole_tensor(pieces)
     if len(pieces) > 1:
@@ -68,6 +74,11 @@ def assemble(pieces: Sequence[BlobProto]) -> Array:
     if first.type == MUTEX:
         return holding(MUTEX.encode())
     raise FormatError(f"blob {first.name!r} has the type {first.type!r}, which recaffe cannot read")
+
+
+def _resource_types(base: type[Resource] = Resource) -> dict[str, type[Resource]]:
+    derived = (_resource_types(kind).items() for kind in base.__subclasses__())
+    return {name: kind for items in derived for name, kind in items} | {base.saved_type: base}
 
 
 def _whole_tensor(blobs: Sequence[BlobProto]) -> Array:
@@ -90,7 +101,13 @@ def _device_option(tensor: Tensor) -> DeviceOption:
     return DeviceOption(device_type=PROTO_CUDA, device_id=tensor.gpu.index)
 
 
-def _object_proto(name: str, content: bytes | Reader) -> BlobProto:
+def _object_proto(name: str, content: bytes | Reader | Resource) -> BlobProto:
+    if isinstance(content, Resource):
+        if not content.saved_type:
+            raise WorkspaceError(f"blob {name!r} is {content.description}, which cannot be saved")
+        message = content.to_proto()
+        message.name, message.type = name, content.saved_type
+        return message
     if content == MUTEX.encode():
         return BlobProto(name=name, type=MUTEX, content=b"")
     if isinstance(content, bytes):

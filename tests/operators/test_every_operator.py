@@ -18,7 +18,7 @@ DIFFERENTIABLE = [pytest.param(each, id=name) for each, name in zip(FULL, NAMES)
 for each in FULL + EMPTY:
     each.definition.device_option.random_seed = 1
 
-NOT_ZERO_WHEN_EMPTY = ("Perplexity", "Shape", "Iter", "AtomicIter", "CreateMutex")
+NOT_ZERO_WHEN_EMPTY = ("Perplexity", "Shape", "Iter", "CreateMutex")
 # Gradients agree to about the precision in which they are stored.
 TOLERANCES = {"float16": 5e-3, "float32": 1e-4, "float64": 1e-6}
 

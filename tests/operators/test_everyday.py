@@ -163,8 +163,6 @@ FAULTS = [
     ("SequenceMask", [X, B], {"mode": "sequence"}, "a value for each of 2 rows, got 1"),
     ("LSTMUnit", [X], {}, "recurrent networks are out of scope"),
     ("RecurrentNetwork", [X], {}, "recurrent networks are out of scope"),
-    ("CreateBlobsQueue", [], {}, "queues are out of scope"),
-    ("SafeDequeueBlobs", [X], {}, "queues are out of scope"),
 ]
 # fmt: on
 

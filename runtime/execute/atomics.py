@@ -1,0 +1,39 @@
+"""Running the operators that read and write their blobs in one step, such as AtomicIter."""
+
+from collections.abc import Callable, Iterable, Mapping
+
+from recaffe.runtime.blob import ATOMIC, Journal, store_all
+from recaffe.runtime.graph.host import ControlFlow, HostOperator
+from recaffe.runtime.graph.ir import Node
+from recaffe.runtime.graph.tensor import Tensor
+from recaffe.runtime.store import BlobStore
+
+
+def atomically(perform: Callable[[], Mapping[str, Tensor]], store: BlobStore, journal: Journal) -> None:
+    with ATOMIC:
+        written = perform()
+        blobs, tensors = list(map(store.create, written)), list(written.values())
+        for blob, new in zip(blobs, tensors):
+            if blob not in journal:
+                old, last = journal.atomic.get(blob, (None, None))
+                journal.atomic[blob] = old if blob.content is last else blob.content, new
+        store_all(blobs, tensors)
+
+
+def early_ones_first(nodes: Iterable[Node]) -> list[Node]:
+    """Every optimizer counts between the gradients and the updates, which should stay in one segment."""
+    ordered: list[Node] = []
+    start, read, written = 0, set[str](), set[str]()
+    for node in nodes:
+        reads, writes = {x.name for x in node.inputs}, {y.name for y in node.outputs}
+        if not isinstance(node.op, HostOperator | ControlFlow):
+            ordered.append(node)
+            read |= reads
+            written |= writes
+        elif getattr(node.op, "runs_early", False) and not (written & (reads | writes) or read & writes):
+            ordered.insert(start, node)
+            start += 1
+        else:
+            ordered.append(node)
+            start, read, written = len(ordered), set(), set()
+    return ordered

@@ -1,0 +1,45 @@
+"""Waiting that ends on a timeout, on Ctrl-C, and when another step of the same plan has failed."""
+
+import math
+import threading
+import time
+from collections.abc import Callable
+from contextvars import ContextVar
+
+from recaffe.proto import RecaffeError
+
+# Those of the plans that the thread is running a step of. Each is set when its plan fails.
+PLANS_FAILED: ContextVar[tuple[threading.Event, ...]] = ContextVar("plans failed", default=())
+
+_LONGEST_SLEEP = 0.05
+
+
+class Cancelled(RecaffeError):
+    """The work was given up because of an error elsewhere, which is the one to report."""
+
+
+def check_cancelled() -> None:
+    for failed in PLANS_FAILED.get():
+        if failed.is_set():
+            raise Cancelled("another step of the plan has failed")
+
+
+def wait(condition: threading.Condition, is_ready: Callable[[], object], timeout: float = 0) -> bool:
+    """`condition.wait_for`. A timeout of 0 is none."""
+    return _until(is_ready, timeout, lambda _, left: condition.wait(min(left, _LONGEST_SLEEP)))
+
+
+def poll(is_ready: Callable[[], object], timeout: float = 0, longest_sleep: float = _LONGEST_SLEEP) -> bool:
+    """The same for what sends no notice. It sleeps a tenth of the time that it has waited."""
+    return _until(is_ready, timeout, lambda waited, _: time.sleep(min(waited / 10, longest_sleep)))
+
+
+def _until(is_ready: Callable[[], object], timeout: float, sleep: Callable[[float, float], object]) -> bool:
+    began = time.monotonic()
+    while not is_ready():
+        check_cancelled()
+        waited = time.monotonic() - began
+        if 0 < timeout <= waited:
+            return False
+        sleep(waited, timeout - waited if timeout > 0 else math.inf)
+    return True
