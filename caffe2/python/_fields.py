@@ -188,7 +188,7 @@ class Scalar(Field):
 
 
 def _row_type(dtype: Any) -> Any:
-    if isinstance(dtype, tuple) and dtype[0] in (None, np.void):
+    if isinstance(dtype, tuple) and dtype[0] is np.void:
         raise TypeError("a field with no type cannot have a shape")
     if isinstance(dtype, tuple) and isinstance(dtype[1], int) and dtype[0] is not str:
         dtype = dtype[0], (dtype[1],)

@@ -24,6 +24,7 @@ _registry: dict[str, Helper] = {
     "cond": plain.cond,
     "db_input": plain.db_input,
     "depth_concat": plain.concat,
+    "image_input": plain.image_input,
     "iter": plain.counter,
     "loop": plain.loop,
     "conv": weighted.conv,

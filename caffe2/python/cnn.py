@@ -57,6 +57,7 @@ class CNNModelHelper(ModelHelper):
     ConvTranspose = _method("conv_transpose")
     Dropout = _method("dropout")
     FC = PackedFC = _method("fc")
+    ImageInput = _method("image_input")
     InstanceNorm = _method("instance_norm")
     Iter = _method("iter")
     LRN = _method("lrn")

@@ -47,15 +47,16 @@ class _Feeder(State):
         self._enqueue = core.CreateOperator(
             "SafeEnqueueBlobs", [self._queue, *self._scratch], [*self._scratch, self._queue + "/closed"]
         )
-        self._close = core.CreateOperator("CloseBlobsQueue", self._queue, [])
+        # The workspace may have been reset by the time that it is stopped.
+        self._held: Any = self._workspace.inner.blob(str(self._queue)).read().held
+        self._inputs = 0  # rows so far
 
     def read_into(self, net: Any) -> None:
         net.DequeueBlobs(self._queue, self._names, timeout_secs=float(self._timeout))
 
     def stop(self) -> None:
         self._is_stopped = True
-        if self._workspace.has_blob(self._queue):
-            self._workspace.run(self._close)
+        self._held.close()
 
     def put(self, chunk: Sequence[Array] | None) -> None:
         if chunk is None:
@@ -81,6 +82,7 @@ class _Feeder(State):
                 self._rest.append(self._chunks.get(timeout=_PATIENCE))
         for name, array in zip(self._scratch, self._next_batch()):
             self._workspace.feed_blob(name, array, self._device)
+        self._inputs += self.batch_size
         self._workspace.run(self._enqueue)
 
     def _has_batch(self) -> bool:

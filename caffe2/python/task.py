@@ -261,8 +261,12 @@ class TaskGroup(context.Managed):
         self._report_nets: dict[str, core.Net] = {}
         self._by_node: TaskGroup | None = None
 
+    @property
+    def _already_used(self) -> bool:
+        return self._by_node is not None
+
     def add(self, task: Task) -> None:
-        assert self._by_node is None, "the group has been used, and can take no more tasks"
+        assert not self._already_used, "the group has been used, and can take no more tasks"
         task._workspace_type = task.workspace_type() or self._workspace_type
         self._tasks += [task] * (task not in self._tasks)
 

@@ -24,9 +24,11 @@ from recaffe.proto import (
     to_tensor_proto,
 )
 from recaffe.proto.files import parse, read_file, write_file
+from recaffe.runtime import Workspace
 
 __all__ = [
     "ITERATION_MUTEX_NAME",
+    "GetGPUMemoryUsageStats",
     "NCHW2NHWC",
     "NHWC2NCHW",
     "OPTIMIZER_ITERATION_NAME",
@@ -115,6 +117,14 @@ def GetContentFromProtoString(
 def ConvertProtoToBinary(proto_class: type[Message], filename: str, out_filename: str) -> None:
     """Copy a file that holds a message, from text to binary."""
     write_file(out_filename, parse(proto_class, read_file(filename), filename).SerializeToString())
+
+
+def GetGPUMemoryUsageStats() -> dict[str, Any]:
+    """Bytes in use, and the most that have been. Where the CPU stands in for GPUs, they are the process's."""
+    scratch = Workspace()
+    scratch.run_operator_once(OperatorDef(type="GetGPUMemoryUsage", output=["usage"]))
+    now, most = scratch.fetch_blob("usage")
+    return {"total_by_gpu": now, "max_by_gpu": most, "total": now.sum(), "max_total": most.sum()}
 
 
 def raiseIfNotEqual(a: Any, b: Any, msg: str) -> None:

@@ -111,7 +111,7 @@ class _HostPart:
     def _perform(self, op: HostOperator, journal: Journal) -> None:
         def perform() -> Mapping[str, Tensor]:
             inputs = list(map(self._read, self._node.origin.inputs))
-            for name, tensor in zip(self._node.origin.inputs, inputs):
+            for name, tensor in list(zip(self._node.origin.inputs, inputs))[op.may_be_unwritten :]:
                 require(tensor is not UNWRITTEN, f"blob {name!r} has no value")
             if op.is_commit_point:
                 journal.commit()

@@ -81,6 +81,8 @@ class HostOperator(Operator):
     is_atomic: ClassVar[bool] = False
     # It may run before earlier operators that do not touch its blobs, so that it does not split their segment.
     runs_early: ClassVar[bool] = False
+    # How many of its first inputs may be blobs that nothing has written yet.
+    may_be_unwritten: ClassVar[int] = 0
 
     @property
     def touches_files(self) -> bool:

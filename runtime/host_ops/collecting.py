@@ -7,7 +7,7 @@ import numpy as np
 from recaffe.operators import Array, Spec, operator, require
 from recaffe.operators.checks import require_bytes, require_one_value, require_positive, row_count
 from recaffe.runtime.graph.host import HostCall, HostOperator, Resource, SharedOperator
-from recaffe.runtime.graph.tensor import Tensor
+from recaffe.runtime.graph.tensor import UNWRITTEN, Tensor
 
 
 class _Growing(Tensor):
@@ -81,11 +81,15 @@ class Collector(HostOperator):
 class LastNWindowCollector(Collector):
     """The latest `num_to_collect` rows, in a ring whose next row to be overwritten is `next`."""
 
+    may_be_unwritten = 2
+
     def infer(self, window: Spec, position: Spec, data: Spec, *others: Spec) -> tuple[Spec, ...]:
         return data.like((self.num_to_collect, *data.shape[1:])), position.like(), *others[1:]
 
     def perform(self, call: HostCall) -> Mapping[str, Tensor]:
         kept, position, data, *others = call.arrays
+        if UNWRITTEN in call.inputs[:2]:
+            kept, position = np.zeros(0), np.array(0, np.int32)
         require_one_value(next=Spec.of(position))
         more, size = row_count("data", Spec.of(data)), self.num_to_collect
         window, count = self.with_room(kept, data, more)

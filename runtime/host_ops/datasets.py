@@ -182,10 +182,10 @@ def _ranges(starts: Array, stops: Array) -> Array:
 class SortAndShuffle(HostOperator):
     """An order for ReadRandomBatch: sort by a field, shuffle within `shuffle_size` batches, and shuffle those.
 
-    As in Caffe2 it is the same order every time, unless the operator has a `random_seed`.
+    An index of -1 is no field. As in Caffe2 the order is the same every time, unless the operator has a `random_seed`.
     """
 
-    sort_by_field_idx: int = -1
+    sort_by_field_idx: int = 1
     batch_size: int = 1
     shuffle_size: int = 1
 

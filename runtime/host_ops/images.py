@@ -48,7 +48,7 @@ def _resized(pixels: Array, height: int, width: int) -> Array:
         return pixels
     if height * width > _pillow().MAX_IMAGE_PIXELS:
         raise FormatError(f"its image of shape {pixels.shape} would be resized to {height} x {width}")
-    method = _pillow().Resampling.BOX if height < len(pixels) else _pillow().Resampling.BILINEAR
+    method = _pillow().Resampling.BOX if height * width < pixels[..., 0].size else _pillow().Resampling.BILINEAR
     image = _pillow().fromarray(np.ascontiguousarray(pixels if pixels.shape[2] == 3 else pixels[:, :, 0]))
     return np.atleast_3d(np.asarray(image.resize((width, height), method)))
 

@@ -1,5 +1,7 @@
 """Plans and their steps."""
 
+import threading
+
 import numpy as np
 import pytest
 
@@ -52,10 +54,19 @@ def test_a_criteria_net_runs_before_each_round(trace, noting):
     assert trace == ["a", "a"]
 
 
-@pytest.mark.parametrize(("interval", "expected"), [(0, "ararr"), (3600, "aar")])
-def test_a_report_net_runs_when_it_is_due_and_at_the_end(trace, noting, interval, expected):
-    workspace.RunPlan(core.execution_step("loop", noting("a"), 2, noting("r"), interval))
-    assert "".join(trace) == expected
+def test_a_report_net_runs_at_the_end(trace, noting):
+    workspace.RunPlan(core.execution_step("loop", noting("a"), 2, noting("r"), 3600))
+    assert "".join(trace) == "aar"
+
+
+def test_a_report_runs_when_it_is_due_even_while_a_net_waits():
+    reported, report, waiting = threading.Event(), core.Net("report"), core.Net("waiting")
+    report.Python(lambda *_: reported.set())([], [])
+    waiting.Python(lambda _, outputs: outputs[0].feed(np.array(reported.wait(30))))([], "seen")
+    workspace.RunPlan(
+        core.execution_step("both", [core.execution_step("r", report, run_every_ms=5), waiting])
+    )
+    assert workspace.FetchBlob("seen")
 
 
 def test_periodic_and_concurrent_substeps(trace, noting):

@@ -78,6 +78,22 @@ def accuracy(
     return model.net.Accuracy(blob_in, blob_out, top_k=top_k, device_option=device_option)
 
 
+def image_input(
+    model: Any,
+    blob_in: Any,
+    blob_out: Any,
+    order: str = "NCHW",
+    use_gpu_transform: bool = False,
+    **kwargs: Any,
+) -> Any:
+    """Images in `order`, their labels and any further outputs of ImageInput."""
+    assert "is_test" in kwargs, "image_input needs is_test, which says whether to crop and mirror at random"
+    if order != "NCHW" or use_gpu_transform:
+        return model.net.ImageInput(blob_in, blob_out, use_gpu_transform=order == "NCHW" or None, **kwargs)
+    images, *others = model.net.ImageInput(blob_in, [blob_out[0] + "_nhwc", *blob_out[1:]], **kwargs)
+    return model.net.NHWC2NCHW(images, blob_out[0]), *others
+
+
 def db_input(model: ModelHelper, blobs_out: Any, batch_size: int, db: str, db_type: str) -> Any:
     """Read a batch from a database on each run."""
     return model.TensorProtosDBInput([], blobs_out, batch_size, db, db_type)
