@@ -14,7 +14,7 @@ ONNX = (
     "is an ONNX model, not a Caffe2 net; give a command that file alone, under a name that ends in .onnx, "
     "or convert it with recaffe.runtime.onnx.from_onnx"
 )
-DATUM = "is a Caffe 1 Datum; convert the database to TensorProtos records, with a tensor for each output"
+DATUM = "is a Caffe 1 Datum; read the database with ImageInput and use_caffe_datum=1"
 GET_IT_AGAIN = "copy or download it again"
 
 _BAD_DOWNLOADS = {

@@ -113,7 +113,7 @@ def as_field(value: Any, keep_blobs: bool = True) -> Field:
 
 
 class Scalar(Field):
-    """A leaf: a type for each row, such as np.int32 or (np.float32, (2, 3)), and perhaps a blob or an array."""
+    """A leaf: its rows' type, such as np.int32 or (np.float32, (2, 3)), and perhaps a blob or an array."""
 
     def __init__(self, dtype: Any = None, blob: Any = None, metadata: Metadata | None = None) -> None:
         super().__init__([])

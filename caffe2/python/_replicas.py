@@ -33,9 +33,8 @@ class Replicas:
     ) -> None:
         assert devices and len(set(devices)) == len(devices), f"needs devices, with none twice; got {devices}"
         self.devices, self.device_type, self.prefix = list(devices), device_type, prefix
-        self.shards, self._shard = (
-            (rendezvous["num_shards"], rendezvous["shard_id"]) if rendezvous else (1, 0)
-        )
+        self.shards = int(rendezvous["num_shards"]) if rendezvous else 1
+        self._shard = int(rendezvous["shard_id"]) if rendezvous else 0
         self.count, self._timeout = len(devices) * self.shards, timeout or 0
         self.world: BlobReference | None = None
 
@@ -101,9 +100,8 @@ class Replicas:
         """An operator on the device of its first output."""
         device = self.split(outputs[0])[0]
         option = self.option(self.devices[0] if device is None else device)
-        return CreateOperator(
-            kind, *(map(BlobReference, x) for x in (inputs, outputs)), device_option=option, **arguments
-        )
+        reads, writes = map(BlobReference, inputs), map(BlobReference, outputs)
+        return CreateOperator(kind, reads, writes, device_option=option, **arguments)
 
 
 def reduce_gradients(model: Any, replicas: Replicas, shared: bool) -> None:
@@ -152,7 +150,7 @@ def _sum_in_buckets(model: Any, replicas: Replicas, dense: Sequence[tuple[Group,
     ready = [(max(ends.get(str(x), 0) for x in grads.values()), grads, str(param)) for grads, param in dense]
     sizes = {param: specs[param].nbytes if param in specs else 0 for _, _, param in ready}
     enough = min(max(sum(sizes.values()) // _BUCKETS, _LEAST_BYTES), _MOST_BYTES)
-    starts, finishes, bucket, size = defaultdict(list), [], [], 0
+    starts, finishes, bucket, size = defaultdict[int, list[OperatorDef]](list), [], [], 0
     for number, (position, grads, param) in enumerate(sorted(ready, key=lambda each: each[0]), 1):
         master = next(iter(grads.values()))
         own = master + "_local" if len(grads) > 1 else master
@@ -171,7 +169,7 @@ def _sum_in_buckets(model: Any, replicas: Replicas, dense: Sequence[tuple[Group,
 
 
 def share_batch_statistics(net: core.Net, replicas: Replicas) -> None:
-    """Have each SpatialBN measure all replicas' batches as one. The replicas then take turns, layer by layer."""
+    """Have each SpatialBN measure all replicas' batches as one. They then take turns, layer by layer."""
     queues: dict[int, list[OperatorDef]] = {device: [] for device in replicas.devices}
     device = replicas.devices[0]
     for op in net.Proto().op:

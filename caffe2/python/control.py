@@ -1,6 +1,6 @@
 """Loops and branches made of a plan's steps.
 
-A condition is a blob that holds one bool, or a net whose last external output does. That net runs at each test.
+A condition is a blob of one bool, or a net whose last external output does. A net runs at each test.
 """
 
 import functools

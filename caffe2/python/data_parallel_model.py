@@ -39,7 +39,7 @@ __all__ = [
 ]
 
 Builder = Callable[..., Any]
-_PREFIXES = {caffe2_pb2.CPU: "cpu", caffe2_pb2.IDEEP: "ideep"}
+_PREFIXES: dict[int, str] = {caffe2_pb2.CPU: "cpu", caffe2_pb2.IDEEP: "ideep"}
 
 
 def _replicate(
@@ -124,9 +124,9 @@ def Parallelize(
 ) -> None:
     """Build a replica on each device, sum their gradients, and update them all alike.
 
-    `input_builder_fun(model)` and `forward_pass_builder_fun(model, loss_scale)`, which gives the losses, are called
-    for each replica. So is `param_update_builder_fun(model)`, whereas `optimizer_builder_fun(model)` is called once.
-    With neither it is a test net. `rendezvous` has `num_shards` and `shard_id`; a shard waits
+    `input_builder_fun(model)` and `forward_pass_builder_fun(model, loss_scale)`, which gives the losses, are
+    called for each replica. So is `param_update_builder_fun(model)`, whereas `optimizer_builder_fun(model)`
+    is called once. With neither it is a test net. `rendezvous` has `num_shards` and `shard_id`; a shard waits
     `barrier_net_timeout_sec` for the others.
     """
     model, trains = model_helper_obj, param_update_builder_fun or optimizer_builder_fun

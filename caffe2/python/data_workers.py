@@ -60,7 +60,7 @@ class _Feeder(State):
 
     def put(self, chunk: Sequence[Array] | None) -> None:
         if chunk is None:
-            return None
+            return
         if len(chunk) != len(self._names) or not all(isinstance(x, np.ndarray) for x in chunk):
             raise RecaffeError(
                 f"the fetcher should give a NumPy array for each of {list(map(str, self._names))}"
@@ -72,7 +72,8 @@ class _Feeder(State):
         copies = [x.copy() for x in chunk]  # the fetcher may fill the same arrays again
         while not self._is_stopped:
             with contextlib.suppress(queue.Full):
-                return self._chunks.put(copies, timeout=_PATIENCE)
+                self._chunks.put(copies, timeout=_PATIENCE)
+                break
 
     def feed_one(self, _: int) -> None:
         while not self._has_batch():
@@ -98,7 +99,7 @@ class _Feeder(State):
         )
         batch, rest = zip(*(np.split(x, [self.batch_size], axis) for x, axis in zip(joined, self._axes)))
         self._rest = [rest] if rest[0].shape[self._axes[0]] else []
-        return batch
+        return list(batch)
 
 
 class GlobalCoordinator(GlobalWorkerCoordinator):

@@ -340,7 +340,10 @@ class CompositeReaderBuilder(ReaderBuilder):
 
     def setup(self, **kwargs: Any) -> dict[Any, Any]:
         """What the builders' own give, merged. Only the last gets a `limiter`."""
-        unlimited, merged = {key: value for key, value in kwargs.items() if key != "limiter"}, {}
+        unlimited, merged = (
+            {key: value for key, value in kwargs.items() if key != "limiter"},
+            dict[Any, Any](),
+        )
         for number, builder in enumerate(self._builders, 1):
             merged.update(builder.setup(**(kwargs if number == len(self._builders) else unlimited)) or {})
         return merged

@@ -26,7 +26,7 @@ DEFAULT_QUEUE_CAPACITY = 100
 
 
 class Output:
-    """What a processor gives: nets to run for each batch, the record that they make, and a blob to stop on."""
+    """What a processor gives: nets to run for each batch, the record that they make, and a stop blob."""
 
     def __init__(self, nets: Any = None, record: Any = None, should_stop: Any = None) -> None:
         self.nets = [] if nets is None else list(nets) if isinstance(nets, list | tuple) else [nets]
@@ -180,7 +180,7 @@ def pipe(
     """Add a task that reads all of `input` and writes it to `output`, by default a new queue, which it gives.
 
     `processor` is a net, or a function of a record that adds operators with `ops`. It is called for each of
-    `num_threads`; `num_runtime_threads` share one call. With 0 threads there is no task, and it gives a reader.
+    `num_threads`; `num_runtime_threads` share one call. With 0 threads it adds no task, and gives a reader.
     """
     return pipe_and_output(input, output, num_threads, processor, name, capacity, group, num_runtime_threads)[
         0

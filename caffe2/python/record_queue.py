@@ -12,7 +12,7 @@ __all__ = ["RecordQueue"]
 
 
 class RecordQueue:
-    """`fields` is a schema or a list of field names. The queue is created at once, in the current workspace."""
+    """`fields` is a schema or a list of field names. It is created at once, in the current workspace."""
 
     def __init__(
         self,

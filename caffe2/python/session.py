@@ -27,7 +27,7 @@ class Session:
     def compile(
         cls, runnable: Any, workspace_type: str | None = None, setup_net_list: Any = None
     ) -> CompiledRunnable:
-        """It may be a group, a task, a plan, a step or a net. The blobs of all but a group are kept by default."""
+        """A group, task, plan, step or net. By default only a group keeps its blobs private."""
         if isinstance(runnable, CompiledRunnable):
             return runnable
         is_task = isinstance(runnable, Task | TaskGroup)

@@ -1,4 +1,4 @@
-"""Ending a process that hangs. It prints every thread's stack, gets Ctrl-C, and is killed ten seconds later."""
+"""Ending a process that hangs. It prints its threads' stacks, gets Ctrl-C, and ten seconds later exits."""
 
 import faulthandler
 import os

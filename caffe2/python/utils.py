@@ -28,7 +28,6 @@ from recaffe.runtime import Workspace
 
 __all__ = [
     "ITERATION_MUTEX_NAME",
-    "GetGPUMemoryUsageStats",
     "NCHW2NHWC",
     "NHWC2NCHW",
     "OPTIMIZER_ITERATION_NAME",
@@ -39,6 +38,7 @@ __all__ = [
     "ConvertProtoToBinary",
     "GetContentFromProto",
     "GetContentFromProtoString",
+    "GetGPUMemoryUsageStats",
     "MakeArgument",
     "NumpyArrayToCaffe2Tensor",
     "OpAlmostEqual",

@@ -89,7 +89,7 @@ class SoftmaxFocalLoss(ByAnchor, DetectionLoss):
         return np.asarray(dy * weight * slope * (is_right - np.exp(log_p)))
 
     def _terms(self, x: Array, labels: Array, normalizer: Array) -> tuple[Array, ...]:
-        """Each class's log p and whether it is right. Each anchor's log p of the right one, and its weight."""
+        """Each class's log p and whether it is right. Each anchor's right log p, and its weight."""
         require_in_range("labels", labels, self.num_classes, IGNORED)
         labels, log_p = labels[:, :, None], self.log_softmax(x)
         weight = np.where(labels > 0, self.alpha, 1 - self.alpha) * (labels != IGNORED)

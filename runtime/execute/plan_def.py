@@ -111,9 +111,8 @@ class _Runner:
 
     def _loop(self, step: ExecutionStep) -> None:
         instances = max(step.num_concurrent_instances, 1)
-        parts: list[Work] = [
-            partial(self.run_step, s) for s in step.substep if not s.run_every_ms
-        ] * instances
+        substeps = [s for s in step.substep if not s.run_every_ms] * instances
+        parts: list[Work] = [partial(self.run_step, s) for s in substeps]
         if len(parts) > 1 and (step.concurrent_substeps or instances > 1):
             parts = [partial(self._run_together, parts)]
         parts += [partial(self._workspace.run_net, name) for name in step.network]

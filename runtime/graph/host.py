@@ -77,9 +77,9 @@ class HostOperator(Operator):
     """It runs exactly once in each run, between two segments, and checks its own inputs."""
 
     types, has_effects = "any", True
-    # It reads and writes its blobs in one step, which no other such operator can come between. It never waits.
+    # It reads and writes its blobs in one step, which no other such operator comes between. It never waits.
     is_atomic: ClassVar[bool] = False
-    # It may run before earlier operators that do not touch its blobs, so that it does not split their segment.
+    # It may run before earlier operators that do not touch its blobs, so as not to split their segment.
     runs_early: ClassVar[bool] = False
     # How many of its first inputs may be blobs that nothing has written yet.
     may_be_unwritten: ClassVar[int] = 0
@@ -98,7 +98,8 @@ class HostOperator(Operator):
         """Whether it may read or write blobs that it does not name, or leave an output unwritten."""
         return False
 
-    def infer(self, *inputs: Spec) -> Any:
+    def infer(self, *inputs: Any, **_: Any) -> Any:
+        """Only shape inference asks."""
         raise NeedsData
 
     def perform(self, call: HostCall) -> Mapping[str, Tensor]:

@@ -15,7 +15,7 @@ from recaffe.runtime.graph.tensor import Tensor, holding
 
 
 class Tree:
-    """Level 0 has a row for each record. A field "a:lengths" starts a new level, for the other "a:" fields."""
+    """Level 0 has a row for each record. A field "a:lengths" starts a level, for the other "a:" fields."""
 
     def __init__(self, fields: Sequence[str]) -> None:
         self.fields, paths = list(fields), [field.split(":") for field in fields]
@@ -180,9 +180,10 @@ def _ranges(starts: Array, stops: Array) -> Array:
 
 @operator("cursor fields* -> indices")
 class SortAndShuffle(HostOperator):
-    """An order for ReadRandomBatch: sort by a field, shuffle within `shuffle_size` batches, and shuffle those.
+    """An order for ReadRandomBatch: sort by a field, shuffle within `shuffle_size` batches, shuffle batches.
 
-    An index of -1 is no field. As in Caffe2 the order is the same every time, unless the operator has a `random_seed`.
+    An index of -1 is no field. As in Caffe2 the order is the same every time,
+    unless the operator has a `random_seed`.
     """
 
     sort_by_field_idx: int = 1

@@ -48,7 +48,9 @@ def _resized(pixels: Array, height: int, width: int) -> Array:
         return pixels
     if height * width > _pillow().MAX_IMAGE_PIXELS:
         raise FormatError(f"its image of shape {pixels.shape} would be resized to {height} x {width}")
-    method = _pillow().Resampling.BOX if height * width < pixels[..., 0].size else _pillow().Resampling.BILINEAR
+    method = (
+        _pillow().Resampling.BOX if height * width < pixels[..., 0].size else _pillow().Resampling.BILINEAR
+    )
     image = _pillow().fromarray(np.ascontiguousarray(pixels if pixels.shape[2] == 3 else pixels[:, :, 0]))
     return np.atleast_3d(np.asarray(image.resize((width, height), method)))
 
@@ -157,7 +159,7 @@ class ImageInput(ReadsBatches, OpensDatabase):
         if self.use_caffe_datum:
             pixels, protos = self._from_datum(value)
         else:
-            image, *protos = list(parse_binary(TensorProtos, value, "it").protos) or [None]
+            image, *protos = list(parse_binary(TensorProtos, value, "it").protos) or [TensorProto()]
             pixels = self._from_tensor(image)
         labels = 2 if self.label_type in (_WEIGHTED_SPARSE, _SINGLE_WEIGHTED) else 1
         if len(protos) < labels + more:
@@ -183,14 +185,10 @@ class ImageInput(ReadsBatches, OpensDatabase):
             label
         ]
 
-    def _from_tensor(self, image: TensorProto | None) -> Array:
-        if image is not None and image.data_type == TensorProto.STRING and len(image.string_data) == 1:
+    def _from_tensor(self, image: TensorProto) -> Array:
+        if image.data_type == TensorProto.STRING and len(image.string_data) == 1:
             return _decoded(image.string_data[0], self.color)
-        if (
-            image is not None
-            and image.data_type in (TensorProto.BYTE, TensorProto.UINT8)
-            and len(image.dims) in (2, 3)
-        ):
+        if image.data_type in (TensorProto.BYTE, TensorProto.UINT8) and len(image.dims) in (2, 3):
             return self._raw(np.atleast_3d(from_tensor_proto(image)))
         raise FormatError(
             "it should start with one encoded string or with HWC bytes; is it a Datum (use_caffe_datum)?"

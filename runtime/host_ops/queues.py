@@ -1,4 +1,7 @@
-"""Queues of blobs between threads. An operator waits while its queue is full or empty, until that is closed."""
+"""Queues of blobs between threads.
+
+An operator waits while its queue is full or empty, until that is closed.
+"""
 
 import threading
 from collections import deque

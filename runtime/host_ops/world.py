@@ -33,7 +33,7 @@ class World(Resource):
 
     def __init__(self, comm: Any, timeout: float = 0) -> None:
         self.comm, self.timeout, self.is_broken = comm, timeout, False
-        self.rank, self.size = (comm.rank, comm.size) if comm else (0, 1)
+        self.rank, self.size = int(comm.rank) if comm else 0, int(comm.size) if comm else 1
         self._thread = ThreadPoolExecutor(1, "collectives")
         _worlds.extend([self] if comm else [])
 

@@ -1,7 +1,7 @@
 """Builders of well-known models, and saved models as modules.
 
-`from caffe2.python.models import squeezenet` gives a module with `init_net` and `predict_net`, read from a folder
-of that name in $CAFFE2_MODELS, in ~/.caffe2/models or in this package.
+`from caffe2.python.models import squeezenet` gives a module with `init_net` and `predict_net`, read from
+a folder of that name in $CAFFE2_MODELS, in ~/.caffe2/models or in this package.
 """
 
 import importlib.abc
