@@ -263,7 +263,7 @@ def embeddings():
         table = np.random.default_rng(0).random((10**6, width), "f4")
         weights = {"table": table, "lengths": np.full(bags, 40, "i4")}
         jobs[f"{bags}_sums_of_width_{width}"] = Lookup((40 * bags,), operators, weights, False)
-    for bits, (width, bags) in product((8, 4, 2), ((32, 128), (64, 2048), (256, 512))):
+    for bits, (width, bags) in product((8, 4, 2), ((32, 128), (64, 2048))):
         rng = np.random.default_rng(0)
         scales = (rng.random((10**6, 2)) / [2**bits, -2]).astype("f4" if bits == 8 else "f2")
         table = np.hstack([rng.integers(256, size=(10**6, width * bits // 8), dtype="u1"), scales.view("u1")])

@@ -5,18 +5,21 @@ The time goes on waiting for memory, so each row is asked for well before its tu
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from recaffe.operators.backend.buffer import ALIGNMENT, Buffer
 from recaffe.operators.backend.kernel import LoweringContext
 from recaffe.operators.cpu.elementwise import dense
 from recaffe.operators.cpu.jit.compiler import Microkernel
-from recaffe.operators.cpu.jit.declarations import inline
+from recaffe.operators.cpu.jit.declarations import PointerType, inline
 from recaffe.operators.cpu.jit.vector import (
+    I64,
     WIDE,
     Floats,
     Int32s,
+    Simd,
     advance,
+    instruction,
     load_wide,
     prefetch,
     splat_wide,
@@ -53,30 +56,39 @@ class _Table(NamedTuple):
     width: int
 
 
+@instruction(PointerType("int64"))
+def _as_longs(simd: Simd, pointer: Any) -> Any:
+    return simd.builder.bitcast(pointer, I64.as_pointer())
+
+
 @inline
 def index_at(lookups: Lookups, at: int) -> int:
-    """That of lookup `at`, or of the last. A prefetch never faults, so its index can wait for its check."""
+    """That of lookup `at`, or of the last. Of an int64 only the low half is read."""
     return lookups.indices[min(at, lookups.number - 1) << lookups.is_long]  # type: ignore[no-any-return]
 
 
 @inline
-def first_lookup(segments: Segments, segment: int) -> int:
-    start = 0
-    for earlier in range(segment):
-        start += segments.lengths[earlier]
-    return start
+def checked_start(first: int, stop: int, segments: Segments, lookups: Lookups, height: int) -> int:
+    """The first lookup of segments `first` to `stop`, or -1 if their lengths or indices are wrong.
 
-
-@inline
-def are_wrong(lookups: Lookups, start: int, end: int, height: int) -> bool:
-    """Whether some of these lookups do not exist, or are outside the table. An int64 is read in halves."""
-    if not 0 <= start <= end <= lookups.number:
-        return True
-    indices, is_long = lookups.indices, lookups.is_long
-    for at in range(start, end):
-        if not 0 <= indices[at << is_long] < height or (is_long and indices[2 * at + 1]):
-            return True
-    return False
+    Anything wrong sets the sign of `faults`, so the loops have no branches, and are vectorized.
+    """
+    start = end = faults = 0
+    for segment in range(first):
+        start += segments.lengths[segment]
+    for segment in range(first, stop):
+        end, faults = end + segments.lengths[segment], faults | segments.lengths[segment]
+    end += start
+    if min(faults, start) < 0 or end > lookups.number or (stop == segments.number and end < lookups.number):
+        return -1
+    indices, longs = lookups.indices, _as_longs(lookups.indices)
+    if lookups.is_long:
+        for at in range(start, end):
+            faults |= longs[at] | height - 1 - longs[at]
+    else:
+        for at in range(start, end):
+            faults |= indices[at] | height - 1 - indices[at]
+    return -1 if faults < 0 else start
 
 
 @inline
@@ -121,14 +133,14 @@ def _sum_segments(
     first: int, stop: int, segments: Segments, lookups: Lookups, table: _Table, y: Floats
 ) -> bool:
     """Segments `first` to `stop`. It declines an index outside the table, or lengths that do not add up."""
-    start, width = first_lookup(segments, first), table.width
-    for at in range(max(start, 0), start + _ROWS_AHEAD):
+    start, width = checked_start(first, stop, segments, lookups, table.height), table.width
+    if start < 0:
+        return True
+    for at in range(start, start + _ROWS_AHEAD):
         for i in range(0, min(width, _BLOCK), _LINE):
             prefetch(_row(lookups, at, table), i)
     for segment in range(first, stop):
         end, sums = start + segments.lengths[segment], advance(y, segment * width)
-        if are_wrong(lookups, start, end, table.height):
-            return True
         factor, rest = 1 / max(end - start, 1) if segments.is_mean else 1.0, width - width % _BLOCK
         for i in range(0, rest, _BLOCK):
             _sum_block(start, end, lookups, _from_column(table, i), factor, advance(sums, i))
@@ -136,7 +148,7 @@ def _sum_segments(
             left = min(width - i, WIDE)
             _sum_vector(start, end, lookups, _from_column(table, i), factor, advance(sums, i), left)
         start = end
-    return stop == segments.number and start != lookups.number
+    return False
 
 
 def lookups_of(
