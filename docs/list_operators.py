@@ -2,7 +2,6 @@
 
 import dataclasses
 import inspect
-import sys
 
 import recaffe.runtime  # noqa: F401  (it defines the control-flow operators)
 from recaffe.operators import OPERATORS, Operator, cpu, cuda
@@ -23,6 +22,42 @@ Two sets of arguments are shared:
   1 for no padding, 2 for an output of size / stride, and 3 for Caffe's pooling, which rounds up.
 - **window**: padding, and `kernels`, else `kernel`, else both `kernel_h` and `kernel_w`; likewise for
   `stride` and `dilation`."""
+
+# The folders and modules of each family. A module that is not named goes with its folder.
+FAMILIES = {
+    "Arithmetic": "math",
+    "Activations": "math.activations nn.softmax",
+    "Logic": "math.logic",
+    "Matrix products": "math.matrix math.distances",
+    "Reductions": "math.reductions math.moments math.statistics",
+    "Ranking": "math.ranking sparse.top_k",
+    "Shapes and copies": "tensor math.casts",
+    "Indexing": "tensor.gathering tensor.masks sparse.row_updates",
+    "Fills and sampling": "tensor.fills sparse.sampling",
+    "Strings": "tensor.strings",
+    "Layers": "nn host_ops.ragged_dropout",
+    "Pooling and resizing": "nn.pooling nn.resampling nn.images",
+    "Normalization": "nn.normalization nn.lrn nn.rescaling nn.batch_statistics",
+    "Losses": "nn.losses nn.softmax_losses nn.ranking_losses",
+    "Metrics": "nn.metrics host_ops.meters",
+    "Detection": "detection",
+    "Sequences": "sequence host_ops.recurrent",
+    "Segments and embeddings": "sparse.segments tensor.lengths",
+    "Quantized embeddings": "sparse.rowwise_quantized",
+    "Sparse features": "sparse tensor.encodings",
+    "Indexes and maps": "host_ops.lookups",
+    "Optimizers": "training",
+    "Int8 and mobile": "mobile",
+    "ONNX forms": "onnx",
+    "Control flow": "host_ops.control host_ops.loops host_ops.python",
+    "Saving and loading": "host_ops.checkpoints",
+    "Readers": "host_ops.readers host_ops.text_files host_ops.images",
+    "Datasets": "host_ops.datasets host_ops.collecting",
+    "Queues": "host_ops.queues",
+    "Counters and timers": "host_ops.counters",
+    "Distributed training": "host_ops.collectives host_ops.stores training.replicas",
+    "Debugging and utilities": "host_ops",
+}
 
 
 def arguments(kind):
@@ -70,15 +105,19 @@ def entry(name, kind):
     return "\n".join([f"## {name}\n\n`{kind.ports}`. {inspect.getdoc(kind)}\n", *lines])
 
 
+def family(kind):
+    folder, module = kind.__module__.split(".")[-2:]
+    places = {place: name for name, listed in FAMILIES.items() for place in listed.split()}
+    return places.get(f"{folder}.{module}") or places[folder]
+
+
 def index(kinds):
-    """A row for each module, under the first line of its docstring."""
-    families = {}
-    for name in sorted(kinds):
-        families.setdefault(kinds[name].__module__, []).append(name)
     rows = ["| Family | Operators |", "|---|---|"]
-    for module, names in sorted(families.items()):
-        links = (f"[{name}](#{name.lower()})" for name in names if not name.endswith("Gradient"))
-        rows.append(f"| {inspect.getdoc(sys.modules[module]).splitlines()[0]} | {', '.join(links)} |")
+    for title in FAMILIES:
+        names = [
+            name for name in sorted(kinds) if family(kinds[name]) == title and not name.endswith("Gradient")
+        ]
+        rows += [f"| {title} | {', '.join(f'[{name}](#{name.lower()})' for name in names)} |"] * bool(names)
     return "\n".join(rows)
 
 
