@@ -16,27 +16,26 @@ from recaffe.runtime.graph.parsing import parse_operator
 # Written out, so that a kernel cannot go missing together with its test.
 KERNELS = """
     Abs Adagrad Adam Add AffineChannel Alias AliasWithName AveragePool AveragePoolGradient ChannelShuffle Clip
-    ColwiseMax Concat Conv ConvGradient ConvTranspose ConvTransposeGradient Copy Div Dropout Elu EnsureDense
-    Exp ExpandDims FC FCGradient Flatten FlattenToVec Gelu GroupNorm HardSigmoid InstanceNorm
-    InstanceNormGradient Int8Add Int8AddRelu Int8AveragePool Int8AveragePoolRelu Int8ChannelShuffle Int8Concat
-    Int8Conv Int8ConvRelu Int8ConvTranspose Int8Dequantize Int8FC Int8FCRelu Int8Flatten Int8LeakyRelu
-    Int8MaxPool Int8MaxPoolRelu Int8Quantize Int8Relu Int8Reshape Int8ResizeNearest Int8RoIAlign Int8Sigmoid
-    Int8Slice Int8Sum Int8SumRelu Int8Transpose LRN LayerNorm LeakyRelu Log MatMul Max MaxPool MaxPoolGradient
-    MergeDim Min MomentumSGD MomentumSGDUpdate Mul NCHW2NHWC NHWC2NCHW NegateGradient Negative OnnxCheckShape
-    OnnxSqueeze OnnxUnsqueeze PRelu PadImage PrependDim Reciprocal ReduceBackMax ReduceBackMean
-    ReduceBackMeanGradient ReduceBackSum ReduceBackSumGradient ReduceFrontMax ReduceFrontMean
-    ReduceFrontMeanGradient ReduceFrontSum ReduceFrontSumGradient ReduceL1 ReduceL2 ReduceMax ReduceMean
-    ReduceMeanGradient ReduceMin ReduceSum ReduceSumGradient Relu ReluGradient ReluN Reshape ResizeLike
-    ResizeNearest RmsProp RoIAlign RoIAlignGradient RoIAlignRotated RoIPool RoiAlign RowwiseMax Rsqrt Scale
-    Selu Sigmoid SigmoidGradient Slice Softmax SparseLengthsMean SparseLengthsSum SparseLengthsWeightedSum
-    SpatialBN SpatialBNGradient Split Sqr Sqrt Squeeze StopGradient Sub Sum SumElements SumSqrElements Swish
-    Tanh TanhGradient Transpose UpsampleNearest WeightedSum
-    DeformPatches DeformPatchesGradient SparseLengthsMean8BitsRowwise SparseLengthsMeanFused2BitRowwise
-    SparseLengthsMeanFused4BitRowwise SparseLengthsMeanFused8BitRowwise SparseLengthsSum8BitsRowwise
+    ColwiseMax Concat Conv ConvGradient ConvTranspose ConvTransposeGradient Copy DeformPatches
+    DeformPatchesGradient Div Dropout Elu EnsureDense Exp ExpandDims FC FCGradient Flatten FlattenToVec Gelu
+    GroupNorm HardSigmoid InstanceNorm InstanceNormGradient Int8Add Int8AddRelu Int8AveragePool
+    Int8AveragePoolRelu Int8ChannelShuffle Int8Concat Int8Conv Int8ConvRelu Int8ConvTranspose Int8Dequantize
+    Int8FC Int8FCRelu Int8Flatten Int8LeakyRelu Int8MaxPool Int8MaxPoolRelu Int8Quantize Int8Relu Int8Reshape
+    Int8ResizeNearest Int8RoIAlign Int8Sigmoid Int8Slice Int8Sum Int8SumRelu Int8Transpose LRN LayerNorm
+    LeakyRelu Log MatMul Max MaxPool MaxPoolGradient MergeDim Min MomentumSGD MomentumSGDUpdate Mul NCHW2NHWC
+    NHWC2NCHW NegateGradient Negative OnnxCheckShape OnnxSqueeze OnnxUnsqueeze PRelu PadImage PrependDim
+    Reciprocal ReduceBackMax ReduceBackMean ReduceBackMeanGradient ReduceBackSum ReduceBackSumGradient
+    ReduceFrontMax ReduceFrontMean ReduceFrontMeanGradient ReduceFrontSum ReduceFrontSumGradient ReduceL1
+    ReduceL2 ReduceMax ReduceMean ReduceMeanGradient ReduceMin ReduceSum ReduceSumGradient Relu ReluGradient
+    ReluN Reshape ResizeLike ResizeNearest RmsProp RoIAlign RoIAlignGradient RoIAlignRotated RoIPool RoiAlign
+    RowwiseMax Rsqrt Scale Selu Sigmoid SigmoidGradient Slice Softmax SparseLengthsMean
+    SparseLengthsMean8BitsRowwise SparseLengthsMeanFused2BitRowwise SparseLengthsMeanFused4BitRowwise
+    SparseLengthsMeanFused8BitRowwise SparseLengthsSum SparseLengthsSum8BitsRowwise
     SparseLengthsSumFused2BitRowwise SparseLengthsSumFused4BitRowwise SparseLengthsSumFused8BitRowwise
-    SparseLengthsWeightedMean8BitsRowwise SparseLengthsWeightedSum8BitsRowwise
+    SparseLengthsWeightedMean8BitsRowwise SparseLengthsWeightedSum SparseLengthsWeightedSum8BitsRowwise
     SparseLengthsWeightedSumFused2BitRowwise SparseLengthsWeightedSumFused4BitRowwise
-    SparseLengthsWeightedSumFused8BitRowwise
+    SparseLengthsWeightedSumFused8BitRowwise SpatialBN SpatialBNGradient Split Sqr Sqrt Squeeze StopGradient
+    Sub Sum SumElements SumSqrElements Swish Tanh TanhGradient Transpose UpsampleNearest WeightedSum
 """.split()  # noqa: SIM905
 
 
