@@ -20,5 +20,5 @@ __all__ = [
 ]
 
 # They are searched in this order, so the rarer come last.
-for _family in ("tensor", "math", "nn", "detection", "sparse", "training", "mobile", "onnx"):
+for _family in ("tensor", "math", "nn", "detection", "sparse", "sequence", "training", "mobile", "onnx"):
     add_family(f"{__name__}.{_family}")

@@ -32,6 +32,7 @@ _HARMLESS = frozenset(
         "force_algo_dgrad",
         "force_algo_fwd",
         "force_algo_wgrad",
+        "freeze_bias",
         "is_test",
         "net_pos",
         "order",
@@ -40,6 +41,7 @@ _HARMLESS = frozenset(
         "split",  # which the gradient of a Split passes on to its Concat
         "use_cudnn",
         "use_gpu_engine",
+        "use_grad_hack",
         "ws_nbytes_limit",
     ]
 )

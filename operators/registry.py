@@ -2,7 +2,6 @@
 
 import importlib
 import pkgutil
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -12,11 +11,6 @@ from recaffe.proto import OperatorError
 from recaffe.proto.errors import suggestion
 
 Kind = TypeVar("Kind", bound=type[Operator])
-
-# Families of Caffe2's operators that are left out on purpose, and how their names go.
-_OUT_OF_SCOPE = {
-    "recurrent networks": re.compile("Recurrent|LSTM|GRU|rnn_internal"),
-}
 
 _types: dict[str, type[Operator]] = {}
 _families: list[str] = []
@@ -90,9 +84,6 @@ def operator_type(name: str) -> type[Operator]:
 
 def why_missing(name: str) -> str:
     """What to add to a message that says that there is no such operator."""
-    for family, pattern in _OUT_OF_SCOPE.items():
-        if pattern.search(name):
-            return f": {family} are out of scope for recaffe"
     return suggestion(name, list(_types))
 
 

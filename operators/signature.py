@@ -62,7 +62,7 @@ class Signature:
             fewest = sum("?" not in port.count for port in ports)
             if count < fewest or (count > len(ports) and not any("*" in port.count for port in ports)):
                 names = ", ".join(port.name + port.count for port in ports)
-                raise OperatorError(f"has {count} {noun}, but takes ({names})")
+                raise OperatorError(f"has {count} {noun}, but takes ({names}) by its schema")
 
     def check_types(self, specs: Sequence[Spec], shared_kind: str) -> None:
         first: tuple[Port, Spec] | None = None

@@ -16,7 +16,7 @@ import caffe2.python
 SNAPSHOT = Path(__file__).with_name("public_api.txt")
 PACKAGES = ["operators", "proto", "runtime", *(f"runtime.{x}" for x in ("cases", "jobs", "onnx", "reports"))]
 # The layers behind brew, and the modules that only say that they are out of scope.
-NOT_PUBLIC = {"helpers", "layers", "recurrent", "rnn_cell"}
+NOT_PUBLIC = {"helpers", "layers"}
 
 
 def public_modules():

@@ -7,8 +7,23 @@ from caffe2.python import scope
 from caffe2.python._references import BlobReference
 from recaffe.operators.base import GradientSlice as GradientSlice
 from recaffe.proto import OperatorDef, OperatorError
-from recaffe.runtime.graph.autodiff import BackwardPass, Grad, backward_pass, map_gradient, operator_gradient
+from recaffe.runtime.graph.autodiff import (
+    SUM_ANYWHERE_TAG,
+    SUM_TAG,
+    BackwardPass,
+    Grad,
+    backward_pass,
+    map_gradient,
+    operator_gradient,
+)
 from recaffe.runtime.graph.parsing import parse_operator
+
+
+class IR:
+    """What is left of Caffe2's record of a backward pass."""
+
+    IS_AUTO_GEN_SUM_OPS_TAG = SUM_TAG
+    ONLY_KEEP_IS_AUTO_GEN_SUM_OPS_TAG = SUM_ANYWHERE_TAG
 
 
 class GradientRegistry:
@@ -42,6 +57,9 @@ class GradientRegistry:
         cls, operators: Sequence[OperatorDef], ys: Any, ys_generate_gradient: bool = False
     ) -> tuple[list[OperatorDef], dict[BlobReference, Any]]:
         result = differentiate(operators, ys)
+        for index in result.replaced:
+            fault = f"operator #{index} is control flow, which has to keep its steps for its gradient"
+            raise OperatorError(f"{fault}; use Net.AddGradientOperators, which arranges that")
         for index, save in result.saves:
             fault = f"operator #{index} overwrites {save.input[0]!r}, which a gradient needs"
             raise OperatorError(f"{fault}; use Net.AddGradientOperators, which keeps a copy")

@@ -20,6 +20,7 @@ from caffe2.python._references import (
     require_operator,
 )
 from caffe2.python._ssa import get_ssa
+from caffe2.python._sub_nets import rename_within
 from recaffe.operators import OPERATORS
 from recaffe.proto import DeviceOption, NetDef, OperatorDef, RecaffeError, caffe2_pb2, make_argument
 from recaffe.proto.tensors import plain_array
@@ -221,6 +222,8 @@ class Net(WithRecords):
         `ys` lists the blobs to differentiate, or maps each to its gradient.
         """
         result = differentiate(self._net.op[skip:], ys)
+        for index, op in result.replaced.items():
+            self._net.op[skip + index].CopyFrom(op)
         for index, save in sorted(result.saves, key=lambda save: -save[0]):
             self.insert_op_at_idx(save, skip + index)
         for op in result.operators:
@@ -280,6 +283,8 @@ class Net(WithRecords):
         for op in copy.op:
             if remap_funcs and op.type in remap_funcs:
                 remap_funcs[op.type](op, f"{name}/", names)
+            else:
+                rename_within(op, names)
         if update_external_list:
             _declare_ends(copy)
         clone = Net(copy, inplace=True)

@@ -4,5 +4,5 @@ from typing import NoReturn
 
 
 def refuse(module: str) -> NoReturn:
-    fault = f"{module} is out of scope: recaffe has no recurrent networks or layers"
+    fault = f"{module} is out of scope: recaffe has no layers"
     raise ImportError(fault, name=module)

@@ -26,7 +26,7 @@ from caffe2.python._execution import (
     scoped_execution_step,
     to_execution_step,
 )
-from caffe2.python._gradient_registry import GradientRegistry, GradientSlice
+from caffe2.python._gradient_registry import IR, GradientRegistry, GradientSlice
 from caffe2.python._nets import Net
 from caffe2.python._python_operators import CreatePythonOperator
 from caffe2.python._records import clone_and_bind_net
@@ -38,6 +38,7 @@ from recaffe.operators import OPERATORS
 from recaffe.runtime.graph.placement import ENGINES
 
 __all__ = [
+    "IR",
     "BlobReference",
     "C",
     "CreateOperator",

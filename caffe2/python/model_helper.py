@@ -7,6 +7,7 @@ from typing import Any
 from caffe2.python import scope
 from caffe2.python._nets import Net
 from caffe2.python._references import BlobReference, as_list, require_operator
+from caffe2.python._sub_nets import for_inference, rename_within
 from caffe2.python.modeling.parameter_info import ParameterInfo, ParameterTags
 from caffe2.python.modeling.parameter_sharing import parameter_sharing_context
 from recaffe.proto import DeviceOption, NetDef, OperatorDef, RecaffeError
@@ -208,8 +209,8 @@ def ExtractPredictorNet(
         if any(argument.name == "is_test" and not argument.i for argument in op.arg):
             raise RecaffeError(f"{op.type} has is_test=0; extract from a model that was built for testing")
         op.input[:], op.output[:] = renamed(op.input), renamed(op.output)
-        if device is not None:
-            op.device_option.device_type, op.device_option.device_id = device.device_type, device.device_id
+        rename_within(op, names)
+        for_inference(op, device)
     return Net(predict), renamed(dict.fromkeys(params))
 
 

@@ -65,9 +65,7 @@ def DeviceScope(scope: DeviceOption | None, node_name: str | None = None) -> Ite
 
     The node name and extra_info of outer scopes carry over.
     """
-    assert isinstance(scope, DeviceOption) or (scope is None and node_name), (
-        "needs a DeviceOption or a node name"
-    )
+    assert isinstance(scope, DeviceOption) or (not scope and node_name), "needs a DeviceOption or a node name"
     option, outer = DeviceOption(), _scopes.device or DeviceOption()
     option.MergeFrom(scope or DeviceOption())
     if node_name or (outer.HasField("node_name") and not option.HasField("node_name")):

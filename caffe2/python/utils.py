@@ -1,5 +1,7 @@
 """Conversions between protobuf messages and Python values."""
 
+import functools
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -36,6 +38,7 @@ __all__ = [
     "Caffe2TensorToNumpyArray",
     "CaffeBlobToNumpyArray",
     "ConvertProtoToBinary",
+    "DebugMode",
     "GetContentFromProto",
     "GetContentFromProtoString",
     "GetGPUMemoryUsageStats",
@@ -43,6 +46,7 @@ __all__ = [
     "NumpyArrayToCaffe2Tensor",
     "OpAlmostEqual",
     "TryReadProtoWithClass",
+    "debug",
     "raiseIfNotEqual",
 ]
 
@@ -147,3 +151,24 @@ def BuildUniqueMutexIter(
         )
         net.AtomicIter([init_net.CreateMutex([], iter_mutex or ITERATION_MUTEX_NAME), count], count)
     return count
+
+
+class DebugMode:
+    """Opens the debugger where a function fails, if there is a terminal to use it from."""
+
+    @classmethod
+    def run(cls, func: Callable[[], Any]) -> Any:
+        try:
+            return func()
+        except Exception as error:
+            if sys.stdin and sys.stdin.isatty():
+                import pdb
+
+                print(f"{type(error).__name__}: {error}", file=sys.stderr)
+                pdb.post_mortem(error.__traceback__)
+            raise
+
+
+def debug(f: Callable[..., Any]) -> Callable[..., Any]:
+    """Decorate a function to run in `DebugMode`."""
+    return functools.wraps(f)(lambda *args, **kwargs: DebugMode.run(lambda: f(*args, **kwargs)))

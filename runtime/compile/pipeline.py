@@ -18,6 +18,7 @@ from recaffe.runtime.compile.weight_cache import WeightCache
 from recaffe.runtime.graph.inference import infer_node
 from recaffe.runtime.graph.ir import Graph, Node, Value, specs
 from recaffe.runtime.graph.passes import prepare_for_kernels, remove_dead_operators
+from recaffe.runtime.graph.passes.loops import expand_composite, split_loops
 from recaffe.runtime.graph.tensor import Key, Tensor
 
 
@@ -71,10 +72,13 @@ def compile_partition(
     try:
         stop = tracer.take_nodes(start)
         remove_dead_operators(graph)
+        if graph.sweep(expand_composite):
+            remove_dead_operators(graph)
         for node in (node for node in graph.nodes if not node.origin.gpu):
             with node.origin.error_context():
                 require_memory(specs(node.outputs))
         selector = Selector(graph, settings.least_work)
+        split_loops(graph, hoists=bool(selector.cpu))
         if selector.cpu or selector.gpu:
             prepare_for_kernels(graph)
         if selector.cpu:

@@ -4,28 +4,56 @@ Each part writes its blobs when it ends, so the next sees the workspace as Caffe
 undoes those writes if the run fails, back to the last commit point.
 """
 
+import functools
 import itertools
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from recaffe.operators import require
+from recaffe.operators import Spec, require
+from recaffe.proto import OperatorError
 from recaffe.runtime.blob import Journal, store_all
 from recaffe.runtime.compile.pipeline import Settings
-from recaffe.runtime.compile.steps import Observer
+from recaffe.runtime.compile.steps import Observer, Step
 from recaffe.runtime.execute.atomics import atomically, early_ones_first
 from recaffe.runtime.execute.interpreter import as_step
 from recaffe.runtime.execute.segment import Context, Segment, SegmentCode
-from recaffe.runtime.graph.host import ControlFlow, HostCall, HostOperator, truth
+from recaffe.runtime.graph.host import ControlFlow, HostCall, HostOperator, Resource, truth
 from recaffe.runtime.graph.ir import Graph, Node, Value
 from recaffe.runtime.graph.parsing import overwritten_inputs
-from recaffe.runtime.graph.tensor import UNWRITTEN, Tensor
+from recaffe.runtime.graph.repeat import Repeat, as_repeat
+from recaffe.runtime.graph.tensor import UNWRITTEN, Tensor, holding
 from recaffe.runtime.store import BlobStore, InnerStore
+
+_VERDICTS_KEPT = 256
 
 
 class NodeCode(NamedTuple):
     node: Node
     bodies: dict[str, "list[SegmentCode | NodeCode]"]
+    repeat: "_RepeatCode | None" = None
+
+
+class _RepeatCode:
+    """A While as one segment, for the inputs with which all its steps have the same shapes."""
+
+    def __init__(self, node: Node, wanted: Collection[str], settings: Settings) -> None:
+        assert isinstance(node.op, Repeat)
+        self.op = op = node.op
+        results = [value for value in node.outputs if value.name in wanted or value.name in op.reads]
+        self.segment = SegmentCode(node.origin.net, [node], results, settings)
+        self.suits = functools.lru_cache(_VERDICTS_KEPT)(lambda keys: op.suits([Spec(*k[:2]) for k in keys]))
+
+
+@dataclass(eq=False)
+class _Scope(Resource):
+    """What a run of a Do has pushed for its gradient, on top of the scope as it was."""
+
+    description = "a scope"
+
+    below: Tensor
+    blobs: dict[str, Tensor]
 
 
 def split_up(graph: Graph, wanted: Collection[Value], settings: Settings) -> list[SegmentCode | NodeCode]:
@@ -34,20 +62,23 @@ def split_up(graph: Graph, wanted: Collection[Value], settings: Settings) -> lis
     for is_host, nodes in itertools.groupby(
         early_ones_first(graph.nodes), lambda n: isinstance(n.op, HostOperator | ControlFlow)
     ):
-        if not is_host:
+        if is_host:
+            parts += [_node_code(node, wanted, settings) for node in nodes]
+        else:
             parts.append(SegmentCode(graph.name, list(nodes), wanted, settings))
-        for node in nodes if is_host else ():
-            names = {y.name for y in node.outputs if y.uses or y in wanted} | {x.name for x in node.inputs}
-            bodies = {
-                key: split_up(
-                    body,
-                    [body.written[x] for x, y in body.shared(body.written).items() if y in names],
-                    settings,
-                )
-                for key, body in node.bodies.items()
-            }
-            parts.append(NodeCode(node, bodies))
     return parts
+
+
+def _node_code(node: Node, wanted: Collection[Value], settings: Settings) -> NodeCode:
+    if not isinstance(node.op, ControlFlow):
+        return NodeCode(node, {})
+    names = {y.name for y in node.outputs if y.uses or y in wanted} | {x.name for x in node.inputs}
+    bodies = {}
+    for key, body in node.bodies.items():
+        own = {*node.op.saved_blobs, *(x for x, y in body.shared(body.written).items() if y in names)}
+        bodies[key] = split_up(body, [y for name, y in body.written.items() if name in own], settings)
+    repeat = as_repeat(node)
+    return NodeCode(node, bodies, repeat and _RepeatCode(repeat, names, settings))
 
 
 class Parts:
@@ -66,6 +97,7 @@ class Parts:
             if isinstance(part, Segment):
                 yield part
             else:
+                yield from filter(None, [part.repeat])
                 yield from (segment for body in part.bodies.values() for segment in body.segments())
 
 
@@ -75,6 +107,7 @@ class _HostPart:
     def __init__(self, code: NodeCode, store: BlobStore, context: Context) -> None:
         self._node, self._store, self._runs = code.node, store, itertools.count()
         self._state: dict[str, Any] = {}
+        self._code, self.repeat = code, code.repeat and Segment(code.repeat.segment, store, context)
         self.bodies: dict[str, Parts] = {}
         for key, codes in code.bodies.items():
             bindings = code.node.bodies[key].bindings
@@ -83,30 +116,81 @@ class _HostPart:
             )
 
     def run(self, journal: Journal, observe: Observer | None) -> None:
-        node, op, began = self._node, self._node.op, time.perf_counter()
-        inputs = [self._read(name).spec for name in node.origin.inputs] if observe else []
-        with node.origin.error_context():
+        node, op = self._node, self._node.op
+        if observe:
+            inputs, began = [self._read(name).spec for name in node.origin.inputs], time.perf_counter()
+            inner: list[tuple[Step, float]] = []
+        try:
             if isinstance(op, ControlFlow):
-                name = node.origin.inputs[0]
-                op.execute(
-                    lambda: truth({name: self._read(name)}, name), lambda key: self._run_body(key, journal)
-                )
+                self._execute(op, journal, observe and (lambda *timed: inner.append(timed)))
             elif isinstance(op, HostOperator):
                 self._perform(op, journal)
+        except Exception as cause:
+            node.origin.fail(cause)
         if observe:
-            seconds, blobs = time.perf_counter() - began, map(self._store.create, node.origin.outputs)
+            seconds = time.perf_counter() - began - sum(seconds for _, seconds in inner)
+            for timed in inner:
+                observe(*timed)
+            blobs = map(self._store.create, node.origin.outputs)
             observe(as_step(node, inputs, [blob.spec() for blob in blobs]), seconds)
 
     def _read(self, name: str) -> Tensor:
         return blob.read() if (blob := self._store.find(name)) else UNWRITTEN
 
-    def _run_body(self, key: str, journal: Journal) -> None:
-        if (body := self.bodies.get(key)) is not None:
-            try:
-                body.run(journal)
-            finally:
-                own = list(body.store.own.values()) if body.store is not self._store else []
-                store_all(own, [UNWRITTEN] * len(own))
+    def _execute(self, op: ControlFlow, journal: Journal, observe: Observer | None) -> None:
+        name, code = self._node.origin.inputs[0], self._code.repeat
+
+        def condition() -> bool:
+            return truth({name: self._read(name)}, name)
+
+        def run(key: str) -> None:
+            self._run_body(op, key, journal, observe)
+
+        if code is None or self.repeat is None:
+            op.execute(condition, run)
+            return
+        run("cond_net")
+        if not condition():
+            return
+        if code.suits(tuple(self._read(each).key for each in code.op.reads)):
+            self.repeat.run(journal, observe)
+            return
+        while True:
+            run("loop_net")
+            run("cond_net")
+            if not condition():
+                return
+
+    def _run_body(self, op: ControlFlow, key: str, journal: Journal, observe: Observer | None) -> None:
+        if (body := self.bodies.get(key)) is None:
+            return
+        if body.store is self._store:
+            body.run(journal, observe)
+            return
+        try:
+            if op.scope_effect == "pop":
+                self._pop(op, body.store, journal)
+            body.run(journal, observe)
+            if op.scope_effect == "push":
+                blobs = {name: blob.read() for name in op.saved_blobs if (blob := body.store.find(name))}
+                self._set_scope(
+                    Tensor(holding(_Scope(self._read(self._node.origin.inputs[-1]), blobs))), journal
+                )
+        finally:
+            own = list(body.store.own.values())
+            store_all(own, [UNWRITTEN] * len(own))
+
+    def _pop(self, op: ControlFlow, inner: BlobStore, journal: Journal) -> None:
+        name = self._node.origin.inputs[-1]
+        if not isinstance(scope := self._read(name).held, _Scope):
+            raise OperatorError(f"the scope {name!r} is empty; run the forward operators first")
+        store_all(
+            list(map(inner.create, op.saved_blobs)), [scope.blobs.get(n, UNWRITTEN) for n in op.saved_blobs]
+        )
+        self._set_scope(scope.below, journal)
+
+    def _set_scope(self, scope: Tensor, journal: Journal) -> None:
+        store_all([self._store.create(self._node.origin.outputs[-1])], [scope], journal)
 
     def _perform(self, op: HostOperator, journal: Journal) -> None:
         def perform() -> Mapping[str, Tensor]:

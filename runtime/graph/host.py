@@ -125,6 +125,15 @@ class ControlFlow(Operator):
         """Whether exactly one of its bodies runs, and runs once."""
         return False
 
+    @property
+    def scope_effect(self) -> str:
+        """Whether a run will "push" `saved_blobs` on the scope that is its last blob, or "pop" them."""
+        return ""
+
+    @property
+    def saved_blobs(self) -> Sequence[str]:
+        return ()
+
     def nets(self) -> dict[str, NetDef]:
         return {name: value for name, value in vars(self).items() if isinstance(value, NetDef)}
 

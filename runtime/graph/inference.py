@@ -12,7 +12,7 @@ from recaffe.operators.layout import Ordered
 from recaffe.operators.spec import BOOL, INT32, INT64
 from recaffe.operators.symbolic import hint, is_symbolic, pinned
 from recaffe.proto import OperatorError, RecaffeError
-from recaffe.runtime.graph.host import HostOperator
+from recaffe.runtime.graph.host import ControlFlow, HostOperator
 from recaffe.runtime.graph.ir import Graph, Node
 
 # Only a tensor this small can be a shape, a size or a scale that a shape rule reads.
@@ -22,7 +22,7 @@ _SETTING_SIZE = 256
 def infer_node(graph: Graph, node: Node) -> bool:
     """Set the specs of a node's outputs. False if they depend on something unknown."""
     specs = [spec for spec in map(graph.spec_of, node.inputs) if spec is not None]
-    if len(specs) < len(node.inputs) or node.bodies or type(node.op).infer is HostOperator.infer:
+    if len(specs) < len(node.inputs) or type(node.op).infer in (HostOperator.infer, ControlFlow.infer):
         return False
     with node.origin.error_context():
         try:

@@ -40,6 +40,8 @@ class Origin:
     engine: str | None = None
     rng: np.random.RandomState | None = None
     definition: OperatorDef | None = None  # kept only by those who will write the net out again
+    parent: "Origin | None" = None  # the operator whose body it is in
+    role: str = ""  # which of that one's arguments the body is
 
     def __str__(self) -> str:
         blobs = f"{_listed(self.inputs)} -> {_listed(self.outputs)}".strip()

@@ -10,10 +10,12 @@ from recaffe.operators import OPERATORS, NeedsData, Operator, Spec, operator_typ
 from recaffe.proto import DeviceOption, NetDef, OperatorDef, WorkspaceError, argument_value
 from recaffe.proto.arguments import sub_nets
 from recaffe.proto.files import MAX_NESTING, TOO_DEEP
+from recaffe.runtime.graph.building import Nested
 from recaffe.runtime.graph.devices import find_gpu
 from recaffe.runtime.graph.host import ControlFlow, HostOperator
 from recaffe.runtime.graph.ir import Graph, Node, Origin, Value
 from recaffe.runtime.graph.placement import EnginePreferences, inherited
+from recaffe.runtime.graph.scopes import with_scope_actions
 
 TO_THE_CPU = ("CopyGPUToCPU", "EnsureCPUOutput")
 
@@ -56,10 +58,17 @@ class Parser:
     engines: EnginePreferences = field(default_factory=EnginePreferences)
     device: str | None = None
     editing: bool = False
+    only_flow: bool = False  # when editing, take every operator but If, While and Do for a foreign one
 
-    def parse(self, net: NetDef, outer: DeviceOption | None = None, depth: int = 0) -> Graph:
+    def parse(self, net: NetDef, parent: Origin | None = None, role: str = "", depth: int = 0) -> Graph:
+        """A sub-net is the argument `role` of the operator `parent`."""
         require(depth <= MAX_NESTING, TOO_DEEP)
-        graph, device = Graph(net.name), inherited(outer or DeviceOption(), net.device_option)
+        net = net if parent or self.editing else with_scope_actions(net)
+        graph, device = (
+            Graph(net.name),
+            inherited(parent.device if parent else DeviceOption(), net.device_option),
+        )
+        within = Origin(net.name, 0, "", "", (), (), device, parent=parent, role=role)
         latest: dict[str, Value] = {}
 
         def read(name: str) -> Value:
@@ -70,12 +79,14 @@ class Parser:
 
         last_read = {name: index for index, op in enumerate(net.op) for name in _mentions(op)}
         for index, definition in enumerate(net.op):
-            op, origin, bodies = self._operator(definition, net.name, index, device, depth)
+            op, origin, bodies = self._operator(definition, within, index, depth)
             reads, writes = list(origin.inputs), list(origin.outputs[: op.written(len(origin.outputs))])
             if self.editing and isinstance(op, HostOperator) and op.sees_workspace:
                 # To a pass, it is like a sub-net that may read and write every blob that matters to this net.
                 writes = list(dict.fromkeys([*writes, *latest, *read_first(net.op[index + 1 :])]))
                 reads += writes
+            elif isinstance(op, Nested):
+                reads += op.captured
             elif bodies:
                 inner_reads, inner_writes = _shared_blobs(bodies.values())
                 writes = list(dict.fromkeys([*writes, *inner_writes]))
@@ -94,35 +105,58 @@ class Parser:
         return graph
 
     def _operator(
-        self, definition: OperatorDef, net: str, index: int, outer: DeviceOption, depth: int
+        self, definition: OperatorDef, within: Origin, index: int, depth: int
     ) -> tuple[Operator, Origin, dict[str, Graph]]:
+        outer, names = within.device, (tuple(definition.input), tuple(definition.output))
         device = inherited(outer, definition.device_option) if definition.HasField("device_option") else outer
-        names = tuple(definition.input), tuple(definition.output)
-        origin = Origin(net, index, definition.type, definition.name, *names, device)
+        origin = Origin(
+            within.net,
+            index,
+            definition.type,
+            definition.name,
+            *names,
+            device,
+            parent=within.parent,
+            role=within.role,
+        )
         with origin.error_context():
-            op = (
-                _foreign(definition)
-                if self.editing and definition.type not in OPERATORS
-                else parse_operator(definition)
+            op = self._parsed(definition)
+            origin = (
+                replace(origin, definition=definition)
+                if self.editing
+                else self._placed(origin, definition, op)
             )
             bodies = {}
             if isinstance(op, ControlFlow):
                 for name, body in op.nets().items():
-                    bodies[name] = self.parse(body, device, depth + 1)
+                    bodies[name] = self.parse(body, origin, name, depth + 1)
                     bodies[name].bindings = op.bindings(*names)
+            elif isinstance(op, Nested):  # whose steps run on the CPU
+                on_cpu = replace(self, device="cpu")
+                bodies = {
+                    name: on_cpu.parse(body, origin, name, depth + 1) for name, body in op.nets().items()
+                }
+                op = op.bound(origin, bodies)
             if self.editing and isinstance(op, HostOperator) and op.sees_workspace:
-                bodies["workspace"] = Graph(net)
-            if self.editing:
-                return op, replace(origin, definition=definition), bodies
-            gpu = find_gpu(device, self.device)
-            origin = replace(origin, gpu=None if definition.type in TO_THE_CPU else gpu)
-            engine = self.engines.choose(definition.type, definition.engine, device.device_type)
-            seed = device.random_seed if device.HasField("random_seed") else None
-            return (
-                op,
-                replace(origin, engine=engine, rng=np.random.RandomState(seed) if op.random else None),
-                bodies,
-            )
+                bodies["workspace"] = Graph(within.net)
+            return op, origin, bodies
+
+    def _parsed(self, definition: OperatorDef) -> Operator:
+        if self.only_flow and definition.type not in ("If", "While", "Do"):
+            return Foreign()
+        is_foreign = self.editing and definition.type not in OPERATORS
+        return _foreign(definition) if is_foreign else parse_operator(definition)
+
+    def _placed(self, origin: Origin, definition: OperatorDef, op: Operator) -> Origin:
+        device, gpu = origin.device, find_gpu(origin.device, self.device)
+        engine = self.engines.choose(definition.type, definition.engine, device.device_type)
+        seed = device.random_seed if device.HasField("random_seed") else None
+        return replace(
+            origin,
+            gpu=None if definition.type in TO_THE_CPU else gpu,
+            engine=engine or (origin.parent and origin.parent.engine),
+            rng=np.random.RandomState(seed) if op.random else None,
+        )
 
 
 def _foreign(definition: OperatorDef) -> Operator:
@@ -155,7 +189,8 @@ def _shared_blobs(bodies: Collection[Graph]) -> tuple[list[str], list[str]]:
 
 def _always_written(op: Operator, bodies: dict[str, Graph]) -> set[str]:
     def written_by(node: Node) -> Iterable[str]:
-        return _always_written(node.op, node.bodies) if node.bodies else (y.name for y in node.outputs)
+        is_flow = node.bodies and not isinstance(node.op, Nested)
+        return _always_written(node.op, node.bodies) if is_flow else (y.name for y in node.outputs)
 
     if not (isinstance(op, ControlFlow) and op.runs_one_body):
         return set()
@@ -191,7 +226,7 @@ def unread_outputs(graph: Graph) -> list[Value]:
 
 
 def _is_main(node: Node, value: Value) -> bool:
-    if node.bodies:
+    if node.bodies and not isinstance(node.op, Nested):
         inner = (body.written.get(value.name) for body in node.bodies.values())
         return value.name in node.origin.outputs or any(
             v and v.producer and not v.uses and _is_main(v.producer, v) for v in inner

@@ -195,7 +195,7 @@ def test_a_transform_gives_a_changed_copy():
     assert not model.Proto().op[0].engine
 
 
-@pytest.mark.parametrize("name", ["layers", "rnn_cell", "recurrent"])
+@pytest.mark.parametrize("name", ["layers"])
 def test_a_module_that_is_out_of_scope_says_so(name):
     with pytest.raises(ImportError, match=f"{name} is out of scope"):
         __import__("caffe2.python", fromlist=[name])

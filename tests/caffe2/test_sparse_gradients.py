@@ -109,8 +109,8 @@ def test_moments_has_a_gradient_from_either_output(outputs):
 
 @pytest.mark.parametrize("declared", ["y", ""])
 @pytest.mark.parametrize(("kind", "body"), [("If", "then_net"), ("While", "loop_net")])
-def test_control_flow_is_refused_even_when_it_declares_no_outputs(kind, body, declared):
+def test_a_bare_backward_pass_refuses_control_flow_even_with_no_declared_outputs(kind, body, declared):
     branch = op(kind, "condition", declared, **{body: net(op("Sqr", "y", "y"))})
-    with pytest.raises(RuntimeError, match=f"cannot differentiate {kind} .*control flow"):
+    with pytest.raises(RuntimeError, match=r"control flow.*use Net.AddGradientOperators"):
         core.GradientRegistry.GetBackwardPass([op("Tanh", "x", "y"), branch], ["y"])
     assert "w" in core.GradientRegistry.GetBackwardPass([branch, op("Mul", "x w", "z")], ["z"])[1]

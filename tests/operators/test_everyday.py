@@ -161,8 +161,6 @@ FAULTS = [
     ("TopKGradient", [X, longs(X), X], {}, r"indices\[3\] is 3"),
     ("BooleanUnmask", [bools(1, 0), B], {}, "no mask is true at position 1"),
     ("SequenceMask", [X, B], {"mode": "sequence"}, "a value for each of 2 rows, got 1"),
-    ("LSTMUnit", [X], {}, "recurrent networks are out of scope"),
-    ("RecurrentNetwork", [X], {}, "recurrent networks are out of scope"),
 ]
 # fmt: on
 

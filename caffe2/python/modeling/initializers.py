@@ -73,5 +73,5 @@ def update_initializer(
     default_operator_name_and_kwargs: Fill,
 ) -> Initializer:
     """An initializer of the given class for the given fill. Either may be None."""
-    name, arguments = operator_name_and_kwargs or default_operator_name_and_kwargs
+    name, arguments, *_ = operator_name_and_kwargs or default_operator_name_and_kwargs
     return (initializer_class or Initializer)(name, **arguments)

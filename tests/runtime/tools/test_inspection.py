@@ -43,13 +43,13 @@ def test_inspect_gives_shapes_parameters_and_flops(recaffe):
 
 def test_inspect_lists_all_that_is_lacking_from_a_predict_net_alone(recaffe, capsys):
     body = net(op("Frobnicate", "a", "b"), op("Frobnicate", "b", "c"))
-    model = net(op("Conv", "image w", "a"), op("If", "go", [], then_net=body), op("LSTMUnit", "a h", "y"))
+    model = net(op("Conv", "image w", "a"), op("If", "go", [], then_net=body), op("Cogitate", "a h", "y"))
     model.op[0].device_option.CopyFrom(core.DeviceOption(1, 3))
     save_net(model, "odd.pb")
     assert main(["inspect", "odd.pb", "--json"]) == 1
     summary = json.loads(capsys.readouterr().out)
     assert (list(summary["inputs"]), list(summary["parameters"])) == (["image", "go"], ["w", "h"])
-    assert summary["missing"] == {"Frobnicate": 2, "LSTMUnit": 1}
+    assert summary["missing"] == {"Frobnicate": 2, "Cogitate": 1}
     assert summary["devices"] == {"CUDA:3": 1, "CPU": 4}
 
 

@@ -1,0 +1,1 @@
+"""Recurrent units, padded and packed sequences, and decoders."""

@@ -1,0 +1,134 @@
+"""Putting Scans in the place of the operators that stand for them, and moving work out of those."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+from recaffe.operators.math.matrix import FC
+from recaffe.operators.tensor.shapes import Copy
+from recaffe.runtime.graph.building import Builder, Composite, Loop, is_inferred
+from recaffe.runtime.graph.ir import Graph, Node, Value, specs
+from recaffe.runtime.graph.passes.cleanup import remove_dead_operators
+from recaffe.runtime.graph.placement import REFERENCE
+from recaffe.runtime.graph.scan import Role, Scan
+
+# A product that would take more than this for all steps stays in its loop, so that memory does not grow.
+_MOST_HOISTED_BYTES = 16 << 20
+
+
+def expand_composite(graph: Graph, node: Node) -> bool:
+    """Loops run on the CPU. Their results are then copied to the operator's own device."""
+    if not isinstance(node.op, Composite):
+        return False
+    start = len(graph.nodes)
+    outputs = node.op.expand(Builder(graph, replace(node.origin, gpu=None)), node.inputs)
+    if not is_inferred(graph.nodes[start:]):
+        for added in graph.nodes[start:]:
+            graph.remove(added)
+        return False
+    for new, old in zip(outputs, node.outputs):
+        _hand_over(graph, node, new, old)
+    graph.remove(node)
+    return True
+
+
+def _hand_over(graph: Graph, node: Node, new: Value, old: Value) -> None:
+    graph.add(Copy(), [new], [old], node.origin).inferred = tuple(specs([old]))
+
+
+def split_loops(graph: Graph, hoists: bool) -> None:
+    """Drop what nothing needs of each loop. With `hoists`, do products for all steps at once.
+
+    So each of several layers gets a loop, whose weights stay in the cache, and one large product before it.
+    """
+    for node in [node for node in reversed(graph.nodes) if isinstance(node.op, Scan)]:
+        if not node.is_removed:
+            at = graph.nodes.index(node)
+            graph.nodes, later = graph.nodes[:at], graph.nodes[at + 1 :]
+            _Splitter(graph, node).run(hoists and node.origin.engine != REFERENCE)
+            graph.remove(node)
+            graph.nodes += later
+            remove_dead_operators(graph)
+
+
+class _Splitter:
+    """Builds a Scan again, as one or more."""
+
+    def __init__(self, graph: Graph, node: Node) -> None:
+        assert isinstance(node.op, Scan)
+        self._g, self._node, self._scan = Builder(graph, node.origin), node, node.op
+        self._given = dict(zip(node.op.body.inputs, node.inputs))
+        self._shared = {x: self._given[x] for x in node.op.inputs_of(Role.SHARED)}
+        self._sequences = {x: self._given[x] for x in node.op.inputs_of(Role.SLICE)}
+        self._computed: dict[Value, tuple[Loop, Value]] = {}  # by the loops so far
+        self._wanted = [(*write, y) for write, y in zip(node.op.writes, node.outputs) if y.is_needed]
+
+    def run(self, hoists: bool) -> None:
+        scan = self._scan
+        impure = [y for node in scan.body.nodes if not node.is_pure for y in node.outputs]
+        ends = [*(value for _, value, _ in self._wanted), *filter(None, [scan.condition]), *impure]
+        live = self._ancestors(ends)
+        for node in scan.body.nodes if hoists and not scan.condition else ():
+            if not live.isdisjoint(node.outputs) and self._can_hoist(node):
+                self._hoist(node)
+        self._add_loop(self._ancestors(ends))
+        for role, value, output in self._wanted:
+            found = self._stack(value) if role is Role.STACK else self._computed_by(value, Loop.last)
+            _hand_over(self._g.graph, self._node, found, output)
+
+    def _ancestors(self, ends: Iterable[Value]) -> set[Value]:
+        """The values that are still to be computed for `ends`, in this step or in earlier ones."""
+        found, waiting = set[Value](), list(ends)
+        while waiting:
+            value = waiting.pop()
+            if not any(value in known for known in (found, self._shared, self._sequences, self._computed)):
+                found.add(value)
+                waiting += value.producer.inputs if value.producer else [self._scan.following[value]]
+        return found
+
+    def _can_hoist(self, node: Node) -> bool:
+        if not isinstance(node.op, FC) or not all(x in self._shared for x in node.inputs[1:]):
+            return False
+        if node.outputs[0] in self._computed or node.outputs[0] in self._ancestors(node.inputs[:1]):
+            return False
+        (y,), steps = specs(node.outputs), specs(self._node.inputs)[0].shape[0]
+        kept = specs([value for role, value, _ in self._wanted if role is Role.STACK])
+        return any(y.nbytes <= spec.nbytes for spec in kept) or bool(steps * y.nbytes <= _MOST_HOISTED_BYTES)
+
+    def _hoist(self, node: Node) -> None:
+        assert isinstance(node.op, FC)
+        (x, *weights), (y,) = node.inputs, node.outputs
+        self._add_loop(self._ancestors([x]))
+        inputs = [self._stack(x), *(self._shared[value] for value in weights)]
+        whole = node.op.replace(axis=node.op.axis + (node.op.axis >= 0))
+        (self._sequences[y],) = self._g.add(whole, inputs, [y.name], node.origin)
+
+    def _add_loop(self, values: set[Value]) -> None:
+        if not values:
+            return
+        scan, steps = self._scan, None if self._scan.condition else self._node.inputs[0]
+        loop = Loop(self._g, scan.body.name, steps, scan.reverse)
+        states = [state for state in scan.following if state in values]
+        twins = {state: loop.state(self._given[state], state.name) for state in states}
+
+        def read(x: Value) -> Value:
+            return twins.get(x) or (
+                loop.shared(self._shared[x]) if x in self._shared else loop.slice(self._stack(x))
+            )
+
+        for node in scan.body.nodes:
+            if not values.isdisjoint(node.outputs):
+                twins |= zip(node.outputs, loop.copy(node, list(map(read, node.inputs))))
+        for state in states:
+            loop.carry(twins[state], read(scan.following[state]))
+        loop.close(scan.condition and twins[scan.condition], scan.is_entered)
+        self._computed |= {value: (loop, twin) for value, twin in twins.items()}
+
+    def _stack(self, value: Value) -> Value:
+        return self._sequences.get(value) or self._computed_by(value, Loop.stack)
+
+    def _computed_by(self, value: Value, output: Callable[[Loop, Value], Value]) -> Value:
+        if value not in self._computed:  # it is shared, so a loop of no nodes repeats it
+            loop = Loop(self._g, self._scan.body.name, self._node.inputs[0])
+            self._computed[value] = loop, loop.shared(self._shared[value])
+            loop.close()
+        return output(*self._computed[value])
