@@ -119,7 +119,7 @@ def control_gradient(
     new_scope: Callable[[], str],
     differentiate: Differentiate,
 ) -> ControlGradient:
-    """`inputs`, `outputs` and `grads` say what to read for each blob before it, after it, and its gradient."""
+    """`inputs`, `outputs` and `grads` name a blob before it, after it, and its gradient."""
     bodies, graded = {key: _Body(node, key, new_scope) for key in node.bodies}, dict.fromkeys(grads)
     while True:  # a loop hands gradients from step to step
         reached = dict.fromkeys(
