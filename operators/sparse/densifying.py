@@ -74,7 +74,8 @@ class BatchDenseToSparse(Operator):
 class SparseToDenseMask(Operator):
     """For each id of `mask`, the value with that index or else `default`; with `lengths`, in each segment.
 
-    Of a repeated index, the last counts. Up to `max_skipped_indices` negative ones a row are passed over.
+    Of a repeated index, the last counts. Negative ones are passed over, but it is an error for
+    `max_skipped_indices` rows of a batch to have any.
     """
 
     types = "any"
@@ -115,10 +116,9 @@ class SparseToDenseMask(Operator):
         """For each segment and id, the position of its value, or -1."""
         lengths = np.array([indices.size]) if lengths is None else lengths
         checked_total(lengths, indices.size)
-        skipped, most = np.count_nonzero(indices < 0), self.max_skipped_indices * lengths.size
-        require(
-            skipped <= max(most, 0), f"{skipped} indices are negative, and max_skipped_indices allows {most}"
-        )
+        skipped, limit = np.unique(ids_of(lengths)[indices < 0]).size, self.max_skipped_indices
+        fault = f"{skipped} rows have a negative index, and must be fewer than max_skipped_indices, {limit}"
+        require(skipped < max(limit, 1), fault)
         columns = last_positions(np.array(self.mask, INT64), indices)
         kept, sources = np.flatnonzero(columns >= 0), np.full((lengths.size, len(self.mask)), -1)
         sources[ids_of(lengths)[kept], columns[kept]] = kept
