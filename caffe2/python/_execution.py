@@ -88,6 +88,30 @@ class ExecutionStep:
         self._nets[as_message(report_net).name] = report_net
         self._step.report_net, self._step.report_interval = as_message(report_net).name, report_interval
 
+    @classmethod
+    def create_from_proto(
+        cls,
+        step_proto: caffe2_pb2.ExecutionStep,
+        net_obj_dict: dict[str, Any],
+        net_proto_dict: dict[str, Any],
+    ) -> "ExecutionStep":
+        """Its nets are made from `net_proto_dict`, and kept in `net_obj_dict` under their stored names."""
+
+        def net(name: str) -> Any:
+            net_obj_dict[name] = net_obj_dict.get(name) or Net(net_proto_dict[name])
+            return net_obj_dict[name]
+
+        step = cls(step_proto.name)
+        step._step.CopyFrom(step_proto)
+        del step._step.network[:], step._step.substep[:]
+        for name in step_proto.network:
+            step.AddNet(net(name))
+        for substep in step_proto.substep:
+            step.AddSubstep(cls.create_from_proto(substep, net_obj_dict, net_proto_dict))
+        if step_proto.report_net:
+            step.SetReportNet(net(step_proto.report_net), step_proto.report_interval)
+        return step
+
     def as_plan(self) -> "Plan":
         return Plan(self)
 
@@ -127,6 +151,15 @@ class Plan:
         self.AddNets(step.Nets())
         self._steps.append(step)
         self._plan.execution_step.append(step.Proto())
+
+    @classmethod
+    def create_from_proto(cls, plan_proto: caffe2_pb2.PlanDef) -> "Plan":
+        plan, stored = cls(plan_proto.name), {net.name: net for net in plan_proto.network}
+        nets = {name: Net(net) for name, net in stored.items()}
+        plan.AddNets(nets.values())
+        for step in plan_proto.execution_step:
+            plan.AddStep(ExecutionStep.create_from_proto(step, nets, stored))
+        return plan
 
 
 def _attributes(nets: Iterable[Any], name: str) -> list[Any]:

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
@@ -19,8 +20,9 @@ from caffe2.python._references import (
     references,
     require_operator,
 )
+from caffe2.python._rewiring import cut_out, reroute
 from caffe2.python._ssa import get_ssa
-from caffe2.python._sub_nets import rename_within
+from caffe2.python._sub_nets import rename_within, step_nets
 from recaffe.operators import OPERATORS
 from recaffe.proto import DeviceOption, NetDef, OperatorDef, RecaffeError, caffe2_pb2, make_argument
 from recaffe.proto.tensors import plain_array
@@ -40,18 +42,28 @@ def _declare_ends(net: NetDef) -> None:
     net.external_output[:] = dict.fromkeys(name for op in net.op for name in op.output if name not in inner)
 
 
+def _caller() -> str:
+    """Where the script called into this package."""
+    frame = sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("caffe2."):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}:{frame.f_code.co_name}"
+
+
 class Net(WithRecords):
     """A net under construction. Every operator type is a method: `net.Relu("x", "y")`."""
 
     _net_names_used: ClassVar[set[str]] = set()
 
-    def __init__(self, name_or_proto: str | NetDef, inplace: bool = False) -> None:
+    def __init__(self, name_or_proto: "str | NetDef | Net", inplace: bool = False) -> None:
+        name_or_proto = name_or_proto.Proto() if isinstance(name_or_proto, Net) else name_or_proto
         given = name_or_proto if isinstance(name_or_proto, NetDef) else NetDef(name=name_or_proto)
         self._net = given if inplace else NetDef()
         self._net.CopyFrom(given)
         self._net.name = unique_name(given.name, self._net_names_used.__contains__)
         self._net_names_used.add(self._net.name)
         self._defined_names: set[str] | None = None
+        self._sources: list[tuple[OperatorDef, str]] = []
         self._handed_out: set[str] = set()
         self._blob_numbers = itertools.count()
         self._attributes: dict[str, list[Any]] = defaultdict(list)
@@ -94,6 +106,7 @@ class Net(WithRecords):
             outputs = [self.NextName(op_type, number) for number in numbers]
         op = CreateOperator(op_type, inputs, outputs, **kwargs)
         self.extend_ops([op])
+        self._sources.append((self._net.op[-1], _caller()))
         made = tuple(BlobReference(name, self) for name in op.output)
         return made[0] if len(made) == 1 else made or None
 
@@ -101,6 +114,8 @@ class Net(WithRecords):
         for op in new_ops:
             self._net.op.append(op)
             self._defined.update(op.output)
+
+    _ExtendOps = extend_ops  # scripts call it so
 
     def Python(
         self,
@@ -174,12 +189,11 @@ class Net(WithRecords):
 
     def AddExternalInput(self, *inputs: Any) -> Any:
         names = list(map(str, inputs))
-        self._net.external_input.extend(
-            name
-            for name in dict.fromkeys(names)
-            if name not in self._defined or name not in self._net.external_input
-        )
-        self._defined.update(names)
+        for name in names:
+            is_new = name not in self._defined or name not in self._net.external_input
+            assert is_new, f"Net already contains an input named {name}"
+            self._net.external_input.append(name)
+            self._defined.add(name)
         made = [BlobReference(name, self) for name in names]
         return made[0] if len(made) == 1 else made
 
@@ -228,7 +242,7 @@ class Net(WithRecords):
             self.insert_op_at_idx(save, skip + index)
         for op in result.operators:
             if self._net.external_input:  # a gradient that the caller feeds
-                self.AddExternalInput(*(name for name in op.input if name not in self._defined))
+                self.AddExternalInput(*{name: None for name in op.input if name not in self._defined})
             self.extend_ops([op])
         return gradient_map(result)
 
@@ -245,7 +259,7 @@ class Net(WithRecords):
 
     def AppendNet(self, net: "Net", device_option: DeviceOption | None = None) -> "Net":
         other, start = net.Proto(), len(self._net.op)
-        self.AddExternalInput(*(name for name in other.external_input if name not in self._defined))
+        self.AddExternalInput(*{name: None for name in other.external_input if name not in self._defined})
         self._net.external_output.extend(
             [name for name in other.external_output if name not in self._net.external_output]
         )
@@ -293,6 +307,48 @@ class Net(WithRecords):
             clone._take_records(self, names)
         return clone
 
+    def ClonePartial(
+        self,
+        name: str,
+        inputs: Any,
+        outputs: Iterable[Any],
+        remap_funcs: Mapping[str, Callable[..., None]] | None = None,
+    ) -> tuple["Net", list[BlobReference]]:
+        """The operators between some blobs and others, and its outputs. Its own blobs start with `name/`.
+
+        `inputs` is a list, or else a dict or pairs that give each input a new name.
+        """
+        return cut_out(self, name, inputs, outputs, remap_funcs)
+
+    def reroute_tensor(
+        self, tensor: Any, new_producer: OperatorDef, can_modify: Iterable[OperatorDef] | None = None
+    ) -> None:
+        """Insert an operator after those that it reads from, and use its output in place of `tensor`.
+
+        Only the later operators in `can_modify`, by default all, and the external outputs are changed.
+        """
+        reroute(self.Proto(), str(tensor), new_producer, can_modify)
+
+    def PopulateProtoWithFileName(self) -> None:
+        """Name each operator after the line that added it, which its errors then give."""
+        for op, source in self._sources:
+            op.name = source
+
+    def LogInfo(self, *msg_or_blobs: Any) -> None:
+        """Print these blobs and messages on each run."""
+        for item in msg_or_blobs:
+            self.Print(
+                item if isinstance(item, BlobReference) else self.Const(str(item), self.NextName("log")), []
+            )
+
+    def _CheckLookupTables(self) -> None:
+        """Scripts call this after editing a net. It fails if they did so behind the back of `Proto`."""
+        cached, self._defined_names = self._defined, None
+        assert cached == self._defined, f"the net was edited unseen, at {sorted(cached ^ self._defined)}"
+
+    def _InvalidateLookupTables(self) -> None:
+        self._defined_names = None
+
     def set_rand_seed(
         self, seed: int = 100, sequence_seed: bool = True, seed_on_op_def: bool = False
     ) -> None:
@@ -304,9 +360,9 @@ class Net(WithRecords):
             self._net.device_option.random_seed = seed
 
     def RunAllOnGPU(self, gpu_id: int = 0, use_cudnn: bool = False) -> None:
-        self._net.device_option.CopyFrom(DeviceOption(device_type=caffe2_pb2.PROTO_CUDA, device_id=gpu_id))
-        if use_cudnn:
-            for op in self._net.op:
+        for net in (self._net, *step_nets(self._net)):
+            net.device_option.CopyFrom(DeviceOption(device_type=caffe2_pb2.PROTO_CUDA, device_id=gpu_id))
+            for op in net.op if use_cudnn else ():
                 op.engine = "CUDNN"
 
     def RunAllOnMKL(self) -> None:

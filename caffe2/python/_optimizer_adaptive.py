@@ -213,13 +213,12 @@ class AdamOptimizer(Descent):
             self._state(param_init_net, param, "first_moment"),
             self._state(param_init_net, param, "avg_" * self.rowWise + "second_moment", self.rowWise),
         ]
+        if self.use_smart_decay:  # checkpoints have it for a dense parameter too
+            seen = self._state(param_init_net, param, "last_seen", True, value=0, dtype=TensorProto.INT64)
         if not is_sparse(param_info):
             update = net.Adam
         elif self.use_smart_decay:
-            update = net.SmartDecaySparseAdam
-            state.append(
-                self._state(param_init_net, param, "last_seen", True, value=0, dtype=TensorProto.INT64)
-            )
+            update, state = net.SmartDecaySparseAdam, [*state, seen]
         elif self.rowWise:
             update = net.RowWiseSparseAdam
         else:

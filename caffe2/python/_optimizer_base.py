@@ -14,7 +14,7 @@ from recaffe.proto import DeviceOption, RecaffeError
 # These options need operators that no public build of Caffe2 has.
 _UNSUPPORTED = ("pruning_options", "swa_options", "ema_options")
 _LARGEST_FLOAT = 3.4028234663852886e38
-_instances: Counter[str] = Counter()
+instance_counts: Counter[str] = Counter()
 
 
 class AuxOptimizerParams(NamedTuple):
@@ -26,7 +26,7 @@ class AuxOptimizerParams(NamedTuple):
 
 def reset_optimizer_instance_count() -> None:
     """Number optimizers from 0 again. The number is part of the name of each one's learning rate."""
-    _instances.clear()
+    instance_counts.clear()
 
 
 class Optimizer:
@@ -40,8 +40,8 @@ class Optimizer:
         self.init_kwargs = schedule
         self._aux_params = AuxOptimizerParams([], [])
         self._lr_multiplier: Any = None
-        self._instance_num = _instances[type(self).__name__]
-        _instances[type(self).__name__] += 1
+        self._instance_num = instance_counts[type(self).__name__]
+        instance_counts[type(self).__name__] += 1
 
     def __call__(self, net: Net, param_init_net: Net, param: Any, grad: Any = None) -> None:
         """`param` is a ParameterInfo that has a gradient, or a blob to go with `grad`."""

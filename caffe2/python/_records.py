@@ -28,7 +28,7 @@ class WithRecords:
                 ScopedName(f"{self.Name()}/{name or 'unnamed_scalar'}") for name in input_record.field_names()
             )
             input_record = input_record._holding([self.NextBlob(name) for name in names])
-        self.AddExternalInput(*input_record.field_blobs())
+        self.AddExternalInput(*{x: None for x in input_record.field_blobs() if not self.is_external_input(x)})
         self._input_record = input_record
         return input_record
 

@@ -29,6 +29,9 @@ class BlobReference:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, str | bytes | BlobReference) and self._name == BlobReference(other)._name
 
+    def __lt__(self, other: object) -> bool:
+        return self._name < str(other)
+
     def __str__(self) -> str:
         return self._name
 

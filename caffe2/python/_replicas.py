@@ -164,7 +164,8 @@ def _sum_in_buckets(model: Any, replicas: Replicas, dense: Sequence[tuple[Group,
     for position in sorted(starts, reverse=True):
         for op in reversed(starts[position]):
             ops.insert(position, op)
-    model.net.AddExternalInput(replicas.world)
+    if not model.net.is_external_input(replicas.world):
+        model.net.AddExternalInput(replicas.world)
     model.net.extend_ops(finishes)
 
 

@@ -1,12 +1,12 @@
 """Following a change to an operator into the nets and links that it holds."""
 
-from collections.abc import Mapping, MutableSequence
+from collections.abc import Iterator, Mapping, MutableSequence
 
-from recaffe.proto import DeviceOption, OperatorDef
+from recaffe.proto import DeviceOption, NetDef, OperatorDef
 
 _RECURRENT = ("RecurrentNetwork", "RecurrentNetworkGradient")
 # Do's net has names of its own.
-_SHARING_NAMES = ("If", "While", "ONNXWhile", *_RECURRENT)
+_SHARING_NAMES = ("If", "AsyncIf", "While", "ONNXWhile", *_RECURRENT)
 
 
 def rename_within(op: OperatorDef, names: Mapping[str, str]) -> None:
@@ -32,6 +32,13 @@ def rename_within(op: OperatorDef, names: Mapping[str, str]) -> None:
             argument.strings[:] = [
                 names.get(name.decode(), name.decode()).encode() for name in argument.strings
             ]
+
+
+def step_nets(net: NetDef) -> Iterator[NetDef]:
+    """The nets inside its recurrent operators, at any depth."""
+    for inner in (argument.n for op in net.op for argument in op.arg if argument.name.endswith("step_net")):
+        yield inner
+        yield from step_nets(inner)
 
 
 def for_inference(op: OperatorDef, device: DeviceOption | None) -> None:

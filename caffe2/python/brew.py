@@ -5,16 +5,12 @@ A layer's arguments come from the model's `arg_scope`, then from `brew.arg_scope
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
 from typing import Any
 
 from caffe2.python.helpers import plain, weighted
+from caffe2.python.helpers.arg_scope import Helper, arg_scope, get_current_scope
 from caffe2.python.model_helper import ModelHelper
 from recaffe.proto.errors import suggestion
-
-Helper = Callable[..., Any]
 
 _registry: dict[str, Helper] = {
     **plain.ONE_OPERATOR,
@@ -33,6 +29,7 @@ _registry: dict[str, Helper] = {
     "elementwise_linear": weighted.elementwise_linear,
     "fc": weighted.fc,
     "group_conv": weighted.conv,
+    "group_conv_deprecated": weighted.group_conv_deprecated,
     "instance_norm": weighted.instance_norm,
     "layer_norm": weighted.layer_norm,
     "moments_with_running_stats": weighted.moments_with_running_stats,
@@ -43,7 +40,6 @@ _registry: dict[str, Helper] = {
 }
 __all__ = ["Register", "arg_scope", "has_helper"]
 __all__ += list(_registry)
-_scoped: ContextVar[Mapping[str, Mapping[str, Any]]] = ContextVar("arguments by layer")
 
 
 def __getattr__(name: str) -> Helper:
@@ -59,7 +55,7 @@ def __getattr__(name: str) -> Helper:
         if not isinstance(model, ModelHelper):
             raise RuntimeError(f"brew.{name} takes a ModelHelper first, got {type(model).__name__}")
         defaults = {key: value for key, value in model.arg_scope.items() if takes_any or key in parameters}
-        defaults.update(_scoped.get({}).get(name, {}))
+        defaults.update(get_current_scope().get(name, {}))
         for given in list(parameters)[: len(args)]:
             defaults.pop(given, None)
         return helper(*args, **defaults | kwargs)
@@ -81,16 +77,3 @@ def Register(helper: Helper) -> None:
 
 def has_helper(helper_or_helper_name: Helper | str) -> bool:
     return getattr(helper_or_helper_name, "__name__", helper_or_helper_name) in _registry
-
-
-@contextmanager
-def arg_scope(single_helper_or_list: Helper | Sequence[Helper], **kwargs: Any) -> Iterator[None]:
-    """Give these arguments to the listed layers."""
-    helpers = [single_helper_or_list] if callable(single_helper_or_list) else single_helper_or_list
-    outer = _scoped.get({})
-    inner = {helper.__name__: {**outer.get(helper.__name__, {}), **kwargs} for helper in helpers}
-    token = _scoped.set({**outer, **inner})
-    try:
-        yield
-    finally:
-        _scoped.reset(token)

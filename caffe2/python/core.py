@@ -2,6 +2,7 @@
 
 import enum
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from caffe2.proto import caffe2_pb2
 from caffe2.python import _import_c_extension as C
@@ -31,6 +32,7 @@ from caffe2.python._nets import Net
 from caffe2.python._python_operators import CreatePythonOperator
 from caffe2.python._records import clone_and_bind_net
 from caffe2.python._references import BlobReference, CreateOperator, ScopedBlobReference, ScopedName
+from caffe2.python._rewiring import control_op_remap, recurrent_network_op_remap
 from caffe2.python._ssa import get_op_ids_in_path, get_output_producers, get_ssa, get_undefined_blobs
 from caffe2.python.scope import DeviceScope, NameScope
 from recaffe import proto
@@ -64,6 +66,7 @@ __all__ = [
     "NameScope",
     "Net",
     "Plan",
+    "RefreshRegisteredOperators",
     "RemapEntry",
     "ScopedBlobReference",
     "ScopedName",
@@ -73,14 +76,18 @@ __all__ = [
     "SetPerOpEnginePref",
     "caffe2_pb2",
     "clone_and_bind_net",
+    "control_op_remap",
     "copy_func_between_devices",
     "device_equal",
     "device_option_equal",
     "execution_step",
+    "get_net_name",
     "get_op_ids_in_path",
     "get_output_producers",
     "get_ssa",
     "get_undefined_blobs",
+    "output_to_list",
+    "recurrent_network_op_remap",
     "remap_input",
     "scope",
     "scoped_execution_step",
@@ -109,6 +116,19 @@ def GlobalInit(args: Sequence[str]) -> None:
 def GetGlobalInitArgs() -> list[str]:
     """The flags that `GlobalInit` was given."""
     return list(_init_arguments)
+
+
+def RefreshRegisteredOperators(trigger_lazy: bool = True) -> None:
+    """There is nothing to do, as an operator is known from the moment that it is registered."""
+
+
+def get_net_name(netlike: Net | proto.NetDef) -> str:
+    return workspace.GetNetName(netlike)
+
+
+def output_to_list(op_output: Any) -> list[Any]:
+    """What adding an operator gave, as a list."""
+    return list(op_output) if isinstance(op_output, list | tuple) else [op_output]
 
 
 def IsOperator(op_type: str) -> bool:

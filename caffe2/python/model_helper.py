@@ -10,6 +10,7 @@ from caffe2.python._references import BlobReference, as_list, require_operator
 from caffe2.python._sub_nets import for_inference, rename_within
 from caffe2.python.modeling.parameter_info import ParameterInfo, ParameterTags
 from caffe2.python.modeling.parameter_sharing import parameter_sharing_context
+from caffe2.python.optimizer_context import DEFAULT_OPTIM, OptimizerContext
 from recaffe.proto import DeviceOption, NetDef, OperatorDef, RecaffeError
 from recaffe.runtime.graph.parsing import read_first
 
@@ -79,6 +80,9 @@ class ModelHelper:
             return info.blob
         name = BlobReference(param_name, self.param_init_net)
         info = initializer.create_param(param_name=name, init_net=self.param_init_net, shape=shape)
+        optimizers = OptimizerContext.current()
+        for tag in filter(optimizers.has_optimizer, [DEFAULT_OPTIM, *as_list(tags)]):
+            info.optimizer = optimizers.get_optimizer(tag)
         self._parameters_info[name] = info
         self.AddParameter(info.blob, tags)
         return BlobReference(info.blob, self.param_init_net)

@@ -25,6 +25,7 @@ from caffe2.python._optimizer_base import (
     AuxOptimizerParams,
     Optimizer,
     add_once,
+    instance_counts,
     reset_optimizer_instance_count,
 )
 from caffe2.python._optimizer_sgd import (
@@ -77,6 +78,7 @@ __all__ = [
 
 Kind = TypeVar("Kind", bound=Optimizer)
 
+_optimizer_instance_count = instance_counts  # scripts clear it, private though it is
 _LEARNING_RATE_INJECTION = "lr_injection"
 
 
@@ -103,7 +105,7 @@ def get_param_device(
     return device
 
 
-def _devices(model: ModelHelper) -> dict[str, DeviceOption]:
+def _get_param_to_device(model: ModelHelper) -> dict[str, DeviceOption]:
     """Where each blob is initialized or, failing that, first read."""
     read = {name: op.device_option for op in reversed(model.net.Proto().op) for name in op.input}
     return read | {name: op.device_option for op in model.param_init_net.Proto().op for name in op.output}
@@ -137,7 +139,7 @@ def _build(
     """Add the update of every parameter that has a gradient, on that parameter's device."""
     model.Validate()
     params = [p for p in model.GetOptimizationParamInfo() if not weights_only or p.blob in model.weights]
-    homes = _devices(model)
+    homes = _get_param_to_device(model)
     devices = [homes.get(param.name, DeviceOption()) for param in params]
     factor = None
     if max_gradient_norm is not None and params:

@@ -5,13 +5,14 @@ import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from google.protobuf.message import Message
 
 from caffe2.proto import caffe2_pb2
 from caffe2.python import _import_c_extension, scope
+from caffe2.python._costs import Cost, cost_of
 from caffe2.python._handles import NAMED, Int8Tensor, as_message, as_plan
 from caffe2.python._references import OBSERVERS, BlobReference
 from caffe2.python._transforms import ApplyTransform, ApplyTransformIfFaster
@@ -321,14 +322,6 @@ def InferShapesAndTypes(
     }
 
 
-class Cost(NamedTuple):
-    """What `GetOperatorCost` gives."""
-
-    flops: int
-    bytes_written: int
-    bytes_read: int
-
-
 def GetOperatorCost(operator: Any, blobs: Iterable[BlobName]) -> Cost:
     """An operator's nominal work, with the named blobs as its inputs."""
     definition = OperatorDef.FromString(StringifyProto(operator))
@@ -336,7 +329,7 @@ def GetOperatorCost(operator: Any, blobs: Iterable[BlobName]) -> Cost:
     inputs = [Spec.of(np.asarray(C.current().inner.fetch_blob(StringifyBlobName(name)))) for name in blobs]
     op.signature.check_counts(len(inputs), len(definition.output))
     outputs = op.output_specs(inputs)[: len(definition.output)]
-    return Cost(op.flops(inputs, outputs), sum(y.nbytes for y in outputs), sum(x.nbytes for x in inputs))
+    return cost_of(op, inputs, outputs)
 
 
 _IMMEDIATE = "_CAFFE2_IMMEDIATE"

@@ -46,6 +46,9 @@ def parse_operator(definition: OperatorDef) -> Operator:
         repeated = argument.name in arguments and not np.array_equal(arguments[argument.name], value)
         require(not repeated, f"argument {argument.name!r} is given twice, with different values")
         arguments[argument.name] = value
+    is_nnpack_conv = definition.type == "Conv" and "NNPACK" in definition.engine
+    if is_nnpack_conv and arguments.pop("activation", None) == b"Relu":  # how mobile nets spell ConvRelu
+        kind = operator_type("ConvRelu")
     op = kind.from_arguments(arguments, len(definition.output))
     op.signature.check_counts(len(definition.input), len(definition.output))
     return op

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from recaffe.operators import Spec
+from recaffe.operators import Operator, Spec
 from recaffe.operators.tensor.permutations import Permutation
 from recaffe.operators.tensor.shapes import Joint, View
 from recaffe.operators.tensor.slicing import Slice
@@ -96,6 +96,10 @@ def _looks_like_a_parameter(value: Value) -> bool:
     return all(map(is_weight_of, value.uses))
 
 
+def only_moves(op: Operator) -> bool:
+    return isinstance(op, View | Permutation | Joint | Slice)
+
+
 def _layer(node: Node, weights: set[Value]) -> LayerSummary:
     def known(values: list[Value]) -> list[Spec] | None:
         specs = [value.spec for value in values if value.spec]
@@ -103,14 +107,14 @@ def _layer(node: Node, weights: set[Value]) -> LayerSummary:
 
     origin, own = node.origin, known([value for value in node.inputs if value in weights])
     reads, writes = known(node.inputs), known(node.outputs)
-    only_moves = isinstance(node.op, View | Permutation | Joint | Slice) or not node.inputs
+    is_free = only_moves(node.op) or not node.inputs
     return LayerSummary(
         index=origin.index,
         name=origin.name or next(iter(origin.outputs), ""),
         type=origin.type,
         output=node.outputs[0].spec if node.outputs else None,
         parameters=None if own is None else sum(spec.size for spec in own),
-        flops=0 if only_moves else node.op.flops(reads, writes) if reads and writes else None,
+        flops=0 if is_free else node.op.flops(reads, writes) if reads and writes else None,
     )
 
 

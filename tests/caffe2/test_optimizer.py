@@ -10,6 +10,7 @@ from recorded.optimizers import RUNS, model_with_gradients, train
 from caffe2.proto import caffe2_pb2
 from caffe2.python import brew, core, model_helper, optimizer, workspace
 from caffe2.python.modeling.initializers import PseudoFP16Initializer
+from caffe2.python.optimizer_context import UseOptimizer
 from recaffe.proto import RecaffeError
 
 RECORDED = json.loads((ROOT / "tests/recorded/optimizers.json").read_text())
@@ -48,6 +49,16 @@ def test_a_parameter_may_have_its_own_optimizer():
     dw, db = one_step(model)
     assert_close(dw, -0.1 * workspace.FetchBlob("y_w_grad"))
     assert_close(db, -0.3 * workspace.FetchBlob("y_b_grad"))
+
+
+def test_a_block_chooses_optimizers_by_tag():
+    model = model_helper.ModelHelper("model")
+    with UseOptimizer(optimizer.SgdOptimizer(0.2)), UseOptimizer({"BIAS": optimizer.SgdOptimizer(0.3)}):
+        brew.fc(model, "x", "h", 3, 2)
+    model.AddGradientOperators([brew.fc(model, "h", "y", 2, 2)])
+    optimizer.build_sgd(model, 0.1)
+    for change, param, rate in zip(one_step(model), model.params, (0.2, 0.3, 0.1, 0.1), strict=True):
+        assert_close(change, -rate * workspace.FetchBlob(param + "_grad"))
 
 
 def test_an_injected_factor_of_zero_stops_training():

@@ -2,12 +2,14 @@
 
 import json
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 
 from caffe2.python import model_helper, optimizer, workspace
 
 SCHEDULE = {"policy": "step", "stepsize": 3, "gamma": 0.5}
+SCALING = SimpleNamespace(stepsize=3, upper_bound_iter=7, scale=0.5, to_aux=True)
 # For each run: the builder, whether it has a table with a sparse gradient, and the keywords.
 RUNS = {
     "sgd": ("sgd", False, SCHEDULE),
@@ -29,6 +31,21 @@ RUNS = {
     "row-wise adam": ("adam", True, {"rowWise": True}),
     "rectified adam": ("adam", True, {"enableRAdam": True, "beta2": 0.9}),
     "smart decay adam": ("adam", True, {"use_smart_decay": True}),
+    "lars": ("sgd", False, {"momentum": 0.9, "lars": 0.5}),
+    "adapted rate": ("adam", False, {"use_lr_adaption": True, "lr_alpha": 0.001}),
+    "counted rows": ("adagrad", True, {"rowWise": True, "counter_halflife": 3, "weight_decay": 0.1}),
+    "scaled weights": ("adagrad", False, {"weight_scale": SCALING}),
+    "adadelta": ("adadelta", False, {}),
+    "sparse adadelta": ("adadelta", True, {}),
+    "decay adagrad": ("decay_adagrad", False, {"beta1": 0.5, "weight_decay": 0.1}),
+    "wngrad": ("wngrad", False, {"moment_init": 2.0}),
+    "sparse wngrad": ("wngrad", True, {"moment_init": 2.0}),
+    "storm": ("storm", False, {}),
+    "sparse storm": ("storm", True, {}),
+    "ftrl": ("ftrl", False, {"lambda1": 0.1, "lambda2": 0.2}),
+    "sparse ftrl": ("ftrl", True, {"lambda1": 0.0, "lambda2": 0.0, "sparse_dedup_aggregator": "sum"}),
+    "group ftrl": ("gftrl", False, {"lambda1": 0.1, "lambda2": 0.2}),
+    "yellowfin": ("yellowfin", False, {"beta": 0.9, "curv_win_width": 4}),
 }
 
 
@@ -58,7 +75,8 @@ def train(builder, sparse, keywords):
     model, keywords, random = model_with_gradients(sparse), dict(keywords), np.random.RandomState(0)
     if "l2" in keywords:
         optimizer.add_weight_decay(model, keywords.pop("l2"))
-    made = getattr(optimizer, f"build_{builder}")(model, 0.1, **keywords)
+    rate = {"alpha": 0.1, "engine": ""} if "ftrl" in builder else {"base_learning_rate": 0.1}
+    made = getattr(optimizer, f"build_{builder}")(model, **rate, **keywords)
     workspace.RunNetOnce(model.param_init_net)
     for step in range(10):
         workspace.FeedBlob("x", random.randn(5, 3).astype(np.float32))
@@ -70,16 +88,17 @@ def train(builder, sparse, keywords):
             optimizer.set_lr_injection(0.25)
         workspace.RunNet(model.net)
     names = {name for op in model.param_init_net.Proto().op for name in op.output} - {"iteration_mutex"}
-    names.add(made.get_cpu_blob_name("lr"))
+    names.update(filter(workspace.HasBlob, [made.get_cpu_blob_name("lr")]))
     blobs = {name: workspace.FetchBlob(name) for name in sorted(names)}
     return blobs, [sorted({str(blob) for blob in group}) for group in made.get_auxiliary_parameters()]
 
 
 if __name__ == "__main__":
+    np.asscalar = lambda value: value.item()  # Caffe2 still calls it
     lines = []
     for label, run in RUNS.items():
         blobs, auxiliary = train(*run)
-        blobs = {name: np.round(value.astype(float), 7).tolist() for name, value in blobs.items()}
+        blobs = {name: np.round(value.astype(float), 8).tolist() for name, value in blobs.items()}
         lines.append(f"{json.dumps(label)}: {json.dumps([blobs, auxiliary])}")
     with open(sys.argv[1], "w") as file:
         file.write("{\n" + ",\n".join(lines) + "\n}\n")

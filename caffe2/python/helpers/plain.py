@@ -40,6 +40,7 @@ ONE_OPERATOR = {
     "average_pool": _layer("AveragePool", cudnn=True),
     "batch_mat_mul": _layer("BatchMatMul"),
     "dropout": _layer("Dropout", ("_", "_mask"), cudnn=True),
+    "fused_8bit_rowwise_quantized_to_float": _layer("Fused8BitRowwiseQuantizedToFloat"),
     "lrn": _layer("LRN", ("_", "_scale")),
     "mat_mul": _layer("MatMul"),
     "max_pool": _layer("MaxPool", cudnn=True),
@@ -52,6 +53,8 @@ ONE_OPERATOR = {
     "tanh": _layer("Tanh", cudnn=True),
     "transpose": _layer("Transpose", cudnn=True),
 }
+for _name, _function in ONE_OPERATOR.items():
+    _function.__name__ = _name  # which `arg_scope` goes by
 
 
 def concat(model: ModelHelper, blobs_in: Any, blob_out: Any, **kwargs: Any) -> Any:

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from caffe2.python._references import BlobReference
-from caffe2.python.helpers.plain import first
+from caffe2.python._references import BlobReference, as_list
+from caffe2.python.helpers.plain import concat, first
 from caffe2.python.model_helper import ModelHelper
 from caffe2.python.modeling.initializers import ExternalInitializer, Fill, Initializer, update_initializer
 from caffe2.python.modeling.parameter_info import ParameterTags
@@ -88,6 +88,20 @@ def conv(
     """A convolution over two axes."""
     kwargs |= {"weight_init": weight_init, "bias_init": bias_init, **_square_or_pair(kernel)}
     return _convolution(model, "Conv", blob_in, blob_out, dim_in, dim_out, **kwargs)
+
+
+def group_conv_deprecated(
+    model: ModelHelper, blob_in: Any, blob_out: Any, dim_in: int, dim_out: int, kernel: int | Sequence[int],
+    weight_init: Fill | None = None, bias_init: Fill | None = None, group: int = 1, **kwargs: Any,
+) -> Any:  # fmt: skip
+    """A grouped convolution as one Conv for each group, as the first models stored their weights."""
+    if dim_in % group or dim_out % group:
+        raise ValueError(f"{dim_in} and {dim_out} channels do not both divide into {group} groups")
+    order, names = kwargs.get("order", "NCHW"), [f"_{blob_out}_gconv_split_{k}" for k in range(group)]
+    settings = dim_in // group, dim_out // group, kernel, weight_init, bias_init
+    parts = enumerate(as_list(model.net.Split(blob_in, names, order=order)))
+    outputs = [conv(model, part, blob_out + f"_gconv_{k}", *settings, **kwargs) for k, part in parts]
+    return concat(model, outputs, blob_out, order=order)
 
 
 def conv_nd(

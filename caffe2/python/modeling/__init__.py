@@ -1,1 +1,1 @@
-"""How a model's parameters are described, initialized and shared."""
+"""How a model's parameters are described, initialized and shared, and modifiers of finished nets."""

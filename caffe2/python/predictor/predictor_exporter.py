@@ -21,6 +21,7 @@ from recaffe.runtime.graph.writing import operator_def
 __all__ = [
     "PredictorExportMeta",
     "get_meta_net_def",
+    "get_predictor_exporter_helper",
     "load_from_db",
     "prepare_prediction_net",
     "save_to_db",
@@ -76,6 +77,20 @@ class PredictorExportMeta:
 
     def predict_net_name(self) -> str:
         return utils.get_comp_name(names.PREDICT_NET_TYPE, self.name)
+
+    def train_init_plan_name(self) -> str:
+        return self._plan_name(names.TRAIN_INIT_PLAN_TYPE)
+
+    def train_plan_name(self) -> str:
+        return self._plan_name(names.TRAIN_PLAN_TYPE)
+
+    def _plan_name(self, kind: str) -> str:
+        return "_".join(filter(None, [self.trainer_prefix, kind, self.name]))
+
+
+def get_predictor_exporter_helper(submodelNetName: str) -> PredictorExportMeta:
+    """An empty description, for the names of a model's parts."""
+    return PredictorExportMeta(core.Net(submodelNetName), [], [], [], name=submodelNetName)
 
 
 def get_meta_net_def(
@@ -177,7 +192,7 @@ def prepare_prediction_net(
     """
     model = load_from_db(filename, db_type, device_option)
     keys = (names.GLOBAL_INIT_NET_TYPE, names.PREDICT_INIT_NET_TYPE, names.PREDICT_NET_TYPE)
-    global_init, predict_init, predict = nets = [utils.GetNet(model, key) for key in keys]
+    global_init, predict_init, predict = nets = [core.Net(utils.GetNet(model, key)) for key in keys]
     if not allow_files:
         for net in nets:
             _confine(net.Proto(), filename, db_type)
