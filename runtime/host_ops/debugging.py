@@ -1,5 +1,6 @@
 """Checks that stop a net, and looking at the workspace from inside one."""
 
+import time
 from collections.abc import Mapping
 
 import numpy as np
@@ -83,3 +84,19 @@ class GetGPUMemoryUsage(HostOperator):
     def perform(self, call: HostCall) -> Mapping[str, Tensor]:
         usage = [gpu.memory_in_use() for gpu in all_gpus()] or [memory_in_use()]
         return call.results(np.array(usage, np.int64).T)
+
+
+@operator("->")
+class Fail(HostOperator):
+    """Fail the run, to try out what a script does then."""
+
+    def perform(self, call: HostCall) -> Mapping[str, Tensor]:
+        raise OperatorError("it always fails")
+
+
+@operator("-> nanoseconds")
+class WallClockTime(HostOperator):
+    """The time since 1970, as an int64."""
+
+    def perform(self, call: HostCall) -> Mapping[str, Tensor]:
+        return call.results(np.int64(time.time_ns()))
