@@ -5,6 +5,7 @@ import pytest
 from helpers import assert_close, normal
 
 from caffe2.python import core, regularizer, workspace
+from caffe2.python.modeling.compute_histogram_for_blobs import ComputeHistogramForBlobs
 from caffe2.python.modeling.compute_norm_for_blobs import ComputeNormForBlobs
 from caffe2.python.modeling.compute_statistics_for_blobs import ComputeStatisticsForBlobs
 from caffe2.python.modeling.get_entry_from_blobs import GetEntryFromBlobs
@@ -86,6 +87,11 @@ def test_a_correction_changes_only_the_updated_rows(rule, want):
         (ComputeStatisticsForBlobs(["w"], 1), "w_summary", [W.min(), W.max(), W.mean(), W.std(ddof=1)]),
         (GetEntryFromBlobs(["w"], 1, 1, 2), "w_1_2", W[1:2, 2:]),
         (GetEntryFromBlobs(["w"], 1, 3, -1), "w_3_all", W[3:]),
+        (
+            ComputeHistogramForBlobs(["w"], 1, 2),
+            "w_curr_normalized_hist",
+            np.histogram(W, [-9, 0, 0.5, 1, 9])[0] / 12,
+        ),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
