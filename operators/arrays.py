@@ -1,10 +1,12 @@
 """Small pieces of NumPy that the references of several families share."""
 
 import math
+from typing import Any
 
 import numpy as np
 
 from recaffe.operators.spec import Array, Shape, as_matrix, wide
+from recaffe.operators.symbolic import greatest
 
 
 def flattened(x: Array, axis: int) -> Array:
@@ -22,16 +24,16 @@ def along_rows(values: Array, like: Array) -> Array:
     return values.reshape(values.shape + (1,) * (like.ndim - values.ndim))
 
 
-def mean_over(x: Array, axes: Shape) -> Array:
+def mean_over(x: Array, axes: Shape) -> Any:
     """The mean in float64, with `axes` kept. That of nothing is 0."""
-    return np.asarray(wide(x).sum(axes, keepdims=True) / max(math.prod(x.shape[axis] for axis in axes), 1))
+    return wide(x).sum(axes, keepdims=True) / greatest(math.prod(x.shape[axis] for axis in axes), 1)
 
 
 def sum_to(x: Array, shape: Shape) -> Array:
     """Sum over the axes along which a tensor of `shape` was broadcast to give x."""
     padded = (1,) * (x.ndim - len(shape)) + shape
     axes = tuple(axis for axis, size in enumerate(padded) if size != x.shape[axis])
-    return np.asarray(wide(x).sum(axes) if axes else x).reshape(shape)
+    return (wide(x).sum(axes) if axes else x).reshape(shape)
 
 
 def combine_rows(how: np.ufunc, rows: Array, targets: Array, count: int) -> Array:

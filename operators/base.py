@@ -84,6 +84,9 @@ class Operator:
     per_sample: ClassVar[bool] = False
     # It slides a window over an image. The cheap operators after such a layer belong with it.
     is_layer: ClassVar[bool] = False
+    # Its reference uses only NumPy's element-wise functions, broadcasting and sums, so kernels can be
+    # generated from it and from `backward`.
+    elementwise: ClassVar[bool] = False
     # Its outputs have a row for each box, and the number of boxes changes from run to run.
     rows_are_boxes: ClassVar[bool] = False
     # It has no kernel of its own, and is compiled as its decomposition.

@@ -161,7 +161,7 @@ def derive_gradients(forward: type[Operator], ports: str, name: str) -> list[typ
         of.gradient_type = type(type_name, (base,), members | {"__doc__": f"The gradient of {of.type_name}."})
         return of.gradient_type  # type: ignore[no-any-return]
 
-    first = derive(Gradient, forward, name, forward_type=forward)
+    first = derive(Gradient, forward, name, forward_type=forward, elementwise=forward.elementwise)
     if forward.second is None and forward.decompose is Operator.decompose:
         return [first]
     return [first, derive(SecondGradient, first, f"{name}Gradient", first_type=first)]

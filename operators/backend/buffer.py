@@ -100,6 +100,10 @@ class Buffer:
         flat = self.reshape((self.size,))
         return flat is not None and flat.runs_along(0)
 
+    @property
+    def is_broadcast(self) -> bool:
+        return any(not stride and size > 1 for size, stride in zip(self.shape, self.strides))
+
     def runs_along(self, axis: int) -> bool:
         """Whether neighbours along `axis` are neighbours in memory."""
         return bool(self.strides[axis] == 1 or self.shape[axis] <= 1)

@@ -27,17 +27,24 @@ def cache_folder(back_end: str, *versions: str) -> Path:
     return Path(root, f"{back_end}-{digest.hexdigest()[:16]}")
 
 
-def cached_code(path: Path, make: Callable[[], bytes]) -> bytes:
-    """The code at `path`, made afresh if it is missing or damaged."""
+def cached_code(path: Path, make: Callable[[], bytes], most_files: int | None = None) -> bytes:
+    """The code at `path`, made afresh if it is missing or damaged.
+
+    `most_files` is for code that is quick to make, and of which there is no end: the oldest gives way.
+    """
     with contextlib.suppress(OSError):
         data = path.read_bytes()
         if hashlib.sha256(data[32:]).digest() == data[:32]:
             return data[32:]
-    _announce(path.parent)
+    if most_files is None:
+        _announce(path.parent)
     code = make()
     with contextlib.suppress(OSError, FormatError):  # with nowhere to write, each process compiles
         path.parent.mkdir(parents=True, exist_ok=True)
         write_file(path, hashlib.sha256(code).digest() + code)
+        if most_files and len(files := list(path.parent.iterdir())) > most_files:
+            for old in sorted(files, key=os.path.getmtime)[: len(files) - most_files * 3 // 4]:
+                old.unlink()
     return code
 
 

@@ -1,19 +1,20 @@
 """How tuned kernels attach to operators, and what they are given while a net is compiled."""
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from recaffe.operators.backend.buffer import Buffer
+from recaffe.operators.backend.buffer import Block, Buffer
+from recaffe.operators.backend.expression import Expression, tensor
 from recaffe.operators.base import Operator
 from recaffe.operators.quantized import quantization_of
 from recaffe.operators.registry import operator_type
 from recaffe.operators.spec import FLOAT32, Array, DType, Spec
 
-# What a layer's kernel can take in after it.
+# What a layer's kernel can take in after it, if it takes no epilogue.
 ADDED_THEN_RELU = ("Sum|Add", "Relu")
 
 
@@ -48,7 +49,7 @@ class LoweringContext:
     """One use of an operator in a net. Its kernel adds launches, and returns the output buffers.
 
     Shapes and types are already checked, nothing is empty, and every float is float32. The first input
-    is that of the first part in `before`, and the first output that of the last part in `after`.
+    is that of the first part in `before`, and the first output what is left after `after` and `epilogue`.
     """
 
     compiler: Compiler
@@ -60,15 +61,23 @@ class LoweringContext:
     output: Callable[[Sequence[int]], Buffer]
     before: Sequence[Part] = ()
     after: Sequence[Part] = ()
-    # A layer whose output only this one reads, and which is to be computed along with it. The first input is
-    # then that layer's.
+    # The element-wise operators in front, by the block of the input that they give. Nothing has written that.
+    prologues: Mapping[Block, Expression] = field(default_factory=dict)
+    # Those that follow, as a function of the operator's own first output.
+    epilogue: Callable[[Expression], Expression] | None = None
+    # The layer that gives the first input, if that too is left to be computed along with this one.
     fused_producer: "tuple[Any, LoweringContext] | None" = None
     rng: np.random.RandomState | None = None  # of a random operator
     # Its samples are boxes, whose number keeps changing. How it packs weights should not follow that.
     on_boxes: bool = False
+    gives_result: bool = False  # an output outlives the run, and will be copied unless it is dense
     label: str = ""  # the method chosen, for benchmark reports
     launches: list[Any] = field(default_factory=list)
     scratch_bytes: int = 0
+
+    def expression(self, x: Buffer) -> Expression:
+        """The values of an input."""
+        return self.prologues[x.block] if x.block in self.prologues else tensor(x)  # type: ignore[no-any-return]
 
     @property
     def added(self) -> Buffer | None:
@@ -89,14 +98,17 @@ L = TypeVar("L", bound=Lowering)
 class KernelDef:
     engine: "Engine"
     lower: Lowering
-    any_type: bool  # it does no arithmetic, so it is not limited to float32
+    any_type: bool = False  # it is not limited to float32
     # The operator types that it can take in, in the order in which they would have run. "A|B" is either.
-    before: Sequence[str]
-    after: Sequence[str]
+    before: Sequence[str] = ()
+    after: Sequence[str] = ()
     # Whether it can take in one such operator in front, given its own, that one, and its other inputs' count.
-    accepts: Callable[[Any, Any, int], bool]
+    accepts: Callable[[Any, Any, int], bool] = lambda op, part, others: True
     # Whether it can take a producer, given its operator and input specs, and then the producer's.
-    fuses_producer: Callable[[Any, Sequence[Spec], Any, Sequence[Spec]], bool] | None
+    fuses_producer: Callable[[Any, Sequence[Spec], Any, Sequence[Spec]], bool] | None = None
+    # Whether it can take in element-wise operators: in front of its first input, and after its first output.
+    prologue: bool = False
+    epilogue: bool = False
 
     def suits(self, inputs: Sequence[Spec], outputs: Sequence[Spec]) -> bool:
         """Whether it is for tensors of these sizes and types."""
@@ -120,23 +132,13 @@ class Engine:
         # Copies float32 between any two layouts, for a result that a kernel left as a view.
         self.copy: Callable[[LoweringContext, Buffer, Buffer], object] | None = None
         self.kernels: dict[type[Operator], KernelDef] = {}
+        self.elementwise: KernelDef | None = None  # for every operator that has a formula
 
-    def kernel(
-        self,
-        *types: str,
-        any_type: bool = False,
-        before: Sequence[str] = (),
-        after: Sequence[str] = (),
-        accepts: Callable[[Any, Any, int], bool] = lambda op, part, others: True,
-        fuses_producer: Callable[[Any, Sequence[Spec], Any, Sequence[Spec]], bool] | None = None,
-    ) -> Callable[[L], L]:
-        """Register a function as the kernel of the named operator types."""
+    def kernel(self, *types: str, **abilities: Any) -> Callable[[L], L]:
+        """Register a function as the kernel of the named operator types. See `KernelDef` for `abilities`."""
 
         def register(lower: L) -> L:
-            self.kernels |= dict.fromkeys(
-                map(operator_type, types),
-                KernelDef(self, lower, any_type, before, after, accepts, fuses_producer),
-            )
+            self.kernels |= dict.fromkeys(map(operator_type, types), KernelDef(self, lower, **abilities))
             return lower
 
         return register

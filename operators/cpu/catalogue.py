@@ -3,9 +3,10 @@
 import itertools
 import sys
 
-from recaffe.operators.cpu import elementwise, gemm, quantized_embeddings, reductions
-from recaffe.operators.cpu.conv import depthwise, winograd
 from recaffe.operators.cpu.int8 import depthwise as int8_depthwise
+from recaffe.operators.cpu import elementwise, gemm, quantized_embeddings, reductions, softmax
+from recaffe.operators.cpu.conv import depthwise, transforms
+from recaffe.operators.cpu.conv.toom_cook import Method
 from recaffe.operators.cpu.int8 import elementwise as int8_elementwise
 from recaffe.operators.cpu.int8 import product, staging, weights
 from recaffe.operators.cpu.int8 import winograd as int8_winograd
@@ -14,13 +15,15 @@ from recaffe.operators.cpu.roi import sampling
 
 
 def all_microkernels() -> list[Microkernel]:
-    """Windows are compiled for each geometry, so only those of up to 7 pixels and stride 3 are here."""
+    """Windows are compiled for each geometry, so only the usual ones are here. Generated loops are not."""
     modules = [module for name, module in sys.modules.items() if name.startswith(f"{__package__}.")]
     microkernels = [
         value for module in modules for value in vars(module).values() if isinstance(value, Microkernel)
     ]
     microkernels += map(gemm.gemm_microkernel, (False, True))
-    microkernels += map(elementwise.map_microkernel, elementwise.FUNCTIONS)
+    microkernels += map(softmax.softmax_microkernel, (False, True))
+    narrow = itertools.product(range(2, elementwise.NARROW + 1), (False, True))
+    microkernels += itertools.starmap(elementwise.interleaving, narrow)
     microkernels += map(sampling.largest_sample, ("max", "max_corner"))
     microkernels += map(product.product_microkernel, weights.OPERANDS)
     microkernels += map(staging.band_microkernel, (False, True))
@@ -30,9 +33,8 @@ def all_microkernels() -> list[Microkernel]:
     microkernels += map(quantized_embeddings.sums_microkernel, quantized_embeddings.BITS)
     for make in (reductions.down_columns, reductions.along_rows, reductions.merge_totals):
         microkernels += map(make, reductions.REDUCERS)
-    for kernel, tiles in winograd.TILES.items():
-        microkernels += (winograd.transform_input(tile + kernel - 1) for tile in tiles)
-        microkernels += (winograd.transform_gradient(tile, kernel) for tile in tiles)
-        microkernels += (winograd.transform_output(tile, kernel) for tile in tiles)
-    geometries = itertools.product(("depthwise", "max", "mean"), range(1, 8), (1, 2, 3), [1])
+    for method in (Method(*each) for each in ((2, 3), (3, 3), (4, 3), (2, 5), (4, 5), (2, 3, 2), (3, 3, 2), (4, 3, 2))):
+        makers = transforms.transform_input, transforms.transform_gradient, transforms.transform_output
+        microkernels += (make(method, method) for make in makers)
+    geometries = itertools.product(("depthwise", "max", "mean"), range(1, 8), (1, 2, 3), [1], [1])
     return list(dict.fromkeys([*microkernels, *itertools.starmap(depthwise.window_microkernel, geometries)]))

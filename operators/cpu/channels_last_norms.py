@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from recaffe.operators.backend.buffer import Buffer
-from recaffe.operators.backend.kernel import ADDED_THEN_RELU, LoweringContext
+from recaffe.operators.backend.kernel import LoweringContext
 from recaffe.operators.cpu.elementwise import dense, in_rows
-from recaffe.operators.cpu.gemm import Epilogue
+from recaffe.operators.cpu.epilogue import Epilogue
 from recaffe.operators.cpu.image import from_pixels, output_pixels, pixels
 from recaffe.operators.cpu.jit.compiler import Microkernel
 from recaffe.operators.cpu.jit.target import LANES
@@ -17,6 +17,7 @@ from recaffe.operators.cpu.jit.vector import (
     Ints,
     advance,
     at_least,
+    clamped,
     load,
     load_wide,
     narrow,
@@ -97,7 +98,7 @@ def _merge_moments(
 def _normalize_pixels(
     count: int, channels: int, x: Rows, coefficients: _Coefficients, out: EpilogueParams
 ) -> None:
-    """Of the epilogue, it applies the residual and the floor."""
+    """Of the epilogue, it applies all but the bias."""
     means, gains, shifts = coefficients
     for pixel in range(count):
         source, target = advance(x.data, x.offsets[pixel]), advance(out.y.data, out.y.offsets[pixel])
@@ -109,7 +110,7 @@ def _normalize_pixels(
             )
             if out.has_residual:
                 value += load(residual, c, left)
-            store(target, c, at_least(value, out.clamp.floor), left)
+            store(target, c, clamped(value, out.clamp), left)
 
 
 def _parts(ctx: LoweringContext, pixels: int) -> tuple[Array, Array]:
@@ -149,14 +150,16 @@ def normalize_pixels(
     )
     launch(ctx, merge)
 
-    out = Epilogue.of(ctx, output_pixels(op, ctx), (), functools.partial(pixels, op))
-    sample, _, start, count = task_grid(
-        split_range(batch, batch), split_range(size, -(-task_count(ctx, x.size / 4) // batch))
+    out = Epilogue.of(
+        ctx, output_pixels(op, ctx), (), functools.partial(pixels, op), ("residual", "floor", "ceiling")
     )
+    tasks = out.task_count(ctx, x.size / 4)
+    sample, _, start, count = task_grid(split_range(batch, batch), split_range(size, -(-tasks // batch)))
     row = sample * size + start
     launch(
         ctx,
         _normalize_pixels(count, channels, rows_of(ctx, x, row), coefficients(sample), out.params(ctx, row)),
+        *out.finish(ctx, (row, count, 0, channels)),
     )
     ctx.label = "pixels"
     return [from_pixels(op, out.y), means, rstds, variances]
@@ -171,7 +174,7 @@ def _update_running_statistics(
         new.variances[c] = old.variances[c] + share * (batch.variances[c] * unbias - old.variances[c])
 
 
-@NUMBA.kernel("SpatialBN", after=ADDED_THEN_RELU)
+@NUMBA.kernel("SpatialBN", epilogue=True)
 def batch_norm(op: SpatialBN, ctx: LoweringContext) -> Sequence[Buffer] | None:
     """At test time it has become an AffineChannel, if its parameters are constant."""
     if op.is_test or len(ctx.inputs) != 5:

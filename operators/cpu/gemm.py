@@ -17,16 +17,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from recaffe.operators.backend.buffer import Buffer, aligned_empty, round_up
+from recaffe.operators.backend.expression import number
 from recaffe.operators.backend.kernel import LoweringContext
-from recaffe.operators.cpu.elementwise import apply, copy, in_rows, reshaped
+from recaffe.operators.cpu.elementwise import copy, evaluate, reshaped
+from recaffe.operators.cpu.epilogue import Epilogue
 from recaffe.operators.cpu.jit.compiler import Invocation, Microkernel
 from recaffe.operators.cpu.jit.declarations import inline
 from recaffe.operators.cpu.jit.target import CACHE_BYTES, LANES, PANEL, TILE_ROWS
 from recaffe.operators.cpu.jit.vector import FLOAT, I64, Floats, Ints, Simd, TaskInt, advance, instruction
 from recaffe.operators.cpu.launch import Pointer, filled, split_range, task_count, task_grid
-from recaffe.operators.cpu.records import Clamp, EpilogueParams, Groups, Rows, rows_of
-from recaffe.operators.math.activations import Clip, ReluN
-from recaffe.operators.spec import FLOAT32, Array, Shape
+from recaffe.operators.cpu.records import Clamp, EpilogueParams, Groups, Rows
+from recaffe.operators.spec import Array, Shape
 from recaffe.operators.symbolic import greatest, least, offsets, select
 
 # The rows of a panel that all tiles use before moving on, so that they stay in cache.
@@ -147,9 +148,13 @@ def gemm_microkernel(spaced: bool) -> Microkernel:
     ) -> None:  # fmt: skip
         runs = x.runs
         for group in range(groups.number):
-            panel, source = advance(w, group * groups.w_step), _rows_from(x.rows, 0, group * groups.x_step)
+            panel, (whole, part) = advance(w, group * groups.w_step), divmod(group, groups.parts)
+            source = _rows_from(x.rows, 0, whole * groups.x_step + part * groups.x_part)
             for column in range(0, columns, PANEL):
-                width, at = min(PANEL, columns - column), group * groups.y_step + column
+                width, at = (
+                    min(PANEL, columns - column),
+                    whole * groups.y_step + part * groups.y_part + column,
+                )
                 vectors = -(-width // LANES)
                 tiles, last = -(-rows // TILE_ROWS[vectors - 1]), width - (vectors - 1) * LANES
                 height, taller = divmod(rows, tiles)
@@ -192,20 +197,27 @@ class PackedWeights:
     columns: int
 
     @classmethod
-    def pack(cls, ctx: LoweringContext, w: Buffer, column_axes: int = 1) -> "PackedWeights":
-        """From a view of shape (groups, *depth, *columns).
+    def pack(
+        cls, ctx: LoweringContext, w: Buffer, column_axes: int = 1, group_axes: int = 1
+    ) -> "PackedWeights":
+        """From a view of shape (*groups, *depth, *columns).
 
         Constant weights are packed once, others on each run.
         """
         shape = (*w.shape[:-column_axes], math.prod(w.shape[-column_axes:]))
-        groups, depth, columns = shape[0], math.prod(shape[1:-1]), shape[-1]
+        groups, depth, columns = math.prod(shape[:group_axes]), math.prod(shape[group_axes:-1]), shape[-1]
         if ctx.compiler.is_constant(w):
-            return cls(ctx.compiler.prepared(pack, w, shape), groups, depth, columns)
+            return cls(ctx.compiler.prepared(pack, w, (groups, depth, columns)), groups, depth, columns)
         w, panels = reshaped(ctx, w, *shape), Buffer.new((groups, depth * round_up(columns, LANES)))
         if columns % LANES and depth:  # the spare lanes of the last panel
-            apply(ctx, "Copy", panels[:, columns // PANEL * PANEL * depth :], filled(ctx, 0, 1).reshaped())
-        _fill_panels(lambda source, target: copy(ctx, source, target), w, panels)
+            evaluate(ctx, panels[:, columns // PANEL * PANEL * depth :], number(0))
+        _fill_panels(lambda source, target: copy(ctx, source, target), w, panels, group_axes)
         return cls(panels, groups, depth, columns)
+
+    @property
+    def size(self) -> int:
+        """Of one group's panels."""
+        return self.depth * round_up(self.columns, LANES)
 
     @property
     def nbytes(self) -> int:
@@ -225,65 +237,17 @@ def pack(w: Array, shape: Shape) -> Array:
     return panels
 
 
-def _fill_panels(assign: Callable[[Any, Any], object], w: Any, panels: Any) -> None:
+def _fill_panels(assign: Callable[[Any, Any], object], w: Any, panels: Any, group_axes: int = 1) -> None:
     """Works on arrays and on buffers alike. The last panel may be narrower."""
-    groups, *inner, columns = w.shape
-    whole, depth = columns // PANEL * PANEL, math.prod(inner)
+    outer, columns, last = w.shape[:-1], w.shape[-1], w.ndim - 1
+    whole, depth = columns // PANEL * PANEL, math.prod(outer[group_axes:])
     if whole and depth:
-        source = w[..., :whole].reshape((groups, *inner, whole // PANEL, PANEL))
-        source = source.transpose((0, w.ndim - 1, *range(1, w.ndim - 1), w.ndim))
+        source = w[..., :whole].reshape((*outer, whole // PANEL, PANEL))
+        source = source.transpose((*range(group_axes), last, *range(group_axes, last), last + 1))
         assign(source, panels[:, : whole * depth].reshape(source.shape))
     if columns > whole and depth:
-        target = panels[:, whole * depth :].reshape((groups, *inner, round_up(columns - whole, LANES)))
+        target = panels[:, whole * depth :].reshape((*outer, round_up(columns - whole, LANES)))
         assign(w[..., whole:], target[..., : columns - whole])
-
-
-@dataclass(frozen=True)
-class Epilogue:
-    """Where sums go, and what happens to them on the way. y and residual have the sums' rows."""
-
-    y: Buffer
-    bias: Buffer | None = None
-    residual: Buffer | None = None
-    floor: float = -np.inf
-    ceiling: float = np.inf  # a method that cannot apply it as it goes calls `cap`
-
-    @classmethod
-    def of(
-        cls, ctx: LoweringContext, y: Buffer, bias: Sequence[Buffer], view: Callable[[Buffer], Buffer]
-    ) -> "Epilogue":
-        """With the parts that were fused after the operator. `view` arranges a tensor as y is."""
-        vector = in_rows(ctx, reshaped(ctx, bias[0], bias[0].size)) if bias else None
-        return cls(y, vector, in_rows(ctx, view(ctx.added)) if ctx.added else None, *_bounds(ctx))
-
-    def cap(self, ctx: LoweringContext) -> None:
-        """Apply the ceiling in a pass of its own."""
-        if self.ceiling < np.inf:
-            apply(ctx, "Min", self.y, self.y, filled(ctx, self.ceiling, 1).reshaped())
-
-    @property
-    def clamp(self) -> Clamp:
-        return Clamp(floor=self.floor, ceiling=self.ceiling)
-
-    def params(self, ctx: LoweringContext, row: Any, column: Any = 0) -> EpilogueParams:
-        """For tasks that start at this row and column."""
-        y = rows_of(ctx, self.y, row, column)
-        return EpilogueParams(
-            y=y,
-            bias=Pointer(self.bias or self.y, column),
-            has_bias=bool(self.bias),
-            residual=rows_of(ctx, self.residual, row, column) if self.residual else y,
-            has_residual=bool(self.residual),
-            clamp=self.clamp,
-        )
-
-
-def _bounds(ctx: LoweringContext) -> tuple[float, float]:
-    last = ctx.after[-1].op if ctx.after else None
-    if isinstance(last, Clip):
-        low, high = last.bounds(FLOAT32)
-        return min(low, high), high  # where they cross, the upper one wins
-    return (0.0, last.n) if isinstance(last, ReluN) else (ctx.floor(ctx.after), np.inf)
 
 
 def run_table(shape: Shape, strides: Shape) -> Array:
@@ -301,27 +265,28 @@ def runs_of(starts: Array, lengths: Any) -> Array:
     return starts[:, None] + np.multiply.outer(lengths, np.arange(2))  # type: ignore[no-any-return]
 
 
-def multiply(
-    ctx: LoweringContext, x: Rows, window: Buffer, w: PackedWeights, out: Epilogue, tasks: Sequence[Any],
-    steps: tuple[int, int] | None = None, local: bool = False,
+def product_call(
+    ctx: LoweringContext, rows: Any, columns: Any, x: Rows, window: Buffer, panels: Pointer,
+    out: EpilogueParams, groups: Groups,
 ) -> Invocation:  # fmt: skip
-    """A call for `tasks`: first rows, row counts, first columns and column counts.
+    """`window` is what one row reads for one group."""
+    runs = ctx.compiler.table(run_table, window.shape, window.strides)
+    left = IndirectMatrix(rows=x, runs=runs, run_count=runs.shape[0], pitch=1)
+    return gemm_microkernel(False)(rows, columns, left, panels, filled(ctx, 0, PANEL), out, groups)
 
-    `window` is what one row reads for one group. `steps` is how far apart groups lie in x and in y, by
-    default side by side. With `local`, y holds only the task's own columns.
+
+def multiply(
+    ctx: LoweringContext, x: Rows, window: Buffer, w: PackedWeights, out: Epilogue, tasks: Sequence[Any]
+) -> list[Invocation]:
+    """The calls for `tasks`: first rows, row counts, first columns and column counts.
+
+    Groups lie side by side, in x and in y.
     """
     row, count, column, width = tasks
-    runs = ctx.compiler.table(run_table, window.shape, window.strides)
-    x_step, y_step = steps or (window.shape[-1], w.columns)
-    return gemm_microkernel(False)(
-        rows=count,
-        columns=width,
-        x=IndirectMatrix(rows=x, runs=runs, run_count=runs.shape[0], pitch=1),
-        w=Pointer(w.panels, column * w.depth),
-        zeros=filled(ctx, 0, PANEL),
-        out=out.params(ctx, row, 0 if local else column),
-        groups=Groups(number=w.groups, x_step=x_step, w_step=w.panels.size // w.groups, y_step=y_step),
-    )
+    groups = Groups(number=w.groups, x_step=window.shape[-1], w_step=w.size, y_step=w.columns)
+    panels, params = Pointer(w.panels, column * w.depth), out.params(ctx, row, column)
+    product = product_call(ctx, count, width, x, window, panels, params, groups)
+    return [product, *out.finish(ctx, (row, count, column, width * w.groups))]
 
 
 def sum_over_rows(
@@ -345,8 +310,13 @@ def sum_over_rows(
     )
 
 
-def split_product(ctx: LoweringContext, rows: int, row_bytes: float, w: PackedWeights) -> list[Array]:
-    """Tasks for a product whose input takes `row_bytes` for each row."""
+def split_product(
+    ctx: LoweringContext, rows: int, row_bytes: float, w: PackedWeights, has_tail: bool = False
+) -> list[Array]:
+    """Tasks for a product whose input takes `row_bytes` for each row.
+
+    With `has_tail`, a task's output is one block of columns, and is still in cache when the task ends.
+    """
     threads, panels, tile = (
         ctx.compiler.threads,
         -(-w.columns // PANEL),
@@ -354,13 +324,16 @@ def split_product(ctx: LoweringContext, rows: int, row_bytes: float, w: PackedWe
     )
     tasks = task_count(ctx, greatest(w.cycles(rows), w.nbytes / 16))
     # Each panel passes over a block of rows, which should stay in cache, as should the rows it writes.
-    blocks = math.ceil(rows / greatest(8 * tile, CACHE_BYTES / 2 / row_bytes))
+    blocks = math.ceil(
+        rows / greatest(8 * tile, CACHE_BYTES / 2 / (row_bytes + has_tail * 2 * w.groups * w.columns))
+    )
     by_rows = greatest(blocks, least(tasks, greatest(threads, rows // (8 * tile))))
     by_rows = select(by_rows > 1, round_up(by_rows, threads), 1)
     # Threads share out whichever is larger, so that only the smaller is read by all.
     by_columns = (w.nbytes > rows * row_bytes) & (panels >= least(tasks, threads))
     # But rows are best left with the core that wrote them, if its cache can hold the weights as well.
     by_columns &= (w.nbytes > CACHE_BYTES) | (rows < 2 * tile * threads)
+    by_columns &= w.groups == 1 or not has_tail
     parts = select(tasks <= panels, tasks, greatest(1, panels // threads * threads))
     uneven = (panels % threads != 0) & (panels < 4 * threads) & (rows >= 2 * tile)
     parts, blocks = select(uneven, panels, parts), select(uneven, round_up(blocks, threads), blocks)

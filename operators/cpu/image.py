@@ -1,35 +1,35 @@
 """Images as the kernels keep them: channels last, so that a vector runs across one pixel's channels."""
 
-import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 
 from recaffe.operators.backend.buffer import Buffer
 from recaffe.operators.backend.kernel import LoweringContext
-from recaffe.operators.cpu.elementwise import apply, in_rows, reshaped
+from recaffe.operators.cpu.elementwise import in_rows, run_loop
 from recaffe.operators.cpu.jit.compiler import Invocation, Microkernel
 from recaffe.operators.cpu.jit.target import LANES
-from recaffe.operators.cpu.jit.vector import OUTSIDE, at_least, load, splat, store
+from recaffe.operators.cpu.jit.vector import OUTSIDE, load, splat, store
 from recaffe.operators.cpu.launch import (
     NUMBA,
     Pointer,
-    filled,
     last_axis_order,
     launch,
     split_range,
     task_count,
 )
-from recaffe.operators.cpu.records import Affine, Rows, StridedRows, rows_of
+from recaffe.operators.cpu.loops import Loop
+from recaffe.operators.cpu.records import Rows, StridedRows, rows_of
 from recaffe.operators.layout import Ordered, channels_first, channels_last
 from recaffe.operators.nn.resampling import PadImage, Selection
 from recaffe.operators.spec import Array, Shape
 from recaffe.operators.symbolic import arange, greatest, least, simplified, take
 
-# What a kernel that reads through an `ImageView` can take in.
-PROLOGUE = ("AffineChannel", "Relu", "ResizeNearest", "UpsampleNearest", "PadImage")
+# What a kernel that reads through an `ImageView` can take in, after its prologue.
+SELECTIONS = ("ResizeNearest", "UpsampleNearest", "PadImage")
 
 
 def pixels(op: Ordered, x: Buffer) -> Buffer:
@@ -46,16 +46,7 @@ def output_pixels(op: Ordered, ctx: LoweringContext) -> Buffer:
 
 
 @Microkernel
-def _gather(
-    count: int,
-    channels: int,
-    x: StridedRows,
-    fill: float,
-    affine: Affine,
-    is_affine: bool,
-    floor: float,
-    y: Rows,
-) -> None:
+def _gather(count: int, channels: int, x: StridedRows, fill: float, y: Rows) -> None:
     for pixel in range(count):
         source, target = x.offsets[pixel], y.offsets[pixel]
         if source < 0:
@@ -66,20 +57,16 @@ def _gather(
                 y.data[target + c] = x.data[source + c * x.step]
         else:
             for c in range(0, channels, LANES):
-                value = load(x.data, source + c, channels - c)
-                if is_affine:
-                    value = value * load(affine.scale, c, channels - c) + load(affine.bias, c, channels - c)
-                store(y.data, target + c, at_least(value, floor), channels - c)
+                store(y.data, target + c, load(x.data, source + c, channels - c), channels - c)
 
 
 @dataclass(frozen=True, eq=False)
 class ImageView:
-    """An image as its reader sees it: x scaled, shifted and rectified, then resized and padded."""
+    """An image as its reader sees it: x, resized and padded."""
 
     x: Buffer  # (batch, *space, channels)
     maps: tuple[Array, ...]  # along each spatial axis, the position in x of each pixel, or -1 for `fill`
-    affine: Sequence[Buffer] = ()
-    floor: float = -np.inf
+    prologue: Loop | None = None  # which gives x, if that has not been written
     fill: float = 0.0
 
     @classmethod
@@ -88,15 +75,13 @@ class ImageView:
 
     @classmethod
     def of(cls, op: Ordered, ctx: LoweringContext) -> "ImageView":
-        """The first input, through the parts that were fused in front of the operator."""
-        x, affine = pixels(op, ctx.inputs[0]), next((part for part in ctx.before if part.others), None)
-        vectors = (
-            [in_rows(ctx, reshaped(ctx, vector, vector.size)) for vector in affine.others] if affine else []
-        )
-        source = replace(cls.whole(x), affine=vectors, floor=ctx.floor(ctx.before))
+        """The first input, through what was fused in front of the operator."""
+        x = ctx.inputs[0]
+        source = cls.whole(pixels(op, x))
+        if x.block in ctx.prologues:
+            source = replace(source, prologue=Loop.of([x], [ctx.expression(x)]).viewed(partial(pixels, op)))
         for part in ctx.before:
-            if isinstance(part.op, Selection):
-                source = source.through(part.op.sources(source.size))
+            source = source.through(part.op.sources(source.size))
         return source
 
     @property
@@ -107,56 +92,57 @@ class ImageView:
     def channels(self) -> int:
         return self.x.shape[-1]
 
-    @property
-    def changes_values(self) -> bool:
-        return bool(self.affine) or self.floor > -np.inf
-
     def through(self, positions: Sequence[Array]) -> "ImageView":
         """The image whose pixels are those at `positions` in this one. Any out of range are padding."""
         return replace(self, maps=tuple(map(_looked_up, self.maps, positions)))
 
+    def _is_cropped(self) -> bool:
+        """Whether the maps do no more than leave out the edges."""
+        return all(m[0] >= 0 and (m - arange(m.size) == m[0]).all() for m in self.maps)
+
+    def _crop(self, x: Buffer) -> Buffer:
+        starts = (simplified(m[0]) * stride for m, stride in zip(self.maps, x.strides[1:]))
+        return x.view((x.shape[0], *self.size, self.channels), x.strides, sum(starts))
+
     def direct(self) -> Buffer | None:
         """The image as a plain view of x, if it is one."""
-        if self.changes_values or not self.x.runs_along(-1):
-            return None
-        cropped = all(m[0] >= 0 and (m - arange(m.size) == m[0]).all() for m in self.maps)
-        starts = (simplified(m[0]) * stride for m, stride in zip(self.maps, self.x.strides[1:]))
-        shape = (self.x.shape[0], *self.size, self.channels)
-        return self.x.view(shape, self.x.strides, sum(starts)) if cropped else None
+        is_view = not self.prologue and self.x.runs_along(-1) and self._is_cropped()
+        return self._crop(self.x) if is_view else None
+
+    def _written(self, ctx: LoweringContext) -> "ImageView":
+        if self.prologue:
+            run_loop(ctx, self.prologue)
+        return replace(self, prologue=None)
 
     def plain(self, ctx: LoweringContext) -> "ImageView":
         """The same image, for a reader that can follow the maps but do no more."""
-        if not self.changes_values:
-            return replace(self, x=in_rows(ctx, self.x))
-        x = Buffer.new(self.x.shape)
-        apply(ctx, "Affine" if self.affine else "Copy", x, self.x, *self.affine, floor=self.floor)
-        return ImageView(x, self.maps, fill=self.fill)
+        return replace(self._written(ctx), x=in_rows(ctx, self.x))
 
     def axis_offsets(self, axis: int, positions: Array) -> Array:
         """Where along one axis of x the pixels at `positions` are; OUTSIDE for padding."""
         at = _looked_up(self.maps[axis], positions)
         return np.where(at < 0, OUTSIDE, at * self.x.strides[1 + axis])
 
-    def gather(self, ctx: LoweringContext, first: Any, count: Any, y: Buffer, y_first: Any = 0) -> Invocation:
-        """A call that writes `count` pixels, from number `first` in row order, to the rows of y."""
-        x = self.x if self.channels <= 4 and not self.changes_values else in_rows(ctx, self.x)
+    def gather(self, ctx: LoweringContext, first: Any, count: Any, y: Buffer) -> Invocation:
+        """A call that writes `count` pixels, from number `first` in row order, to their places in y."""
+        loop = self.prologue  # which a task may repeat for pixels that it shares, so it has to be cheap
+        if (
+            loop
+            and not loop.formula.is_heavy
+            and loop.reads_rows
+            and self.channels > 4
+            and self._is_cropped()
+        ):
+            return loop.viewed(self._crop).into(y).call(ctx, (first, count, 0, self.channels))
+        x = self._written(ctx).x if self.channels <= 4 else self.plain(ctx).x
         sources = Buffer.holding(_pixel_offsets(x.shape[0], self.maps, x.strides[:-1]))
-        scale, bias = self.affine or [filled(ctx, 0, 1)] * 2
         step = 1 if x.runs_along(-1) else x.strides[-1]
-        return _gather(
-            count=count,
-            channels=self.channels,
-            x=StridedRows(data=x, offsets=Pointer(sources, first), step=step),
-            fill=self.fill,
-            affine=Affine(scale=scale, bias=bias),
-            is_affine=bool(self.affine),
-            floor=self.floor,
-            y=rows_of(ctx, y, y_first),
-        )
+        rows = StridedRows(data=x, offsets=Pointer(sources, first), step=step)
+        return _gather(count, self.channels, x=rows, fill=self.fill, y=rows_of(ctx, y, first))
 
     def write(self, ctx: LoweringContext, y: Buffer) -> Buffer:
         first, count = split_range(y.size // self.channels, task_count(ctx, y.size / 4))
-        launch(ctx, self.gather(ctx, first, count, y, first))
+        launch(ctx, self.gather(ctx, first, count, y))
         return y
 
 
@@ -168,7 +154,7 @@ def _looked_up(table: Array, positions: Array) -> Array:
 
 def _pixel_offsets(batch: int, maps: tuple[Array, ...], strides: Shape) -> Array:
     axes = [np.where(m < 0, OUTSIDE, m * stride) for m, stride in zip((arange(batch), *maps), strides)]
-    return functools.reduce(np.add.outer, axes).ravel()
+    return reduce(np.add.outer, axes).ravel()
 
 
 def tap_table(starts: Array, axes: Iterable[Array]) -> Array:
@@ -191,9 +177,8 @@ def pixel_taps(x: Buffer, positions: Iterable[Array]) -> Array:
 
 def accepts(op: Ordered, part: Any, others: int) -> bool:
     """Whether a neighbour of the right type can be part of this operator's `ImageView`."""
-    same_order = getattr(part, "order", op.order) == op.order
     pads_with_zero = not isinstance(part, PadImage) or part.mode != "constant" or part.value == 0
-    return same_order and pads_with_zero and not (isinstance(part, Selection) and others)
+    return part.order == op.order and pads_with_zero and not others
 
 
 @NUMBA.kernel("PadImage", "ResizeNearest", "UpsampleNearest")

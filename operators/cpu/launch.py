@@ -83,6 +83,12 @@ def scratch(ctx: LoweringContext, *shape: int, dtype: DType = FLOAT32) -> Buffer
     return Buffer(_SCRATCH, dense.shape, dense.strides, start // dtype.itemsize, dtype)
 
 
+def scratch_rows(ctx: LoweringContext, shape: Shape, first: Any, count: Array) -> Buffer:
+    """A dense tensor that is never whole: each task has `count` rows of it, from `first` on."""
+    band = scratch(ctx, count.max(), shape[-1])
+    return band.view(shape, Buffer.new(shape).strides, -first * shape[-1])
+
+
 def task_count(ctx: LoweringContext, cycles: float) -> int:
     """How many tasks to cut work into: a few for each thread, so that a slow one can be helped out."""
     threads = ctx.compiler.threads

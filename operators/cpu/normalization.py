@@ -1,4 +1,4 @@
-"""InstanceNorm and its gradient, LayerNorm, GroupNorm, LRN and Softmax."""
+"""InstanceNorm and its gradient, LayerNorm, GroupNorm and LRN."""
 
 import math
 from collections.abc import Sequence
@@ -7,9 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from recaffe.operators.backend.buffer import Buffer, round_up
-from recaffe.operators.backend.kernel import ADDED_THEN_RELU, LoweringContext
+from recaffe.operators.backend.kernel import LoweringContext
 from recaffe.operators.cpu.channels_last_norms import normalize_pixels
-from recaffe.operators.cpu.elementwise import apply, dense, in_rows
+from recaffe.operators.cpu.elementwise import dense, in_rows, reshaped
+from recaffe.operators.cpu.epilogue import Epilogue
 from recaffe.operators.cpu.image import from_pixels, output_pixels, pixels
 from recaffe.operators.cpu.jit.compiler import Microkernel
 from recaffe.operators.cpu.jit.declarations import inline
@@ -22,10 +23,8 @@ from recaffe.operators.cpu.jit.vector import (
     at_least,
     fence,
     keep,
-    lane,
     load,
     load_wide,
-    maximum,
     prefetch,
     splat,
     splat_wide,
@@ -33,16 +32,14 @@ from recaffe.operators.cpu.jit.vector import (
     store,
     stream,
     total,
-    widen,
 )
 from recaffe.operators.cpu.jit.vector_math import exp, log
-from recaffe.operators.cpu.launch import NUMBA, Pointer, launch, scratch, split_range, task_count
+from recaffe.operators.cpu.launch import NUMBA, Pointer, filled, launch, scratch, split_range, task_count
 from recaffe.operators.cpu.records import Affine, Matrix, Output, Rows, Statistics, rows_of
 from recaffe.operators.cpu.reductions import reduce_axes
 from recaffe.operators.gradient import Gradient
 from recaffe.operators.nn.lrn import LRN
 from recaffe.operators.nn.normalization import GroupedNorm, InstanceNorm, LayerNorm
-from recaffe.operators.nn.softmax import Softmax
 from recaffe.operators.spec import as_matrix
 
 _RUN = 32 * WIDE  # values summed in float32 before the total moves to float64
@@ -125,69 +122,77 @@ def _normalize_groups(
 
 @Microkernel
 def _normalize_rows(
-    count: int, size: int, x: Floats, affine: Affine, is_affine: bool, epsilon: float,
-    y: Floats, means: Floats, stds: Floats,
-) -> None:  # fmt: skip
+    count: int, size: int, x: Rows, affine: Affine, epsilon: float, y: Rows, means: Floats, stds: Floats
+) -> None:
     for row in range(count):
-        mean, rstd = _moments(advance(x, row * size), size, epsilon)
-        means[row], stds[row], out = mean, 1 / rstd, advance(y, row * size)
-        _write_normalized(advance(x, row * size), size, mean, rstd, 0.0, -np.inf, out, False)
-        for i in range(0, size if is_affine else 0, LANES):
-            left = size - i
-            store(out, i, load(out, i, left) * load(affine.scale, i, left) + load(affine.bias, i, left), left)
+        source, target = advance(x.data, x.offsets[row]), advance(y.data, y.offsets[row])
+        mean, rstd = _moments(source, size, epsilon)
+        means[row], stds[row], centre = mean, 1 / rstd, np.float32(mean)
+        shift = (centre - mean) * rstd
+        for i in range(0, size, WIDE):
+            unit, left = (load_wide(source, i, size - i) - centre) * rstd + shift, size - i
+            store(target, i, unit * load_wide(affine.scale, i, left) + load_wide(affine.bias, i, left), left)
 
 
 def _vectors(ctx: LoweringContext, buffers: Sequence[Buffer]) -> list[Buffer]:
     return [dense(ctx, buffer) for buffer in buffers]
 
 
-@NUMBA.kernel("InstanceNorm", "GroupNorm", after=ADDED_THEN_RELU)
+@NUMBA.kernel("InstanceNorm", "GroupNorm", epilogue=True)
 def grouped_norm(op: GroupedNorm, ctx: LoweringContext) -> Sequence[Buffer]:
     x, (scale, bias) = op.to_nchw(ctx.inputs[0]), _vectors(ctx, ctx.inputs[1:])
     batch, channels = x.shape[:2]
     if isinstance(op, InstanceNorm) and channels > 1 and x.runs_along(1):
         return normalize_pixels(op, ctx, pixels(op, ctx.inputs[0]), scale, bias, batch)
-    groups, y, added = op.groups(channels), Buffer.new(x.shape), ctx.added
+    groups, y, size = op.groups(channels), Buffer.new(x.shape), x.size // (batch * channels)
     means, rstds = Buffer.new((batch, groups)), Buffer.new((batch, groups))
-    first, count = split_range(batch * groups, task_count(ctx, x.size / 2))
-    size, floor = x.size // (batch * channels), ctx.floor(ctx.after)
+
+    def as_planes(tensor: Buffer) -> Buffer:
+        return reshaped(ctx, op.to_nchw(tensor), batch, channels, size)
+
+    out, planes = (
+        Epilogue.of(ctx, y.reshaped(batch, channels, size), (), as_planes, ["floor"]),
+        channels // groups,
+    )
+    first, count = split_range(batch * groups, out.task_count(ctx, x.size / 2))
     call = _normalize_groups(
         first=first,
         count=count,
-        grouping=_Grouping(groups=groups, planes=channels // groups, size=size),
+        grouping=_Grouping(groups=groups, planes=planes, size=size),
         x=dense(ctx, x),
         affine=Affine(scale=scale, bias=bias),
         epsilon=op.epsilon,
-        floor=-np.inf if added else floor,
-        y=_output(y, size),
+        floor=out.floor,
+        y=Output(data=y, streaming=False) if out.tail else _output(y, size),
         statistics=Statistics(means=means, rstds=rstds),
     )
-    launch(ctx, call)
-    if added:
-        apply(ctx, "Add", y, y, op.to_nchw(added), floor=floor)
+    launch(ctx, call, *out.finish(ctx, (first * planes, count * planes, 0, size)))
     ctx.label = "planes"
     return [op.from_nchw(y), means, rstds]
 
 
-@NUMBA.kernel("LayerNorm")
+@NUMBA.kernel("LayerNorm", epilogue=True)
 def layer_norm(op: LayerNorm, ctx: LoweringContext) -> Sequence[Buffer]:
-    x, *affine = _vectors(ctx, ctx.inputs)
+    (x, *affine), (y, means, stds) = ctx.inputs, (Buffer.new(spec.shape) for spec in ctx.outputs)
     rows, size = as_matrix(x.shape, op.axis)
-    y, means, stds = (Buffer.new(spec.shape) for spec in ctx.outputs)
-    row, count = split_range(rows, task_count(ctx, x.size / 2))
-    scale, bias = affine or [x, x]
+
+    def as_rows(tensor: Buffer) -> Buffer:
+        return reshaped(ctx, tensor, *x.shape[: op.axis], size)
+
+    out = Epilogue.of(ctx, as_rows(y), (), as_rows, native=())
+    row, count = split_range(rows, out.task_count(ctx, x.size / 2))
+    scale, bias = _vectors(ctx, affine) or [filled(ctx, 1, size), filled(ctx, 0, size)]
     call = _normalize_rows(
         count=count,
         size=size,
-        x=Pointer(x, row * size),
+        x=rows_of(ctx, in_rows(ctx, as_rows(x)), row),
         affine=Affine(scale=scale, bias=bias),
-        is_affine=bool(affine),
         epsilon=op.epsilon,
-        y=Pointer(y, row * size),
+        y=rows_of(ctx, out.y, row),
         means=Pointer(means, row),
         stds=Pointer(stds, row),
     )
-    launch(ctx, call)
+    launch(ctx, call, *out.finish(ctx, (row, count, 0, size)))
     return [y, means, stds]
 
 
@@ -299,31 +304,3 @@ def lrn(op: LRN, ctx: LoweringContext) -> Sequence[Buffer] | None:
         _lrn(count, channels, x=rows_of(ctx, x, row), params=params, space=space, y=rows_of(ctx, y, row)),
     )
     return [from_pixels(op, y)]
-
-
-@Microkernel
-def _softmax(count: int, size: int, x: Floats, y: Floats) -> None:
-    for at in range(0, count * size, size):
-        largest = splat(-np.inf)
-        for i in range(0, size, LANES):
-            largest = maximum(largest, keep(load(x, at + i, size - i), size - i, -np.inf))
-        top = lane(largest, 0)
-        for k in range(1, LANES):
-            top = max(top, lane(largest, k))
-        sums = widen(splat(0.0))
-        for i in range(0, size, LANES):
-            powers = keep(exp(load(x, at + i, size - i) - top), size - i, 0.0)
-            store(y, at + i, powers, size - i)
-            sums += widen(powers)
-        factor = 1 / total(sums)
-        for i in range(0, size, LANES):
-            store(y, at + i, load(y, at + i, size - i) * factor, size - i)
-
-
-@NUMBA.kernel("Softmax")
-def softmax(op: Softmax, ctx: LoweringContext) -> Sequence[Buffer]:
-    x, y = dense(ctx, ctx.inputs[0]), Buffer.new(ctx.inputs[0].shape)
-    rows, size = as_matrix(x.shape, op.axis)
-    row, count = split_range(rows, task_count(ctx, 2 * x.size))
-    launch(ctx, _softmax(count, size, Pointer(x, row * size), Pointer(y, row * size)))
-    return [y]

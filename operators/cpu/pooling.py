@@ -7,11 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from recaffe.operators.backend.buffer import Buffer
+from recaffe.operators.backend.expression import tensor
 from recaffe.operators.backend.kernel import LoweringContext
 from recaffe.operators.cpu.conv.depthwise import WIDEST, SlidingWindow
 from recaffe.operators.cpu.conv.forward import can_fuse_producer, fused_input
-from recaffe.operators.cpu.elementwise import apply, dense, in_rows
-from recaffe.operators.cpu.gemm import Epilogue
+from recaffe.operators.cpu.elementwise import dense, evaluate, in_rows
+from recaffe.operators.cpu.epilogue import Epilogue
 from recaffe.operators.cpu.image import from_pixels, output_pixels, pixel_taps, pixels
 from recaffe.operators.cpu.jit.compiler import Microkernel
 from recaffe.operators.cpu.jit.target import LANES
@@ -95,7 +96,7 @@ def _pool_backward(
 def pool_gradient(op: Gradient, ctx: LoweringContext) -> Sequence[Buffer]:
     layer = op.forward
     assert isinstance(layer, Pool)
-    x, _, dy = (pixels(layer, tensor) for tensor in ctx.inputs)
+    x, _, dy = (pixels(layer, each) for each in ctx.inputs)
     dy, dx, window = in_rows(ctx, dy), Buffer.new(x.shape), layer.geometry(x.shape[1:-1])
     is_max = not isinstance(layer, AveragePool)
     shares = (
@@ -104,7 +105,7 @@ def pool_gradient(op: Gradient, ctx: LoweringContext) -> Sequence[Buffer]:
         else 0 * arange(math.prod(window.output)) + 1
     )
     if not is_max and layer.is_whole_image(window):
-        apply(ctx, "Mul", dx, dy, filled(ctx, 1 / math.prod(window.size), 1).reshaped())
+        evaluate(ctx, dx, tensor(dy) * (1 / math.prod(window.size)))
         return [from_pixels(layer, dx)]
     batch, channels, size = x.shape[0], x.shape[-1], dx.strides[0]
     tasks = task_count(ctx, dy.size * window.taps / 2)

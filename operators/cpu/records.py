@@ -51,12 +51,18 @@ class TapTable(NamedTuple):
 
 
 class Groups(NamedTuple):
-    """Matrix products side by side, and how far apart their operands lie."""
+    """Matrix products side by side, and how far apart their operands lie.
 
-    number: int
+    In x and y they may come in sets of `parts`. The steps are then between the sets.
+    """
+
+    number: TaskInt
     x_step: int
     w_step: TaskInt
     y_step: int
+    parts: int = 1
+    x_part: int = 0
+    y_part: int = 0
 
 
 class Clamp(NamedTuple):

@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from recaffe.operators.backend.buffer import Buffer, round_up
+from recaffe.operators.backend.expression import Expression, tensor
 from recaffe.operators.backend.kernel import LoweringContext
-from recaffe.operators.cpu.elementwise import apply, dense, reshaped
-from recaffe.operators.cpu.jit.compiler import Microkernel
+from recaffe.operators.cpu.elementwise import dense, evaluate, reshaped
+from recaffe.operators.cpu.jit.compiler import Invocation, Microkernel
 from recaffe.operators.cpu.jit.declarations import inline
-from recaffe.operators.cpu.jit.target import LANES
+from recaffe.operators.cpu.jit.target import CACHE_BYTES, LANES
 from recaffe.operators.cpu.jit.vector import (
     Doubles,
     Floats,
@@ -36,16 +37,17 @@ from recaffe.operators.cpu.jit.vector import (
 from recaffe.operators.cpu.launch import (
     NUMBA,
     Pointer,
-    filled,
     launch,
     scratch,
+    scratch_rows,
     split_range,
     task_count,
     task_grid,
 )
+from recaffe.operators.cpu.loops import Loop
 from recaffe.operators.gradient import Gradient
 from recaffe.operators.math.reductions import REDUCTIONS, Reduction
-from recaffe.operators.spec import FLOAT64
+from recaffe.operators.spec import FLOAT64, Array
 from recaffe.operators.symbolic import arange, gcd, greatest, least
 
 _STRIP = 2048  # columns at a time, so that their totals stay in the first-level cache
@@ -155,20 +157,61 @@ def along_rows(kind: str) -> Microkernel:
     return Microkernel(rows, kind)
 
 
+def _divisor(kind: str, length: int) -> tuple[str, int]:
+    return ("Sum", length) if kind == "Mean" else (kind, 1)
+
+
+def _reduce_fused(ctx: LoweringContext, kind: str, terms: Expression, shape: list[int], y: Buffer) -> bool:
+    """Reduce a block at a time, each computed in scratch space. Says if the terms' layout allows that."""
+    (outer, length, inner), loop = shape, Loop.of([Buffer.new(terms.shape)], [terms])
+    tasks = task_count(ctx, terms.size * (4 + loop.cycles) / LANES)
+    tasks *= -(-8 * terms.size // (CACHE_BYTES * tasks))
+    is_along_rows = bool(inner == 1 and outer >= tasks)
+    rows = (outer, length) if is_along_rows else (outer * length, inner)
+    if any(x.reshape(rows) is None for x in loop.tensors) or (not is_along_rows and inner > _STRIP):
+        return False
+    loop = loop.viewed(lambda x: x.reshaped(*rows))
+    if not is_along_rows and inner < LANES:  # rows so short are done as one, or not at all
+        if any(x.reshape((x.size,)) is None for x in loop.tensors):
+            return False
+        loop = loop.viewed(lambda x: x.reshaped(1, x.size))
+    if not loop.reads_rows:
+        return False
+    kind, count = _divisor(kind, length)
+    if is_along_rows:
+        _reduce_rows(ctx, kind, Buffer.new((outer, length, 1)), y, count, tasks, loop)
+    else:
+        _reduce_tall(ctx, kind, Buffer.new((outer, length, inner)), y, count, -(-tasks // outer), loop)
+    return True
+
+
+def _staged(
+    ctx: LoweringContext, x: Buffer, loop: Loop | None, start: Array, size: Array
+) -> tuple[list[Invocation], Pointer]:
+    """Where each task's values of x are, and the call that puts them there if they come from a loop."""
+    if loop is None:
+        return [], Pointer(x, start)
+    rows, width = loop.targets[0].shape
+    block = scratch_rows(ctx, (x.size, 1), start, size).view((rows, width), (width, 1))
+    tasks = (0, 1, start, size) if rows == 1 else (start // width, size // width, 0, width)
+    return [loop.into(block).call(ctx, tasks)], Pointer(block, start)
+
+
+def _reduce_rows(
+    ctx: LoweringContext, kind: str, x: Buffer, y: Buffer, count: int, tasks: int, loop: Loop | None = None
+) -> None:
+    (row, height), length, pitch = split_range(x.shape[0], tasks), x.shape[1], x.strides[0]
+    calls, source = _staged(ctx, x, loop, row * pitch, height * pitch)
+    spare = scratch(ctx, 2 * LANES, dtype=FLOAT64)
+    launch(ctx, *calls, along_rows(kind)(height, length, source, pitch, count, Pointer(y, row), spare))
+
+
 def _reduce_middle(ctx: LoweringContext, kind: str, x: Buffer, y: Buffer) -> None:
     """From (outer, length, inner), whose last axis is contiguous, to (outer, inner)."""
     outer, length, inner = x.shape
-    kind, count = ("Sum", length) if kind == "Mean" else (kind, 1)
-    tasks = task_count(ctx, x.size / 4)
+    (kind, count), tasks = _divisor(kind, length), task_count(ctx, x.size / 4)
     if inner == 1 and x.runs_along(1) and outer >= tasks:
-        row, height = split_range(outer, tasks)
-        spare = scratch(ctx, 2 * LANES, dtype=FLOAT64)
-        launch(
-            ctx,
-            along_rows(kind)(
-                height, length, Pointer(x, row * x.strides[0]), x.strides[0], count, Pointer(y, row), spare
-            ),
-        )
+        _reduce_rows(ctx, kind, x, y, count, tasks)
     elif (inner >= 256 * tasks) | ((outer >= tasks) & ((inner >= LANES) | (length < 256))):
         strips = greatest(-(-inner // _STRIP), -(-tasks // outer))
         index, _, column, width = task_grid(split_range(outer, outer), split_range(inner, strips, LANES))
@@ -184,7 +227,9 @@ def _reduce_middle(ctx: LoweringContext, kind: str, x: Buffer, y: Buffer) -> Non
         _reduce_tall(ctx, kind, x, y, count, -(-tasks // outer))
 
 
-def _reduce_tall(ctx: LoweringContext, kind: str, x: Buffer, y: Buffer, count: int, parts: int) -> None:
+def _reduce_tall(
+    ctx: LoweringContext, kind: str, x: Buffer, y: Buffer, count: int, parts: int, loop: Loop | None = None
+) -> None:
     """For narrow rows: lay several side by side to fill whole vectors, and share the length among tasks."""
     outer, length, inner = x.shape
     folds = 1
@@ -196,8 +241,9 @@ def _reduce_tall(ctx: LoweringContext, kind: str, x: Buffer, y: Buffer, count: i
     parts = index.size // outer
     totals = Buffer.new((outer * parts, round_up(width, LANES)), FLOAT64)
     tail = np.where(row + rows == length // folds, length % folds * inner, 0)
-    source, own = Pointer(x, index * x.strides[0] + row * pitch), arange(index.size) * totals.shape[1]
-    launch(ctx, down_columns(kind)(rows, width, source, pitch, tail, Pointer(totals, own)))
+    calls, source = _staged(ctx, x, loop, index * x.strides[0] + row * pitch, rows * pitch + tail)
+    own = arange(index.size) * totals.shape[1]
+    launch(ctx, *calls, down_columns(kind)(rows, width, source, pitch, tail, Pointer(totals, own)))
     index = arange(outer)
     own = index * parts * totals.shape[1]
     launch(
@@ -208,9 +254,10 @@ def _reduce_tall(ctx: LoweringContext, kind: str, x: Buffer, y: Buffer, count: i
     )
 
 
-def reduce_axes(ctx: LoweringContext, kind: str, x: Buffer, axes: Iterable[int]) -> Buffer:
-    """Reduce over `axes`. The result has the other axes, in the memory order that they have in x."""
-    reduced = set(axes)
+def reduce_axes(ctx: LoweringContext, kind: str, terms: Buffer | Expression, axes: Iterable[int]) -> Buffer:
+    """Reduce over `axes`. The result has the other axes, in the memory order that they have in the terms."""
+    terms = tensor(terms) if isinstance(terms, Buffer) else terms
+    x, reduced = Buffer.new(terms.shape, order=terms.order) if terms.operands else terms.source, set(axes)
     order = [axis for axis in x.order if x.shape[axis] > 1]
     inside = [position for position, axis in enumerate(order) if axis in reduced] or [0]
     before = [axis for axis in order[: inside[-1]] if axis not in reduced]
@@ -218,24 +265,26 @@ def reduce_axes(ctx: LoweringContext, kind: str, x: Buffer, axes: Iterable[int])
     units = [axis for axis in range(x.ndim) if axis not in order and axis not in reduced]
     groups = (units + before, [axis for axis in x.order if axis in reduced], after)
     shape = [math.prod(x.shape[axis] for axis in group) for group in groups]
-    view = reshaped(ctx, x.transpose([axis for group in groups for axis in group]), *shape)
+    turned = [axis for group in groups for axis in group]
     y = Buffer.new(
         tuple(1 if axis in reduced else n for axis, n in enumerate(x.shape)),
         order=[*groups[1], *groups[0], *after],
     )
-    _reduce_middle(ctx, kind, view if view.runs_along(2) else dense(ctx, view), y)
+    if not terms.operands or not _reduce_fused(ctx, kind, terms.transpose(turned), shape, y):
+        x = evaluate(ctx, x, terms) if terms.operands else x
+        view = reshaped(ctx, x.transpose(turned), *shape)
+        _reduce_middle(ctx, kind, view if view.runs_along(2) else dense(ctx, view), y)
     ctx.label = kind.lower()
     return y[tuple(0 if axis in reduced else slice(None) for axis in range(x.ndim))]
 
 
-@NUMBA.kernel(*REDUCTIONS)
+@NUMBA.kernel(*REDUCTIONS, prologue=True)
 def reduce(op: Reduction, ctx: LoweringContext) -> Sequence[Buffer] | None:
     x, *lengths = ctx.inputs
-    return (
-        None
-        if lengths
-        else [reduce_axes(ctx, op.kind, x, op.reduced_axes(x.ndim)).reshaped(*ctx.outputs[0].shape)]
-    )
+    if lengths:
+        return None
+    y = reduce_axes(ctx, op.kind, ctx.expression(x), op.reduced_axes(x.ndim))
+    return [y.reshaped(*ctx.outputs[0].shape)]
 
 
 @NUMBA.kernel(*(f"Reduce{end}{kind}Gradient" for end in ("Front", "Back", "") for kind in ("Sum", "Mean")))
@@ -245,6 +294,5 @@ def reduce_gradient(op: Gradient, ctx: LoweringContext) -> Sequence[Buffer] | No
         return None
     dy, shape = ctx.inputs[0], ctx.outputs[0].shape
     axes, dx = op.forward.reduced_axes(len(shape)), ctx.output(range(len(shape)))
-    factor = filled(ctx, dy.size / dx.size if op.forward.kind == "Mean" else 1, 1).reshaped()
-    apply(ctx, "Mul", dx, dy.reshaped(*(1 if axis in axes else n for axis, n in enumerate(shape))), factor)
-    return [dx]
+    spread = tensor(dy.reshaped(*(1 if axis in axes else n for axis, n in enumerate(shape))))
+    return [evaluate(ctx, dx, spread * (dy.size / dx.size if op.forward.kind == "Mean" else 1))]

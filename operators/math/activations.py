@@ -183,7 +183,7 @@ class Gelu(Gated):
     def gate(self, x: Array) -> Any:
         if self.fast_gelu:
             return sigmoid(_LINEAR * x + _CUBIC * x**3)
-        return erfc(-x / math.sqrt(2)) / 2
+        return erfc(x * -math.sqrt(0.5)) * 0.5
 
     def gate_derivatives(self, x: Array, gate: Array) -> tuple[Any, Any]:
         if self.fast_gelu:
@@ -210,6 +210,8 @@ class NegateGradient(StopGradient):
 class ElementwiseLinear(Operator):
     """x * w + b, where w and b have a value for each position in the axes from `axis` on."""
 
+    elementwise = True
+
     axis: int = 1
 
     def infer(self, x: Spec, w: Spec, b: Spec) -> Spec:
@@ -218,8 +220,8 @@ class ElementwiseLinear(Operator):
         require(fits, f"w and b should have shape {(columns,)}, got {w.shape} and {b.shape}")
         return x.like()
 
-    def reference(self, x: Array, w: Array, b: Array) -> Array:
-        return np.asarray(flattened(x, self.axis) * w + b)
+    def reference(self, x: Array, w: Array, b: Array) -> Any:
+        return flattened(x, self.axis) * w + b
 
     def recover_inputs(self, given: Mapping[str, Spec]) -> dict[str, Spec]:
         return {"b": given["w"].like()}

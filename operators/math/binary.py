@@ -20,6 +20,7 @@ class Broadcasting(Operator):
     """With `broadcast`, b matches a run of a's axes that starts at `axis` (by default, the last ones)."""
 
     types = "number"
+    elementwise = True
     foldable = True
 
     broadcast: bool = False
@@ -112,8 +113,8 @@ class Add(Binary):
     def batched_inputs(self, inputs: Sequence[Spec], y: Spec) -> int:
         return len(inputs) if all(x == y for x in inputs) else 0
 
-    def apply(self, a: Array, b: Array) -> Array:
-        return np.asarray(a + b)
+    def apply(self, a: Array, b: Array) -> Any:
+        return a + b
 
     def slopes(self, a: Array, b: Array) -> tuple[int, int]:
         return 1, 1
@@ -123,8 +124,8 @@ class Add(Binary):
 class Sub(Binary):
     """a - b."""
 
-    def apply(self, a: Array, b: Array) -> Array:
-        return np.asarray(a - b)
+    def apply(self, a: Array, b: Array) -> Any:
+        return a - b
 
     def slopes(self, a: Array, b: Array) -> tuple[int, Array]:
         return 1, np.array(-1, np.int8)  # NumPy will not multiply unsigned values by a plain -1
@@ -134,8 +135,8 @@ class Sub(Binary):
 class Mul(Binary):
     """a * b."""
 
-    def apply(self, a: Array, b: Array) -> Array:
-        return np.asarray(a * b)
+    def apply(self, a: Array, b: Array) -> Any:
+        return a * b
 
     def slopes(self, a: Array, b: Array) -> tuple[Array, Array]:
         return b, a
@@ -148,9 +149,9 @@ class Mul(Binary):
 class Div(Binary):
     """a / b. Integers round towards zero."""
 
-    def apply(self, a: Array, b: Array) -> Array:
+    def apply(self, a: Array, b: Array) -> Any:
         require_divisor(b)
-        return np.asarray(a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b)
+        return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
 
     def slopes(self, a: Array, b: Array) -> tuple[Array, Array]:
         return 1 / b, -a / b / b
@@ -161,10 +162,10 @@ class Div(Binary):
     def recover_inputs(self, given: Mapping[str, Spec]) -> dict[str, Spec]:
         return {} if "a" in given else {"a": given["y"].like()}
 
-    def backward(self, a: Array, b: Array, dy: Array, y: Array | None = None) -> tuple[Array, Array]:
+    def backward(self, a: Array, b: Array, dy: Array, y: Any = None) -> tuple[Array, Array]:
         """From y and not a, which an in-place Div has overwritten."""
         b = b.reshape(self.aligned(a.shape, b.shape))
-        return sum_to(dy / b, a.shape), sum_to(-dy * np.asarray(y) / b, b.shape)
+        return sum_to(dy / b, a.shape), sum_to(-dy * y / b, b.shape)
 
 
 @operator("dy a b y? -> da db")
@@ -172,6 +173,7 @@ class DivGradient(Gradient):
     """The gradient of Div. With three inputs it is the older form, which takes b, y and dy."""
 
     forward_type = Div
+    elementwise = True
 
     def named(self, inputs: Sequence[Any]) -> dict[str, Any]:
         return dict(zip(("b", "y", "dy"), inputs)) if len(inputs) == 3 else super().named(inputs)
@@ -199,6 +201,7 @@ class Combination(Operator):
     """An operator on any number of tensors of one shape."""
 
     types = "number"
+    elementwise = True
     foldable = True
 
     def infer(self, *terms: Spec) -> Spec:
@@ -231,8 +234,8 @@ class Mean(Combination):
 
     types = "float"
 
-    def reference(self, *terms: Array) -> Array:
-        return np.asarray(sum(map(wide, terms)) / len(terms))
+    def reference(self, *terms: Array) -> Any:
+        return sum(map(wide, terms)) / len(terms)
 
     def gradient(self, g: Backward) -> Sequence[Handle]:
         return g.emitter.emit(MeanGradient(parts=len(g.inputs)), g.dy, outputs=len(g.inputs))
@@ -254,6 +257,8 @@ class MeanGradient(Parted):
 
 class ExtremeGradient(Operator):
     """The gradient of Max or Min. Every term that equals the result gets all of it."""
+
+    elementwise = True
 
     def infer(self, y: Spec, dy: Spec, *terms: Spec) -> tuple[Spec, ...]:
         require_one_shape(y, dy, *terms)

@@ -3,26 +3,28 @@
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
+from recaffe.operators.backend.expression import Expression, call
 from recaffe.operators.spec import Array, wide
 
 _STEPS = 1024  # for each unit of x
 _REACH = 28  # beyond this, erfc is 0 or 2 even in float64
 
 
-def erf(x: Array) -> Array:
+def erf(x: Array) -> Any:
     return _from_table(math.erf, 1, x)
 
 
-def erfc(x: Array) -> Array:
+def erfc(x: Array) -> Any:
     """1 - erf(x), with all its digits where that is small."""
     return _from_table(math.erfc, -1, x)
 
 
-def erf_slope(x: Array) -> Array:
-    return np.asarray(np.exp(-x * x) * (2 / math.sqrt(math.pi)))
+def erf_slope(x: Array) -> Any:
+    return np.exp(-x * x) * (2 / math.sqrt(math.pi))
 
 
 @functools.cache
@@ -30,8 +32,10 @@ def _table(function: Callable[[float], float]) -> Array:
     return np.array([function(k / _STEPS) for k in range(-_REACH * _STEPS, _REACH * _STEPS + 1)])
 
 
-def _from_table(function: Callable[[float], float], sign: int, x: Array) -> Array:
+def _from_table(function: Callable[[float], float], sign: int, x: Any) -> Any:
     """The nearest entry, plus the slope's integral from there to x, expanded about their midpoint."""
+    if isinstance(x, Expression):
+        return call(function.__name__, x)
     x = np.clip(wide(x), -_REACH, _REACH)
     nearest = np.rint(x * _STEPS)
     gap = x - nearest / _STEPS

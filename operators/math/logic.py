@@ -1,6 +1,7 @@
 """Comparisons and logic, choosing by a condition, integer arithmetic, and looking for NaN."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -52,6 +53,7 @@ class Where(Operator):
     """a where the condition holds, and b elsewhere. With `broadcast_on_rows` it chooses whole rows."""
 
     types = "any"
+    elementwise = True
     foldable = True
 
     broadcast_on_rows: bool = False
@@ -123,13 +125,14 @@ class Mod(Unary):
 class IsNaN(Operator):
     """1 for NaN and 0 for the rest, as uint8."""
 
+    elementwise = True
     foldable = True
 
     def infer(self, x: Spec) -> Spec:
         return Spec(x.shape, np.dtype(np.uint8))
 
-    def reference(self, x: Array) -> Array:
-        return np.asarray(np.isnan(x))
+    def reference(self, x: Array) -> Any:
+        return np.isnan(x)
 
 
 @operator("x -> y")

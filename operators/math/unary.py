@@ -18,6 +18,7 @@ Function = Callable[[Array], Array]
 class Unary(Operator):
     """An operator that keeps the shape and type of its input."""
 
+    elementwise = True
     per_sample = True
     keeps_type = True
     foldable = True
@@ -43,12 +44,12 @@ class Pointwise(Unary):
     def curve(self, saved: Array, /) -> Any:
         return 0
 
-    def reference(self, x: Array) -> Array:
-        return np.asarray(self.function(x))
+    def reference(self, x: Array) -> Any:
+        return self.function(x)
 
-    def backward(self, dy: Array, x: Array, y: Array | None = None) -> Array:
+    def backward(self, dy: Array, x: Array, y: Array | None = None) -> Any:
         slope = self.slope(x if y is None or self.saved == "x" else y)
-        return np.asarray(np.where(slope, dy, 0) if slope.dtype == BOOL else dy * slope)
+        return np.where(slope, dy, 0) if slope.dtype == BOOL else dy * slope
 
     def second(self, v: Mapping[str, Array], given: Mapping[str, Array]) -> dict[str, Array]:
         saved = given[self.saved]
@@ -64,8 +65,8 @@ def _row(
     return operator("x -> y", gradient=ports and f"{ports} -> dx")(row)  # type: ignore[no-any-return]
 
 
-def sigmoid(x: Array) -> Array:
-    return np.asarray(1 / (1 + np.exp(-x)))
+def sigmoid(x: Array) -> Any:
+    return 1 / (1 + np.exp(-x))
 
 
 # fmt: off
@@ -156,6 +157,7 @@ class LeakyRelu(Unary):
 class PRelu(Ordered):
     """LeakyRelu with a learned slope: one for each channel, or one for all."""
 
+    elementwise = True
     per_sample = True
 
     def infer(self, x: Spec, slope: Spec) -> Spec:
@@ -218,11 +220,11 @@ class Pow(Binary):
         )
         return a.like() if b is None else super().infer(a, b)
 
-    def reference(self, a: Array, b: Array | None = None) -> Array:
-        return np.asarray(a ** (self.exponent or 0.0)) if b is None else super().reference(a, b)
+    def reference(self, a: Array, b: Array | None = None) -> Any:
+        return a ** (self.exponent or 0.0) if b is None else super().reference(a, b)
 
-    def apply(self, a: Array, b: Array) -> Array:
-        return np.asarray(a**b)
+    def apply(self, a: Array, b: Array) -> Any:
+        return a**b
 
     def slopes(self, a: Array, b: Array) -> tuple[Array, Array]:
         return b * a ** (b - 1), a**b * np.log(a)

@@ -45,6 +45,7 @@ class ChannelOperator(Ordered):
 class AffineChannel(ChannelOperator):
     """Scale and shift each channel."""
 
+    elementwise = True
     per_sample = True
 
     is_learnable: bool = False
@@ -53,8 +54,9 @@ class AffineChannel(ChannelOperator):
         self.require_per_channel(x, scale=scale, bias=bias)
         return x.like()
 
-    def reference(self, x: Array, scale: Array, bias: Array) -> Array:
-        return self.affine(self.to_nchw(x), scale, bias)
+    def reference(self, x: Array, scale: Array, bias: Array) -> Any:
+        shape = self.channel_shape(scale.size, x.ndim)
+        return x * scale.reshape(shape) + bias.reshape(shape)
 
     def gradient_ports(self) -> str:
         return super().gradient_ports() if self.is_learnable else "dy scale -> dx"

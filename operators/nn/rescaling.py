@@ -1,6 +1,7 @@
 """Dividing vectors by their own size, without centring them first."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +17,8 @@ LEAST_LENGTH = 1e-12
 class ByNorm(Operator):
     """Divides each vector along `axis` by its norm."""
 
+    elementwise = True
+
     axis: int = -1
 
     def norms(self, x: Array) -> Array:
@@ -29,21 +32,21 @@ class ByNorm(Operator):
         canonical_axis(self.axis, x.ndim)
         return x.like()
 
-    def reference(self, x: Array) -> Array:
-        return np.asarray(x / self.norms(wide(x)))
+    def reference(self, x: Array) -> Any:
+        return x / self.norms(wide(x))
 
-    def backward(self, x: Array, dy: Array) -> Array:
+    def backward(self, x: Array, dy: Array) -> Any:
         norms = self.norms(wide(x))
         y = x / norms
-        return np.asarray((dy - self.slopes(y) * (y * dy).sum(self.axis, keepdims=True)) / norms)
+        return (dy - self.slopes(y) * (y * dy).sum(self.axis, keepdims=True)) / norms
 
 
 @operator("x -> y", gradient="x dy -> dx")
 class Normalize(ByNorm):
     """Divide each vector along `axis` by its length, which counts as at least 1e-12."""
 
-    def norms(self, x: Array) -> Array:
-        return np.asarray(np.maximum(np.sqrt((x * x).sum(self.axis, keepdims=True)), LEAST_LENGTH))
+    def norms(self, x: Array) -> Any:
+        return np.maximum(np.sqrt((x * x).sum(self.axis, keepdims=True)), LEAST_LENGTH)
 
     def slopes(self, y: Array) -> Array:
         return y
@@ -57,13 +60,15 @@ class NormalizeL1(ByNorm):
         totals = np.abs(x).sum(self.axis, keepdims=True)
         return np.where(totals == 0, 1.0, totals)
 
-    def slopes(self, y: Array) -> Array:
-        return np.asarray(np.sign(y))
+    def slopes(self, y: Array) -> Any:
+        return np.sign(y)
 
 
 @operator("x scale bias -> y rrms?", gradient="dy x scale rrms -> dx dscale dbias")
 class RMSNorm(Operator):
     """Multiply by rrms, which is 1 / sqrt(eps + the mean square from `axis` on), then scale and shift."""
+
+    elementwise = True
 
     axis: int = 1
     eps: float = 0.0

@@ -1,6 +1,7 @@
 """Softmax."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -20,6 +21,7 @@ class Softmax(Operator):
     """exp(x), divided by its sum over the axes from `axis` on."""
 
     keeps_type = True
+    elementwise = True  # which gives its gradient a kernel
 
     axis: int = 1
 
@@ -35,9 +37,9 @@ class Softmax(Operator):
         powers = np.exp(rows - rows.max(1, keepdims=True))
         return np.asarray(powers / powers.sum(1, FLOAT64, keepdims=True))
 
-    def backward(self, y: Array, dy: Array) -> Array:
+    def backward(self, y: Array, dy: Array) -> Any:
         y, dy = flattened(y, self.axis), flattened(dy, self.axis)
-        return np.asarray(y * (dy - (y * dy).sum(1, FLOAT64, keepdims=True)))
+        return y * (dy - (y * dy).sum(1, FLOAT64, keepdims=True))
 
     def second(self, v: Mapping[str, Array], given: Mapping[str, Array]) -> dict[str, Array]:
         y, dy, along = (wide(flattened(part, self.axis)) for part in (given["y"], given["dy"], v["x"]))

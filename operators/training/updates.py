@@ -1,6 +1,8 @@
 """The steps that optimizers take on whole parameters."""
 
+import functools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -19,6 +21,8 @@ class WeightedSum(Operator):
     The weights have gradients only with `grad_on_w`.
     """
 
+    elementwise = True
+
     grad_on_w: bool = False
 
     def infer(self, *pairs: Spec) -> Spec:
@@ -29,7 +33,7 @@ class WeightedSum(Operator):
         return pairs[0].like()
 
     def reference(self, *pairs: Array) -> Array:
-        return np.asarray(sum(x * weight.reshape(()) for x, weight in zip(pairs[::2], pairs[1::2])))
+        return functools.reduce(np.add, (x * w.reshape(()) for x, w in zip(pairs[::2], pairs[1::2])))
 
     def gradient(self, g: Backward) -> Sequence[Handle | None]:
         terms = len(g.inputs) // 2
@@ -57,6 +61,8 @@ class WeightedSumGradient(Operator):
 class ClipTensorByScaling(Operator):
     """x * threshold / norm if `norm` is above the threshold, and else x. `extra` scales the threshold."""
 
+    elementwise = True
+
     threshold: float = 0.0
 
     def infer(self, x: Spec, norm: Spec, extra: Spec | None = None) -> Spec:
@@ -66,11 +72,13 @@ class ClipTensorByScaling(Operator):
 
     def reference(self, x: Array, norm: Array, extra: Array | None = None) -> Array:
         limit = self.threshold * (1 if extra is None else extra.reshape(()))
-        return np.asarray(x * (limit / norm.reshape(()))) if norm > limit else x
+        return np.where(norm.reshape(()) > limit, x * (limit / norm.reshape(())), x)
 
 
 class Update(Operator):
     """Works element by element. `lr` and `count` are one value each, and all else has one shape."""
+
+    elementwise = True
 
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
         for name, spec in by_name(self.signature.inputs, inputs).items():
@@ -143,10 +151,16 @@ class WithAdamMoments(Operator):
     def moments(self, first: Array, second: Array, grad: Array, square: Array) -> tuple[Array, Array]:
         return self.beta1 * first + (1 - self.beta1) * grad, self.beta2 * second + (1 - self.beta2) * square
 
-    def direction(self, first: Array, second: Array, t: int) -> Array:
-        """The way to go at step `t`, from 1, allowing for the moments having started at 0."""
-        correction = np.sqrt(1 - np.power(self.beta2, t)) / (1 - np.power(self.beta1, t))
-        return np.asarray(float(correction) * first / (np.sqrt(second) + self.epsilon))
+    def correction(self, t: int) -> float:
+        """What allows, at step `t` from 1, for the moments having started at 0."""
+        return float(np.sqrt(1 - np.power(self.beta2, t)) / (1 - np.power(self.beta1, t)))
+
+    def direction(self, first: Array, second: Array, t: int) -> Any:
+        """The way to go at step `t`."""
+        return self.corrected(first, second, self.correction(t))
+
+    def corrected(self, first: Array, second: Array, correction: Any) -> Any:
+        return correction * first / (np.sqrt(second) + self.epsilon)
 
 
 @operator("param first second grad lr:float count:int -> new_param new_first new_second direction?")
@@ -156,8 +170,13 @@ class Adam(WithAdamMoments, Update):
     def reference(
         self, param: Array, first: Array, second: Array, grad: Array, lr: Array, count: Array
     ) -> tuple[Array, ...]:
+        return self.step(param, first, second, grad, lr, self.correction(iteration(count) + 1))
+
+    def step(
+        self, param: Array, first: Array, second: Array, grad: Array, lr: Array, correction: Any
+    ) -> tuple[Any, ...]:
         first, second = self.moments(first, second, grad, grad * grad)
-        direction = self.direction(first, second, iteration(count) + 1)
+        direction = self.corrected(first, second, correction)
         return param + lr.reshape(()) * direction, first, second, direction
 
 
@@ -175,4 +194,4 @@ class RmsProp(Update):
     def reference(self, grad: Array, squares: Array, moment: Array, lr: Array) -> tuple[Array, ...]:
         squares = squares + (1 - self.decay) * (grad * grad - squares)
         moment = self.momentum * moment + lr.reshape(()) * grad / np.sqrt(squares + self.epsilon)
-        return moment, squares, moment.copy()
+        return moment, squares, moment * 1  # a copy

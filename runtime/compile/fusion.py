@@ -1,11 +1,18 @@
-"""Choosing which neighbouring operators each tuned kernel takes in."""
+"""Choosing which neighbouring operators each tuned kernel takes in.
 
-from collections.abc import Mapping, Sequence
+Element-wise operators first join into chains. A layer then takes the chain that follows it as its epilogue,
+or the one in front as its prologue, and each chain that is left becomes one loop.
+"""
+
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from recaffe.operators.backend.kernel import KernelDef
 from recaffe.operators.mobile.int8 import Weighted
+from recaffe.operators.spec import FLOAT32
 from recaffe.runtime.graph.ir import Graph, Node, Value, specs
+
+_MOST_OPERANDS = 40  # of a chain's operators together, which bounds the time to compile it
 
 
 @dataclass(eq=False)
@@ -13,23 +20,27 @@ class Group:
     """Nodes that run as one step. The values between them are never stored."""
 
     anchor: Node
+    prologue: list[Node] = field(default_factory=list)
     before: list[Node] = field(default_factory=list)
     after: list[Node] = field(default_factory=list)
+    epilogue: list[Node] = field(default_factory=list)
     producer: "Group | None" = None  # a whole layer in front, which is computed piece by piece as it is read
+    is_chain: bool = False  # its nodes are all element-wise, and its anchor is the last
 
     @property
     def nodes(self) -> list[Node]:
-        return [
-            *(self.producer.nodes if self.producer else ()),
-            *self.before,
-            self.anchor,
-            *self.after,
-        ]
+        earlier = self.producer.nodes if self.producer else ()
+        return [*earlier, *self.prologue, *self.before, self.anchor, *self.after, *self.epilogue]
 
     @property
     def leader(self) -> Node:
         """The node that reports charge the step to."""
-        return (self.producer or self).anchor
+        return self.producer.leader if self.producer else self.nodes[0] if self.is_chain else self.anchor
+
+    @property
+    def source(self) -> Value:
+        """What the anchor's kernel takes for its first input."""
+        return (self.before or [self.anchor])[0].inputs[0]
 
     @property
     def inputs(self) -> list[Value]:
@@ -41,75 +52,113 @@ class Group:
         return [*self.nodes[-1].outputs[:1], *self.anchor.outputs[1:]]
 
 
-def fuse(graph: Graph, kernels: Mapping[Node, KernelDef]) -> list[Group]:
-    """Groups that cover the graph, in an order in which they can run."""
-    groups = {node: Group(node) for node in graph.nodes}
-    position = {node: index for index, node in enumerate(graph.nodes)}
+def fuse(graph: Graph, kernels: Mapping[Node, KernelDef], fusible: Mapping[Node, Container[int]]) -> list[Group]:
+    """Groups that cover the graph, in an order in which they can run.
 
-    def take(node: Node | None, anchor: Node, names: str) -> bool:
-        if node not in kernels or node not in groups or node.op.type_name not in names.split("|"):
-            return False
-        free = (
-            node.runs_with(anchor)
-            and kernels[node].engine is kernels[anchor].engine
-            and len(groups[node].nodes) == len(node.outputs) == 1
-        )
-        return free and bool(groups.pop(node))
-
-    def extend_after(group: Group) -> None:
-        # The group runs in the place of its last node, which must not hold up a reader of a side output.
-        waiting = [position[node] for value in group.anchor.outputs[1:] for node in value.uses]
-        for names in kernels[group.anchor].after:
-            reader = group.outputs[0].sole_reader
-            in_time = reader and all(position[reader] < each for each in waiting)
-            if reader and in_time and _adds_a_like_tensor(reader) and take(reader, group.anchor, names):
-                group.after.append(reader)
-
-    def extend_before(group: Group) -> None:
-        kernel = kernels[group.anchor]
-        for names in reversed(kernel.before):
-            value = group.nodes[0].inputs[0]
-            node = value.producer if value.sole_reader else None
-            suits = node and kernel.accepts(group.anchor.op, node.op, len(node.inputs) - 1)
-            if node and suits and take(node, group.anchor, names):
-                group.before.insert(0, node)
-
-    # Layers choose before element-wise operators do. Of two that feed one Sum, the later gets it.
-    anchors = list(kernels)[::-1]
-    layers = [node for node in anchors if len(kernels[node].after) > 1]
+    `fusible` has the element-wise nodes, each with the inputs that need not be stored.
+    """
+    fuser = _Fuser(graph, kernels, fusible)
+    # Layers choose before lone operators do. Of two that feed one Sum, the later gets it.
+    anchors = [node for node in reversed(kernels) if node not in fusible]
+    layers = [node for node in anchors if kernels[node].epilogue or len(kernels[node].after) > 1]
     others = [node for node in anchors if len(kernels[node].after) == 1]
-    for nodes, extend in ((layers, extend_after), (anchors, extend_before), (others, extend_after)):
+    for nodes, extend in ((layers, fuser.extend_after), (anchors, fuser.extend_before), (others, fuser.extend_after)):
         for node in nodes:
-            if node in groups:
-                extend(groups[node])
-    ending_at = {group.nodes[-1]: group for group in groups.values()}
-    for group in list(ending_at.values()):
-        if group.anchor in kernels and (producer := _producer(group, ending_at, kernels)):
+            if node in fuser.groups:
+                extend(fuser.groups[node])
+    ending_at = {group.nodes[-1]: group for group in fuser.groups.values()}
+    for node in graph.nodes:
+        group = ending_at.get(node)
+        if group and group.anchor in kernels and (producer := _producer(group, ending_at, kernels)):
             group.producer = ending_at.pop(producer.nodes[-1])
     return [ending_at[node] for node in graph.nodes if node in ending_at]
+
+
+class _Fuser:
+    def __init__(self, graph: Graph, kernels: Mapping[Node, KernelDef], fusible: Mapping[Node, Container[int]]) -> None:
+        self._kernels, self._fusible = kernels, fusible
+        self._position = {node: index for index, node in enumerate(graph.nodes)}
+        self._chains: dict[Node, Group] = {}
+        self.groups: dict[Node, Group] = {}  # by anchor
+        for node in reversed(graph.nodes):
+            chain = self._reading_chain(node) if fusible.get(node) and len(node.outputs) == 1 else None
+            if chain and sum(len(each.inputs) for each in (node, *chain.nodes)) <= _MOST_OPERANDS:
+                chain.prologue.insert(0, node)
+            else:
+                chain = self.groups[node] = Group(node, is_chain=node in fusible)
+            if node in fusible:
+                self._chains[node] = chain
+
+    def _goes_with(self, node: Node, other: Node) -> bool:
+        return node.runs_with(other) and self._kernels[node].engine is self._kernels[other].engine
+
+    def _reading_chain(self, node: Node) -> Group | None:
+        """The one chain that reads its first output, if nothing else can tell whether that exists."""
+        value = node.outputs[0]
+        chains = {self._chains.get(reader) for reader in value.uses}
+        if value.is_result or value.is_bound or len(chains) != 1 or (chain := chains.pop()) is None:
+            return None
+        for reader in value.uses:
+            if any(x is value and k not in self._fusible[reader] for k, x in enumerate(reader.inputs)):
+                return None
+        return chain if self._goes_with(node, chain.anchor) else None
+
+    def _take_chain(self, chain: Group | None, anchor: Node) -> list[Node]:
+        """Its nodes, if it is still free and gives one tensor of floats."""
+        if chain is None or chain.anchor not in self.groups or not self._fusible[chain.anchor]:
+            return []
+        is_short = sum(len(node.inputs) for node in chain.nodes) <= _MOST_OPERANDS
+        gives_floats = [y.dtype for y in specs(chain.outputs)] == [FLOAT32]
+        suits = is_short and gives_floats and self._goes_with(anchor, chain.anchor)
+        return self.groups.pop(chain.anchor).nodes if suits else []
+
+    def _take(self, node: Node | None, anchor: Node, names: str) -> bool:
+        if node not in self._kernels or node not in self.groups or node.op.type_name not in names.split("|"):
+            return False
+        free = self._goes_with(node, anchor) and len(self.groups[node].nodes) == len(node.outputs) == 1
+        return free and bool(self.groups.pop(node))
+
+    def extend_after(self, group: Group) -> None:
+        anchor, kernel = group.anchor, self._kernels[group.anchor]
+
+        def is_in_time(last: Node) -> bool:
+            """The group runs in the place of its last node, which must not hold up a side output's reader."""
+            waiting = (node for value in anchor.outputs[1:] for node in value.uses)
+            return all(self._position[last] < self._position[node] for node in waiting)
+
+        if kernel.epilogue and (chain := self._reading_chain(anchor)) and is_in_time(chain.anchor):
+            group.epilogue = self._take_chain(chain, anchor)
+        for names in kernel.after:
+            reader = group.outputs[0].sole_reader
+            if reader and is_in_time(reader) and _adds_a_like_tensor(reader) and self._take(reader, anchor, names):
+                group.after.append(reader)
+
+    def extend_before(self, group: Group) -> None:
+        anchor, kernel = group.anchor, self._kernels[group.anchor]
+        for names in reversed(kernel.before):
+            node = group.source.producer if group.source.sole_reader else None
+            suits = node and node.op.type_name in names.split("|")
+            if node and suits and kernel.accepts(anchor.op, node.op, len(node.inputs) - 1):
+                group.before[:0] = [node] * self._take(node, anchor, names)
+        if kernel.prologue and group.source.sole_reader and group.source.producer:
+            group.prologue = self._take_chain(self._chains.get(group.source.producer), anchor)
 
 
 def _producer(
     group: Group, ending_at: Mapping[Node, Group], kernels: Mapping[Node, KernelDef]
 ) -> Group | None:
     reader, kernel = group.anchor, kernels[group.anchor]
-    if kernel.fuses_producer is None or group.before or not reader.inputs[0].sole_reader:
+    if kernel.fuses_producer is None or group.before or group.prologue or not group.source.sole_reader:
         return None
-    producer = ending_at.get(reader.inputs[0].producer) if reader.inputs[0].producer else None
-    if (
-        producer is None
-        or producer.producer
-        or producer.anchor not in kernels
-        or any(len(n.inputs) > 1 for n in producer.after)
-    ):
+    producer = ending_at.get(group.source.producer) if group.source.producer else None
+    if producer is None or producer.anchor not in kernels or any(len(n.inputs) > 1 for n in producer.after):
+        return None
+    if producer.producer and producer.producer.producer:  # attention, which has three, is the longest
         return None
     node = producer.anchor
     suits = node.runs_with(reader) and kernels[node].engine is kernel.engine
-    return (
-        producer
-        if suits and kernel.fuses_producer(reader.op, specs(reader.inputs), node.op, specs(node.inputs))
-        else None
-    )
+    fits = suits and kernel.fuses_producer(reader.op, specs(reader.inputs), node.op, specs(node.inputs))
+    return producer if fits else None
 
 
 def _adds_a_like_tensor(node: Node) -> bool:

@@ -9,6 +9,7 @@ import numpy as np
 from recaffe.operators import Array, Operator, Spec
 from recaffe.operators.backend.buffer import Block, Buffer
 from recaffe.operators.backend.device import Device
+from recaffe.operators.backend.expression import Expression, NotElementwise, formulas, tensor
 from recaffe.operators.backend.kernel import KernelDef, LoweringContext, Part
 from recaffe.operators.math.casts import Cast
 from recaffe.operators.spec import FLOAT32, INT64, DType
@@ -48,7 +49,7 @@ class Lowerer:
         graph = self._graph
         inputs = [self._first_buffer(value, gpu) for value, gpu in zip(graph.inputs, places)]
         kernels = {node: found[0] for node in graph.nodes if (found := self._selector.candidates(node))}
-        groups = fuse(graph, kernels)
+        groups = fuse(graph, kernels, self._selector.fusible(kernels))
         self._pieces = concat_pieces(groups, kernels)
         for group in groups:
             self._add(group)
@@ -106,7 +107,9 @@ class Lowerer:
             (spec,) = specs([link])
             piece = self._piece(link) if link in self._pieces and link not in self._homes else None
             suits = piece is not None and piece.runs_along(order[-1])
-            self._homes.setdefault(link, piece if piece and suits else Buffer.new(spec.shape, order=order))
+            self._homes.setdefault(
+                link, piece if piece and suits else Buffer.new(spec.shape, spec.dtype, order)
+            )
         return self._homes[value]
 
     def _piece(self, value: Value) -> Buffer:
@@ -143,8 +146,11 @@ class Lowerer:
     def _lower(self, group: Group, kernel: KernelDef) -> Step | None:
         anchor, self._gpu = group.anchor, None if kernel.engine.name == NUMBA else self._origin.gpu
         inputs = [self._buffer(value, self._gpu) for value in group.inputs]
-        ctx = self._context(group, dict(zip(group.inputs, inputs)), [])
-        buffers = kernel.lower(anchor.op, ctx)
+        try:
+            ctx = self._context(group, dict(zip(group.inputs, inputs)), [])
+            buffers = kernel.lower(anchor.op, ctx)
+        except NotElementwise:  # a fused operator views a tensor in a way that its layout does not allow
+            return None
         if buffers is None:
             return None
         label = f"{kernel.engine.name} {ctx.label or ('kernel' if ctx.launches else 'view')}"
@@ -156,17 +162,42 @@ class Lowerer:
     def _context(self, group: Group, given: dict[Value, Buffer], launches: list[Any]) -> LoweringContext:
         anchor, producer = group.anchor, group.producer
 
+        def expressions(nodes: Sequence[Node], known: dict[Value, Expression]) -> dict[Value, Expression]:
+            for node in nodes:
+                known |= {x: tensor(given[x]) for x in node.inputs if x not in known}
+                (known[node.outputs[0]],) = formulas(
+                    node.op, [known[x] for x in node.inputs], specs(node.outputs)
+                )
+            return known
+
+        def epilogue(y: Expression) -> Expression:
+            return expressions(group.epilogue, {anchor.outputs[0]: y})[group.outputs[0]]
+
+        fused, prologues, inputs = expressions(group.prologue, {}), {}, {}
+        for value in (group.source, *anchor.inputs[1:]) if anchor.inputs else ():
+            (spec,) = specs([value])
+            if value in given:
+                inputs[value] = given[value]
+            elif value not in inputs:
+                inputs[value] = Buffer.new(
+                    spec.shape, spec.dtype, fused[value].order if value in fused else None
+                )
+                prologues |= {inputs[value].block: fused[value]} if value in fused else {}
+
         def part(node: Node, through: Value) -> Part:
             return Part(node.op, [given[value] for value in node.inputs if value is not through])
 
         return LoweringContext(
             compiler=self,
-            inputs=[given[value] for value in (*group.inputs[:1], *anchor.inputs[1:])],
+            inputs=[inputs[value] for value in (*list(inputs)[:1], *anchor.inputs[1:])],
             outputs=[*specs(group.outputs), *anchor.inferred[len(anchor.outputs) :]],
             wanted=[value.is_needed and specs([value])[0].data is None for value in group.outputs],
             output=partial(self._home, group.outputs[0]),
             before=[part(node, node.inputs[0]) for node in group.before],
             after=[part(node, last.outputs[0]) for last, node in zip([anchor, *group.after], group.after)],
+            prologues=prologues,
+            epilogue=epilogue if group.epilogue else None,
+            gives_result=any(value.is_result for value in group.outputs),
             fused_producer=(producer.anchor.op, self._context(producer, given, launches))
             if producer
             else None,

@@ -1,5 +1,8 @@
 """Choosing the kernel of each node. A node without one runs its reference."""
 
+from collections.abc import Mapping
+
+from recaffe.operators.backend.expression import fusible_inputs
 from recaffe.operators.backend.kernel import Engine, KernelDef
 from recaffe.runtime.graph.ir import Graph, Node, specs
 from recaffe.runtime.graph.placement import NUMBA, REFERENCE
@@ -17,6 +20,7 @@ class Selector:
         repays = _CALL_WORK * len(free) >= least_work or _CALL_WORK * len(free) + sum(flops) >= least_work
         self._tuned = (NUMBA, None) if repays else (NUMBA,)
         self.threads, self.cache_bytes = 1, 0
+        self._fusible: dict[Node, set[int] | None] = {}
         self.cpu: Engine | None = None
         self.gpu: Engine | None = None
         # The back ends are imported only when they are needed, as LLVM takes a while.
@@ -37,7 +41,19 @@ class Selector:
         """The kernels that may take a node, best first."""
         on_gpu = node.origin.gpu and node.origin.engine != REFERENCE
         engines = [self.gpu if on_gpu else None, self.cpu if node.origin.engine in self._tuned else None]
-        kernels = (engine.kernels.get(type(node.op)) for engine in engines if engine)
+        kernels = (self._kernel(engine, node) for engine in engines if engine)
         return [
             kernel for kernel in kernels if kernel and kernel.suits(specs(node.inputs), specs(node.outputs))
         ]
+
+    def _kernel(self, engine: Engine, node: Node) -> KernelDef | None:
+        if type(node.op) in engine.kernels or not engine.elementwise or not node.op.elementwise:
+            return engine.kernels.get(type(node.op))
+        if node not in self._fusible:
+            self._fusible[node] = fusible_inputs(node.op, specs(node.inputs), specs(node.outputs))
+        return None if self._fusible[node] is None else engine.elementwise
+
+    def fusible(self, kernels: Mapping[Node, KernelDef]) -> dict[Node, set[int]]:
+        """The nodes whose kernels are generated, each with the inputs that need not be stored."""
+        generated = (node for node, kernel in kernels.items() if kernel is kernel.engine.elementwise)
+        return {node: self._fusible[node] or set() for node in generated}

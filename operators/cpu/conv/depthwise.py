@@ -1,4 +1,8 @@
-"""Windows that keep channels apart: depthwise convolution, and max and average pooling."""
+"""Windows that keep channels apart: depthwise convolution, and max and average pooling.
+
+Groups that are narrower than a vector are done here too. Each lane keeps to its own input channel, and the
+sums go round the lanes of their group.
+"""
 
 import functools
 import math
@@ -9,14 +13,15 @@ import numpy as np
 
 from recaffe.operators.backend.buffer import Buffer
 from recaffe.operators.backend.kernel import LoweringContext
-from recaffe.operators.cpu.elementwise import apply, dense
-from recaffe.operators.cpu.gemm import Epilogue
+from recaffe.operators.cpu.elementwise import dense
+from recaffe.operators.cpu.epilogue import Epilogue
 from recaffe.operators.cpu.image import ImageView, tap_table
 from recaffe.operators.cpu.jit.compiler import Invocation, Microkernel
+from recaffe.operators.cpu.jit.declarations import inline
 from recaffe.operators.cpu.jit.target import CACHE_BYTES, WINDOW_LANES
 from recaffe.operators.cpu.jit.vector import BIT, I64, Floats, Simd, advance, instruction
-from recaffe.operators.cpu.launch import Pointer, filled, launch, scratch, split_range, task_count
-from recaffe.operators.cpu.records import Clamp, Matrix, PaddedImage, StridedRows, strided_rows_of
+from recaffe.operators.cpu.launch import Pointer, filled, launch, scratch_rows, split_range
+from recaffe.operators.cpu.records import Clamp, PaddedImage, StridedRows, strided_rows_of
 from recaffe.operators.layout import Window
 from recaffe.operators.spec import Array
 from recaffe.operators.symbolic import arange
@@ -27,6 +32,15 @@ WIDEST = 64  # a row of the window is unrolled, so a wider one would take too lo
 
 # Gives the calls that compute runs of an image's pixels, from their firsts and counts, into a buffer.
 Producer = Callable[[Array, Array, Buffer], Sequence[Invocation]]
+
+
+class _Ending(NamedTuple):
+    """Pixels are the columns of these rows."""
+
+    y: StridedRows
+    residual: StridedRows
+    has_residual: bool
+    clamp: Clamp
 
 
 class _Filter(NamedTuple):
@@ -41,9 +55,9 @@ def _block(width: int) -> int:
 
 
 @functools.cache
-def window_microkernel(kind: str, width: int, stride: int, dilation: int) -> Microkernel:
-    """For "depthwise", "max" or "mean" windows with this geometry along a row."""
-    block = _block(width)
+def window_microkernel(kind: str, width: int, stride: int, dilation: int, group: int = 1) -> Microkernel:
+    """For "depthwise", "max" or "mean" windows with this geometry along a row, and channels in a group."""
+    block, rotation = _block(width), [k - k % group + (k + 1) % group for k in range(WINDOW_LANES)]
 
     def take_row(
         simd: Simd, x: PaddedImage, line: Any, w: Any, channels: Any, left: Any, sums: list[Any]
@@ -68,43 +82,45 @@ def window_microkernel(kind: str, width: int, stride: int, dilation: int) -> Mic
                 b.store(simd.fma(value, weight, old) if kind == "depthwise" else new, total)
         return simd.any_nan(list(columns.values()))
 
+    def put(simd: Simd, value: Any, pixel: int, left: Any, out: _Ending) -> None:
+        b, total = simd.builder, simd.variable(value)
+        target, residual = (simd.at(rows.data, b.mul(rows.step, I64(pixel))) for rows in out[:2])
+        if kind == "depthwise":
+            with b.if_then(b.icmp_signed("!=", out.has_residual, I64(0)), likely=False):
+                b.store(b.fadd(value, simd.load(residual, left, WINDOW_LANES)), total)
+            value = simd.clamped(b.load(total), out.clamp)
+        simd.store(target, value, left)
+
     @instruction("boolean")
     def one_block(
-        simd: Simd,
-        x: PaddedImage,
-        window: _Filter,
-        channels: Any,
-        left: Any,
-        clamp: Clamp,
-        y: Matrix,
-        count: Any,
+        simd: Simd, x: PaddedImage, window: _Filter, channels: Any, left: Any, out: _Ending, count: Any
     ) -> Any:
-        b, (height, w, start), (floor, ceiling) = simd.builder, window, clamp
+        b, (height, w, start) = simd.builder, window
         sums = [simd.variable(simd.load(start, left, WINDOW_LANES)) for _ in range(block)]
         declined = simd.variable(BIT(0))
-        with simd.loop(I64(0), height) as tap, b.if_then(b.icmp_signed(">=", simd.read(x.ys, tap), I64(0))):
-            line = simd.at(x.data, simd.read(x.ys, tap))
-            weights = simd.at(w, b.mul(tap, b.mul(channels, I64(width))))
-            has_nan = take_row(simd, x, line, weights, channels, left, sums)
-            if kind == "max":  # the processor's quick maximum would lose a NaN
-                b.store(b.or_(b.load(declined), has_nan), declined)
+        with simd.loop(I64(0), I64(group)) as turn:
+            with (
+                simd.loop(I64(0), height) as tap,
+                b.if_then(b.icmp_signed(">=", simd.read(x.ys, tap), I64(0))),
+            ):
+                line = simd.at(x.data, simd.read(x.ys, tap))
+                weights = simd.at(w, b.mul(b.add(b.mul(turn, height), tap), b.mul(channels, I64(width))))
+                has_nan = take_row(simd, x, line, weights, channels, left, sums)
+                if kind == "max":  # the processor's quick maximum would lose a NaN
+                    b.store(b.or_(b.load(declined), has_nan), declined)
+            for total in sums:
+                b.store(simd.shuffle(b.load(total), b.load(total), rotation), total)
         for pixel, total in enumerate(sums):
             with b.if_then(b.icmp_signed("<", I64(pixel), count), likely=True):
                 value = b.load(total)
-                value = (
-                    b.fmul(value, simd.splat(simd.read(w, pixel), WINDOW_LANES)) if kind == "mean" else value
-                )
-                value = simd.at_least(value, simd.splat(floor, WINDOW_LANES))
-                if kind == "depthwise":
-                    value = simd.at_most(value, simd.splat(ceiling, WINDOW_LANES))
-                simd.store(simd.at(y.data, b.mul(y.pitch, I64(pixel))), value, left)
+                if kind == "mean":
+                    value = b.fmul(value, simd.splat(simd.read(w, pixel), WINDOW_LANES))
+                put(simd, value, pixel, left, out)
         return b.load(declined)
 
     averages = kind == "mean"
 
-    def slide(
-        rows: int, columns: int, channels: int, x: PaddedImage, window: _Filter, clamp: Clamp, y: StridedRows
-    ) -> bool:
+    def slide(rows: int, columns: int, channels: int, x: PaddedImage, window: _Filter, out: _Ending) -> bool:
         for row in range(rows):
             for j in range(0, columns, block):
                 for c in range(0, channels, WINDOW_LANES):
@@ -112,12 +128,20 @@ def window_microkernel(kind: str, width: int, stride: int, dilation: int) -> Mic
                     part = PaddedImage(data=advance(x.data, c), ys=ys, xs=xs, padding=x.padding)
                     w = advance(window.w, row * columns + j if averages else c)
                     own = _Filter(height=window.height, w=w, start=advance(window.start, c))
-                    out = Matrix(data=advance(y.data, y.offsets[row] + j * y.step + c), pitch=y.step)
-                    if one_block(part, own, channels, channels - c, clamp, out, columns - j):
+                    y, residual = _from_pixel(out.y, row, j, c), _from_pixel(out.residual, row, j, c)
+                    ending = _Ending(y=y, residual=residual, has_residual=out.has_residual, clamp=out.clamp)
+                    if one_block(part, own, channels, channels - c, ending, columns - j):
                         return True
         return False
 
-    return Microkernel(slide, kind, width, stride, dilation)
+    return Microkernel(slide, kind, width, stride, dilation, group)
+
+
+@inline
+def _from_pixel(rows: StridedRows, row: int, column: int, channel: int) -> StridedRows:
+    """Its data is then at that place, and its offsets are spent."""
+    at = rows.offsets[row] + column * rows.step + channel
+    return StridedRows(data=advance(rows.data, at), offsets=rows.offsets, step=rows.step)
 
 
 class SlidingWindow(NamedTuple):
@@ -128,29 +152,23 @@ class SlidingWindow(NamedTuple):
     w: Buffer
     start: Buffer
     out: Epilogue
+    group: int = 1
 
     def run(self, ctx: LoweringContext, source: ImageView, producer: Producer | None = None) -> None:
         """With a producer, the image is never stored: each task computes the band that it reads."""
-        ys, x = self._row_table(source), source.x
-        tasks, pitch = task_count(ctx, self.out.y.size * self.window.taps / 16), x.strides[-3]
+        ys, x, y, threads = self._row_table(source), source.x, self.out.y, ctx.compiler.threads
+        tasks = self.out.task_count(ctx, y.size * self.window.taps * self.group / 16)
+        if producer:
+            tasks = threads * math.ceil(x.spec.nbytes / (CACHE_BYTES * threads))
+        row, count = split_range(ys.shape[0], tasks)
         calls: Sequence[Invocation] = ()
         if producer:
-            tasks = ctx.compiler.threads * math.ceil(x.spec.nbytes / (CACHE_BYTES * ctx.compiler.threads))
-        row, count = split_range(ys.shape[0], tasks)
-        if producer:
-            first, stop = (
-                self._image_row(row, 0),
-                self._image_row(row + count - 1, self.window.kernel[0] - 1) + 1,
-            )
-            band = scratch(ctx, (stop - first).max() * x.shape[-2], source.channels)
-            calls = producer(first * x.shape[-2], (stop - first) * x.shape[-2], band)
-        launch(
-            ctx,
-            *calls,
-            self._call(
-                ctx, source, Pointer(band, -first * pitch) if producer else Pointer(x), ys, row, count
-            ),
-        )
+            first = self._image_row(row, 0) * x.shape[-2]
+            stop = (self._image_row(row + count - 1, self.window.kernel[0] - 1) + 1) * x.shape[-2]
+            x = scratch_rows(ctx, x.shape, first, stop - first)
+            calls = producer(first, stop - first, x)
+        pixels = row * y.shape[-2], count * y.shape[-2], 0, source.channels
+        launch(ctx, *calls, self._call(ctx, source, x, ys, row, count), *self.out.finish(ctx, pixels))
         ctx.label = f"direct and {self.kind}" if producer else self.kind
 
     def _image_row(self, row: Array, tap: int) -> Array:
@@ -165,14 +183,16 @@ class SlidingWindow(NamedTuple):
         return tap_table(arange(source.x.shape[0]) * source.x.strides[0], axes)
 
     def _call(
-        self, ctx: LoweringContext, source: ImageView, x: Pointer, ys: Array, row: Array, count: Array
+        self, ctx: LoweringContext, source: ImageView, x: Buffer, ys: Array, row: Array, count: Array
     ) -> Invocation:
         window, y, columns = self.window, self.out.y, self.window.output[-1]
         reach = window.reach[-1] + _BLOCK * window.stride[-1]
         xs = source.axis_offsets(len(window.size) - 1, arange(reach) - window.before[-1])
         neutral = filled(ctx, -np.inf if self.kind == "max" else 0, WINDOW_LANES)
         height, factors = ys.shape[1], Pointer(self.w, row * columns if self.kind == "mean" else 0)
-        return window_microkernel(self.kind, int(window.kernel[-1]), window.stride[-1], window.dilation[-1])(
+        rows = [strided_rows_of(ctx, b[..., 0], row, 0, b.strides[-2]) for b in (y, self.out.residual or y)]
+        geometry = int(window.kernel[-1]), window.stride[-1], window.dilation[-1]
+        return window_microkernel(self.kind, *geometry, self.group)(
             rows=count,
             columns=columns,
             channels=source.channels,
@@ -180,26 +200,30 @@ class SlidingWindow(NamedTuple):
                 data=x, ys=Pointer(Buffer.holding(ys), row * height), xs=Buffer.holding(xs), padding=neutral
             ),
             window=_Filter(height=height, w=factors, start=self.start),
-            clamp=self.out.clamp,
-            y=strided_rows_of(ctx, y[..., 0], row, 0, y.strides[-2]),
+            out=_Ending(
+                y=rows[0], residual=rows[1], has_residual=bool(self.out.residual), clamp=self.out.clamp
+            ),
         )
+
+
+def _by_turn(filters: Array) -> Array:
+    """As (turn, *kernel, groups, channels of a group). At each turn, a lane holds the next output's sum."""
+    lanes = np.arange(filters.shape[-1])
+    return np.stack([np.moveaxis(filters[..., lanes, np.roll(lanes, -turn)], 0, -2) for turn in lanes])
 
 
 def depthwise(
     ctx: LoweringContext,
     source: ImageView,
     window: Window,
-    w: Buffer,
+    filters: Buffer,
     out: Epilogue,
     producer: Producer | None,
 ) -> None:
-    """w is (channels, *kernel)."""
-    taps = w.transpose((*range(1, w.ndim), 0))
-    taps = ctx.compiler.prepared(np.asarray, taps) if ctx.compiler.is_constant(taps) else dense(ctx, taps)
+    """The filters are (groups, *kernel, n, n). Unless n is 1, they are constant."""
+    if ctx.compiler.is_constant(filters):
+        taps = ctx.compiler.prepared(_by_turn, filters)
+    else:
+        taps = dense(ctx, filters.transpose((*range(1, filters.ndim), 0)))
     start = out.bias or filled(ctx, 0, source.channels)
-    SlidingWindow("depthwise", window, taps, start, Epilogue(out.y) if out.residual else out).run(
-        ctx, source, producer
-    )
-    if out.residual:
-        apply(ctx, "Add", out.y, out.y, out.residual, floor=out.floor)
-        out.cap(ctx)
+    SlidingWindow("depthwise", window, taps, start, out, int(filters.shape[-1])).run(ctx, source, producer)

@@ -7,12 +7,13 @@ from typing import Any
 
 from recaffe.operators.backend.buffer import Buffer, round_up
 from recaffe.operators.backend.kernel import LoweringContext
-from recaffe.operators.cpu.gemm import Epilogue, PackedWeights, multiply, split_product
+from recaffe.operators.cpu.epilogue import Epilogue
+from recaffe.operators.cpu.gemm import PackedWeights, multiply, split_product
 from recaffe.operators.cpu.image import ImageView
 from recaffe.operators.cpu.jit.compiler import Invocation, Microkernel
 from recaffe.operators.cpu.jit.target import LANES, PANEL
-from recaffe.operators.cpu.jit.vector import Ints, at_least, load, splat, store
-from recaffe.operators.cpu.launch import Pointer, launch, row_offsets, scratch
+from recaffe.operators.cpu.jit.vector import Ints, clamped, load, splat, store
+from recaffe.operators.cpu.launch import Pointer, launch, row_offsets, scratch, scratch_rows
 from recaffe.operators.cpu.records import EpilogueParams, Matrix, Rows
 from recaffe.operators.layout import Window
 from recaffe.operators.spec import Array, Shape
@@ -40,8 +41,9 @@ def stage_band(
 
     Gives that call, and where the whole image would start if it were there.
     """
-    band = scratch(ctx, (last - first).max() + 1, source.channels)
-    return source.gather(ctx, first, last - first + 1, band), Pointer(band, -first * source.channels)
+    shape = source.x.shape[0], *source.size, source.channels
+    band = scratch_rows(ctx, shape, first, last - first + 1)
+    return source.gather(ctx, first, last - first + 1, band), Pointer(band)
 
 
 def convolve(ctx: LoweringContext, source: ImageView, window: Window, filters: Buffer, out: Epilogue) -> None:
@@ -50,7 +52,7 @@ def convolve(ctx: LoweringContext, source: ImageView, window: Window, filters: B
         PackedWeights.pack(ctx, filters),
         4 * source.channels * min(math.prod(window.stride), window.taps),
     )
-    tasks = split_product(ctx, out.y.size // out.y.shape[-1], row_bytes, weights)
+    tasks = split_product(ctx, out.y.size // out.y.shape[-1], row_bytes, weights, bool(out.tail))
     launch(ctx, *product_calls(ctx, source, window, filters.shape[1:-2], weights, out, tasks))
     ctx.label = "direct"
 
@@ -63,10 +65,9 @@ def product_calls(
     weights: PackedWeights,
     out: Epilogue,
     tasks: Sequence[Any],
-    own_rows: bool = False,
 ) -> list[Invocation]:
-    """The calls of a direct convolution. With `own_rows`, y holds only the task's own rows."""
-    source, (row, count, column, width) = padded(source, window), tasks
+    """The calls of a direct convolution."""
+    source, (row, count, *_) = padded(source, window), tasks
     view, channels = source.direct(), source.channels
     corners, taps = window_views(view or Buffer.new((source.x.shape[0], *source.size, channels)), window)
     if view is None:
@@ -77,7 +78,7 @@ def product_calls(
         calls, x = [], Pointer(view)
     rows = Rows(data=x, offsets=Pointer(row_offsets(ctx, corners), row))
     taps = taps.view((*kernel, channels // weights.groups), taps.strides)
-    return [*calls, multiply(ctx, rows, taps, weights, out, (0 if own_rows else row, count, column, width))]
+    return [*calls, *multiply(ctx, rows, taps, weights, out, tasks)]
 
 
 def has_few_outputs(window: Window, outputs: int) -> bool:
@@ -90,13 +91,12 @@ def has_few_outputs(window: Window, outputs: int) -> bool:
 def _add_shifted(
     count: int, outputs: int, sums: Matrix, starts: Ints, taps: int, step: int, out: EpilogueParams
 ) -> None:
-    """It leaves the ceiling to the caller."""
     start, residual = load(out.bias, 0, outputs) if out.has_bias else splat(0.0), out.residual
     for pixel in range(count):
         value = start + load(residual.data, residual.offsets[pixel], outputs) if out.has_residual else start
         for tap in range(taps):
             value += load(sums.data, starts[pixel] * sums.pitch + tap * step)
-        store(out.y.data, out.y.offsets[pixel], at_least(value, out.clamp.floor), outputs)
+        store(out.y.data, out.y.offsets[pixel], clamped(value, out.clamp), outputs)
 
 
 def convolve_few_outputs(
@@ -135,6 +135,5 @@ def convolve_few_outputs(
         step=window.dilation[-1] * pitch + outputs,
         out=out.params(ctx, row),
     )
-    launch(ctx, gather, product, add)
-    out.cap(ctx)
+    launch(ctx, gather, *product, add, *out.finish(ctx, (row, count, 0, outputs)))
     ctx.label = "few outputs"

@@ -1,19 +1,21 @@
 """Conv and ConvTranspose: choosing a method for each layer."""
 
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from recaffe.operators.backend.buffer import Buffer
-from recaffe.operators.backend.kernel import ADDED_THEN_RELU, LoweringContext
+from recaffe.operators.backend.kernel import LoweringContext
 from recaffe.operators.cpu.conv import direct, winograd
 from recaffe.operators.cpu.conv.depthwise import WIDEST, Producer, depthwise
-from recaffe.operators.cpu.gemm import Epilogue, PackedWeights
-from recaffe.operators.cpu.image import PROLOGUE, ImageView, accepts, from_pixels, output_pixels, pixels
+from recaffe.operators.cpu.epilogue import Epilogue
+from recaffe.operators.cpu.gemm import PackedWeights
+from recaffe.operators.cpu.image import SELECTIONS, ImageView, accepts, from_pixels, output_pixels, pixels
 from recaffe.operators.cpu.jit.compiler import Invocation
-from recaffe.operators.cpu.jit.target import CACHE_BYTES
+from recaffe.operators.cpu.jit.target import CACHE_BYTES, LANES
 from recaffe.operators.cpu.launch import NUMBA
 from recaffe.operators.cpu.threads import thread_count
 from recaffe.operators.layout import Ordered, Window, channels_last
@@ -37,7 +39,8 @@ def can_fuse_producer(reader: Any, reader_inputs: Sequence[Spec], op: Any, input
     band_bytes = 4 * channels * typical(size[1]) * 2 * kernel[0]
     window = op.geometry(op.split(inputs[0])[2], op.split(inputs[1])[2])
     depth = op.split(inputs[0])[1]
-    is_direct = not (winograd.suits(window, depth) or direct.has_few_outputs(window, channels))
+    has_tiles = winograd.tilings(window, depth) and (depth >= 4 * LANES or set(window.stride) == {1})
+    is_direct = not (has_tiles or direct.has_few_outputs(window, channels))
     nbytes = 4 * channels * math.prod(map(typical, (between.shape[0], *size)))
     fits = band_bytes <= CACHE_BYTES and inputs[1].nbytes <= CACHE_BYTES
     return is_direct and fits and kernel[1] <= WIDEST and bool(nbytes > CACHE_BYTES * thread_count())
@@ -50,27 +53,18 @@ def fused_input(reader: Ordered, ctx: LoweringContext) -> tuple[ImageView, Produ
     op, own = ctx.fused_producer
     source, w = ImageView.of(op, own), pixels(op, own.inputs[1])
     window = op.geometry(source.size, w.shape[1:-1])
-    weights, image = (
-        PackedWeights.pack(ctx, as_filters(w, 1)),
-        Buffer.new((source.x.shape[0], *window.output, w.shape[0])),
-    )
-    out = Epilogue.of(own, image, own.inputs[2:], partial(pixels, op))
+    weights = PackedWeights.pack(ctx, as_filters(w, 1))
 
     def produce(first: Array, count: Array, band: Buffer) -> Sequence[Invocation]:
+        out = Epilogue.of(own, band, own.inputs[2:], partial(pixels, op))
         tasks = first, count, 0, weights.columns
-        return direct.product_calls(
-            ctx, source, window, window.kernel, weights, replace(out, y=band), tasks, own_rows=True
-        )
+        return direct.product_calls(ctx, source, window, window.kernel, weights, out, tasks)
 
-    return ImageView.whole(image), produce
+    return ImageView.whole(Buffer.new((source.x.shape[0], *window.output, w.shape[0]))), produce
 
 
 @NUMBA.kernel(
-    "Conv",
-    before=PROLOGUE,
-    after=("Sum|Add", "Relu|ReluN|Clip"),
-    accepts=accepts,
-    fuses_producer=can_fuse_producer,
+    "Conv", before=SELECTIONS, accepts=accepts, prologue=True, epilogue=True, fuses_producer=can_fuse_producer
 )
 def conv(op: Conv, ctx: LoweringContext) -> Sequence[Buffer]:
     (source, producer), w = fused_input(op, ctx), pixels(op, ctx.inputs[1])
@@ -83,7 +77,7 @@ def conv(op: Conv, ctx: LoweringContext) -> Sequence[Buffer]:
     return [from_pixels(op, out.y)]
 
 
-@NUMBA.kernel("ConvTranspose", after=ADDED_THEN_RELU)
+@NUMBA.kernel("ConvTranspose", epilogue=True)
 def conv_transpose(op: ConvTranspose, ctx: LoweringContext) -> Sequence[Buffer]:
     source, w = ImageView.of(op, ctx), pixels(op, ctx.inputs[1])
     out = Epilogue.of(ctx, output_pixels(op, ctx), ctx.inputs[2:], partial(pixels, op))
@@ -96,17 +90,39 @@ def convolve(
     producer: Producer | None = None, exact: bool = False,
 ) -> None:  # fmt: skip
     """Convolve by whichever method is quickest."""
-    groups, outputs = filters.shape[0], filters.shape[-1]
+    if filters.size and not producer:
+        window, filters = _without_idle_taps(window, filters)
+    groups, *_, depth, outputs = filters.shape
     if not filters.size:
         direct.convolve(ctx, source, window, filters, out)
-    elif 1 < groups == source.channels and outputs == 1 and window.kernel[-1] <= WIDEST:
-        depthwise(ctx, source.plain(ctx), window, filters[..., 0, 0], out, producer)
+    elif groups > 1 and depth == outputs and window.kernel[-1] <= WIDEST and _are_narrow(ctx, filters):
+        depthwise(ctx, source.plain(ctx), window, filters, out, producer)
     elif groups == 1 and direct.has_few_outputs(window, outputs):
         direct.convolve_few_outputs(ctx, source, window, filters, out)
-    elif groups == 1 and (tile := winograd.best_tile(ctx, window, source.x, filters[0], exact)):
-        winograd.convolve(ctx, source.plain(ctx), window, filters[0], out, tile)
+    elif tiling := winograd.best_tiling(ctx, window, source.x.shape[0], filters, exact):
+        winograd.convolve(ctx, source.plain(ctx), tiling, filters, out)
     else:
         direct.convolve(ctx, source, window, filters, out)
+
+
+def _are_narrow(ctx: LoweringContext, filters: Buffer) -> bool:
+    """Whether several of these groups are best done in one vector."""
+    width = filters.shape[-1]
+    return width == 1 or (width < LANES and LANES % width == 0 and ctx.compiler.is_constant(filters))
+
+
+def _without_idle_taps(window: Window, filters: Buffer) -> tuple[Window, Buffer]:
+    """On an image that is smaller than the window, the outer taps may read nothing but padding."""
+    kernel, before = list(window.kernel), list(window.before)
+    for axis, (size, d) in enumerate(zip(window.size, window.dilation)):
+        last_start, first = (window.output[axis] - 1) * window.stride[axis], 0
+        while kernel[axis] > 1 and last_start < before[axis]:
+            first, kernel[axis], before[axis] = first + 1, kernel[axis] - 1, before[axis] - d
+        while kernel[axis] > 1 and (kernel[axis] - 1) * d - before[axis] >= size:
+            kernel[axis] -= 1
+        if kernel[axis] != window.kernel[axis]:
+            filters = filters[(*[slice(None)] * (1 + axis), slice(first, first + kernel[axis]))]
+    return replace(window, kernel=tuple(kernel), before=tuple(before)), filters
 
 
 def as_filters(w: Buffer, groups: int) -> Buffer:
@@ -126,5 +142,4 @@ def convolve_transposed(
         (0, *range(2, 2 + rank), 1, 2 + rank)
     )
     for where, taps, own in window.phases():
-        part = replace(out, y=out.y[:, *where], residual=out.residual and out.residual[:, *where])
-        convolve(ctx, source, own, filters[:, *taps], part)
+        convolve(ctx, source, own, filters[:, *taps], out.viewed(operator.itemgetter((slice(None), *where))))

@@ -13,7 +13,8 @@ from recaffe.operators.cpu.conv import winograd_gradient
 from recaffe.operators.cpu.conv.direct import padded, stage_band, window_views
 from recaffe.operators.cpu.conv.forward import as_filters, convolve, convolve_transposed
 from recaffe.operators.cpu.elementwise import in_rows
-from recaffe.operators.cpu.gemm import Epilogue, IndirectMatrix, runs_of, sum_over_rows
+from recaffe.operators.cpu.epilogue import Epilogue
+from recaffe.operators.cpu.gemm import IndirectMatrix, runs_of, sum_over_rows
 from recaffe.operators.cpu.image import ImageView, from_pixels, pixels
 from recaffe.operators.cpu.jit.compiler import Invocation, Microkernel
 from recaffe.operators.cpu.jit.target import CACHE_BYTES, LANES, PANEL
@@ -41,9 +42,9 @@ def convolution_gradient(op: Gradient, ctx: LoweringContext) -> Sequence[Buffer]
         grads["db"] = reduce_axes(ctx, "Sum", dy, range(dy.ndim - 1))
     if "dw" in wanted:
         image, small = (x, dy) if is_conv else (dy, in_rows(ctx, x))
-        if layer.group == 1 and (tile := winograd_gradient.best_tile(ctx, window, image, small)):
-            filters = winograd_gradient.filter_gradient(ctx, in_rows(ctx, image), window, small, tile)
-            ctx.label = f"winograd {tile}x{tile}"
+        if layer.group == 1 and (tiling := winograd_gradient.best_tiling(ctx, window, image, small)):
+            filters = winograd_gradient.filter_gradient(ctx, in_rows(ctx, image), tiling, small)
+            ctx.label = tiling.label
         else:
             filters = _filter_gradient(ctx, ImageView.whole(image), window, small, layer.group)
             ctx.label = "direct"

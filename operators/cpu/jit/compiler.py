@@ -37,7 +37,7 @@ _WORD_TYPES: dict[Any, Any] = {
     Ints: PointerType("int64"),
     Int32s: PointerType("int32"),
 }
-LOADED: list["Microkernel"] = []  # those of the cache that this process has used
+LOADED: dict["Microkernel", None] = {}  # those of the cache that this process has used
 _lock, _serial_numbers = threading.RLock(), itertools.count()
 
 
@@ -91,11 +91,49 @@ def _flatten(parameters: Iterable[_Parameter], values: Iterable[Any], words: lis
 
 
 class Invocation(NamedTuple):
-    microkernel: "Microkernel"
+    microkernel: "Routine"
     arguments: list[Any]  # one for each word of its frame
 
 
-class Microkernel:
+class Routine:
+    """Machine code that takes a frame of words. It is compiled and loaded when its address is asked for."""
+
+    name: str
+    word_kinds: list[Any]
+
+    @functools.cached_property
+    def address(self) -> int:
+        """Where `int64 entry(int64 *frame, int64 *blocks, int64 scratch)` is loaded."""
+        with _lock:
+            code, engine = self._object_code(), _engine()
+            if not engine.get_function_address(f"recaffe_{self.name}"):
+                engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+                engine.finalize_object()
+            return int(engine.get_function_address(f"recaffe_{self.name}"))
+
+    def module(self) -> Any:
+        """Its LLVM code, with the entry point."""
+        raise NotImplementedError
+
+    def _object_code(self) -> bytes:
+        return self._compiled()
+
+    def _compiled(self) -> bytes:
+        return bytes(_machine().emit_object(self.module()))
+
+    def _begin_entry(self) -> tuple[Any, list[Any]]:
+        """A builder in the entry point of a new module, and the arguments unpacked from the frame."""
+        words = I64.as_pointer()
+        entry = ir.Function(ir.Module(), ir.FunctionType(I64, [words, words, I64]), f"recaffe_{self.name}")
+        b = ir.IRBuilder(entry.append_basic_block())
+        frame, blocks, scratch = entry.args
+        return b, [
+            _decode(b, b.load(b.gep(frame, [I64(index)])), kind, blocks, scratch)
+            for index, kind in enumerate(self.word_kinds)
+        ]
+
+
+class Microkernel(Routine):
     """A serial numba function. Calling it only records an `Invocation` for a launch.
 
     It takes pointers, numbers and NamedTuple records of those, which are all flattened into one frame of
@@ -139,27 +177,15 @@ class Microkernel:
     def entry(self) -> Any:
         return Entry(self.address)
 
-    @functools.cached_property
-    def address(self) -> int:
-        """Where `int64 entry(int64 *frame, int64 *blocks, int64 scratch)` is loaded."""
-        with _lock:
-            code, engine = self._object_code(), _engine()
-            if not engine.get_function_address(f"recaffe_{self.name}"):
-                engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-                engine.finalize_object()
-                LOADED.extend([self] * (self._is_ours and type(self) is Microkernel))
-            return int(engine.get_function_address(f"recaffe_{self.name}"))
-
     def _object_code(self) -> bytes:
         def compile_checked() -> bytes:
             _check_calling_convention()
-            return bytes(_machine().emit_object(self.module()))
+            return self._compiled()
 
-        return (
-            cached_code(kernel_folder() / f"{self.name}.o", compile_checked)
-            if self._is_ours
-            else compile_checked()
-        )
+        if not self._is_ours:
+            return compile_checked()
+        LOADED[self] = None
+        return cached_code(kernel_folder() / f"{self.name}.o", compile_checked)
 
     def module(self) -> Any:
         """The function as optimized LLVM code, with its entry point."""
@@ -177,17 +203,10 @@ class Microkernel:
         """A module with the function that unpacks a frame of words and calls the body."""
         from recaffe.operators.cpu.jit import abi
 
-        module, words = ir.Module(), I64.as_pointer()
-        entry = ir.Function(module, ir.FunctionType(I64, [words, words, I64]), f"recaffe_{self.name}")
-        b = ir.IRBuilder(entry.append_basic_block())
-        frame, blocks, scratch = entry.args
-        arguments = [
-            _decode(b, b.load(b.gep(frame, [I64(index)])), kind, blocks, scratch)
-            for index, kind in enumerate(self.word_kinds)
-        ]
+        b, arguments = self._begin_entry()
         result = abi.call_body(b, compiled, body, arguments)
         b.ret(result if self._returns else I64(0))
-        return module
+        return b.module
 
 
 def _is_ours(function: Any) -> bool:
@@ -212,7 +231,7 @@ def _decode(b: Any, word: Any, kind: Any, blocks: Any, scratch: Any) -> Any:
 class _Probe(Microkernel):
     def _object_code(self) -> bytes:
         """Never from the cache, as it is the compiler that is on trial."""
-        return bytes(_machine().emit_object(self.module()))
+        return self._compiled()
 
 
 class _ProbeRange(NamedTuple):

@@ -44,6 +44,8 @@ if IS_X86 and {16: "+avx512vnni", 8: "+avxvnni"}.get(LANES) in _HAS:
     BYTE_PRODUCTS = f"llvm.x86.avx512.vpdpbusd.{32 * LANES}"
 elif IS_ARM and ("+dotprod" in _HAS or re.match(_DOT_PRODUCT_CPUS, CPU)):
     BYTE_PRODUCTS = "llvm.aarch64.neon.udot.v4i32.v16i8"
+# The multiply-adds of whole vectors in a cycle. These two processors do one half of a vector at a time.
+PRODUCTS_PER_CYCLE = 1 if (CPU, LANES) in (("znver1", 8), ("znver4", 16)) else 2
 
 # A matrix product's register tile is 1 to TILE_VECTORS vectors wide. Each row keeps its sums in
 # registers, beside one row of weights and one input value. Eight rows use up the address registers.
@@ -54,6 +56,8 @@ SATURATING_ROWS = tuple(min(8, (_REGISTERS - 3 - width) // width) for width in r
 PANEL = TILE_VECTORS * LANES
 # The channels that a sliding window takes at once, with a sum in registers for each of several pixels.
 WINDOW_LANES = LANES * _REGISTERS // 16
+# The vectors that go through a long formula together, so that each covers the others' waits.
+SIDE_BY_SIDE = _REGISTERS // 8
 
 # The working set that one task aims for: what a core's own cache holds, with room to spare.
 CACHE_BYTES = (512 if FREE_MASKS or IS_ARM else 256) << 10

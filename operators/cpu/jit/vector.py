@@ -13,13 +13,15 @@ from typing import Annotated, Any
 from llvmlite import ir
 
 from recaffe.operators.cpu.jit.declarations import DECLARED, Declaration, VectorType
-from recaffe.operators.cpu.jit.target import FREE_MASKS, LANES
+from recaffe.operators.cpu.jit.target import FREE_MASKS, LANES, SIDE_BY_SIDE
 
 BIT, I32, I64 = ir.IntType(1), ir.IntType(32), ir.IntType(64)
 FLOAT, DOUBLE = ir.FloatType(), ir.DoubleType()
 
 # Two registers' worth. LLVM splits it, which unrolls a loop at no cost in source.
 WIDE = 2 * LANES
+# Enough for a long formula to keep the processor busy.
+MANY = SIDE_BY_SIDE * LANES
 # A table's offset for a position in the padding. It stays negative when a real offset is added.
 OUTSIDE = -(1 << 40)
 
@@ -44,6 +46,10 @@ class Simd:
         kind = ir.FunctionType(result, [argument.type for argument in arguments])
         module = self.builder.module
         return self.builder.call(module.globals.get(name) or ir.Function(module, kind, name), arguments)
+
+    def builtin(self, name: str, *vectors: Any) -> Any:
+        """One of LLVM's own functions of floats."""
+        return self.call(f"llvm.{name}.{_suffix(vectors[0].type)}", vectors[0].type, *vectors)
 
     def variable(self, value: Any) -> Any:
         """A place to load from and store to, which LLVM turns into a register."""
@@ -82,6 +88,19 @@ class Simd:
 
     def shuffle(self, a: Any, b: Any, lanes: Sequence[int]) -> Any:
         return self.builder.shuffle_vector(a, b, ir.VectorType(I32, len(lanes))(list(lanes)))
+
+    def joined(self, vectors: Sequence[Any]) -> Any:
+        """One wide vector from a power of two of them. This and `registers` cost no instructions."""
+        while len(vectors) > 1:
+            vectors = [
+                self.shuffle(a, b, range(2 * a.type.count)) for a, b in zip(vectors[::2], vectors[1::2])
+            ]
+        return vectors[0]
+
+    def registers(self, vector: Any) -> list[Any]:
+        return [
+            self.shuffle(vector, vector, range(at, at + LANES)) for at in range(0, vector.type.count, LANES)
+        ]
 
     def mask(self, count: Any, lanes: int) -> Any:
         """True in the first `count` lanes."""
@@ -130,7 +149,7 @@ class Simd:
         return merged
 
     def fma(self, a: Any, b: Any, c: Any) -> Any:
-        return self.call(f"llvm.fmuladd.{_suffix(a.type)}", a.type, a, b, c)
+        return self.builtin("fmuladd", a, b, c)
 
     def at_least(self, vector: Any, floor: Any) -> Any:
         """max(vector, floor) in one instruction. A NaN in `vector` stays."""
@@ -139,14 +158,22 @@ class Simd:
     def at_most(self, vector: Any, ceiling: Any) -> Any:
         return self.builder.select(self.builder.fcmp_ordered(">", vector, ceiling), ceiling, vector)
 
+    def clamped(self, vector: Any, clamp: Any) -> Any:
+        """Between a floor and a ceiling. Where they cross, the ceiling wins."""
+        floor, ceiling = (self.splat(bound, vector.type.count) for bound in clamp)
+        return self.at_most(self.at_least(vector, floor), ceiling)
+
     def any_nan(self, vectors: Sequence[Any]) -> Any:
         """One comparison serves for two vectors."""
         b, half = self.builder, len(vectors) // 2
         found = functools.reduce(
             b.or_, (b.fcmp_unordered("uno", *pair) for pair in zip(vectors[: half + 1], vectors[half:]))
         )
-        bits = b.bitcast(found, ir.IntType(found.type.count))
-        return b.icmp_unsigned("!=", bits, bits.type(0))
+        return self.any(found)
+
+    def any(self, conditions: Any) -> Any:
+        bits = self.builder.bitcast(conditions, ir.IntType(conditions.type.count))
+        return self.builder.icmp_unsigned("!=", bits, bits.type(0))
 
     def prefetch(self, pointer: Any, level: int = 1) -> None:
         """Start fetching a line into the cache of the given level."""
@@ -250,6 +277,7 @@ def _sized(lanes: int) -> tuple[Callable[..., Any], Callable[..., Any]]:
 
 load, splat = _sized(LANES)
 load_wide, splat_wide = _sized(WIDE)
+load_many, splat_many = _sized(MANY)
 
 
 @instruction("void")
@@ -285,6 +313,11 @@ def at_least(simd: Simd, vector: Any, floor: Any) -> Any:
     return simd.at_least(vector, _like(simd, floor, vector))
 
 
+@instruction(like_first)
+def clamped(simd: Simd, vector: Any, clamp: Any) -> Any:
+    return simd.clamped(vector, clamp)
+
+
 def _extreme(comparison: str) -> Callable[..., Any]:
     @instruction(like_first)
     def pick(simd: Simd, a: Any, b: Any) -> Any:
@@ -299,7 +332,7 @@ maximum, minimum = _extreme(">"), _extreme("<")
 
 
 def _function(name: str) -> Callable[..., Any]:
-    return instruction(like_first)(lambda simd, x: simd.call(f"llvm.{name}.{_suffix(x.type)}", x.type, x))
+    return instruction(like_first)(lambda simd, x: simd.builtin(name, x))
 
 
 sqrt, magnitude = _function("sqrt"), _function("fabs")
@@ -332,12 +365,18 @@ def lane(simd: Simd, vector: Any, index: Any) -> Any:
     return simd.builder.extract_element(vector, index)
 
 
-@instruction(lambda vector: vector.element)
-def total(simd: Simd, vector: Any) -> Any:
-    """The sum of the lanes."""
-    while (half := vector.type.count // 2) >= 1:
-        vector = simd.builder.fadd(*(simd.shuffle(vector, vector, range(at, at + half)) for at in (0, half)))
-    return simd.builder.extract_element(vector, I32(0))
+def _across_lanes(merge: Callable[[Simd, Any, Any], Any]) -> Callable[..., Any]:
+    @instruction(lambda vector: vector.element)
+    def fold(simd: Simd, vector: Any) -> Any:
+        while (half := vector.type.count // 2) >= 1:
+            vector = merge(simd, *(simd.shuffle(vector, vector, range(at, at + half)) for at in (0, half)))
+        return simd.builder.extract_element(vector, I32(0))
+
+    return fold
+
+
+# The sum of the lanes, and the largest of them, which may or may not heed a NaN.
+total, largest = _across_lanes(lambda simd, a, b: simd.builder.fadd(a, b)), _across_lanes(Simd.at_least)
 
 
 @instruction("void")
