@@ -59,6 +59,8 @@ class LoweringContext:
     # A buffer for the first output, with its axes in the given order. It may have gaps between rows,
     # when it is a piece of a Concat's output.
     output: Callable[[Sequence[int]], Buffer]
+    # An input's spec, with its values if they are known. The executable then holds only for those.
+    setting: Callable[[int], Spec] = lambda index: Spec(())
     before: Sequence[Part] = ()
     after: Sequence[Part] = ()
     # The element-wise operators in front, by the block of the input that they give. Nothing has written that.

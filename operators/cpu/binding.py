@@ -12,7 +12,7 @@ from recaffe.operators.checks import require_memory
 from recaffe.operators.cpu.jit.compiler import Microkernel
 from recaffe.operators.cpu.jit.declarations import inline
 from recaffe.operators.cpu.jit.vector import Doubles, Floats, Int32s, Ints, advance
-from recaffe.operators.spec import FLOAT32, FLOAT64, INT32, INT64, Array, DType, Spec
+from recaffe.operators.spec import FLOAT32, FLOAT64, FLOAT64, INT32, INT64, Array, DType, Spec
 from recaffe.operators.symbolic import Op, Tape, Traced, greatest
 
 _GUARD, _ADD, _SUBTRACT, _MULTIPLY, _DIVIDE, _FLOOR_DIVIDE, _MINIMUM, _MAXIMUM = range(Op.GUARD, Op.LESS)
@@ -21,7 +21,7 @@ _LESS, _LESS_EQUAL, _EQUAL, _GCD, _ROUND_TO_POWER, _SELECT, _ARANGE, _TAKE, _OUT
 )
 # The instructions that write what a run reads.
 _TABLE, _PLACE, _ROWS, _WORD = range(len(Op), len(Op) + 4)
-_TABLE_TYPES = (INT64, INT32, FLOAT32)
+_TABLE_TYPES = (INT64, INT32, FLOAT32, FLOAT64)
 _BOUND, _REFUSED = 0, -1  # any other result is how many words the heap needs at least
 
 
@@ -124,8 +124,10 @@ def _write_table(x: Doubles, count: int, kind: int, at: int, heap: _Heap) -> Non
             heap.ints[at + i] = int(x[i])
         elif kind == 1:
             heap.int32s[2 * at + i] = int(x[i])
-        else:
+        elif kind == 2:
             heap.floats[2 * at + i] = x[i]
+        else:
+            heap.doubles[at + i] = x[i]
 
 
 @Microkernel

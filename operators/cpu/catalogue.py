@@ -33,7 +33,9 @@ def all_microkernels() -> list[Microkernel]:
     microkernels += map(quantized_embeddings.sums_microkernel, quantized_embeddings.BITS)
     for make in (reductions.down_columns, reductions.along_rows, reductions.merge_totals):
         microkernels += map(make, reductions.REDUCERS)
-    for method in (Method(*each) for each in ((2, 3), (3, 3), (4, 3), (2, 5), (4, 5), (2, 3, 2), (3, 3, 2), (4, 3, 2))):
+    for method in (
+        Method(*each) for each in ((2, 3), (3, 3), (4, 3), (2, 5), (4, 5), (2, 3, 2), (3, 3, 2), (4, 3, 2))
+    ):
         makers = transforms.transform_input, transforms.transform_gradient, transforms.transform_output
         microkernels += (make(method, method) for make in makers)
     geometries = itertools.product(("depthwise", "max", "mean"), range(1, 8), (1, 2, 3), [1], [1])

@@ -10,7 +10,7 @@ from recaffe.operators.checks import require_positive
 from recaffe.operators.layout import Ordered, Padded
 from recaffe.operators.registry import operator
 from recaffe.operators.spec import FLOAT64, Array, Shape, Spec, require, specs_of
-from recaffe.operators.symbolic import arange
+from recaffe.operators.symbolic import arange, greatest
 
 # Along one axis: where each output reads, and with what weight. Several such terms are added.
 Terms = list[tuple[Array, Array | None]]
@@ -179,10 +179,14 @@ class UpsampleNearest(Selection):
 class UpsampleBilinear(Scaling):
     """Resize by linear interpolation, with the corner pixels of input and output aligned."""
 
+    def positions(self, size: int, output: int) -> Any:
+        """Where each output lies in the input, along one axis."""
+        return arange(output) * (size - 1) / greatest(output - 1, 1)
+
     def terms(self, size: Shape, *settings: Spec) -> list[Terms]:
         terms: list[Terms] = []
         for n, out in zip(size, self.output_size(size, *settings)):
-            at = np.arange(out) * (n - 1) / max(out - 1, 1)
+            at = self.positions(n, out)
             low = at.astype(np.int64)
             terms.append([(low, 1 - (at - low)), (np.minimum(low + 1, n - 1), at - low)])
         return terms

@@ -12,6 +12,7 @@ from recaffe.operators.nn.resampling import scaled
 from recaffe.operators.onnx.forms import distinct_axes
 from recaffe.operators.registry import operator
 from recaffe.operators.spec import Array, Spec, require
+from recaffe.operators.symbolic import arange, greatest
 
 Coordinates = Literal[
     "half_pixel",
@@ -24,10 +25,10 @@ Coordinates = Literal[
 ]
 Rounding = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil", "simple"]
 _ROUNDING: dict[str, Callable[[Array], Array]] = {
-    "round_prefer_floor": lambda at: np.ceil(at - 0.5),
-    "round_prefer_ceil": lambda at: np.floor(at + 0.5),
-    "floor": np.floor,
-    "ceil": np.ceil,
+    "round_prefer_floor": lambda at: -((0.5 - at) // 1),
+    "round_prefer_ceil": lambda at: (at + 0.5) // 1,
+    "floor": lambda at: at // 1,
+    "ceil": lambda at: -(-at // 1),
 }
 
 
@@ -91,11 +92,11 @@ class OnnxResize(Operator):
     def reference(self, x: Array, *settings: Array) -> Array:
         y, outside = x, np.zeros((), bool)
         for each in self.geometry(*map(Spec.of, (x, *settings))):
-            at, along = self._positions(each), [-1, *[1] * (x.ndim - 1 - each.axis)]
+            at, along = self.positions(each), [-1, *[1] * (x.ndim - 1 - each.axis)]
             if np.array_equal(at, np.arange(each.size)):
                 continue
             if self.mode == "nearest":
-                y = y.take(self._nearest(at, each).clip(0, each.size - 1).astype(np.intp), each.axis)
+                y = y.take(self.nearest(each).clip(0, each.size - 1).astype(np.intp), each.axis)
             else:
                 taps, weights = self._taps(at, each)
                 weights = weights.astype(np.result_type(x.dtype, np.float32))
@@ -108,9 +109,9 @@ class OnnxResize(Operator):
             return y
         return np.asarray(np.rint(y).clip(np.iinfo(x.dtype).min, np.iinfo(x.dtype).max))
 
-    def _positions(self, each: _Axis) -> Array:
+    def positions(self, each: _Axis) -> Array:
         """Where each output lies in the input."""
-        steps, last = np.arange(each.output), each.size - 1
+        steps, last = arange(each.output), each.size - 1
         centres = (steps + 0.5) / each.scale - 0.5
         match self.coordinate_transformation_mode:
             case "half_pixel_symmetric":
@@ -122,17 +123,19 @@ class OnnxResize(Operator):
             case "tf_half_pixel_for_nn":
                 return centres + 0.5
             case "align_corners":
-                return steps * last / max(each.output - 1, 1)
+                return steps * last / greatest(each.output - 1, 1)
             case "tf_crop_and_resize":
                 shares = steps / (each.output - 1) if each.output > 1 else np.array([0.5])
                 return (each.start + shares * (each.end - each.start)) * last
         return centres
 
-    def _nearest(self, at: Array, each: _Axis) -> Array:
+    def nearest(self, each: _Axis) -> Array:
+        """The input that each output takes, or a place beyond the edge."""
+        at = self.positions(each)
         if self.nearest_mode != "simple":
             return _ROUNDING[self.nearest_mode](at)
         # Scales are float32, in which 7 / 0.7 is 10 and no more.
-        return _ROUNDING["ceil" if each.scale < 1 else "floor"](at.astype(np.float32))
+        return _ROUNDING["ceil" if each.scale < 1 else "floor"](np.asarray(at, np.float32).astype(float))
 
     def _taps(self, at: Array, each: _Axis) -> tuple[Array, Array]:
         """The inputs that each output reads, and their weights. Both have a column for each output."""

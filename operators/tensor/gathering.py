@@ -43,6 +43,10 @@ class Gathering(Linear):
     wrap_indices: bool | None = None  # whether -1 is the last; by default, only on axis 0
     dense_gradient: bool = False
 
+    @property
+    def wraps(self) -> bool:
+        return self.axis == 0 if self.wrap_indices is None else self.wrap_indices
+
     def infer(self, x: Spec, indices: Spec) -> Spec:
         axis = canonical_axis(self.axis, x.ndim)
         outer, picked = x.shape[:axis], indices.shape[axis:] if self.match_outer else indices.shape
@@ -71,8 +75,7 @@ class Gathering(Linear):
     def _rows(self, shape: Shape, indices: Array) -> Array:
         """The rows that are picked, when the axes up to and including `axis` are flattened."""
         outer, length = math.prod(shape[: self.axis]), shape[self.axis]
-        wraps = self.axis == 0 if self.wrap_indices is None else self.wrap_indices
-        require_in_range("indices", indices, length, -length if wraps else 0)
+        require_in_range("indices", indices, length, -length if self.wraps else 0)
         within = indices.astype(INT64).reshape(outer if self.match_outer else 1, -1) % length
         return np.ravel(np.arange(outer)[:, None] * length + within)
 

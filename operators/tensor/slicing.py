@@ -126,6 +126,10 @@ class Expand(Rearranging):
         except OperatorError:
             raise OperatorError(f"cannot expand shape {x.shape} to {wanted}") from None
 
+    def is_identity(self, *inputs: Spec | None) -> bool:
+        x, shape = inputs
+        return x is not None and shape is not None and shape.data is not None and self.infer(x, shape) == x
+
     def reference(self, x: Array, shape: Array) -> Array:
         return np.broadcast_to(x, self.infer(Spec.of(x), Spec.of(shape)).shape).copy()
 

@@ -52,7 +52,9 @@ class Group:
         return [*self.nodes[-1].outputs[:1], *self.anchor.outputs[1:]]
 
 
-def fuse(graph: Graph, kernels: Mapping[Node, KernelDef], fusible: Mapping[Node, Container[int]]) -> list[Group]:
+def fuse(
+    graph: Graph, kernels: Mapping[Node, KernelDef], fusible: Mapping[Node, Container[int]]
+) -> list[Group]:
     """Groups that cover the graph, in an order in which they can run.
 
     `fusible` has the element-wise nodes, each with the inputs that need not be stored.
@@ -62,7 +64,11 @@ def fuse(graph: Graph, kernels: Mapping[Node, KernelDef], fusible: Mapping[Node,
     anchors = [node for node in reversed(kernels) if node not in fusible]
     layers = [node for node in anchors if kernels[node].epilogue or len(kernels[node].after) > 1]
     others = [node for node in anchors if len(kernels[node].after) == 1]
-    for nodes, extend in ((layers, fuser.extend_after), (anchors, fuser.extend_before), (others, fuser.extend_after)):
+    for nodes, extend in (
+        (layers, fuser.extend_after),
+        (anchors, fuser.extend_before),
+        (others, fuser.extend_after),
+    ):
         for node in nodes:
             if node in fuser.groups:
                 extend(fuser.groups[node])
@@ -75,7 +81,9 @@ def fuse(graph: Graph, kernels: Mapping[Node, KernelDef], fusible: Mapping[Node,
 
 
 class _Fuser:
-    def __init__(self, graph: Graph, kernels: Mapping[Node, KernelDef], fusible: Mapping[Node, Container[int]]) -> None:
+    def __init__(
+        self, graph: Graph, kernels: Mapping[Node, KernelDef], fusible: Mapping[Node, Container[int]]
+    ) -> None:
         self._kernels, self._fusible = kernels, fusible
         self._position = {node: index for index, node in enumerate(graph.nodes)}
         self._chains: dict[Node, Group] = {}
@@ -130,7 +138,12 @@ class _Fuser:
             group.epilogue = self._take_chain(chain, anchor)
         for names in kernel.after:
             reader = group.outputs[0].sole_reader
-            if reader and is_in_time(reader) and _adds_a_like_tensor(reader) and self._take(reader, anchor, names):
+            if (
+                reader
+                and is_in_time(reader)
+                and _adds_a_like_tensor(reader)
+                and self._take(reader, anchor, names)
+            ):
                 group.after.append(reader)
 
     def extend_before(self, group: Group) -> None:

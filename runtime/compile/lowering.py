@@ -12,7 +12,7 @@ from recaffe.operators.backend.device import Device
 from recaffe.operators.backend.expression import Expression, NotElementwise, formulas, tensor
 from recaffe.operators.backend.kernel import KernelDef, LoweringContext, Part
 from recaffe.operators.math.casts import Cast
-from recaffe.operators.spec import FLOAT32, INT64, DType
+from recaffe.operators.spec import FLOAT32, INT64, MOST_AXES, DType
 from recaffe.operators.symbolic import pinned
 from recaffe.operators.tensor.shapes import Concat, Copy
 from recaffe.proto.tensors import data_type
@@ -196,6 +196,7 @@ class Lowerer:
             before=[part(node, node.inputs[0]) for node in group.before],
             after=[part(node, last.outputs[0]) for last, node in zip([anchor, *group.after], group.after)],
             prologues=prologues,
+            setting=lambda index: self._with_values(anchor.inputs[index]),
             epilogue=epilogue if group.epilogue else None,
             gives_result=any(value.is_result for value in group.outputs),
             fused_producer=(producer.anchor.op, self._context(producer, given, launches))
@@ -205,6 +206,11 @@ class Lowerer:
             on_boxes=anchor.outputs[0] in self._on_boxes,
             launches=launches,
         )
+
+    def _with_values(self, value: Value) -> Spec:
+        (spec,) = specs([value])
+        is_small = spec.data is None and value.constant is not None and spec.size <= 2 * MOST_AXES
+        return Spec.of(self._graph.read(value.constant)) if is_small and value.constant else spec
 
     def _result(self, value: Value, taken: set[Block]) -> Buffer:
         """A result lives on its operator's device.

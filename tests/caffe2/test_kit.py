@@ -8,8 +8,9 @@ from hypothesis import given
 from caffe2.python import core, gradient_checker
 from caffe2.python import hypothesis_test_util as hu
 from recaffe.operators import Operator, operator
+from recaffe.operators.backend.expression import tensor
 from recaffe.operators.cpu import NUMBA
-from recaffe.operators.cpu.elementwise import apply
+from recaffe.operators.cpu.elementwise import evaluate
 from recaffe.operators.math.unary import Scale, Sqr
 
 
@@ -41,9 +42,7 @@ class FlawedSquare(Operator):
 @NUMBA.kernel("FlawedSquare")
 def square(op, ctx):
     (x,) = ctx.inputs
-    y = ctx.output(x.order)
-    apply(ctx, "Abs" if op.flaw == "kernel" else "Sqr", y, x)
-    return [y]
+    return [evaluate(ctx, ctx.output(x.order), (np.abs if op.flaw == "kernel" else np.square)(tensor(x)))]
 
 
 X, CASE, DO = normal(3, 4), hu.HypothesisTestCase(), hu.cpu_do

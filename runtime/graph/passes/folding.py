@@ -12,6 +12,7 @@ from recaffe.operators.nn.convolution import Conv, ConvTranspose
 from recaffe.operators.nn.normalization import AffineChannel, SpatialBN
 from recaffe.operators.spec import FLOAT32, Shape, as_matrix, wide
 from recaffe.operators.tensor.fills import Fill
+from recaffe.operators.tensor.permutations import ChannelShuffle
 from recaffe.runtime.graph.constants import Constant, Derived, array_of, sources
 from recaffe.runtime.graph.ir import Graph, Node, Value
 from recaffe.runtime.graph.tensor import Tensor
@@ -160,6 +161,33 @@ def fold_into_layer(graph: Graph, node: Node) -> bool:
     graph.take_over(affine.x, node.outputs[0])
     graph.remove(node, layer)
     return True
+
+
+def _reordered(w: Array, axis: int, grid: Shape) -> Array:
+    """With the positions along `axis` set out in a grid, and read down its columns."""
+    return w.take(np.arange(w.shape[axis]).reshape(grid).T.ravel(), axis)
+
+
+def fold_shuffle(graph: Graph, node: Node) -> bool:
+    """Leave a ChannelShuffle to the weights of an ungrouped Conv that reads it, or else that feeds it."""
+    if not isinstance(op := node.op, ChannelShuffle):
+        return False
+    x, y = node.inputs[0], node.outputs[0]
+    for layer in filter(None, (y.sole_reader, x.producer if x.sole_reader else None)):
+        reads, parameters = layer is y.sole_reader, layer.inputs[1:]
+        fits = isinstance(layer.op, Conv) and layer.op.group == 1 and layer.op.order == op.order
+        if not (fits and node.runs_with(layer) and all(graph.constant(value) for value in parameters)):
+            continue
+        axis, grid = (1 if op.order == "NCHW" else -1, (-1, op.group)) if reads else (0, (op.group, -1))
+        for k, value in enumerate(parameters[: 1 if reads else None]):
+            constant = Derived(_reordered, (value.constant, axis, grid))
+            parameters[k] = Value(f"{value.name}_shuffled", spec=graph.spec_of(value), constant=constant)
+        graph.set_inputs(layer, [x if reads else layer.inputs[0], *parameters])
+        if not reads:
+            graph.take_over(x, y)
+        graph.remove(node, layer)
+        return True
+    return False
 
 
 def merge_affine(graph: Graph, node: Node) -> bool:

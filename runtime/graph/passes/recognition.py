@@ -99,7 +99,7 @@ def _is_variance(value: Value, mean: _Mean) -> bool:
     return base is not None and _centring(base) == mean
 
 
-def _number(graph: Graph, value: Value, beside: Value) -> float | None:
+def scalar_constant(graph: Graph, value: Value, beside: Value) -> float | None:
     """The one number that `value` holds, if adding it leaves the shape of `beside` as it is."""
     fill, scaled = _made_by(value, "ConstantFill"), _made_by(value, "Scale")
     if fill and fill.inputs == [beside] and not fill.op.extra_shape and not fill.op.input_as_shape:
@@ -126,7 +126,7 @@ def _epsilon(graph: Graph, value: Value, mean: _Mean) -> float | None:
         return float(scaled.op.bias)
     for variance, other in _either_way(_made_by(value, "Add", "Sum")):
         if _is_variance(variance, mean):
-            return _number(graph, other, variance)
+            return scalar_constant(graph, other, variance)
     return None
 
 
