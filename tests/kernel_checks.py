@@ -48,6 +48,21 @@ def agree(kind, *inputs, tolerance=1e-5, outputs=1, **arguments):
         assert_close(*pair, tolerance, kind)
 
 
+def nets_agree(*operators, tolerance=1e-5, varying=(), **feeds):
+    """Check the last operator's first output, and give the tuned kernels' names.
+
+    The feeds in `varying` are overwritten at the end, so that they cannot be taken for weights.
+    """
+    plain, fast = (workspace_on(engine, **feeds) for engine in ENGINES)
+    y = operators[-1].output[0]
+    definition = net(*operators, *(op("Copy", [name], [name]) for name in varying), outputs=[y, *varying])
+    plain.run_net_once(definition)
+    with kernels_only():
+        fast.create_net(definition).run()
+    assert_close(fast.fetch_blob(y), plain.fetch_blob(y), tolerance)
+    return [kernel.removeprefix("NUMBA ") for kernel in kernels(fast)[: len(operators)]]
+
+
 def gradients_agree(kind, *inputs, outputs="y", declines=False, **arguments):
     """Run an operator and its gradient on both engines, and give the tuned kernels' names.
 

@@ -12,7 +12,7 @@ from recaffe.operators.checks import require_memory
 from recaffe.operators.cpu.jit.compiler import Microkernel
 from recaffe.operators.cpu.jit.declarations import inline
 from recaffe.operators.cpu.jit.vector import Doubles, Floats, Int32s, Ints, advance
-from recaffe.operators.spec import FLOAT32, FLOAT64, FLOAT64, INT32, INT64, Array, DType, Spec
+from recaffe.operators.spec import FLOAT32, FLOAT64, INT32, INT64, Array, DType, Spec
 from recaffe.operators.symbolic import Op, Tape, Traced, greatest
 
 _GUARD, _ADD, _SUBTRACT, _MULTIPLY, _DIVIDE, _FLOOR_DIVIDE, _MINIMUM, _MAXIMUM = range(Op.GUARD, Op.LESS)

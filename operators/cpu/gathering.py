@@ -14,7 +14,7 @@ from recaffe.operators.cpu.launch import NUMBA, launch, split_range, task_count
 from recaffe.operators.nn.resampling import UpsampleBilinear
 from recaffe.operators.onnx.forms import OnnxPad
 from recaffe.operators.onnx.resize import OnnxResize
-from recaffe.operators.spec import FLOAT32, INT32, INT64, Array, Shape
+from recaffe.operators.spec import INT32, INT64, Array
 from recaffe.operators.symbolic import arange
 from recaffe.operators.tensor.gathering import Gathering
 
@@ -29,10 +29,11 @@ class _Picks(NamedTuple):
     width: int  # of a row, in words of four bytes
 
 
-def _picks(ctx: LoweringContext, y: Buffer, axis: int, length: int, number: int, rest: Shape) -> _Picks:
-    rows, width = math.prod(y.shape[:axis]) * number, math.prod(rest) * y.dtype.itemsize // 4
+def _picks(ctx: LoweringContext, x: Buffer, y: Buffer, axis: int) -> _Picks:
+    """For dense tensors that differ only along `axis`."""
+    rows, width = math.prod(y.shape[: axis + 1]), math.prod(y.shape[axis + 1 :]) * y.dtype.itemsize // 4
     first, count = split_range(rows, task_count(ctx, rows * (8 + width / 4)))
-    return _Picks(first=first, stop=first + count, length=length, number=number, width=width)
+    return _Picks(first=first, stop=first + count, length=x.shape[axis], number=y.shape[axis], width=width)
 
 
 @Microkernel
@@ -58,20 +59,18 @@ def _take(
 
 @NUMBA.kernel("Gather", "BatchGather", any_type=True)
 def gather(op: Gathering, ctx: LoweringContext) -> Sequence[Buffer] | None:
-    (x, indices), axis = ctx.inputs, op.axis % ctx.inputs[0].ndim
-    length = x.shape[axis]
-    lowest = -length if op.wraps else 0
-    if not indices.ndim and x.dtype == FLOAT32 and (known := ctx.setting(1)).data is not None:
-        (index,) = known.values()
-        return [x[*[slice(None)] * axis, index]] if lowest <= index < length else None
+    """In the order in which x lies in memory, so that a transposed view need not be copied."""
+    x, indices = ctx.inputs
     if x.dtype.itemsize % 4 or indices.dtype not in (INT32, INT64):
         return None
-    y = Buffer.new(ctx.outputs[0].shape, x.dtype)
-    number = math.prod(indices.shape[axis:] if op.match_outer else indices.shape)
-    picks = _picks(ctx, y, axis, length, number, x.shape[axis + 1 :])
-    is_long = indices.dtype == INT64
-    launch(ctx, _take(picks, dense(ctx, indices), is_long, not op.match_outer, lowest, dense(ctx, x), y))
-    return [y]
+    axis = op.axis % x.ndim
+    order = range(x.ndim) if op.match_outer or x.is_dense else x.order
+    picked = indices.shape[axis:] if op.match_outer else indices.shape
+    x, at, number = dense(ctx, x.transpose(order)), order.index(axis), math.prod(picked)
+    y = Buffer.new((*x.shape[:at], number, *x.shape[at + 1 :]), x.dtype)
+    picks, lowest = _picks(ctx, x, y, at), -x.shape[at] if op.wraps else 0
+    launch(ctx, _take(picks, dense(ctx, indices), indices.dtype == INT64, not op.match_outer, lowest, x, y))
+    return [y.transpose([order.index(k) for k in range(x.ndim)]).reshaped(*ctx.outputs[0].shape)]
 
 
 @Microkernel
@@ -98,8 +97,7 @@ def _resampled(ctx: LoweringContext, x: Buffer, positions: dict[int, Array], ble
     for axis in reversed([k for k, original in enumerate(order) if original in positions]):
         at: Any = positions[order[axis]] + 0.0
         y = Buffer.new((*x.shape[:axis], at.size, *x.shape[axis + 1 :]))
-        picks = _picks(ctx, y, axis, x.shape[axis], at.size, x.shape[axis + 1 :])
-        launch(ctx, _interpolate(picks, Buffer.holding(at), blends, x, y))
+        launch(ctx, _interpolate(_picks(ctx, x, y, axis), Buffer.holding(at), blends, x, y))
         x = y
     return x.transpose([order.index(axis) for axis in range(x.ndim)])
 

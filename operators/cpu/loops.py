@@ -74,10 +74,9 @@ class Loop:
 
 
 def _access(x: Buffer) -> Access:
-    varies = [bool(stride and size > 1) for size, stride in zip(x.shape, x.strides)]
-    if not any(varies):
+    if not any(stride and size > 1 for size, stride in zip(x.shape, x.strides)):
         return Access.UNIFORM
-    return Access.PER_ROW if not varies[-1] else Access.CONTIGUOUS if x.runs_along(-1) else Access.STRIDED
+    return Access.CONTIGUOUS if x.runs_along(-1) else Access.STRIDED if x.strides[-1] else Access.PER_ROW
 
 
 def _reordered(x: Buffer, order: Array) -> Buffer:

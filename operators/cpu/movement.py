@@ -14,7 +14,7 @@ from recaffe.operators.cpu.gathering import padded_from_within
 from recaffe.operators.cpu.launch import NUMBA
 from recaffe.operators.onnx.forms import OnnxPad
 from recaffe.operators.registry import types_derived_from
-from recaffe.operators.spec import BOOL, FLOAT32, Spec
+from recaffe.operators.spec import BOOL, FLOAT32, INT64, Spec
 from recaffe.operators.tensor.permutations import ChannelShuffle, Permutation
 from recaffe.operators.tensor.shapes import Concat, Split, View
 from recaffe.operators.tensor.slicing import Tiling
@@ -104,7 +104,7 @@ def pad(op: OnnxPad, ctx: LoweringContext) -> Sequence[Buffer] | None:
 @NUMBA.kernel("ConstantFill", "ZerosLike", any_type=True)
 def fill(op: Any, ctx: LoweringContext) -> Sequence[Buffer] | None:
     spec = ctx.outputs[0]
-    if len(ctx.inputs) > 1 or not (spec.dtype == FLOAT32 or spec.dtype.kind in "ib"):
+    if len(ctx.inputs) > 1 or not (spec.dtype == FLOAT32 or np.can_cast(spec.dtype, INT64)):
         return None
     value = np.asarray(getattr(op, "value", None) or 0).astype(spec.dtype)
     return [evaluate(ctx, ctx.output(range(spec.ndim)), number(value, spec.dtype))]

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from recaffe.operators.arrays import flattened
+from recaffe.operators.arrays import flattened, sum_to
 from recaffe.operators.base import Backward, Emitter, Handle, Operator
 from recaffe.operators.checks import require_groups
 from recaffe.operators.layout import Ordered, along_channels, other_than_channels
@@ -22,7 +22,7 @@ from recaffe.operators.nn.standardizing import (
     standardize_backward,
 )
 from recaffe.operators.registry import operator
-from recaffe.operators.spec import FLOAT64, Array, Spec, as_matrix, canonical_axis, require, wide
+from recaffe.operators.spec import Array, Spec, as_matrix, canonical_axis, require, wide
 from recaffe.operators.tensor import sizes
 from recaffe.operators.tensor.permutations import NCHW2NHWC, NHWC2NCHW
 from recaffe.operators.tensor.shapes import Concat, ExpandDims, Flatten, Squeeze
@@ -65,12 +65,9 @@ class AffineChannel(ChannelOperator):
         return super().recover_inputs(given) | {"bias": given["scale"].like()}
 
     def backward(self, x: Array, scale: Array, dy: Array) -> tuple[Array, ...]:
-        x, dy, axes = self.to_nchw(x), self.to_nchw(dy), other_than_channels(x)
-        return (
-            self.from_nchw(dy * along_channels(scale, x.ndim)),
-            (dy * x).sum(axes, FLOAT64),
-            dy.sum(axes, FLOAT64),
-        )
+        shape = self.channel_shape(scale.size, dy.ndim)
+        dx = dy * scale.reshape(shape)
+        return (dx, sum_to(dy * x, shape), sum_to(dy, shape)) if self.is_learnable else (dx,)
 
 
 class GroupedNorm(ChannelOperator):

@@ -211,7 +211,8 @@ class OnnxLogSoftmax(Operator):
         shifted = wide(x) - x.max(self.axis, keepdims=True)
         powers = np.exp(shifted)
         # The largest term is 1. Leaving it to log1p keeps the digits of the others.
-        np.put_along_axis(powers, x.argmax(self.axis, keepdims=True), 0, self.axis)
+        largest = x.argmax(self.axis, keepdims=True)
+        np.put_along_axis(powers, largest, np.take_along_axis(powers, largest, self.axis) - 1, self.axis)
         return np.asarray(shifted - np.log1p(powers.sum(self.axis, keepdims=True)))
 
 

@@ -39,6 +39,7 @@ class Lowerer:
         self._cut: dict[Node, dict[Value, Buffer]] = {}  # each Concat's output, by input
         self._on_boxes = _on_boxes(graph)
         self._steps: list[Step] = []
+        self._leaders: dict[Value, Origin] = {}  # what the step that gives each value is charged to
         self._stored: dict[Value, tuple[int, Buffer]] = {}
         # Those of the step in hand.
         self._origin: Origin
@@ -134,6 +135,7 @@ class Lowerer:
         for value, buffer in zip(group.outputs, step.outputs):
             if value.is_needed and specs([value])[0].data is None:
                 self._stored[value] = len(self._steps), buffer
+        self._leaders |= dict.fromkeys(group.outputs, step.work.origin)
         self._steps.append(step)
 
     def _without_kernel(self, group: Group) -> Step:
@@ -218,7 +220,7 @@ class Lowerer:
         It outlives the run, so on the CPU it needs its own block.
         """
         assert value.producer is not None
-        self._origin = value.producer.origin
+        self._origin = self._leaders.get(value, value.producer.origin)
         buffer = self._buffer(value, None if specs([value])[0].dtype.hasobject else self._origin.gpu)
         block, whole = buffer.block, buffer.is_dense and buffer.spec.nbytes == buffer.block.nbytes
         if not block.gpu and (

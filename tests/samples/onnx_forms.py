@@ -16,6 +16,7 @@ def samples(n):
     yield inference("OnnxUnsqueeze", x, ints([-1, 1]))
     yield inference("OnnxSlice", x, ints([-1, 1]), ints([-9, 3]), ints([3, 2]), ints([-2, 1]))
     yield inference("OnnxPad", x, ints([2, -1, 0, 3]), np.zeros((), "f4"), ints([2, 3]), mode="wrap")
+    yield inference("OnnxPad", x, ints([2, 0, 0, 3]), np.ones((), "f4"), ints([2, 3]))
     yield inference("OnnxReduce", x, ints([1, -1]), reducer="LogSumExp", keepdims=0)
     yield inference("OnnxLogSoftmax", x, axis=1)
     yield inference("OnnxMod", x, np.float32([0.3]), fmod=1)

@@ -15,27 +15,36 @@ from recaffe.runtime.graph.parsing import parse_operator
 
 # Written out, so that a kernel cannot go missing together with its test.
 KERNELS = """
-    Abs Adagrad Adam Add AffineChannel Alias AliasWithName AveragePool AveragePoolGradient ChannelShuffle Clip
-    ColwiseMax Concat Conv ConvGradient ConvTranspose ConvTransposeGradient Copy DeformPatches
-    DeformPatchesGradient Div Dropout Elu EnsureDense Exp ExpandDims FC FCGradient Flatten FlattenToVec Gelu
-    GroupNorm HardSigmoid InstanceNorm InstanceNormGradient Int8Add Int8AddRelu Int8AveragePool
-    Int8AveragePoolRelu Int8ChannelShuffle Int8Concat Int8Conv Int8ConvRelu Int8ConvTranspose Int8Dequantize
-    Int8FC Int8FCRelu Int8Flatten Int8LeakyRelu Int8MaxPool Int8MaxPoolRelu Int8Quantize Int8Relu Int8Reshape
-    Int8ResizeNearest Int8RoIAlign Int8Sigmoid Int8Slice Int8Sum Int8SumRelu Int8Transpose LRN LayerNorm
-    LeakyRelu Log MatMul Max MaxPool MaxPoolGradient MergeDim Min MomentumSGD MomentumSGDUpdate Mul NCHW2NHWC
-    NHWC2NCHW NegateGradient Negative OnnxCheckShape OnnxSqueeze OnnxUnsqueeze PRelu PadImage PrependDim
-    Reciprocal ReduceBackMax ReduceBackMean ReduceBackMeanGradient ReduceBackSum ReduceBackSumGradient
-    ReduceFrontMax ReduceFrontMean ReduceFrontMeanGradient ReduceFrontSum ReduceFrontSumGradient ReduceL1
-    ReduceL2 ReduceMax ReduceMean ReduceMeanGradient ReduceMin ReduceSum ReduceSumGradient Relu ReluGradient
-    ReluN Reshape ResizeLike ResizeNearest RmsProp RoIAlign RoIAlignGradient RoIAlignRotated RoIPool RoiAlign
-    RowwiseMax Rsqrt Scale Selu Sigmoid SigmoidGradient Slice Softmax SparseLengthsMean
-    SparseLengthsMean8BitsRowwise SparseLengthsMeanFused2BitRowwise SparseLengthsMeanFused4BitRowwise
-    SparseLengthsMeanFused8BitRowwise SparseLengthsSum SparseLengthsSum8BitsRowwise
-    SparseLengthsSumFused2BitRowwise SparseLengthsSumFused4BitRowwise SparseLengthsSumFused8BitRowwise
-    SparseLengthsWeightedMean8BitsRowwise SparseLengthsWeightedSum SparseLengthsWeightedSum8BitsRowwise
-    SparseLengthsWeightedSumFused2BitRowwise SparseLengthsWeightedSumFused4BitRowwise
-    SparseLengthsWeightedSumFused8BitRowwise SpatialBN SpatialBNGradient Split Sqr Sqrt Squeeze StopGradient
-    Sub Sum SumElements SumSqrElements Swish Tanh TanhGradient Transpose UpsampleNearest WeightedSum
+    Adam Alias AliasWithName ArgMax ArgMin AveragePool AveragePoolGradient BatchGather BatchMatMul
+    ChannelShuffle ColwiseMax Concat ConstantFill Conv ConvGradient ConvTranspose ConvTransposeGradient Copy
+    Dropout EnsureDense Expand ExpandDims FC FCGradient FCTransposed Flatten FlattenToVec Gather GroupNorm
+    InstanceNorm InstanceNormGradient Int8Add Int8AddRelu Int8AveragePool Int8AveragePoolRelu
+    Int8ChannelShuffle Int8Concat Int8Conv Int8ConvRelu Int8ConvTranspose Int8Dequantize Int8FC Int8FCRelu
+    Int8Flatten Int8LeakyRelu Int8MaxPool Int8MaxPoolRelu Int8Quantize Int8Relu Int8Reshape Int8ResizeNearest
+    Int8RoIAlign Int8Sigmoid Int8Slice Int8Sum Int8SumRelu Int8Transpose LRN LayerNorm MatMul MaxPool
+    MaxPoolGradient MergeDim NCHW2NHWC NHWC2NCHW NegateGradient NumpyTile OnnxCheckShape OnnxLogSoftmax
+    OnnxPad OnnxResize OnnxSlice OnnxSqueeze OnnxUnsqueeze PadImage PrependDim ReduceBackMax ReduceBackMean
+    ReduceBackMeanGradient ReduceBackSum ReduceBackSumGradient ReduceFrontMax ReduceFrontMean
+    ReduceFrontMeanGradient ReduceFrontSum ReduceFrontSumGradient ReduceL1 ReduceL2 ReduceMax ReduceMean
+    ReduceMeanGradient ReduceMin ReduceSum ReduceSumGradient Reshape ResizeLike ResizeNearest RoIAlign
+    RoIAlignGradient RoIAlignRotated RoIPool RoiAlign RowwiseMax Slice Softmax SparseLengthsMean
+    SparseLengthsSum SparseLengthsWeightedSum SpatialBN SpatialBNGradient Split Squeeze StopGradient
+    SumElements SumSqrElements Tile TopK Transpose UpsampleBilinear UpsampleNearest ZerosLike
+""".split()  # noqa: SIM905
+# These have theirs generated.
+GENERATED = """
+    Abs AbsGradient AcosGradient Adadelta Adagrad Add AddGradient AffineChannel AffineChannelGradient And
+    AsinGradient AtanGradient BitwiseAnd BitwiseOr BitwiseXor Cast CbrtGradient Ceil Clip ClipGradient
+    ClipTensorByScaling Conditional Cos CosGradient Cube CubeGradient Div DivGradient EQ ElementwiseLinear
+    ElementwiseLinearGradient Elu EluGradient Erf ErfGradient Exp Floor GE GT Gelu GeluGradient HardSigmoid
+    HardSigmoidGradient IsNaN LE LT LeakyRelu LeakyReluGradient Log Log1p Log1pGradient Logit LogitGradient
+    Max MaxGradient Mean Min MinGradient Mish MishGradient MomentumSGD MomentumSGDUpdate Mul MulGradient NE
+    Negative Normalize NormalizeGradient NormalizeL1 NormalizeL1Gradient Not Or PRelu PReluGradient Pow
+    PowGradient RMSNorm RMSNormGradient Reciprocal ReciprocalGradient Relu ReluGradient ReluN ReluNGradient
+    ReplaceNaN RmsProp Rsqrt RsqrtGradient Scale Selu SeluGradient Sigmoid SigmoidGradient Sign Sin
+    SinGradient SoftmaxGradient Softplus SoftplusGradient Softsign SoftsignGradient Sqr Sqrt Sub SubGradient
+    Sum Swish SwishGradient TanGradient Tanh TanhGradient ThresholdedRelu ThresholdedReluGradient WeightedSum
+    Where Xor
 """.split()  # noqa: SIM905
 
 
@@ -45,8 +54,11 @@ def is_left_to_the_reference(op, inputs):
     return (
         op.random
         or (op.type_name.startswith("Reduce") and "lengths" in ports)
-        or (op.type_name == "Slice" and len(inputs) > 1)
-        or (op.type_name == "Gelu" and op.fast_gelu)
+        or (op.type_name == "OnnxResize" and (op.mode == "cubic" or op.antialias or op.crops))
+        or (op.type_name == "OnnxPad" and inputs[1].min() < 0)
+        or (op.type_name == "TopK" and op(*inputs)[1].min() < 0)
+        or (op.type_name == "ConstantFill" and len(inputs) > 1)
+        or (op.type_name in ("ConstantFill", "Gather") and op(*inputs)[0].dtype.char in "Oed")
         or (op.type_name == "Int8Conv" and op.order == "NCHW")
         or (op.type_name == "RoIAlignGradient" and forward.mode != "avg")
         or (forward.type_name == "SpatialBN" and forward.is_test)  # forward, it becomes an AffineChannel
@@ -60,10 +72,11 @@ def uses():
     for sample in samples(3):
         workspace = workspace_on("REFERENCE", **sample.feeds)
         for definition in with_gradients(sample).op:
-            if definition.type in KERNELS:
+            if definition.type in KERNELS + GENERATED:
                 feeds = {name: workspace.blob(name).read().array for name in definition.input}
                 is_its_own = definition.type == sample.definition.type or "Gradient" in definition.type
-                if is_its_own and not is_left_to_the_reference(parse_operator(definition), definition.input):
+                inputs = [feeds[name] for name in definition.input]
+                if is_its_own and not is_left_to_the_reference(parse_operator(definition), inputs):
                     found[definition.type].append((definition, feeds))
             workspace.run_operator_once(definition)
     return found
@@ -74,16 +87,19 @@ def test_the_list_has_every_kernel():
     assert sorted(kind.type_name for kind in ours) == KERNELS
 
 
-@pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.parametrize("name", KERNELS + GENERATED)
 def test_a_kernel_runs_its_samples(name, uses, monkeypatch):
     """Within fences, so that a stray access at this vector width ends the process."""
-    kernel, lowered = NUMBA.kernels[OPERATORS[name]], []
+    kernel, lowered = NUMBA.kernels[OPERATORS[name]] if name in KERNELS else NUMBA.elementwise, []
 
     def lower(op, ctx):
         lowered.append(kernel.lower(op, ctx))
         return lowered[-1]
 
-    monkeypatch.setitem(NUMBA.kernels, OPERATORS[name], dataclasses.replace(kernel, lower=lower))
+    if name in KERNELS:
+        monkeypatch.setitem(NUMBA.kernels, OPERATORS[name], dataclasses.replace(kernel, lower=lower))
+    else:
+        monkeypatch.setattr(NUMBA, "elementwise", dataclasses.replace(kernel, lower=lower))
     check_bounds(monkeypatch)
     assert uses[name], "it has no sample"
     for definition, feeds in uses[name]:

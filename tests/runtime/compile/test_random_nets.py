@@ -77,7 +77,9 @@ class RandomNet:
             self.add(kind, [x, self.weight(channels, 1, 1, shift=1)])
 
     def activation(self, x):
-        kind = self.pick(["Relu"] * 5 + ["Sigmoid", "Tanh", "LeakyRelu", "Copy", "Dropout", "Scale"])
+        kind = self.pick(
+            ["Relu"] * 5 + ["Sigmoid", "Tanh", "LeakyRelu", "Copy", "Dropout", "Scale", "Gelu", "Abs"]
+        )
         self.add(
             kind, [x], **{"Dropout": {"is_test": 1}, "Scale": {"scale": self.pick([1.0, -0.5])}}.get(kind, {})
         )
@@ -85,7 +87,9 @@ class RandomNet:
     def join(self, x):
         alike = [name for name, image in self.images.items() if image == self.images[x]]
         if self.rng.rand() < 0.5:
-            self.add(self.pick(["Sum", "Add"]), [x, self.pick(alike)][:: self.pick([1, -1])])
+            self.add(
+                self.pick(["Sum", "Add", "Add", "Sub", "Max"]), [x, self.pick(alike)][:: self.pick([1, -1])]
+            )
             return
         same_size = [name for name, image in self.images.items() if image[1] == self.images[x][1]]
         parts = [self.pick(same_size) for _ in range(self.rng.randint(3))] + [x]

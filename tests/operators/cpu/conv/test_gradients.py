@@ -17,7 +17,7 @@ from recaffe.operators.cpu.conv import winograd, winograd_gradient
         ((5, 16, 33, 32), (32, 16, 3, 3), {"stride": 2, "pad": 1}, ""),
         ((3, 150, 7, 7), (200, 150, 1, 1), {"stride": 2}, "direct"),
         ((1, 130, 3, 3), (260, 130, 3, 3), {}, ""),
-        ((4, 12, 15, 15), (210, 4, 3, 2), {"group": 3, "dilation": 2, "pads": [0, 1, 2, 3]}, "direct"),
+        ((4, 12, 15, 15), (210, 4, 3, 2), {"group": 3, "dilation": 2, "pads": [0, 1, 2, 3]}, ""),
         ((6, 37, 20, 17), (37, 1, 3, 3), {"group": 37, "pad": 1, "stride": 2}, "depthwise"),
         ((2, 5, 6, 7, 8), (9, 5, 3, 2, 3), {"pads": [1] * 6}, ""),
         ((7, 6, 900), (17, 6, 4), {"strides": [3]}, ""),
@@ -27,15 +27,15 @@ def test_convolution_gradients(threads, x, w, arguments, method):
     assert method in gradients_agree("Conv", normal(*x), normal(*w), normal(w[0]), **arguments)[1]
 
 
-@pytest.mark.parametrize(
-    ("kernel", "tile"), [(k, tile) for k, tiles in winograd.TILES.items() for tile in tiles]
-)
+@pytest.mark.parametrize(("kernel", "tile"), [(3, 2), (3, 3), (3, 4), (5, 2), (5, 4)])
 def test_each_winograd_tile_of_the_filters_gradient(monkeypatch, kernel, tile):
-    monkeypatch.setattr(winograd_gradient, "best_tile", lambda *_: tile)
+    monkeypatch.setattr(
+        winograd_gradient, "best_tiling", lambda ctx, window, *_: winograd.Tiling(window, (0, 1), tile)
+    )
     x, w = normal(9, 21, 13, 18), normal(83, 21, kernel, kernel)
     with monkeypatch.context() as patch:
         check_bounds(patch)
-        gradients_agree("Conv", x, w, pads=[0, 1, 2, 3])
+        gradients_agree("Conv", x, w, pads=[0, 1, 2, 3], dilations=[2, 1])
     x[4, 5, 0, 7] = np.nan  # which only the first row of taps meets
     gradients_agree("Conv", x, w, declines=True)
 

@@ -10,8 +10,8 @@ from recaffe.operators.cpu.jit import target
 @pytest.mark.parametrize(
     ("triple", "cpu", "features", "instruction"),
     [
-        ("x86_64-unknown-linux-gnu", "haswell", "+avx,+avx2,+fma", "vfmadd231ps.*ymm"),
-        ("x86_64-unknown-linux-gnu", "skylake-avx512", "+avx,+avx2,+fma,+avx512f", "vfmadd231ps.*zmm"),
+        ("x86_64-unknown-linux-gnu", "haswell", "+avx,+avx2,+fma", "vfmadd...ps.*ymm"),
+        ("x86_64-unknown-linux-gnu", "skylake-avx512", "+avx,+avx2,+fma,+avx512f", "vfmadd...ps.*zmm"),
         ("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon", r"fmla\s+v\d+\.4s"),
     ],
     ids=["AVX2", "AVX-512", "NEON"],
@@ -30,11 +30,15 @@ with triple, mock.patch.dict(os.environ, NUMBA_CPU_FEATURES={features!r}):
     from recaffe.operators.cpu import gemm
     from recaffe.operators.cpu.jit import target
     from recaffe.operators.cpu.conv import depthwise
-    from recaffe.operators.cpu.conv import winograd
+    from recaffe.operators.cpu.conv import toom_cook, transforms
+    from recaffe.operators.cpu.jit.generated import Access, Formula, GeneratedLoop, Instruction
+    from recaffe.operators.spec import FLOAT32
 llvm.initialize_all_targets(), llvm.initialize_all_asmprinters()
 machine = llvm.Target.from_triple({triple!r}).create_target_machine({cpu!r}, {features!r})
 window = depthwise.window_microkernel("depthwise", 3, 1, 1)
-for microkernel in (gemm.gemm_microkernel(False), winograd.transform_input(6), window):
+tile, steps = toom_cook.Method(4, 3), (Instruction("tensor", FLOAT32), Instruction("erfc", FLOAT32, (0,)))
+loop = GeneratedLoop(Formula(steps, (1,)), (Access.CONTIGUOUS,), False)
+for microkernel in (gemm.gemm_microkernel(False), transforms.transform_input(tile, tile), window, loop):
     module = microkernel.module()
     module.triple, module.data_layout = {triple!r}, str(machine.target_data)
     assert re.search({instruction!r}, machine.emit_assembly(module)), microkernel.name
