@@ -117,7 +117,7 @@ class Expression:
                 return x
             if (buffer := view(x.source.broadcast_to(self.shape))) is None:
                 raise NotElementwise("that view would take a copy")
-            viewed = tensor(buffer)
+            viewed: Expression = tensor(buffer)
             viewed.summed = x.summed
             return viewed
 
@@ -128,7 +128,7 @@ class Expression:
             raise NotElementwise("only floats are summed")
         axes = tuple(range(self.ndim)) if axis is None else tuple(k % self.ndim for k in as_tuple(axis))
         total = Buffer.new(Spec(self.shape).without(axes).shape)
-        result = tensor(total.reshaped(*Spec(self.shape).without(axes, keepdims).shape))
+        result: Expression = tensor(total.reshaped(*Spec(self.shape).without(axes, keepdims).shape))
         result.summed = Sum(self, axes, total)
         return result
 
@@ -268,7 +268,9 @@ def fusible_inputs(op: Operator, inputs: Sequence[Spec], outputs: Sequence[Spec]
     except NotElementwise:
         return None
     read, shape = tensors_of(results), outputs[0].shape
-    if any(x.summed for x in read) or any(y.shape != shape for y in (*results, *outputs)):
+    if any(x.summed for x in read) or any(
+        y.shape != shape or spec.shape != shape for y, spec in zip(results, outputs)
+    ):
         return set()
     viewed = {x.source.block for x in set(read).difference(given)}
     return {k for k, x in enumerate(given) if x.shape == shape and x.source.block not in viewed}

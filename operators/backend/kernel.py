@@ -79,7 +79,7 @@ class LoweringContext:
 
     def expression(self, x: Buffer) -> Expression:
         """The values of an input."""
-        return self.prologues[x.block] if x.block in self.prologues else tensor(x)  # type: ignore[no-any-return]
+        return self.prologues[x.block] if x.block in self.prologues else tensor(x)
 
     @property
     def added(self) -> Buffer | None:

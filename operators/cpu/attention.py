@@ -42,8 +42,8 @@ class _Tasks(NamedTuple):
     rows: Array  # of each matrix
 
     @property
-    def count(self) -> Array:
-        return self.matrices * self.rows  # type: ignore[no-any-return]
+    def all_rows(self) -> Array:
+        return self.matrices * self.rows
 
 
 def _split(ctx: LoweringContext, shape: Shape, widest: int, cycles_per_row: float) -> _Tasks:
@@ -79,7 +79,7 @@ def _factors(op: BatchMatMul, a: Buffer, b: Buffer) -> tuple[Buffer, Buffer]:
 def _product_calls(op: BatchMatMul, ctx: LoweringContext, y: Buffer, tasks: _Tasks) -> list[Invocation]:
     (a, b), calls = _factors(op, *ctx.inputs), []
     if ctx.fused_producer:
-        a = scratch_rows(ctx, a.shape, tasks.row, tasks.count)
+        a = scratch_rows(ctx, a.shape, tasks.row, tasks.all_rows)
         calls = _calls(*ctx.fused_producer, a, tasks, ctx)
     a = in_rows(ctx, a).broadcast_to((*y.shape[:-1], a.shape[-1]))
     w = PackedWeights.pack(ctx, b, group_axes=b.ndim - 2)
@@ -92,7 +92,7 @@ def _product_calls(op: BatchMatMul, ctx: LoweringContext, y: Buffer, tasks: _Tas
     calls.append(
         product_call(ctx, tasks.rows, columns, rows, a.view(a.shape[-1:], (1,)), panels, params, groups)
     )
-    return [*calls, *out.finish(ctx, (tasks.row, tasks.count, 0, columns))]
+    return [*calls, *out.finish(ctx, (tasks.row, tasks.all_rows, 0, columns))]
 
 
 def _calls(op: Any, own: LoweringContext, y: Buffer, tasks: _Tasks, ctx: LoweringContext) -> list[Invocation]:
@@ -102,7 +102,7 @@ def _calls(op: Any, own: LoweringContext, y: Buffer, tasks: _Tasks, ctx: Lowerin
         calls = _product_calls(op, own, y, tasks)
     else:
         calls = _calls(*own.fused_producer, y, tasks, own) if own.fused_producer else []
-        calls.append(softmax_call(own, y if calls else own.inputs[0], y, tasks.row, tasks.count))
+        calls.append(softmax_call(own, y if calls else own.inputs[0], y, tasks.row, tasks.all_rows))
     ctx.scratch_bytes = own.scratch_bytes
     return calls
 

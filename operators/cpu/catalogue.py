@@ -3,10 +3,10 @@
 import itertools
 import sys
 
-from recaffe.operators.cpu.int8 import depthwise as int8_depthwise
 from recaffe.operators.cpu import elementwise, gemm, quantized_embeddings, reductions, softmax
 from recaffe.operators.cpu.conv import depthwise, transforms
 from recaffe.operators.cpu.conv.toom_cook import Method
+from recaffe.operators.cpu.int8 import depthwise as int8_depthwise
 from recaffe.operators.cpu.int8 import elementwise as int8_elementwise
 from recaffe.operators.cpu.int8 import product, staging, weights
 from recaffe.operators.cpu.int8 import winograd as int8_winograd

@@ -53,7 +53,7 @@ class _Ranked(NamedTuple):
 def _key(row: Int32s, i: int, sign: int) -> int:
     magnitude = row[i] & _LARGEST
     rank = _LARGEST if magnitude > _INFINITY else sign * (-magnitude if row[i] < 0 else magnitude)
-    return rank << 32 | _LARGEST - i  # type: ignore[no-any-return]
+    return rank << 32 | _LARGEST - i
 
 
 @inline
@@ -99,7 +99,7 @@ def _ranked(ctx: LoweringContext, axis: int, k: int, sign: int) -> list[Buffer] 
     read, written, starts = (
         Pointer(row_offsets(ctx, b), row) for b in (rows, places, whole.transpose(order))
     )
-    y = _Ranked(*outputs, offsets=written, starts=starts, step=places.strides[-1])  # type: ignore[misc]
+    y = _Ranked(outputs[0], outputs[1], outputs[2], offsets=written, starts=starts, step=places.strides[-1])
     launch(ctx, _top(count, k, _Bits(rows, read, rows.shape[-1], sign), scratch(ctx, k, dtype=INT64), y))
     return outputs
 

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -109,7 +109,7 @@ class OnnxResize(Operator):
             return y
         return np.asarray(np.rint(y).clip(np.iinfo(x.dtype).min, np.iinfo(x.dtype).max))
 
-    def positions(self, each: _Axis) -> Array:
+    def positions(self, each: _Axis) -> Any:
         """Where each output lies in the input."""
         steps, last = arange(each.output), each.size - 1
         centres = (steps + 0.5) / each.scale - 0.5

@@ -155,9 +155,9 @@ class WithAdamMoments(Operator):
         """What allows, at step `t` from 1, for the moments having started at 0."""
         return float(np.sqrt(1 - np.power(self.beta2, t)) / (1 - np.power(self.beta1, t)))
 
-    def direction(self, first: Array, second: Array, t: int) -> Any:
+    def direction(self, first: Array, second: Array, t: int) -> Array:
         """The way to go at step `t`."""
-        return self.corrected(first, second, self.correction(t))
+        return np.asarray(self.corrected(first, second, self.correction(t)))
 
     def corrected(self, first: Array, second: Array, correction: Any) -> Any:
         return correction * first / (np.sqrt(second) + self.epsilon)

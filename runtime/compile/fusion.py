@@ -61,7 +61,7 @@ def fuse(
     """
     fuser = _Fuser(graph, kernels, fusible)
     # Layers choose before lone operators do. Of two that feed one Sum, the later gets it.
-    anchors = [node for node in reversed(kernels) if node not in fusible]
+    anchors = [node for node in reversed(list(kernels)) if node not in fusible]
     layers = [node for node in anchors if kernels[node].epilogue or len(kernels[node].after) > 1]
     others = [node for node in anchors if len(kernels[node].after) == 1]
     for nodes, extend in (

@@ -164,40 +164,29 @@ class Lowerer:
     def _context(self, group: Group, given: dict[Value, Buffer], launches: list[Any]) -> LoweringContext:
         anchor, producer = group.anchor, group.producer
 
-        def expressions(nodes: Sequence[Node], known: dict[Value, Expression]) -> dict[Value, Expression]:
-            for node in nodes:
-                known |= {x: tensor(given[x]) for x in node.inputs if x not in known}
-                (known[node.outputs[0]],) = formulas(
-                    node.op, [known[x] for x in node.inputs], specs(node.outputs)
-                )
-            return known
-
-        def epilogue(y: Expression) -> Expression:
-            return expressions(group.epilogue, {anchor.outputs[0]: y})[group.outputs[0]]
-
-        fused, prologues, inputs = expressions(group.prologue, {}), {}, {}
-        for value in (group.source, *anchor.inputs[1:]) if anchor.inputs else ():
-            (spec,) = specs([value])
-            if value in given:
-                inputs[value] = given[value]
-            elif value not in inputs:
+        fused, inputs = _expressions(group.prologue, given, {}), dict(given)
+        operands = [group.source, *anchor.inputs[1:]] if anchor.inputs else []
+        for value, spec in zip(operands, specs(operands)):
+            if value not in inputs:  # it is left to this kernel to work out
                 inputs[value] = Buffer.new(
                     spec.shape, spec.dtype, fused[value].order if value in fused else None
                 )
-                prologues |= {inputs[value].block: fused[value]} if value in fused else {}
+
+        def epilogue(y: Expression) -> Expression:
+            return _expressions(group.epilogue, given, {anchor.outputs[0]: y})[group.outputs[0]]
 
         def part(node: Node, through: Value) -> Part:
             return Part(node.op, [given[value] for value in node.inputs if value is not through])
 
         return LoweringContext(
             compiler=self,
-            inputs=[inputs[value] for value in (*list(inputs)[:1], *anchor.inputs[1:])],
+            inputs=[inputs[value] for value in operands],
             outputs=[*specs(group.outputs), *anchor.inferred[len(anchor.outputs) :]],
             wanted=[value.is_needed and specs([value])[0].data is None for value in group.outputs],
             output=partial(self._home, group.outputs[0]),
             before=[part(node, node.inputs[0]) for node in group.before],
             after=[part(node, last.outputs[0]) for last, node in zip([anchor, *group.after], group.after)],
-            prologues=prologues,
+            prologues={inputs[x].block: fused[x] for x in operands if x in fused and x not in given},
             setting=lambda index: self._with_values(anchor.inputs[index]),
             epilogue=epilogue if group.epilogue else None,
             gives_result=any(value.is_result for value in group.outputs),
@@ -251,6 +240,16 @@ class Lowerer:
         )
         self._steps.append(Step(Work.of(Group(node)), [source], [target]))
         return self._steps[-1]
+
+
+def _expressions(
+    chain: Sequence[Node], given: Mapping[Value, Buffer], known: dict[Value, Expression]
+) -> dict[Value, Expression]:
+    """`known`, with the values that element-wise nodes read and write."""
+    for node in chain:
+        known |= {x: tensor(given[x]) for x in node.inputs if x not in known}
+        (known[node.outputs[0]],) = formulas(node.op, [known[x] for x in node.inputs], specs(node.outputs))
+    return known
 
 
 def _table_of(spec: Spec) -> Array:

@@ -236,7 +236,7 @@ def test_top_k_is_the_start_of_a_steady_sort(k):
 def test_erf_and_gelu_keep_their_digits_in_float64():
     x = np.append(np.random.RandomState(0).uniform(-9, 9, 2000), [0, 1e-300, -1e-5, 40, -1e300])
     np.testing.assert_allclose(run("Erf", x), list(map(math.erf, x)), rtol=1e-15)
-    gelu = [value * math.erfc(-value / math.sqrt(2)) / 2 for value in x]
+    gelu = [value * math.erfc(value * -math.sqrt(0.5)) / 2 for value in x]
     np.testing.assert_allclose(run("Gelu", x), gelu, rtol=1e-14)
     np.testing.assert_array_equal(run("Erf", floats([inf, -inf, nan])), [1, -1, nan])
 

@@ -44,7 +44,7 @@ def test_it_loads_a_pair_of_nets_or_an_onnx_model_and_tells_their_types(tmp_path
             model.outputs == {"y": TensorType(F4, (None, 5))} and str(model.outputs["y"]) == "float32 (?, 5)"
         )
         assert_close(model.run(x=X)["y"], expected(X))
-    with pytest.raises(RuntimeError, match="an init net and a predict net, or one"):
+    with pytest.raises(RuntimeError, match=r"an init net and a predict net, .*or one"):
         Model(tmp_path / "init.pb")
 
 

@@ -42,7 +42,8 @@ def with_gradients(sample):
     """The operator, its gradient operators, and those of the gradients where it has them."""
     built = core.Net(net(sample.definition))
     if sample.differentiable:
-        built.Sqr(sample.graded, "dy")  # y itself would make a normalization's gradient vanish
+        # y itself would make a normalization's gradient vanish, and its square a cube root's second one.
+        (built.Cube if sample.definition.type == "Cbrt" else built.Sqr)(sample.graded, "dy")
         grads = built.AddGradientOperators({sample.graded: "dy"})
         if has_second_gradient(built.Proto().op[2:], sample):
             firsts = [grads[name] for name in sample.feeds if name in grads]

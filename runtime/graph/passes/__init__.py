@@ -4,7 +4,13 @@ from recaffe.runtime.graph.ir import Graph
 from recaffe.runtime.graph.passes.activations import recognize_gelu
 from recaffe.runtime.graph.passes.cleanup import drop_identity, remove_dead_operators
 from recaffe.runtime.graph.passes.decomposition import decompose_for_kernels
-from recaffe.runtime.graph.passes.folding import drop_known, find_weights, fold_into_layer, fold_shuffle, merge_affine
+from recaffe.runtime.graph.passes.folding import (
+    drop_known,
+    find_weights,
+    fold_into_layer,
+    fold_shuffle,
+    merge_affine,
+)
 from recaffe.runtime.graph.passes.recognition import absorb_norm_affine, recognize_standardizing
 
 __all__ = ["prepare_for_kernels", "remove_dead_operators"]

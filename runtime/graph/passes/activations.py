@@ -20,9 +20,9 @@ _INNER = {"Erf": [0, math.sqrt(0.5)], "Tanh": [0, _ROOT, 0, 0.044715 * _ROOT]}
 def _factors(graph: Graph, node: Node, depth: int) -> tuple[float, list[Value]] | None:
     """A product's constant, and its other factors. One that is read elsewhere too is not taken apart."""
     name = node.op.type_name
-    if not depth or name not in ("Mul", "Div", "Scale") or getattr(node.op, "bias", 0):
+    if not depth or name not in ("Mul", "Div", "Scale") or node.op.arguments().get("bias"):
         return None
-    constant, factors = getattr(node.op, "scale", 1.0), []
+    constant, factors = getattr(node.op, "scale", 1.0), list[Value]()
     for k, value in enumerate(node.inputs):
         number, divides = scalar_constant(graph, value, node.outputs[0]), name == "Div" and k == 1
         if divides and not number:

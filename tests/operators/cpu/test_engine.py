@@ -17,34 +17,40 @@ from recaffe.runtime.graph.parsing import parse_operator
 KERNELS = """
     Adam Alias AliasWithName ArgMax ArgMin AveragePool AveragePoolGradient BatchGather BatchMatMul
     ChannelShuffle ColwiseMax Concat ConstantFill Conv ConvGradient ConvTranspose ConvTransposeGradient Copy
-    Dropout EnsureDense Expand ExpandDims FC FCGradient FCTransposed Flatten FlattenToVec Gather GroupNorm
-    InstanceNorm InstanceNormGradient Int8Add Int8AddRelu Int8AveragePool Int8AveragePoolRelu
-    Int8ChannelShuffle Int8Concat Int8Conv Int8ConvRelu Int8ConvTranspose Int8Dequantize Int8FC Int8FCRelu
-    Int8Flatten Int8LeakyRelu Int8MaxPool Int8MaxPoolRelu Int8Quantize Int8Relu Int8Reshape Int8ResizeNearest
-    Int8RoIAlign Int8Sigmoid Int8Slice Int8Sum Int8SumRelu Int8Transpose LRN LayerNorm MatMul MaxPool
-    MaxPoolGradient MergeDim NCHW2NHWC NHWC2NCHW NegateGradient NumpyTile OnnxCheckShape OnnxLogSoftmax
-    OnnxPad OnnxResize OnnxSlice OnnxSqueeze OnnxUnsqueeze PadImage PrependDim ReduceBackMax ReduceBackMean
-    ReduceBackMeanGradient ReduceBackSum ReduceBackSumGradient ReduceFrontMax ReduceFrontMean
-    ReduceFrontMeanGradient ReduceFrontSum ReduceFrontSumGradient ReduceL1 ReduceL2 ReduceMax ReduceMean
-    ReduceMeanGradient ReduceMin ReduceSum ReduceSumGradient Reshape ResizeLike ResizeNearest RoIAlign
-    RoIAlignGradient RoIAlignRotated RoIPool RoiAlign RowwiseMax Slice Softmax SparseLengthsMean
-    SparseLengthsSum SparseLengthsWeightedSum SpatialBN SpatialBNGradient Split Squeeze StopGradient
-    SumElements SumSqrElements Tile TopK Transpose UpsampleBilinear UpsampleNearest ZerosLike
+    DeformPatches DeformPatchesGradient Dropout EnsureDense Expand ExpandDims FC FCGradient FCTransposed
+    Flatten FlattenToVec Gather GroupNorm InstanceNorm InstanceNormGradient Int8Add Int8AddRelu
+    Int8AveragePool Int8AveragePoolRelu Int8ChannelShuffle Int8Concat Int8Conv Int8ConvRelu Int8ConvTranspose
+    Int8Dequantize Int8FC Int8FCRelu Int8Flatten Int8LeakyRelu Int8MaxPool Int8MaxPoolRelu Int8Quantize
+    Int8Relu Int8Reshape Int8ResizeNearest Int8RoIAlign Int8Sigmoid Int8Slice Int8Sum Int8SumRelu
+    Int8Transpose LRN LayerNorm MatMul MaxPool MaxPoolGradient MergeDim NCHW2NHWC NHWC2NCHW NegateGradient
+    NumpyTile OnnxCheckShape OnnxLogSoftmax OnnxPad OnnxResize OnnxSlice OnnxSqueeze OnnxUnsqueeze PadImage
+    PrependDim ReduceBackMax ReduceBackMean ReduceBackMeanGradient ReduceBackSum ReduceBackSumGradient
+    ReduceFrontMax ReduceFrontMean ReduceFrontMeanGradient ReduceFrontSum ReduceFrontSumGradient ReduceL1
+    ReduceL2 ReduceMax ReduceMean ReduceMeanGradient ReduceMin ReduceSum ReduceSumGradient Reshape ResizeLike
+    ResizeNearest RoIAlign RoIAlignGradient RoIAlignRotated RoIPool RoiAlign RowwiseMax Slice Softmax
+    SparseLengthsMean SparseLengthsMean8BitsRowwise SparseLengthsMeanFused2BitRowwise
+    SparseLengthsMeanFused4BitRowwise SparseLengthsMeanFused8BitRowwise SparseLengthsSum
+    SparseLengthsSum8BitsRowwise SparseLengthsSumFused2BitRowwise SparseLengthsSumFused4BitRowwise
+    SparseLengthsSumFused8BitRowwise SparseLengthsWeightedMean8BitsRowwise SparseLengthsWeightedSum
+    SparseLengthsWeightedSum8BitsRowwise SparseLengthsWeightedSumFused2BitRowwise
+    SparseLengthsWeightedSumFused4BitRowwise SparseLengthsWeightedSumFused8BitRowwise SpatialBN
+    SpatialBNGradient Split Squeeze StopGradient SumElements SumSqrElements Tile TopK Transpose
+    UpsampleBilinear UpsampleNearest ZerosLike
 """.split()  # noqa: SIM905
 # These have theirs generated.
 GENERATED = """
     Abs AbsGradient AcosGradient Adadelta Adagrad Add AddGradient AffineChannel AffineChannelGradient And
     AsinGradient AtanGradient BitwiseAnd BitwiseOr BitwiseXor Cast CbrtGradient Ceil Clip ClipGradient
     ClipTensorByScaling Conditional Cos CosGradient Cube CubeGradient Div DivGradient EQ ElementwiseLinear
-    ElementwiseLinearGradient Elu EluGradient Erf ErfGradient Exp Floor GE GT Gelu GeluGradient HardSigmoid
-    HardSigmoidGradient IsNaN LE LT LeakyRelu LeakyReluGradient Log Log1p Log1pGradient Logit LogitGradient
-    Max MaxGradient Mean Min MinGradient Mish MishGradient MomentumSGD MomentumSGDUpdate Mul MulGradient NE
-    Negative Normalize NormalizeGradient NormalizeL1 NormalizeL1Gradient Not Or PRelu PReluGradient Pow
-    PowGradient RMSNorm RMSNormGradient Reciprocal ReciprocalGradient Relu ReluGradient ReluN ReluNGradient
-    ReplaceNaN RmsProp Rsqrt RsqrtGradient Scale Selu SeluGradient Sigmoid SigmoidGradient Sign Sin
-    SinGradient SoftmaxGradient Softplus SoftplusGradient Softsign SoftsignGradient Sqr Sqrt Sub SubGradient
-    Sum Swish SwishGradient TanGradient Tanh TanhGradient ThresholdedRelu ThresholdedReluGradient WeightedSum
-    Where Xor
+    ElementwiseLinearGradient Elu EluGradient Erf ErfGradient Exp FP32MomentumSGDUpdate Floor GE GT Gelu
+    GeluGradient HardSigmoid HardSigmoidGradient IsNaN LE LT LeakyRelu LeakyReluGradient Log Log1p
+    Log1pGradient Logit LogitGradient Max MaxGradient Mean Min MinGradient Mish MishGradient MomentumSGD
+    MomentumSGDUpdate Mul MulGradient NE Negative Normalize NormalizeGradient NormalizeL1 NormalizeL1Gradient
+    Not Or PRelu PReluGradient Pow PowGradient RMSNorm RMSNormGradient Reciprocal ReciprocalGradient Relu
+    ReluGradient ReluN ReluNGradient ReplaceNaN RmsProp Rsqrt RsqrtGradient Scale Selu SeluGradient Sigmoid
+    SigmoidGradient Sign Sin SinGradient SoftmaxGradient Softplus SoftplusGradient Softsign SoftsignGradient
+    Sqr Sqrt Sub SubGradient Sum Swish SwishGradient TanGradient Tanh TanhGradient ThresholdedRelu
+    ThresholdedReluGradient WeightedSum Where Xor
 """.split()  # noqa: SIM905
 
 
@@ -57,7 +63,7 @@ def is_left_to_the_reference(op, inputs):
         or (op.type_name == "OnnxResize" and (op.mode == "cubic" or op.antialias or op.crops))
         or (op.type_name == "OnnxPad" and inputs[1].min() < 0)
         or (op.type_name == "TopK" and op(*inputs)[1].min() < 0)
-        or (op.type_name == "ConstantFill" and len(inputs) > 1)
+        or (op.type_name == "ConstantFill" and (len(inputs) > 1 or op.input_as_shape))
         or (op.type_name in ("ConstantFill", "Gather") and op(*inputs)[0].dtype.char in "Oed")
         or (op.type_name == "Int8Conv" and op.order == "NCHW")
         or (op.type_name == "RoIAlignGradient" and forward.mode != "avg")

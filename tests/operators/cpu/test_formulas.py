@@ -217,5 +217,5 @@ def test_gelu_is_recognized_when_it_is_spelled_out(ending):
     exact = ["Div x root u", "Erf u e", "Add e one g", *ending]
     assert spelled_out(*exact, root=2**0.5, one=1, half=0.5) == ["Gelu"]
     assert "Gelu" not in spelled_out(*exact, root=1.41, one=1, half=0.5)
-    fast = ["Mul x x s", "Mul s x c", "Mul c k t", "Add x t i", "Mul i root u", "Tanh u e", "Add one e g"]
+    fast = ["Mul x x s", "Mul s x c", "Mul c k t", "Add x t i", "Mul i root u", "Tanh u e", "Add e one g"]
     assert spelled_out(*fast, *ending, k=0.044715, root=(2 / np.pi) ** 0.5, one=1, half=0.5) == ["Gelu"]

@@ -126,7 +126,7 @@ def test_processes_can_start_together_on_a_cold_kernel_cache(tmp_path):
         return said
 
     assert any("compiling" in said for said in start_together(3))
-    assert {path.suffix for path in tmp_path.glob("*/*")} == {".o"}
+    assert {path.suffix for path in tmp_path.rglob("*") if path.is_file()} == {".o"}
     assert start_together(1) == ("",)
 
 

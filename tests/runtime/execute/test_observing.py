@@ -204,12 +204,12 @@ def test_a_blob_that_is_read_again_and_again_comes_from_the_run_itself(period, p
 def test_a_blob_that_was_fused_away_is_computed_from_its_neighbours(programs_run):
     workspace = created()
     workspace.create_net(
-        net(op("Tanh", "x", "t"), op("Conv", "t w", "c"), op("Relu", "c", "y")), overwrite=True
+        net(op("Softmax", "x", "t"), op("Conv", "t w", "c"), op("Relu", "c", "y")), overwrite=True
     )
     for _ in range(2):
         workspace.run_net("net")
         workspace.fetch_blob("c")
-    assert programs_run[1::2] == [["Tanh", "Conv"], ["Conv"]]
+    assert programs_run[1::2] == [["Softmax", "Conv"], ["Conv"]]
 
 
 def test_a_choice_and_a_shape_take_no_computing(programs_run):
