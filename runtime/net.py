@@ -1,5 +1,6 @@
 """A created net."""
 
+import threading
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ from recaffe.runtime.execute.control import Parts, split_up
 from recaffe.runtime.execute.segment import Context, Segment
 from recaffe.runtime.graph.parsing import Parser, declared_outputs, unread_outputs
 from recaffe.runtime.graph.tensor import Tensor
+from recaffe.runtime.graph.waiting import PLANS_FAILED
 from recaffe.runtime.store import BlobStore
 
 # Operators run in order whatever the type says, which gives the answers that any of them would.
@@ -60,6 +62,7 @@ class Net:
         self._parts = Parts(code.parts, store, self._context)
         first = self._parts.each[0] if len(self._parts.each) == 1 else None
         self._only = first if isinstance(first, Segment) else None
+        self._cancelled = threading.Event()
         self.bind()
 
     def run(self, observe: Observer | None = None, keep: bool = True) -> None:
@@ -67,13 +70,21 @@ class Net:
         if self._only and keep:
             self._only.run(None, observe)
             return
-        journal = Journal()
+        journal, cancelled = Journal(), self._cancelled
+        outer = PLANS_FAILED.set((*PLANS_FAILED.get(), cancelled))
         try:
             self._parts.run(journal, observe)
             if keep:
                 journal.commit()
         finally:
             journal.roll_back()
+            PLANS_FAILED.reset(outer)
+            if cancelled.is_set():
+                self._cancelled = threading.Event()
+
+    def cancel(self) -> None:
+        """From another thread: the run that is under way, or else the next, fails where it would wait."""
+        self._cancelled.set()
 
     @contextmanager
     def trial(self, blobs: Sequence[Blob], tensors: Sequence[Tensor]) -> Iterator[Journal]:

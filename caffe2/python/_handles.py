@@ -106,6 +106,9 @@ class Net:
     def run(self) -> None:
         self._net.run()
 
+    def cancel(self) -> None:
+        self._net.cancel()
+
 
 class _Current:
     """`Workspace.current`, which is read from the class."""

@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from recaffe.proto import RecaffeError
 
 # Those of the plans that the thread is running a step of. Each is set when its plan fails.
+# A running net adds one too, for `Net.cancel`.
 PLANS_FAILED: ContextVar[tuple[threading.Event, ...]] = ContextVar("plans failed", default=())
 
 _LONGEST_SLEEP = 0.05
@@ -21,7 +22,7 @@ class Cancelled(RecaffeError):
 def check_cancelled() -> None:
     for failed in PLANS_FAILED.get():
         if failed.is_set():
-            raise Cancelled("another step of the plan has failed")
+            raise Cancelled("the run was cancelled, or another step of its plan has failed")
 
 
 def wait(condition: threading.Condition, is_ready: Callable[[], object], timeout: float = 0) -> bool:

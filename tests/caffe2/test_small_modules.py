@@ -2,6 +2,7 @@
 
 import importlib
 import pkgutil
+import threading
 
 import numpy as np
 import pytest
@@ -71,6 +72,19 @@ def test_a_stored_net_is_both_a_net_and_its_message():
         .value.type
         == "dag"
     )
+
+
+def test_a_net_that_waits_can_be_cancelled_and_run_again():
+    own = workspace.C.Workspace()
+    own.run(op("CreateBlobsQueue", [], "queue", capacity=1, num_blobs=1))
+    waiting = own.create_net(net(op("DequeueBlobs", "queue", "y", timeout_secs=20.0)))
+    threading.Timer(0.05, own.nets["net"].cancel).start()
+    with pytest.raises(RuntimeError, match="cancelled"):
+        waiting.run()
+    own.feed_blob("x", X)
+    threading.Timer(0.05, own.run, [op("EnqueueBlobs", "queue x", "x")]).start()
+    waiting.run()
+    assert_close(own.fetch_blob("y"), X)
 
 
 TABLE, ROWS = normal(9, 3), np.int32([1, 2])
