@@ -186,14 +186,14 @@ def _describe(net: Net, steps: Sequence[Step]) -> list[Layer]:
 
 
 def _add_step(layer: Layer, step: Step) -> None:
-    """A layer has several steps if a large batch goes through it a part at a time."""
+    """A layer has several steps if it is decomposed, or a large batch goes through it a part at a time."""
     work, has_bodies = step.work, isinstance(step.work.computations[0].op, ControlFlow)
     inputs, outputs = work.specs(work.reads), work.specs(work.writes)
     layer.kernel, layer.fused_into, layer.device = step.kernel, None, step.gpu.name if step.gpu else "cpu"
     layer.fell_back = work.origin.gpu is not step.gpu and not has_bodies
     if work.part == 0:
         layer.input_shapes, layer.output_shapes = [x.shape for x in inputs], [y.shape for y in outputs]
-        layer.flops = layer.bytes_read = layer.bytes_written = layer.parameter_bytes = 0
+        layer.bytes_read = layer.bytes_written = layer.parameter_bytes = 0
     else:
         for shapes, side, fixed in (
             (layer.input_shapes, inputs, work.is_weight),

@@ -70,3 +70,10 @@ def test_conv_relu_and_sum_relu_run_as_the_fused_pairs_do():
     for name in "aby":
         assert_close(fast.fetch_blob(name), plain.fetch_blob(name))
     agree("SumRelu", *normal(3, 50))
+
+
+def test_a_benchmark_counts_the_work_of_both_halves():
+    workspace = workspace_on("NUMBA", x=normal(1, 2, 4, 4), offsets=normal(1, 18, 2, 2), w=normal(5, 2, 3, 3))
+    workspace.create_net(net(op("DeformConv", "x offsets w", "y", kernel=3)))
+    taps = 2 * 9 * 4
+    assert workspace.benchmark("net", 0, 1).layers[0].flops == 8 * taps + 2 * 5 * taps
