@@ -8,7 +8,6 @@ from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from recaffe.operators.backend.kernel import KernelDef
-from recaffe.operators.mobile.int8 import Weighted
 from recaffe.operators.spec import FLOAT32
 from recaffe.runtime.graph.ir import Graph, Node, Value, specs
 
@@ -176,6 +175,8 @@ def _producer(
 
 def _adds_a_like_tensor(node: Node) -> bool:
     """Whether a node after the anchor is unary, or a sum of exactly two tensors of one shape."""
+    from recaffe.operators.mobile.int8 import Weighted  # which would bring in most families at start-up
+
     if isinstance(node.op, Weighted):  # its terms have one shape, but each its own scale
         return True
     binary = node.op.type_name in ("Sum", "Add")
