@@ -3,7 +3,7 @@
 import itertools
 import sys
 
-from recaffe.operators.cpu import elementwise, gemm, quantized_embeddings, reductions, softmax
+from recaffe.operators.cpu import elementwise, gemm, image, quantized_embeddings, reductions, softmax
 from recaffe.operators.cpu.conv import depthwise, transforms
 from recaffe.operators.cpu.conv.toom_cook import Method
 from recaffe.operators.cpu.int8 import depthwise as int8_depthwise
@@ -22,6 +22,7 @@ def all_microkernels() -> list[Microkernel]:
     ]
     microkernels += map(gemm.gemm_microkernel, (False, True))
     microkernels += map(softmax.softmax_microkernel, (False, True))
+    microkernels += map(image.gather_microkernel, (0, *range(2, elementwise.NARROW + 1)))
     narrow = itertools.product(range(2, elementwise.NARROW + 1), (False, True))
     microkernels += itertools.starmap(elementwise.interleaving, narrow)
     microkernels += map(sampling.largest_sample, ("max", "max_corner"))

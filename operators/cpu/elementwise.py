@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -53,15 +53,14 @@ def transpose(count: int, rows: int, columns: int, x: StridedRows, y: StridedRow
 
 
 @functools.cache
-def interleaving(ways: int, undo: bool) -> Microkernel:
-    """`transpose`, where y's rows have `ways` values and lie end to end; or with `undo`, x's."""
+def interleaver(ways: int, undo: bool) -> Callable[..., None]:
+    """An instruction that puts `count` values of rows a `pitch` apart side by side; or with `undo`, apart."""
     picks = np.arange(ways * LANES).reshape((LANES, ways) if undo else (ways, LANES)).T.reshape(ways, LANES)
 
     @instruction("void")
     def one_vector(simd: Simd, x: Any, y: Any, pitch: Any, count: Any) -> None:
-        b = simd.builder
+        b, total = simd.builder, simd.builder.mul(count, I64(ways))
         apart = [(b.mul(pitch, I64(k)), count) for k in range(ways)]
-        total = b.mul(count, I64(ways))
         together = [(I64(at), b.sub(total, I64(at))) for at in range(0, ways * LANES, LANES)]
         read, written = (together, apart) if undo else (apart, together)
         vectors = [simd.load(simd.at(x, at), left) for at, left in read]
@@ -69,6 +68,13 @@ def interleaving(ways: int, undo: bool) -> Microkernel:
         for (at, left), lanes in zip(written, picks.tolist()):
             simd.store(simd.at(y, at), simd.shuffle(whole, whole, lanes), left)
 
+    return one_vector
+
+
+@functools.cache
+def interleaving(ways: int, undo: bool) -> Microkernel:
+    """`transpose`, where y's rows have `ways` values and lie end to end; or with `undo`, x's."""
+    one_vector = interleaver(ways, undo)
     x_step, y_step = (ways, 1) if undo else (1, ways)
 
     def interleave(count: int, rows: int, columns: int, x: StridedRows, y: StridedRows) -> None:

@@ -167,6 +167,8 @@ def gemm_microkernel(spaced: bool) -> Microkernel:
                     while run < x.run_count and depth < _DEPTH * 3 // 4:
                         depth, run = depth + runs[2 * run + 1] - runs[2 * run], run + 1
                     following = advance(panel, depth * vectors * LANES)
+                    is_last = run == x.run_count and column + PANEL >= columns
+                    ahead = advance(w, (group + 1) * groups.w_step) if is_last else following
                     clamp = out.clamp if run == x.run_count else _unclamped()
                     for tile in range(tiles):
                         row = tile * height + min(tile, taller)
@@ -174,7 +176,7 @@ def gemm_microkernel(spaced: bool) -> Microkernel:
                             rows=_rows_from(source, row, 0), runs=advance(runs, 2 * first),
                             run_count=run - first, pitch=x.pitch,
                         )  # fmt: skip
-                        right = _Panel(data=panel, ahead=advance(following, tile * depth * step), step=step)
+                        right = _Panel(data=panel, ahead=advance(ahead, tile * depth * step), step=step)
                         ending = EpilogueParams(
                             y=_rows_from(y, row, 0), bias=bias, has_bias=True,
                             residual=_rows_from(carry, row, 0), has_residual=has_carry, clamp=clamp,
@@ -332,7 +334,7 @@ def split_product(
     # Threads share out whichever is larger, so that only the smaller is read by all.
     by_columns = (w.nbytes > rows * row_bytes) & (panels >= least(tasks, threads))
     # But rows are best left with the core that wrote them, if its cache can hold the weights as well.
-    by_columns &= (w.nbytes > CACHE_BYTES) | (rows < 2 * tile * threads)
+    by_columns &= (w.nbytes > CACHE_BYTES * 3 // 2) | (rows < 2 * tile * threads)
     by_columns &= w.groups == 1 or not has_tail
     parts = select(tasks <= panels, tasks, greatest(1, panels // threads * threads))
     uneven = (panels % threads != 0) & (panels < 4 * threads) & (rows >= 2 * tile)

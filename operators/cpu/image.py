@@ -2,27 +2,26 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial, reduce
-from typing import Any
+from functools import cache, partial, reduce
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from recaffe.operators.backend.buffer import Buffer
 from recaffe.operators.backend.kernel import LoweringContext
-from recaffe.operators.cpu.elementwise import in_rows, run_loop
+from recaffe.operators.cpu.elementwise import NARROW, copy, in_rows, interleaver, run_loop
 from recaffe.operators.cpu.jit.compiler import Invocation, Microkernel
+from recaffe.operators.cpu.jit.declarations import inline
 from recaffe.operators.cpu.jit.target import LANES
-from recaffe.operators.cpu.jit.vector import OUTSIDE, load, splat, store
+from recaffe.operators.cpu.jit.vector import OUTSIDE, Floats, Ints, advance, splat, store
 from recaffe.operators.cpu.launch import (
     NUMBA,
-    Pointer,
     last_axis_order,
     launch,
     split_range,
     task_count,
 )
 from recaffe.operators.cpu.loops import Loop
-from recaffe.operators.cpu.records import Rows, StridedRows, rows_of
 from recaffe.operators.layout import Ordered, channels_first, channels_last
 from recaffe.operators.nn.resampling import PadImage, Selection
 from recaffe.operators.spec import Array, Shape
@@ -45,19 +44,51 @@ def output_pixels(op: Ordered, ctx: LoweringContext) -> Buffer:
     return pixels(op, ctx.output(last_axis_order(ctx.outputs[0].ndim, 1 if op.order == "NCHW" else -1)))
 
 
-@Microkernel
-def _gather(count: int, channels: int, x: StridedRows, fill: float, y: Rows) -> None:
-    for pixel in range(count):
-        source, target = x.offsets[pixel], y.offsets[pixel]
-        if source < 0:
-            for c in range(0, channels, LANES):
-                store(y.data, target + c, splat(fill), channels - c)
-        elif x.step != 1:  # the planes of a photo
-            for c in range(min(channels, 4)):
-                y.data[target + c] = x.data[source + c * x.step]
-        else:
-            for c in range(0, channels, LANES):
-                store(y.data, target + c, load(x.data, source + c, channels - c), channels - c)
+class _Source(NamedTuple):
+    """Pixel (i, j) starts at `data[ys[i] + xs[j]]`, or is `fill` if that is negative."""
+
+    data: Floats
+    ys: Ints
+    xs: Ints
+    width: int
+    channels: int
+    step: int  # between channels
+    fill: float
+
+
+@inline
+def _middle_run(x: _Source, pitch: int) -> tuple[int, int]:
+    """The columns around the middle that lie one after another, `pitch` apart."""
+    start = stop = x.width // 2
+    while stop < x.width and x.xs[stop] >= 0 and x.xs[stop] == x.xs[start] + (stop - start) * pitch:
+        stop += 1
+    while 0 < start < stop and x.xs[start - 1] == x.xs[start] - pitch:
+        start -= 1
+    return start, stop
+
+
+@cache
+def gather_microkernel(planes: int) -> Microkernel:
+    """For channels that lie side by side, or else for that many `planes`, as a photo has."""
+    ways, one_vector = max(planes, 1), interleaver(max(planes, 1), False)
+
+    def gather(first: int, count: int, x: _Source, y: Floats, y_pitch: int) -> None:
+        channels, (i, j) = x.channels, divmod(first, x.width)
+        start, stop = _middle_run(x, 1 if planes else channels) if y_pitch == channels else (0, 0)
+        while count:
+            at, target, taken = x.ys[i] + x.xs[j], advance(y, (i * x.width + j) * y_pitch), 1
+            if at < 0:
+                for c in range(0, channels, LANES):
+                    store(target, c, splat(x.fill), channels - c)
+            else:
+                taken = min(stop - j, count) if start <= j < stop else 1
+                length = taken if planes else taken * channels
+                for k in range(0, length, LANES):
+                    one_vector(advance(x.data, at + k), advance(target, k * ways), x.step, length - k)
+            count, j = count - taken, j + taken
+            i, j = (i + 1, 0) if j == x.width else (i, j)
+
+    return Microkernel(gather, planes)
 
 
 @dataclass(frozen=True, eq=False)
@@ -130,20 +161,27 @@ class ImageView:
             loop
             and not loop.formula.is_heavy
             and loop.reads_rows
-            and self.channels > 4
+            and self.channels > NARROW
             and self._is_cropped()
         ):
             return loop.viewed(self._crop).into(y).call(ctx, (first, count, 0, self.channels))
-        x = self._written(ctx).x if self.channels <= 4 else self.plain(ctx).x
-        sources = Buffer.holding(_pixel_offsets(x.shape[0], self.maps, x.strides[:-1]))
-        step = 1 if x.runs_along(-1) else x.strides[-1]
-        rows = StridedRows(data=x, offsets=Pointer(sources, first), step=step)
-        return _gather(count, self.channels, x=rows, fill=self.fill, y=rows_of(ctx, y, first))
+        is_planar = self.channels <= NARROW and not self.x.runs_along(-1)
+        x, (*outer, last) = self._written(ctx).x if is_planar else self.plain(ctx).x, self.maps
+        ys, xs = _offsets((arange(x.shape[0]), *outer), x.strides), _offsets([last], x.strides[-2:])
+        source = _Source(
+            x, Buffer.holding(ys), Buffer.holding(xs), last.size, self.channels, x.strides[-1], self.fill
+        )
+        pixels = y.reshaped(y.size // self.channels, self.channels)
+        return gather_microkernel(int(self.channels) if is_planar else 0)(
+            first, count, source, y, pixels.strides[0]
+        )
 
     def write(self, ctx: LoweringContext, y: Buffer) -> Buffer:
         first, count = split_range(y.size // self.channels, task_count(ctx, y.size / 4))
-        launch(ctx, self.gather(ctx, first, count, y))
-        return y
+        flat = y.reshape((y.size // self.channels, self.channels))
+        whole = y if flat else Buffer.new(y.shape)  # a piece of a Concat along another axis
+        launch(ctx, self.gather(ctx, first, count, whole))
+        return y if flat else copy(ctx, whole, y)
 
 
 def _looked_up(table: Array, positions: Array) -> Array:
@@ -152,8 +190,8 @@ def _looked_up(table: Array, positions: Array) -> Array:
     return np.where(nearest == positions, take(table, nearest), -1)
 
 
-def _pixel_offsets(batch: int, maps: tuple[Array, ...], strides: Shape) -> Array:
-    axes = [np.where(m < 0, OUTSIDE, m * stride) for m, stride in zip((arange(batch), *maps), strides)]
+def _offsets(maps: Sequence[Array], strides: Shape) -> Array:
+    axes = [np.where(m < 0, OUTSIDE, m * stride) for m, stride in zip(maps, strides)]
     return reduce(np.add.outer, axes).ravel()
 
 

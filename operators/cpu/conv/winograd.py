@@ -43,7 +43,7 @@ from recaffe.operators.spec import Array, Shape
 from recaffe.operators.symbolic import arange, cheapest, greatest, least, select, typical
 
 # The cost model, in cycles. One core transforms a vector of a tile; all together bring in a byte of weights.
-TRANSFORM_CYCLES, _CACHED_BYTE_CYCLES, MEMORY_BYTE_CYCLES = 7, 0.05, 0.14
+TRANSFORM_CYCLES, _CACHED_BYTE_CYCLES, MEMORY_BYTE_CYCLES = 14 / PRODUCTS_PER_CYCLE, 0.05, 0.14
 _USUAL_BOXES = 32
 
 
@@ -166,9 +166,11 @@ def best_tiling(ctx: LoweringContext, window: Window, batch: int, w: Buffer, exa
     costs: dict[Tiling | None, float] = {None: cycles(batch * math.prod(image), window.taps)}
     for tiling in offers:
         tiles, summed = batch * math.prod(tiling.counts(image)), len(tiling.summed_taps)
+        spills = 1.5 if tiling.planes > 36 else 1  # its transforms run out of registers
         transformed = summed * -(-groups * channels // LANES) + -(-groups * outputs // LANES)
         costs[tiling] = (
-            cycles(tiles, tiling.planes * summed) + tiles * tiling.planes * transformed * TRANSFORM_CYCLES
+            cycles(tiles, tiling.planes * summed)
+            + tiles * tiling.planes * transformed * TRANSFORM_CYCLES * spills
         )
         if not ctx.compiler.is_constant(w):
             costs[tiling] += tiling.planes * tap_vectors * (window.taps + summed * vector_cycles)
