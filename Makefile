@@ -36,7 +36,8 @@ test-gpu: $(if $(filter $(BIN)/python,$(GPU_PYTHON)),$(addprefix $(VENV)/.instal
 	$(GPU_PYTHON) -m pytest -q --gpu tests/cuda; tests=$$?; $(GPU_PYTHON) benchmarks/gpu.py && exit $$tests
 
 bench: $(VENV)/.installed-bench
-	$(BIN)/python benchmarks/race.py nets operators --chart race.svg
+	$(BIN)/python benchmarks/race.py nets wide int8 small changing operators --chart race.svg
+	$(BIN)/python benchmarks/memory_limit.py
 
 docs: $(VENV)/.installed
 	$(BIN)/python docs/list_operators.py > docs/operators.md

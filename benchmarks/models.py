@@ -7,6 +7,8 @@ import numpy as np
 
 from caffe2.python import core
 
+SIDE_OUTPUTS = {"Concat": 1, "Reshape": 1, "LayerNorm": 2}
+
 
 @dataclass
 class Job:
@@ -45,7 +47,7 @@ class Builder(Job):
 
     def add(self, kind, x, *others, channels=None, **arguments):
         name = f"b{len(self.operators)}"
-        outputs = [name, f"{name}_sizes"] if kind == "Concat" else [name]
+        outputs = [name, *(f"{name}_{k}" for k in range(SIDE_OUTPUTS.get(kind, 0)))]
         self.operators.append(core.CreateOperator(kind, [x, *others], outputs, **arguments))
         self.channels[name] = channels or self.channels[x]
         return name
@@ -206,9 +208,9 @@ def single(kind, shape, inputs, outputs="y", arguments=None, **weights):
     )
 
 
-def random_boxes(rng, count, images):
+def random_boxes(rng, count, images, sizes=(30, 300)):
     corners = rng.uniform(0, 500, (count, 2))
-    sides = rng.uniform(30, 300, (count, 2))
+    sides = rng.uniform(*sizes, (count, 2))
     return np.column_stack([np.arange(count) % images, corners, corners + sides])
 
 
@@ -219,6 +221,7 @@ def operators(large=False):
     whole = dict(pooled_h=1, pooled_w=1, spatial_scale=1.0, sampling_ratio=0, aligned=1)
     regions = {
         "roi_300_boxes": ((1, 256, 100, 100), random_boxes(np.random.RandomState(0), 300, 1), detector),
+        "roi_2000_small_boxes": ((1, 64, 70, 70), random_boxes(rng, 2000, 1, (8, 48)), detector),
         "roi_huge_box_2x2": (
             (1, 8, 2048, 2048),
             [[0, 0, 0, 2040, 2040]],
@@ -226,7 +229,11 @@ def operators(large=False):
         ),
         "roi_huge_box_1x1": ((1, 8, 1024, 1024), [[0, 0, 0, 1023, 1023]], whole),
     }
-    norms = {"norm_2_mb": (8, 32, 32, 64), "norm_64_mb": (4, 64, 256, 256)}
+    norms = {
+        "norm_7x7_planes": (64, 256, 7, 7),
+        "norm_2_mb": (8, 32, 32, 64),
+        "norm_64_mb": (4, 64, 256, 256),
+    }
     sums = {"sum_wide": ((256, 64, 1024), 1), "sum_tall": ((1024, 1024, 12), 2)}
     if large:
         adaptive = dict(detector, spatial_scale=0.25, sampling_ratio=0)

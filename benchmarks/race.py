@@ -9,6 +9,7 @@ outputs agree with recaffe's.
 """
 
 import argparse
+import functools
 import statistics
 import sys
 import tempfile
@@ -17,6 +18,7 @@ from pathlib import Path
 import int8_models
 import models
 import numpy as np
+import wide_models
 from processes import run_apart
 
 from recaffe.operators import Spec
@@ -25,7 +27,8 @@ from recaffe.runtime import Workspace
 from recaffe.runtime.onnx import workspace_to_onnx
 
 CONTESTANT = Path(__file__).with_name("contestant.py")
-WITH_ONNX = ("nets", "small", "changing", "int8", "operators")
+WITH_ONNX = ("nets", "wide", "small", "changing", "int8", "operators")
+OTHER_JOBS = {"wide": wide_models.jobs, "int8": int8_models.jobs}
 ONNX_PEERS = ("onnxruntime", "openvino")
 
 
@@ -75,7 +78,7 @@ def run_group(group, options):
     print(f"\n| {group}, ms | {' | '.join(pythons)} | best peer / recaffe |")
     print("|---|" + "--:|" * (len(pythons) + 1))
     results, ratios = {}, []
-    jobs = int8_models.jobs(options.batch) if group == "int8" else models.jobs(group, options.batch)
+    jobs = OTHER_JOBS.get(group, functools.partial(models.jobs, group))(options.batch)
     for name, job in jobs.items():
         results[name] = race(job, pythons, options)
         ours, *others = times = results[name].values()
@@ -89,8 +92,9 @@ def draw(groups, path):
     """A bar for each peer: its time over recaffe's."""
     from matplotlib import figure, rc_context
 
-    picture = figure.Figure(figsize=(5 * len(groups), 3.6), layout="constrained")
-    for axes, (group, results) in zip(picture.subplots(1, len(groups), squeeze=False)[0], groups.items()):
+    picture = figure.Figure(figsize=(10, 3.2 * -(-len(groups) // 2)), layout="constrained")
+    for place, (group, results) in enumerate(groups.items(), 1):
+        axes = picture.add_subplot(-(-len(groups) // 2), min(len(groups), 2), place)
         peers = list(next(iter(results.values())))[1:]
         for k, peer in enumerate(peers):
             ratios = np.array([times[peer] / times["recaffe"] for times in results.values()])

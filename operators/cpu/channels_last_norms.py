@@ -1,8 +1,11 @@
-"""Normalizing images that have their channels last: InstanceNorm, and SpatialBN as it trains."""
+"""Normalizing images that have their channels last: InstanceNorm, GroupNorm, and SpatialBN as it trains."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
+
+import numpy as np
 
 from recaffe.operators.backend.buffer import Buffer
 from recaffe.operators.backend.kernel import LoweringContext
@@ -13,6 +16,7 @@ from recaffe.operators.cpu.jit.compiler import Microkernel
 from recaffe.operators.cpu.jit.target import LANES
 from recaffe.operators.cpu.jit.vector import (
     WIDE,
+    Doubles,
     Floats,
     Ints,
     advance,
@@ -20,19 +24,17 @@ from recaffe.operators.cpu.jit.vector import (
     clamped,
     load,
     load_wide,
-    narrow,
     splat,
     splat_wide,
-    sqrt,
     store,
     widen,
 )
-from recaffe.operators.cpu.launch import NUMBA, Pointer, launch, split_range, task_count, task_grid
+from recaffe.operators.cpu.launch import NUMBA, Pointer, launch, scratch, split_range, task_count, task_grid
 from recaffe.operators.cpu.records import Affine, EpilogueParams, Rows, Statistics, rows_of
 from recaffe.operators.cpu.reductions import reduce_axes
 from recaffe.operators.gradient import Gradient
-from recaffe.operators.nn.normalization import InstanceNorm, SpatialBN
-from recaffe.operators.spec import Array
+from recaffe.operators.nn.normalization import GroupedNorm, SpatialBN
+from recaffe.operators.spec import FLOAT64, Array
 from recaffe.operators.symbolic import arange, greatest, least
 
 
@@ -69,11 +71,8 @@ def _pixel_moments(count: int, channels: int, x: Rows, out: Floats) -> None:
 
 
 @Microkernel
-def _merge_moments(
-    parts: int, counts: Ints, channels: int, moments: Floats, affine: Affine, epsilon: float,
-    out: _Coefficients, rstds: Floats, variances: Floats,
-) -> None:  # fmt: skip
-    (scale, bias), (means, gains, shifts) = affine, out
+def _merge_moments(parts: int, counts: Ints, channels: int, moments: Floats, merged: Doubles) -> None:
+    """`merged` gets each channel's mean, and then each one's variance."""
     for c in range(0, channels, LANES):
         left, size = channels - c, 0
         origin = widen(load(moments, c, left))
@@ -83,15 +82,27 @@ def _merge_moments(
             gap, offsets = widen(load(moments, at, left)) - origin, widen(load(moments, at + channels, left))
             squares += widen(load(moments, at + 2 * channels, left)) + gap * (2 * offsets + gap * count)
             sums, size = sums + offsets + gap * count, size + count
-        mean = origin + sums / size
-        variance = at_least((squares - sums * sums / size) / size, 0.0)
-        rstd = 1 / sqrt(variance + epsilon)
-        store(variances, c, narrow(variance), left)
-        gain = rstd * widen(load(scale, c, left))
-        store(means, c, narrow(mean), left)
-        store(rstds, c, narrow(rstd), left)
-        store(gains, c, narrow(gain), left)
-        store(shifts, c, load(bias, c, left) - narrow((mean - widen(narrow(mean))) * gain), left)
+        store(merged, c, origin + sums / size, left)
+        store(merged, channels + c, at_least((squares - sums * sums / size) / size, 0.0), left)
+
+
+@Microkernel
+def _group_coefficients(
+    channels: int, width: int, merged: Doubles, affine: Affine, epsilon: float, out: _Coefficients,
+    moments: _Moments, rstds: Floats,
+) -> None:  # fmt: skip
+    """For groups of `width` channels."""
+    for group in range(channels // width):
+        mean = variance = 0.0
+        for c in range(group * width, (group + 1) * width):
+            mean += merged[c] / width
+        for c in range(group * width, (group + 1) * width):
+            variance += (merged[channels + c] + (merged[c] - mean) * (merged[c] - mean)) / width
+        rstd, centre = 1 / math.sqrt(variance + epsilon), np.float32(mean)
+        moments.means[group], moments.variances[group], rstds[group] = mean, variance, rstd
+        for c in range(group * width, (group + 1) * width):
+            gain = rstd * affine.scale[c]
+            out.means[c], out.gains[c], out.shifts[c] = centre, gain, affine.bias[c] - (mean - centre) * gain
 
 
 @Microkernel
@@ -119,7 +130,13 @@ def _parts(ctx: LoweringContext, pixels: int) -> tuple[Array, Array]:
 
 
 def normalize_pixels(
-    op: InstanceNorm | SpatialBN, ctx: LoweringContext, x: Buffer, scale: Buffer, bias: Buffer, batch: int
+    op: GroupedNorm | SpatialBN,
+    ctx: LoweringContext,
+    x: Buffer,
+    scale: Buffer,
+    bias: Buffer,
+    batch: int,
+    groups: int,
 ) -> list[Buffer]:
     """The output, the means, 1 / the deviations and the variances, for `batch` equal runs of pixels."""
     channels = x.shape[-1]
@@ -130,25 +147,24 @@ def normalize_pixels(
     own = Pointer(moments, arange(sample.size) * 3 * channels)
     launch(ctx, _pixel_moments(count, channels, x=rows_of(ctx, x, sample * size + start), out=own))
 
-    means, rstds, variances, gains, shifts = (Buffer.new((batch, channels)) for _ in range(5))
+    means, rstds, variances = (Buffer.new((batch, groups)) for _ in range(3))
+    vectors, each = [Buffer.new((batch, channels)) for _ in _Coefficients._fields], arange(batch)
 
     def coefficients(sample: Array) -> _Coefficients:
-        at = sample * channels
-        return _Coefficients(means=Pointer(means, at), gains=Pointer(gains, at), shifts=Pointer(shifts, at))
+        return _Coefficients(*(Pointer(vector, sample * channels) for vector in vectors))
 
-    each = arange(batch)
-    merge = _merge_moments(
-        parts=starts.size,
-        counts=Buffer.holding(counts),
+    merged, own = scratch(ctx, 2, channels, dtype=FLOAT64), Pointer(moments, each * moments.strides[0])
+    finish = _group_coefficients(
         channels=channels,
-        moments=Pointer(moments, each * moments.strides[0]),
+        width=channels // groups,
+        merged=merged,
         affine=Affine(scale=scale, bias=bias),
         epsilon=op.epsilon,
         out=coefficients(each),
-        rstds=Pointer(rstds, each * channels),
-        variances=Pointer(variances, each * channels),
+        moments=_Moments(means=Pointer(means, each * groups), variances=Pointer(variances, each * groups)),
+        rstds=Pointer(rstds, each * groups),
     )
-    launch(ctx, merge)
+    launch(ctx, _merge_moments(starts.size, Buffer.holding(counts), channels, own, merged), finish)
 
     out = Epilogue.of(
         ctx, output_pixels(op, ctx), (), functools.partial(pixels, op), ("residual", "floor", "ceiling")
@@ -183,7 +199,7 @@ def batch_norm(op: SpatialBN, ctx: LoweringContext) -> Sequence[Buffer] | None:
         in_rows(ctx, pixels(op, ctx.inputs[0])),
         (dense(ctx, b) for b in ctx.inputs[1:]),
     )
-    y, mean, rstd, variance = normalize_pixels(op, ctx, x, scale, bias, 1)
+    y, mean, rstd, variance = normalize_pixels(op, ctx, x, scale, bias, 1, scale.size)
     updated, count = [Buffer.new(b.shape) for b in running], x.size // scale.size
     update = _update_running_statistics(
         channels=scale.size,

@@ -1,17 +1,16 @@
-"""InstanceNorm and its gradient, LayerNorm, GroupNorm and LRN."""
+"""InstanceNorm and its gradient, LayerNorm and GroupNorm."""
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from recaffe.operators.backend.buffer import Buffer, round_up
+from recaffe.operators.backend.buffer import Buffer
 from recaffe.operators.backend.kernel import LoweringContext
 from recaffe.operators.cpu.channels_last_norms import normalize_pixels
 from recaffe.operators.cpu.elementwise import dense, in_rows, reshaped
 from recaffe.operators.cpu.epilogue import Epilogue
-from recaffe.operators.cpu.image import from_pixels, output_pixels, pixels
+from recaffe.operators.cpu.image import pixels
 from recaffe.operators.cpu.jit.compiler import Microkernel
 from recaffe.operators.cpu.jit.declarations import inline
 from recaffe.operators.cpu.jit.target import LANES, SHARED_CACHE_BYTES
@@ -22,53 +21,21 @@ from recaffe.operators.cpu.jit.vector import (
     advance,
     at_least,
     fence,
-    keep,
     load,
     load_wide,
     prefetch,
-    splat,
     splat_wide,
-    sqrt,
     store,
     stream,
     total,
 )
-from recaffe.operators.cpu.jit.vector_math import exp, log
 from recaffe.operators.cpu.launch import NUMBA, Pointer, filled, launch, scratch, split_range, task_count
-from recaffe.operators.cpu.records import Affine, Matrix, Output, Rows, Statistics, rows_of
+from recaffe.operators.cpu.moments import RUN, block_moments, block_size, moments
+from recaffe.operators.cpu.records import Affine, Output, Rows, Statistics, rows_of
 from recaffe.operators.cpu.reductions import reduce_axes
 from recaffe.operators.gradient import Gradient
-from recaffe.operators.nn.lrn import LRN
 from recaffe.operators.nn.normalization import GroupedNorm, InstanceNorm, LayerNorm
 from recaffe.operators.spec import as_matrix
-
-_RUN = 32 * WIDE  # values summed in float32 before the total moves to float64
-
-
-@inline
-def _moments(x: Floats, size: int, epsilon: float) -> tuple[float, float]:
-    """The mean and 1 / sqrt(variance + epsilon), in one pass over memory.
-
-    Each run is centred on its own mean while it is in cache, and the runs are merged in float64.
-    """
-    mean = squares = 0.0
-    for first in range(0, size, _RUN):
-        count, run = min(_RUN, size - first), advance(x, first)
-        sums = splat_wide(0.0)
-        for i in range(0, count, WIDE):
-            sums += load_wide(run, i, count - i)
-        centre = np.float32(total(sums) / count)
-        sums = spread = splat_wide(0.0)
-        for i in range(0, count, WIDE):
-            prefetch(run, i + _RUN)
-            prefetch(run, i + _RUN + LANES)
-            offset = keep(load_wide(run, i, count - i) - centre, count - i, 0.0)
-            sums, spread = sums + offset, spread + offset * offset
-        drift = np.float64(total(sums)) / count
-        gap, share = centre + drift - mean, count / (first + count)
-        mean += gap * share
-        squares += total(spread) - drift * drift * count + gap * gap * first * share
-    return mean, 1 / math.sqrt(abs(squares) / size + epsilon)
 
 
 @inline
@@ -86,16 +53,16 @@ def _output(y: Buffer, plane: int) -> Output:
 
 @inline
 def _write_normalized(
-    x: Floats, size: int, mean: float, gain: float, bias: float, floor: float, y: Floats, streaming: bool
+    x: Floats, size: int, centre: float, gain: float, shift: float, floor: float, y: Floats, streaming: bool
 ) -> None:
-    centre = np.float32(mean)
-    shift = bias - (mean - centre) * gain  # what rounding the mean left out
-    for i in range(0, size, WIDE):
+    whole = size - size % WIDE
+    for i in range(0, whole, WIDE):
         if streaming:  # have memory read the next plane while it writes this one
             prefetch(x, size + i)
             prefetch(x, size + i + LANES)
-        value = at_least((load_wide(x, i, size - i) - centre) * gain + shift, floor)
-        _write(y, i, value, size - i, streaming)
+        _write(y, i, at_least((load_wide(x, i) - centre) * gain + shift, floor), WIDE, streaming)
+    for i in range(whole, size, LANES):
+        store(y, i, at_least((load(x, i, size - i) - centre) * gain + shift, floor), size - i)
 
 
 class _Grouping(NamedTuple):
@@ -106,32 +73,49 @@ class _Grouping(NamedTuple):
 
 @Microkernel
 def _normalize_groups(
-    first: int, count: int, grouping: _Grouping, x: Floats, affine: Affine, epsilon: float, floor: float,
-    y: Output, statistics: Statistics,
+    first: int, count: int, grouping: _Grouping, x: Rows, affine: Affine, epsilon: float, floor: float,
+    y: Output, statistics: Statistics, found: Floats,
 ) -> None:  # fmt: skip
+    """x is dense, with a row for each group."""
     groups, planes, size = grouping
-    for index in range(first, first + count):
-        mean, rstd = _moments(advance(x, index * planes * size), planes * size, epsilon)
-        statistics.means[index], statistics.rstds[index] = mean, rstd
-        for plane in range(planes):
-            at, channel = (index * planes + plane) * size, index % groups * planes + plane
-            gain, bias, out = rstd * affine.scale[channel], affine.bias[channel], advance(y.data, at)
-            _write_normalized(advance(x, at), size, mean, gain, bias, floor, out, y.streaming)
+    block, channel = block_size(planes * size), first % groups * planes
+    for start in range(first, first + count, block):
+        number = min(block, first + count - start)
+        block_moments(Rows(x.data, advance(x.offsets, start)), number, planes * size, epsilon, found)
+        for k in range(number):
+            centre, rest, rstd = found[k], found[LANES + k], found[2 * LANES + k]
+            statistics.means[start + k], statistics.rstds[start + k] = centre + rest, rstd
+            for plane in range((start + k) * planes, (start + k + 1) * planes):
+                gain, source, target = (
+                    rstd * affine.scale[channel],
+                    advance(x.data, plane * size),
+                    advance(y.data, plane * size),
+                )
+                _write_normalized(
+                    source, size, centre, gain, affine.bias[channel] - rest * gain, floor, target, y.streaming
+                )
+                channel = channel + 1 if channel + 1 < groups * planes else 0
     fence()
 
 
 @Microkernel
 def _normalize_rows(
-    count: int, size: int, x: Rows, affine: Affine, epsilon: float, y: Rows, means: Floats, stds: Floats
-) -> None:
-    for row in range(count):
-        source, target = advance(x.data, x.offsets[row]), advance(y.data, y.offsets[row])
-        mean, rstd = _moments(source, size, epsilon)
-        means[row], stds[row], centre = mean, 1 / rstd, np.float32(mean)
-        shift = (centre - mean) * rstd
-        for i in range(0, size, WIDE):
-            unit, left = (load_wide(source, i, size - i) - centre) * rstd + shift, size - i
-            store(target, i, unit * load_wide(affine.scale, i, left) + load_wide(affine.bias, i, left), left)
+    count: int, size: int, x: Rows, affine: Affine, epsilon: float, y: Rows, means: Floats, stds: Floats,
+    found: Floats,
+) -> None:  # fmt: skip
+    block = block_size(size)
+    for start in range(0, count, block):
+        number = min(block, count - start)
+        block_moments(Rows(x.data, advance(x.offsets, start)), number, size, epsilon, found)
+        for k in range(number):
+            centre, rest, rstd = found[k], found[LANES + k], found[2 * LANES + k]
+            source, target = advance(x.data, x.offsets[start + k]), advance(y.data, y.offsets[start + k])
+            means[start + k], stds[start + k] = centre + rest, 1 / rstd
+            for i in range(0, size, WIDE):
+                unit, left = (load_wide(source, i, size - i) - centre - rest) * rstd, size - i
+                store(
+                    target, i, unit * load_wide(affine.scale, i, left) + load_wide(affine.bias, i, left), left
+                )
 
 
 def _vectors(ctx: LoweringContext, buffers: Sequence[Buffer]) -> list[Buffer]:
@@ -142,8 +126,8 @@ def _vectors(ctx: LoweringContext, buffers: Sequence[Buffer]) -> list[Buffer]:
 def grouped_norm(op: GroupedNorm, ctx: LoweringContext) -> Sequence[Buffer]:
     x, (scale, bias) = op.to_nchw(ctx.inputs[0]), _vectors(ctx, ctx.inputs[1:])
     batch, channels = x.shape[:2]
-    if isinstance(op, InstanceNorm) and channels > 1 and x.runs_along(1):
-        return normalize_pixels(op, ctx, pixels(op, ctx.inputs[0]), scale, bias, batch)
+    if channels > 1 and x.runs_along(1):
+        return normalize_pixels(op, ctx, pixels(op, ctx.inputs[0]), scale, bias, batch, op.groups(channels))
     groups, y, size = op.groups(channels), Buffer.new(x.shape), x.size // (batch * channels)
     means, rstds = Buffer.new((batch, groups)), Buffer.new((batch, groups))
 
@@ -159,12 +143,13 @@ def grouped_norm(op: GroupedNorm, ctx: LoweringContext) -> Sequence[Buffer]:
         first=first,
         count=count,
         grouping=_Grouping(groups=groups, planes=planes, size=size),
-        x=dense(ctx, x),
+        x=rows_of(ctx, dense(ctx, x).reshaped(batch * groups, planes * size)),
         affine=Affine(scale=scale, bias=bias),
         epsilon=op.epsilon,
         floor=out.floor,
         y=Output(data=y, streaming=False) if out.tail else _output(y, size),
         statistics=Statistics(means=means, rstds=rstds),
+        found=scratch(ctx, 3, LANES),
     )
     launch(ctx, call, *out.finish(ctx, (first * planes, count * planes, 0, size)))
     ctx.label = "planes"
@@ -191,6 +176,7 @@ def layer_norm(op: LayerNorm, ctx: LoweringContext) -> Sequence[Buffer]:
         y=rows_of(ctx, out.y, row),
         means=Pointer(means, row),
         stds=Pointer(stds, row),
+        found=scratch(ctx, 3, LANES),
     )
     launch(ctx, call, *out.finish(ctx, (row, count, 0, size)))
     return [y, means, stds]
@@ -205,13 +191,13 @@ def _norm_backward(
     channels, _, size = grouping
     for plane in range(first, first + count):
         at = plane * size
-        mean, rstd = _moments(advance(x, at), size, epsilon)
+        mean, rstd = moments(advance(x, at), size, epsilon)
         centre, plain, weighted = np.float32(mean), 0.0, 0.0
-        for start in range(at, at + size, _RUN):
+        for start in range(at, at + size, RUN):
             sums = products = splat_wide(0.0)
-            for i in range(start, min(start + _RUN, at + size), WIDE):
-                prefetch(dy, i + _RUN)
-                prefetch(dy, i + _RUN + LANES)
+            for i in range(start, min(start + RUN, at + size), WIDE):
+                prefetch(dy, i + RUN)
+                prefetch(dy, i + RUN + LANES)
                 grad = load_wide(dy, i, at + size - i)
                 sums, products = sums + grad, products + grad * (load_wide(x, i, at + size - i) - centre)
             plain, weighted = plain + total(sums), weighted + total(products)
@@ -254,53 +240,3 @@ def instance_norm_gradient(op: Gradient, ctx: LoweringContext) -> Sequence[Buffe
     ]
     ctx.label = "planes"
     return [norm.from_nchw(dx), *totals]
-
-
-class _LRNParams(NamedTuple):
-    size: int
-    alpha: float  # over the size
-    beta: float
-    bias: float
-
-
-@Microkernel
-def _lrn(count: int, channels: int, x: Rows, params: _LRNParams, space: Matrix, y: Rows) -> None:
-    """Several pixels are squared before any is summed, as a load just after overlapping stores would
-    stall.
-    """
-    (size, alpha, beta, bias), (squares, pitch) = params, space
-    for i in range(0, 8 * pitch, LANES):
-        store(squares, i, splat(0.0))
-    for first in range(0, count, 8):
-        for pixel in range(first, min(first + 8, count)):
-            for c in range(0, channels, LANES):
-                value = load(x.data, x.offsets[pixel] + c, channels - c)
-                store(squares, (pixel - first) * pitch + (size - 1) // 2 + c, value * value)
-        for pixel in range(first, min(first + 8, count)):
-            for c in range(0, channels, WIDE):
-                sums = splat_wide(0.0)
-                for k in range(size):
-                    sums += load_wide(squares, (pixel - first) * pitch + c + k)
-                base, value = sums * alpha + bias, load_wide(x.data, x.offsets[pixel] + c, channels - c)
-                if beta == 0.75:  # nearly every net's choice
-                    value /= sqrt(base * sqrt(base))
-                else:
-                    value *= exp(log(base) * -beta)
-                store(y.data, y.offsets[pixel] + c, value, channels - c)
-
-
-@NUMBA.kernel("LRN")
-def lrn(op: LRN, ctx: LoweringContext) -> Sequence[Buffer] | None:
-    if any(ctx.wanted[1:]) or not (op.bias > 1e-20 and op.alpha >= 0 and op.beta > 0) or op.size > 1024:
-        return None
-    x, y = in_rows(ctx, pixels(op, ctx.inputs[0])), output_pixels(op, ctx)
-    channels = x.shape[-1]
-    row, count = split_range(x.size // channels, task_count(ctx, x.size))
-    pitch = round_up(channels, WIDE) + round_up(op.size, LANES)
-    params = _LRNParams(size=op.size, alpha=op.alpha / op.size, beta=op.beta, bias=op.bias)
-    space = Matrix(data=scratch(ctx, 8 * pitch), pitch=pitch)
-    launch(
-        ctx,
-        _lrn(count, channels, x=rows_of(ctx, x, row), params=params, space=space, y=rows_of(ctx, y, row)),
-    )
-    return [from_pixels(op, y)]

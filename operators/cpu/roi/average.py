@@ -126,6 +126,7 @@ def _axis_taps(box: _Taps, starts: Int32s, axis: _Axis) -> bool:
     """List the taps of each bin along one axis. True if they do not fit."""
     (entries, weights, pitch, _), (start, extent, bins, ratio, size) = box, axis
     (span, count), stop = grid(extent, bins, ratio), starts[0]
+    share = 1 / count
     for index in range(bins):
         first = stop
         origin, step, samples = sample_run(start + index * span, span, count, -1.0, size)
@@ -137,8 +138,8 @@ def _axis_taps(box: _Taps, starts: Int32s, axis: _Axis) -> bool:
                 return True
             at = min(max(at, 0.0), size - 1.0)
             low = int(at)
-            stop = _add_tap(entries, weights, first, stop, low, (1 - (at - low)) / count)
-            stop = _add_tap(entries, weights, first, stop, low + 1, (at - low) / count)
+            stop = _add_tap(entries, weights, first, stop, low, (1 - (at - low)) * share)
+            stop = _add_tap(entries, weights, first, stop, low + 1, (at - low) * share)
         starts[index + 1] = stop
     return False
 
@@ -174,8 +175,48 @@ def _tap(entries: Int32s, weights: Floats, first: int, stop: int, index: int) ->
 
 
 @inline
-def _pool_pixels(box: _Taps, image: _Pixels, channels: int, y: Matrix) -> None:
-    """One box, for up to WIDE channels."""
+def _blend(box: _Taps, index: int, x: _Pixels, count: int, channels: int, y: Matrix) -> None:
+    """Apply the taps of one bin, which pick pixels of x, to `count` of its rows."""
+    entries, weights = box.entries, box.weights
+    first, stop, pitch = entries[_BINS + index], entries[_BINS + index + 1], x.pixel_pitch
+    if 2 <= stop - first <= 3:  # as nearly always for a bin that is smaller than a pixel
+        a, b, c = entries[first] * pitch, entries[first + 1] * pitch, entries[stop - 1] * pitch
+        wa, wb, wc = weights[first], weights[first + 1], weights[stop - 1]
+        for k in range(count):
+            line = advance(x.data, k * x.row_pitch)
+            sums = load_wide(line, a, channels) * wa + load_wide(line, b, channels) * wb
+            sums = sums + load_wide(line, c, channels) * wc if stop - first == 3 else sums
+            store(y.data, k * y.pitch, sums, channels)
+        return
+    for k in range(count):
+        line, sums = advance(x.data, k * x.row_pitch), splat_wide(0.0)
+        for tap in range(first, stop):
+            sums += load_wide(line, entries[tap] * pitch, channels) * weights[tap]
+        store(y.data, k * y.pitch, sums, channels)
+
+
+@inline
+def _pool_pixels(box: _Taps, image: _Pixels, channels: int, y: Matrix, spare: Floats) -> None:
+    """One box, for up to WIDE channels. `spare` holds two vectors for each bin."""
+    entries, _, _, (down, across) = box
+    first, stop = entries[_BINS], entries[_BINS + down]
+    top, height = (
+        (entries[first], entries[stop - 1] + 1 - entries[first]) if stop > first else (np.int32(0), 0)
+    )
+    if height > 2 * down:
+        _pool_large(box, image, channels, y)
+        return
+    # A small box's bins share rows, so each row is pooled across only once.
+    rows = _Pixels(advance(image.data, top * image.row_pitch), image.row_pitch, image.pixel_pitch)
+    for j in range(across):
+        _blend(box, down + j, rows, height, channels, Matrix(advance(spare, j * WIDE), across * WIDE))
+    columns = _Pixels(advance(spare, -top * across * WIDE), WIDE, across * WIDE)
+    for i in range(down):
+        _blend(box, i, columns, across, channels, Matrix(advance(y.data, i * across * y.pitch), y.pitch))
+
+
+@inline
+def _pool_large(box: _Taps, image: _Pixels, channels: int, y: Matrix) -> None:
     (entries, weights, _, (down, across)), (x, row_pitch, pixel_pitch) = box, image
     for j in range(across):
         first, stop = entries[_BINS + down + j], entries[_BINS + down + j + 1]
@@ -269,7 +310,9 @@ def _align_planes(
         for roi in range(first, stop):
             box, out = _of_box(taps, roi), advance(y.data, roi * x.channels * bins)
             if rearrange:
-                _pool_pixels(box, rearranged, channels, Matrix(data=spare, pitch=WIDE))
+                _pool_pixels(
+                    box, rearranged, channels, Matrix(data=spare, pitch=WIDE), advance(spare, bins * WIDE)
+                )
                 _write_box(spare, bins, channels, out, y.streaming, advance(spare, bins * WIDE))
                 continue
             for c in range(channels):
@@ -279,13 +322,15 @@ def _align_planes(
 
 
 @Microkernel
-def _align_pixels(count: int, taps: _Taps, x: _Pixels, image_pitch: int, channels: int, y: Floats) -> None:
+def _align_pixels(
+    count: int, taps: _Taps, x: _Pixels, image_pitch: int, channels: int, y: Floats, spare: Floats
+) -> None:
     for roi in range(count):
         box, start = _of_box(taps, roi), roi * taps.bins.down * taps.bins.across * channels
         for c in range(0, channels, WIDE):
             source = advance(x.data, box.entries[0] * image_pitch + c)
             image = _Pixels(data=source, row_pitch=x.row_pitch, pixel_pitch=x.pixel_pitch)
-            _pool_pixels(box, image, channels - c, Matrix(data=advance(y, start + c), pitch=channels))
+            _pool_pixels(box, image, channels - c, Matrix(data=advance(y, start + c), pitch=channels), spare)
 
 
 def _taps_from(taps: _Taps, first: Any) -> _Taps:
@@ -329,6 +374,7 @@ def _pool_channels_last(ctx: LoweringContext, x: Buffer, taps: _Taps, count: int
         image_pitch=x.strides[0],
         channels=x.shape[-1],
         y=Pointer(y, first * y.strides[0]),
+        spare=scratch(ctx, 2 * math.prod(taps.bins), WIDE),
     )
     launch(ctx, call)
     ctx.label = "pixels"
@@ -355,7 +401,7 @@ def _pool_channels_first(ctx: LoweringContext, x: Buffer, taps: _Taps, count: in
         channels=own_channels,
         y=Output(data=Pointer(y, (first * channels + channel) * bins), streaming=streaming),
         staged=scratch(ctx, least(height * width, _STAGED_PIXELS), WIDE),
-        spare=scratch(ctx, greatest(2 * bins * WIDE, width + LANES)),
+        spare=scratch(ctx, greatest(3 * bins * WIDE, width + LANES)),
     )
     launch(ctx, call)
     ctx.label = "planes"
