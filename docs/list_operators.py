@@ -14,7 +14,8 @@ HEADER = """# Operators
 Generated from the definitions by `make docs`.
 
 In a signature, `?` marks an optional blob and `*` one that repeats. Every operator has a NumPy reference,
-which takes float16, float32 and float64. *Kernels* are the tuned ones, for float32.
+which takes float16, float32 and float64. *Kernels* are the tuned ones, for float32. Those that are generated
+fuse with their neighbours, and take integers too.
 
 Two sets of arguments are shared:
 
@@ -60,6 +61,13 @@ FAMILIES = {
 }
 
 
+# They belong to element-wise families, but use types or functions that no kernel is generated for.
+WITHOUT_FORMULAS = """
+    Acos Asin Atan Cbrt Cosh CoshGradient DecayAdagrad FloatToHalf HalfToFloat Int8Softmax Mod OnnxMod Sinh
+    SinhGradient
+""".split()  # noqa: SIM905
+
+
 def arguments(kind):
     shared, name = next(
         (
@@ -77,7 +85,14 @@ def arguments(kind):
 
 
 def kernels(kind):
-    return ", ".join(engine.name for engine in (cpu.NUMBA, cuda.CUDA) if kind in engine.kernels)
+    engines = (
+        engine for engine in (cpu.NUMBA, cuda.CUDA) if kind in engine.kernels or is_generated(kind, engine)
+    )
+    return ", ".join(engine.name + " (generated)" * (kind not in engine.kernels) for engine in engines)
+
+
+def is_generated(kind, engine):
+    return engine.elementwise and kind.elementwise and kind.type_name not in WITHOUT_FORMULAS
 
 
 def gradient(kind):

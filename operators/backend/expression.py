@@ -215,6 +215,7 @@ _REWRITES: dict[str, Callable[..., Any]] = {
     "clip": lambda x, low, high: np.minimum(np.maximum(x, low), high),
     "square": lambda x: x * x,
     "reciprocal": lambda x: 1 / x,
+    "tan": lambda x: np.sin(x) / np.cos(x),
     "isnan": lambda x: x != x,
     "sign": lambda x: np.where(x > 0, 1, np.where(x < 0, -1, x)),
     "logaddexp": lambda a, b: np.maximum(a, 0) + np.log1p(np.exp(-abs(a))) if _is(b, 0) else None,

@@ -125,8 +125,14 @@ def run_loop(ctx: LoweringContext, loop: Loop) -> None:
 
 def vectorizable(ctx: LoweringContext, x: Buffer) -> Buffer:
     """x, or a copy if transposing it is quicker than gathering along its last axis."""
-    is_turned = x.dtype == FLOAT32 and x.strides[-1] and not x.runs_along(-1) and 1 in x.strides
-    return copy(ctx, x, Buffer.new(x.shape)) if is_turned and not x.is_broadcast else x
+    is_turned = x.dtype == FLOAT32 and x.strides[-1] and not x.runs_along(-1) and not x.is_broadcast
+    return copy(ctx, x, Buffer.new(x.shape)) if is_turned and _transposing_pays(x) else x
+
+
+def _transposing_pays(x: Buffer) -> bool:
+    """Whether it runs along some axis that is long, or whose rows lie end to end along the last."""
+    length = x.shape[x.strides.index(1)] if 1 in x.strides else 0
+    return bool(length > NARROW or length == x.strides[-1])
 
 
 def _matrices(ctx: LoweringContext, x: Buffer, first: Any, shift: Any, pitch: int) -> StridedRows:
@@ -146,7 +152,7 @@ def copy(ctx: LoweringContext, x: Buffer, y: Buffer) -> Buffer:
         row, count, column, length = _grid(ctx, x.size // source.shape[-1], source.shape[-1], 2 * x.size)
         read, write = (strided_rows_of(ctx, b, row, column, b.strides[-1]) for b in (source, target))
         launch(ctx, _copy_strided(rows=count, width=length, x=read, y=write))
-    elif source.strides[-1] in (0, 1) or 1 not in source.strides:
+    elif source.strides[-1] in (0, 1) or not _transposing_pays(source):
         evaluate(ctx, target, tensor(source))
     else:
         along = source.strides.index(1)

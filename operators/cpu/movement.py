@@ -9,9 +9,9 @@ import numpy as np
 from recaffe.operators.backend.buffer import Buffer
 from recaffe.operators.backend.expression import number, tensor
 from recaffe.operators.backend.kernel import LoweringContext
-from recaffe.operators.cpu.elementwise import copy, dense, evaluate, reshaped
+from recaffe.operators.cpu.elementwise import NARROW, copy, dense, evaluate, reshaped
 from recaffe.operators.cpu.gathering import padded_from_within
-from recaffe.operators.cpu.launch import NUMBA
+from recaffe.operators.cpu.launch import NUMBA, last_axis_order
 from recaffe.operators.onnx.forms import OnnxPad
 from recaffe.operators.registry import types_derived_from
 from recaffe.operators.spec import BOOL, FLOAT32, INT64, Spec
@@ -31,7 +31,16 @@ def _settings(ctx: LoweringContext) -> list[Spec]:
 
 @NUMBA.kernel(*types_derived_from(View), "Dropout", any_type=True)
 def view(op: Any, ctx: LoweringContext) -> Sequence[Buffer] | None:
-    return None if op.random else [reshaped(ctx, ctx.inputs[0], *ctx.outputs[0].shape)]
+    if op.random:
+        return None
+    x, shape = ctx.inputs[0], ctx.outputs[0].shape
+    # An image that has to be copied, as after a shuffle of its channels or pixels, keeps its channels last.
+    if x.dtype == FLOAT32 and 3 < len(shape) < x.ndim and x.order.index(1) > 1 and not x.reshape(shape):
+        y = Buffer.new(shape, order=last_axis_order(len(shape), 1))
+        if shape[1] > NARROW and (split := y.reshape(x.shape)):
+            copy(ctx, x, split)
+            return [y]
+    return [reshaped(ctx, x, *shape)]
 
 
 @NUMBA.kernel(*types_derived_from(Permutation), any_type=True)

@@ -1,6 +1,7 @@
 """How far apart, or how alike, the rows of two tensors are."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +15,8 @@ LEAST_SQUARED_NORM = 1e-12
 
 class RowComparison(Operator):
     """One value for each pair of rows. A row is everything after the first axis."""
+
+    elementwise = True
 
     def compare(self, a: Array, b: Array) -> Array:
         raise NotImplementedError
@@ -30,15 +33,15 @@ class RowComparison(Operator):
         return self.compare(_rows(a), _rows(b))
 
     def backward(self, a: Array, b: Array, dy: Array) -> tuple[Array, ...]:
-        return tuple(slope * dy[:, None] for slope in self.slopes(_rows(a), _rows(b)))
+        return tuple(slope * dy.reshape(dy.size, 1) for slope in self.slopes(_rows(a), _rows(b)))
 
 
 def _rows(x: Array) -> Array:
     return wide(x).reshape(math.prod(x.shape[:1]), math.prod(x.shape[1:]))
 
 
-def _dot(a: Array, b: Array) -> Array:
-    return np.asarray((a * b).sum(1, keepdims=True))
+def _dot(a: Array, b: Array) -> Any:
+    return (a * b).sum(1, keepdims=True)
 
 
 @operator(PORTS, gradient=GRADIENT)
@@ -56,8 +59,8 @@ class SquaredL2Distance(RowComparison):
 class L1Distance(RowComparison):
     """The sum of the absolute differences in each row."""
 
-    def compare(self, a: Array, b: Array) -> Array:
-        return np.asarray(np.abs(a - b).sum(1))
+    def compare(self, a: Array, b: Array) -> Any:
+        return np.abs(a - b).sum(1)
 
     def slopes(self, a: Array, b: Array) -> tuple[Array, Array]:
         return np.sign(a - b), np.sign(b - a)
@@ -78,13 +81,13 @@ class DotProduct(RowComparison):
 class CosineSimilarity(RowComparison):
     """The cosine of the angle between each pair of rows. A row's length counts as at least 1e-6."""
 
-    def compare(self, a: Array, b: Array) -> Array:
-        return np.asarray(_dot(a, b) / (_length(a) * _length(b)))
+    def compare(self, a: Array, b: Array) -> Any:
+        return _dot(a, b) / (_length(a) * _length(b))
 
     def slopes(self, a: Array, b: Array) -> tuple[Array, Array]:
         cosine, along_a, along_b = self.compare(a, b), a / _length(a), b / _length(b)
         return (along_b - cosine * along_a) / _length(a), (along_a - cosine * along_b) / _length(b)
 
 
-def _length(rows: Array) -> Array:
-    return np.asarray(np.sqrt(np.maximum(_dot(rows, rows), LEAST_SQUARED_NORM)))
+def _length(rows: Array) -> Any:
+    return np.sqrt(np.maximum(_dot(rows, rows), LEAST_SQUARED_NORM))

@@ -16,6 +16,7 @@ class Dropout(Operator):
     """
 
     keeps_type = True
+    elementwise = True  # which gives its gradient a kernel
 
     ratio: float = 0.5
     is_test: bool = False

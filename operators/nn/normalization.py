@@ -151,6 +151,8 @@ class GroupNorm(GroupedNorm):
 class LayerNorm(Operator):
     """Normalize over the axes from `axis` on; with `elementwise_affine`, scale and shift each position."""
 
+    elementwise = True  # which gives its gradient a kernel
+
     axis: int = 1
     epsilon: float = 1e-5
     elementwise_affine: bool = False

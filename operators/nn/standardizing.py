@@ -1,6 +1,7 @@
 """What the normalizations share: taking out the mean and variance, in NumPy and as decomposition rules."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -25,9 +26,9 @@ def standardize(x: Array, axes: Shape, epsilon: float) -> tuple[Array, Array, Ar
     return centred * rstd, mean, rstd
 
 
-def standardize_backward(unit: Array, rstd: Array, dunit: Array, axes: Shape) -> Array:
+def standardize_backward(unit: Array, rstd: Array, dunit: Array, axes: Shape) -> Any:
     """The gradient of `standardize`'s first result, `unit`, carried back to x."""
-    return np.asarray(rstd * (dunit - mean_over(dunit, axes) - unit * mean_over(dunit * unit, axes)))
+    return rstd * (dunit - mean_over(dunit, axes) - unit * mean_over(dunit * unit, axes))
 
 
 # The rules use only operators that Caffe2 has, and need neither the rank nor the type of their inputs.

@@ -41,15 +41,17 @@ KERNELS = """
 GENERATED = """
     Abs AbsGradient AcosGradient Adadelta Adagrad Add AddGradient AffineChannel AffineChannelGradient And
     AsinGradient AtanGradient BitwiseAnd BitwiseOr BitwiseXor Cast CbrtGradient Ceil Clip ClipGradient
-    ClipTensorByScaling Conditional Cos CosGradient Cube CubeGradient Div DivGradient EQ ElementwiseLinear
+    ClipTensorByScaling Conditional Cos CosGradient CosineSimilarity CosineSimilarityGradient Cube
+    CubeGradient Div DivGradient DotProduct DotProductGradient DropoutGrad EQ ElementwiseLinear
     ElementwiseLinearGradient Elu EluGradient Erf ErfGradient Exp FP32MomentumSGDUpdate Floor GE GT Gelu
-    GeluGradient HardSigmoid HardSigmoidGradient IsNaN LE LT LeakyRelu LeakyReluGradient Log Log1p
-    Log1pGradient Logit LogitGradient Max MaxGradient Mean Min MinGradient Mish MishGradient MomentumSGD
-    MomentumSGDUpdate Mul MulGradient NE Negative Normalize NormalizeGradient NormalizeL1 NormalizeL1Gradient
-    Not Or PRelu PReluGradient Pow PowGradient RMSNorm RMSNormGradient Reciprocal ReciprocalGradient Relu
-    ReluGradient ReluN ReluNGradient ReplaceNaN RmsProp Rsqrt RsqrtGradient Scale Selu SeluGradient Sigmoid
-    SigmoidGradient Sign Sin SinGradient SoftmaxGradient Softplus SoftplusGradient Softsign SoftsignGradient
-    Sqr Sqrt Sub SubGradient Sum Swish SwishGradient TanGradient Tanh TanhGradient ThresholdedRelu
+    GeluGradient HardSigmoid HardSigmoidGradient IsNaN L1Distance L1DistanceGradient LE LT LayerNormGradient
+    LeakyRelu LeakyReluGradient Log Log1p Log1pGradient Logit LogitGradient Max MaxGradient Mean Min
+    MinGradient Mish MishGradient MomentumSGD MomentumSGDUpdate Mul MulGradient NE Negative Normalize
+    NormalizeGradient NormalizeL1 NormalizeL1Gradient Not Or PRelu PReluGradient Pow PowGradient RMSNorm
+    RMSNormGradient Reciprocal ReciprocalGradient Relu ReluGradient ReluN ReluNGradient ReplaceNaN RmsProp
+    Rsqrt RsqrtGradient Scale Selu SeluGradient Sigmoid SigmoidGradient Sign Sin SinGradient SoftmaxGradient
+    Softplus SoftplusGradient Softsign SoftsignGradient Sqr Sqrt SquaredL2Distance SquaredL2DistanceGradient
+    Sub SubGradient Sum Swish SwishGradient Tan TanGradient Tanh TanhGradient ThresholdedRelu
     ThresholdedReluGradient WeightedSum Where Xor
 """.split()  # noqa: SIM905
 
@@ -80,7 +82,7 @@ def uses():
         for definition in with_gradients(sample).op:
             if definition.type in KERNELS + GENERATED:
                 feeds = {name: workspace.blob(name).read().array for name in definition.input}
-                is_its_own = definition.type == sample.definition.type or "Gradient" in definition.type
+                is_its_own = definition.type == sample.definition.type or "Grad" in definition.type
                 inputs = [feeds[name] for name in definition.input]
                 if is_its_own and not is_left_to_the_reference(parse_operator(definition), inputs):
                     found[definition.type].append((definition, feeds))

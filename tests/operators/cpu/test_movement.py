@@ -93,3 +93,21 @@ def test_one_compiled_resize_serves_many_sizes(mode, positions, compiled):
         resize.run()
         np.testing.assert_allclose(workspace.fetch_blob("y"), want, atol=2e-6)
     assert len(compiled) == 1 and "NUMBA" in compiled[0].lowered.steps[0].kernel
+
+
+@pytest.mark.parametrize(
+    ("split", "axes", "joined"),
+    [
+        ([2, 3, 20, 5, 7], [0, 2, 1, 3, 4], [2, 60, 5, 7]),
+        ([2, 15, 2, 2, 5, 7], [0, 1, 4, 2, 5, 3], [2, 15, 10, 14]),
+        ([2, 2, 2, 15, 5, 7], [0, 3, 4, 1, 5, 2], [2, 15, 10, 14]),
+    ],
+)
+def test_shuffles_of_channels_and_pixels_that_are_spelled_out(split, axes, joined):
+    steps = [
+        op("NHWC2NCHW", "x", "a"),
+        op("Reshape", "a", "b old", shape=split),
+        op("Transpose", "b", "c", axes=axes),
+    ]
+    steps += [op("Reshape", "c", "d old", shape=joined), op("Relu", "d", "y")]
+    nets_agree(*steps, x=normal(2, 5, 7, 60), tolerance=0)
