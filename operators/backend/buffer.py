@@ -44,6 +44,7 @@ class Block:
     gpu: Device | None = None
     table: Any = None  # a symbolic array, which is worked out when sizes are bound
     per_thread: bool = False  # scratch space, of which each thread has its own
+    windows: tuple["Block", ...] = ()  # it has no memory, and a loop points it into one of these
 
 
 @dataclass(frozen=True, slots=True)

@@ -33,6 +33,9 @@ class Compiler(Protocol):
     def table(self, function: Callable[..., Array], *settings: Hashable) -> Buffer:
         """`function(*settings)`, worked out once or, if a setting is a symbol, whenever sizes are bound."""
 
+    def before_loop(self, ctx: "LoweringContext", x: Buffer) -> "LoweringContext":
+        """Where to add launches that read only x: before the loop in hand, if all its steps share that."""
+
     def converted(self, buffer: Buffer, dtype: DType) -> Buffer:
         """A dense copy in another type, made by NumPy before the kernel's launches. For small tensors."""
 

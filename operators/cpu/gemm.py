@@ -210,6 +210,7 @@ class PackedWeights:
         groups, depth, columns = math.prod(shape[:group_axes]), math.prod(shape[group_axes:-1]), shape[-1]
         if ctx.compiler.is_constant(w):
             return cls(ctx.compiler.prepared(pack, w, (groups, depth, columns)), groups, depth, columns)
+        ctx = ctx.compiler.before_loop(ctx, w)
         w, panels = reshaped(ctx, w, *shape), Buffer.new((groups, depth * round_up(columns, LANES)))
         if columns % LANES and depth:  # the spare lanes of the last panel
             evaluate(ctx, panels[:, columns // PANEL * PANEL * depth :], number(0))

@@ -15,7 +15,7 @@ import numpy as np
 from recaffe.operators.backend.buffer import ALIGNMENT, Block, Buffer, round_up
 from recaffe.operators.backend.kernel import Engine, LoweringContext
 from recaffe.operators.cpu.binding import Word, encoded
-from recaffe.operators.cpu.jit.compiler import OFFSET_BITS, Invocation
+from recaffe.operators.cpu.jit.compiler import OFFSET_BITS, TABLE_SLOT, Invocation
 from recaffe.operators.cpu.jit.vector import Ints
 from recaffe.operators.spec import FLOAT32, INT32, Array, DType, Shape
 from recaffe.operators.symbolic import arange, greatest, is_symbolic, least, offsets, select, simplified, take
@@ -34,13 +34,19 @@ class Pointer(NamedTuple):
     shift: Any = 0
 
 
+class AddressOf(NamedTuple):
+    """A pointer to the word that says where a buffer's block is. A loop moves a window by writing that."""
+
+    buffer: Buffer
+
+
 class Launch(NamedTuple):
     calls: Sequence[Invocation]
 
     def blocks(self) -> Iterator[Block]:
         for call in self.calls:
             for argument in call.arguments:
-                if isinstance(argument, Buffer | Pointer):
+                if isinstance(argument, Buffer | Pointer | AddressOf):
                     yield (argument if isinstance(argument, Buffer) else argument.buffer).block
 
     def words(self, slot: Callable[[Block], int]) -> list[Word]:
@@ -65,6 +71,8 @@ class Launch(NamedTuple):
 def _word(argument: Any, kind: Any, slot: Callable[[Block], int]) -> Word:
     if kind in (int, float):
         return Word(simplified(argument), int(kind is int))
+    if isinstance(argument, AddressOf):
+        return Word(slot(argument.buffer.block), 8, TABLE_SLOT << OFFSET_BITS)
     buffer, shift = (argument, 0) if isinstance(argument, Buffer) else argument
     if kind == Ints and buffer.dtype == INT32:  # which is NumPy 1's default on Windows
         raise TypeError("a table of int32 was given for one of int64")

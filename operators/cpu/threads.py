@@ -31,6 +31,8 @@ _HALF = 32  # a share is one word: its next task, and the end of its tasks
 # A waiting thread offers its core to others this often, and after a few milliseconds a worker sleeps.
 _SPINS_PER_YIELD, _IDLE_SPINS = 128, 150_000
 
+_JUMPS_PER_CALL = 1024
+
 _YIELD = "SwitchToThread" if sys.platform == "win32" else "sched_yield"
 
 
@@ -119,16 +121,29 @@ def _serve(shared: int, thread: int, threads: int) -> None:
 
 
 @Microkernel
-def _run(launches: int, count: int, blocks: int, scratch: int, pitch: int, shared: int, threads: int) -> int:
-    """Run launches in order. Gives the number completed, which is fewer if one declined its data."""
-    state = _words(shared)
-    for index in range(count):
+def _run(
+    launches: int, count: int, blocks: int, scratch: int, pitch: int, first: int, shared: int, threads: int
+) -> int:
+    """Run launches from `first` on. Gives `count`, or the one that declined its data.
+
+    A launch of one task may give -n, to go on after the launch n before it. If that is not among these, or it is
+    time for Python to look for Ctrl-C, the result is that one's index less `count`.
+    """
+    state, index, jumps = _words(shared), first - 1, 0
+    while index + 1 < count:
+        index += 1
         launch = launches + 24 * index
         tasks = _words(launch)[1]
         if tasks == 1 or threads == 1:
+            result = 0
             for task in range(tasks):
-                if _perform(launch, task, blocks, scratch):
+                result = _perform(launch, task, blocks, scratch)
+                if result > 0:
                     return index
+            if result < 0:
+                index, jumps = index + result, jumps + 1
+                if index < 0 or jumps > _JUMPS_PER_CALL:
+                    return index - count
             continue
         state[_LAUNCH], state[_BLOCKS], state[_SCRATCH], state[_SCRATCH_PITCH] = (
             launch,
@@ -209,21 +224,23 @@ class Launcher:
         """Each thread has `pitch` bytes of scratch space. `tasks` is the most that a launch now has."""
         frame, threads = self._frame, self._threads if tasks > 1 else 1
         frame[3], frame[4], frame[_THREADS] = scratch, pitch, threads
-        # Gives the number completed, which is fewer than all if one declined its data.
+        # As `run`, for all the launches.
         self.run_all = self._alone if threads == 1 else self._helped
 
-    def run(self, start: int, stop: int) -> int:
-        """Gives the launch that declined its data, or `stop`."""
+    def run(self, start: int, stop: int, first: int) -> int:
+        """Gives the launch that declined its data, or `stop`. For a jump, it gives the target less `stop`."""
         frame = _Frame(self._launches + 24 * start, stop - start, *self._frame[2:])
-        return start + (_with_help(frame) if frame[_THREADS] > 1 else _run.entry(frame, frame, None))
+        frame[_FIRST] = first - start
+        result: int = _with_help(frame) if frame[_THREADS] > 1 else _run.entry(frame, frame, None)
+        return result if result < 0 else start + result
 
 
 def _with_help(frame: Any) -> int:
     return (_pool or pool()).run(frame)
 
 
-_Frame = ctypes.c_int64 * 7  # the arguments of `_run`, of which the last two are these
-_SHARED, _THREADS = 5, 6
+_Frame = ctypes.c_int64 * 8  # the arguments of `_run`, of which the last three are these
+_FIRST, _SHARED, _THREADS = 5, 6, 7
 _pool: Pool | None = None
 _requested: int | None = None
 _changing = threading.Lock()

@@ -49,11 +49,7 @@ class Lowerer:
         """`places` says where each input is."""
         graph = self._graph
         inputs = [self._first_buffer(value, gpu) for value, gpu in zip(graph.inputs, places)]
-        kernels = {node: found[0] for node in graph.nodes if (found := self._selector.candidates(node))}
-        groups = fuse(graph, kernels, self._selector.fusible(kernels))
-        self._pieces = concat_pieces(groups, kernels)
-        for group in groups:
-            self._add(group)
+        self._add_nodes(graph)
         taken = {buffer.block for buffer in inputs}
         results = [self._result(value, taken) for value in graph.results]
         used = {block for step in self._steps for block in step.blocks()} | {b.block for b in results}
@@ -64,6 +60,16 @@ class Lowerer:
         )
         stored = {numbers[value]: place for value, place in self._stored.items() if value in numbers}
         return Lowered(self._steps, next(sides), next(sides), stored, self.threads)
+
+    def _add_nodes(self, graph: Graph) -> None:
+        kernels = {node: found[0] for node in graph.nodes if (found := self._selector.candidates(node))}
+        groups = fuse(graph, kernels, self._selector.fusible(kernels))
+        self._pieces |= concat_pieces(groups, kernels)
+        for group in groups:
+            self._add(group)
+
+    def before_loop(self, ctx: LoweringContext, x: Buffer) -> LoweringContext:
+        return ctx
 
     def is_constant(self, buffer: Buffer) -> bool:
         return buffer.block in self._weights.constants

@@ -76,6 +76,9 @@ class Step:
     launches: list[Any] = field(default_factory=list)
     scratch_bytes: int = 0
     gpu: Device | None = None
+    # For the step that ends a loop's body: how far back the one before the body is, and the count if it is known.
+    repeats: int = 0
+    trips: int = 1
 
     def blocks(self) -> list[Block]:
         used = [block for launch in self.launches for block in launch.blocks()]

@@ -1,5 +1,6 @@
 """A compiled partition. It never changes and holds no caller's memory, so threads can share it."""
 
+import itertools
 import math
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
@@ -42,12 +43,22 @@ class Executable:
         self._encode_launches()
         if tape:
             self._finish_binder()
-        compiled = (step.sized(hint) if tape else step for step in self.steps if step.mode == Mode.COMPILED)
-        # For the sizes that it was compiled for, from which those for others can be guessed.
-        self.flops = sum(step.work.flops for step in compiled)
+        self._loops = [range(k - step.repeats, k) for k, step in enumerate(self.steps) if step.repeats]
+        self.flops = self._count_flops()
         self.extent = math.prod(tape.input_values) if tape else 1
         self.gpus = list(dict.fromkeys(block.gpu for block in self.slots if block.gpu))
-        self.joined, self.one_by_one = self.stretches(()), self.stretches(range(len(self.steps)))
+        every = range(len(self.steps))
+        self.joined, self.one_by_one = self.stretches(()), self.stretches(every)
+        self.loop_by_loop = self.stretches(set(every).difference(*self._loops)) if self._loops else self.one_by_one
+
+    def _count_flops(self) -> int:
+        """For the sizes that it was compiled for, from which those for others can be guessed."""
+        steps = (step.sized(hint) if self.binder else step for step in self.steps)
+        each = [step.work.flops if step.mode == Mode.COMPILED else 0 for step in steps]
+        for loop in self._loops:
+            for index in loop:
+                each[index] *= hint(self.steps[loop.stop].trips)
+        return sum(each)
 
     def _lay_out_memory(self) -> None:
         lifetimes, results = (
@@ -119,12 +130,18 @@ class Executable:
             block.table = None if block.table is None else True
 
     def stretches(self, breaks: Container[int]) -> list[Stretch]:
-        """As long as they can be, but ending after each step in `breaks`."""
+        """As long as they can be, but ending after each step in `breaks`.
+
+        Where a loop takes several, Python has to jump back to its body, so one starts there.
+        """
+        pairs = enumerate(itertools.pairwise(self.steps))
+        ends = {index for index, pair in pairs if index in breaks or not _can_join(*pair)}
+        ends.update([loop.start for loop in self._loops if not ends.isdisjoint(loop)])
         stretches: list[Stretch] = []
         count = 0
         for index, step in enumerate(self.steps):
             start, count = count, count + (len(step.launches) if step.mode == Mode.COMPILED else 0)
-            if not (index and index - 1 not in breaks and _can_join(self.steps[index - 1], step)):
+            if not index or index - 1 in ends:
                 stretches.append(Stretch(range(index, index), range(start, start), []))
             last = stretches[-1]
             last.steps, last.launches = range(last.steps.start, index + 1), range(last.launches.start, count)

@@ -1,5 +1,6 @@
 """One caller's use of an executable: binding it to the sizes in hand, and running it."""
 
+import bisect
 import math
 import time
 from collections.abc import Callable, Container, Mapping, Sequence
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from recaffe.operators import Array
-from recaffe.operators.backend.buffer import Buffer, address_of, aligned_empty
+from recaffe.operators.backend.buffer import Block, Buffer, address_of, aligned_empty
 from recaffe.operators.backend.device import Device, DeviceArray
 from recaffe.operators.checks import has_memory_for, require_bytes
 from recaffe.operators.symbolic import Symbol
@@ -61,7 +62,9 @@ class _Arrays(dict[int, Any]):
 class Frame:
     def __init__(self, executable: Executable, arena: Arena, pools: dict[int, BufferPool]) -> None:
         self.executable, self.stop, self._arena = executable, executable.stop, arena
-        self._table, self._launches = executable.addresses.copy(), executable.launches.copy()
+        words, self._launches = np.insert(executable.addresses, 0, 0), executable.launches.copy()
+        self._table = words[1:]
+        words[0] = address_of(self._table)  # for loops, which write to it
         self._addresses: Any = self._table.data  # which is quicker to write one word of
         self._binding = executable.binder and executable.binder.binding(
             self._table, self._launches, np.asarray(arena.word)
@@ -127,7 +130,7 @@ class Frame:
         for number, slot, allocate, shape, dtype, gpu in self._allocators:
             self._fresh.append((number, slot, allocate, (tuple(measures[shape]), dtype, gpu)))
         is_short = executable.flops * math.prod(sizes) <= _FLOPS_PER_CALL * executable.extent
-        self._stretches = executable.joined if is_short else executable.one_by_one
+        self._stretches = executable.joined if is_short else executable.loop_by_loop
         self._is_one_call = self._is_plain and is_short
         self._arena_address = self._arena.address
         return True
@@ -190,8 +193,7 @@ class Frame:
         if not self._is_one_call or observe or taps:
             self._run_stretches(_Arrays(self.executable, values), observe, taps or {})
         elif self._launcher and (done := self._launcher.run_all()) < len(self._launches):
-            arrays = _Arrays(self.executable, values)
-            self._run_compiled(arrays, self._take_over(arrays, done), len(self._launches))
+            self._resume(_Arrays(self.executable, values), range(len(self._launches)), done)
         return True
 
     def _run_stretches(self, arrays: _Arrays, observe: Observer | None, taps: Taps) -> None:
@@ -200,11 +202,17 @@ class Frame:
         if taps and stretches is executable.joined:
             self._tapped = self._tapped if self._tapped[0] is taps else (taps, executable.stretches(taps))
             stretches = self._tapped[1]
-        for stretch in stretches:
+        position = 0
+        while position < len(stretches):
+            stretch, position = stretches[position], position + 1
             if observe:
-                observe(self._step(stretch.steps[0]), self._timed(arrays, stretch))
+                seconds, back_to = self._timed(arrays, stretch)
+                observe(self._step(stretch.steps[0]), seconds)
             else:
-                self._run_stretch(arrays, stretch)
+                back_to = self._run_stretch(arrays, stretch)
+            if back_to is not None:
+                position = bisect.bisect_left(stretches, back_to, key=lambda each: each.steps.start)
+                continue
             for number, buffer in taps.get(stretch.steps[-1], ()):
                 values[number] = self._tensor(arrays, number, buffer, copy=True)
             for slot in stretch.dropped:
@@ -214,27 +222,36 @@ class Frame:
         for gpu in self._on_gpus:
             gpu.synchronize()
 
-    def _timed(self, arrays: _Arrays, stretch: Stretch) -> float:
+    def _timed(self, arrays: _Arrays, stretch: Stretch) -> tuple[float, int | None]:
         if gpu := self.executable.steps[stretch.steps[0]].gpu:
             self._on_gpus[gpu].queue(arrays, stretch)  # so that compiling is not timed
-            return gpu.timed(partial(self._run_stretch, arrays, stretch))
+            return gpu.timed(partial(self._run_stretch, arrays, stretch)), None
         began = time.perf_counter()
-        self._run_stretch(arrays, stretch)
-        return time.perf_counter() - began
+        back_to = self._run_stretch(arrays, stretch)
+        return time.perf_counter() - began, back_to
 
-    def _run_stretch(self, arrays: _Arrays, stretch: Stretch) -> None:
-        step = self.executable.steps[index := stretch.steps[-1]]
+    def _run_stretch(self, arrays: _Arrays, stretch: Stretch) -> int | None:
+        """Gives the step to go back to, if it ends a step of a loop that began in an earlier stretch."""
+        step, launches = self.executable.steps[index := stretch.steps[-1]], stretch.launches
         if step.mode == Mode.COMPILED:
-            self._run_compiled(arrays, stretch.launches.start, stretch.launches.stop)
-        elif step.mode == Mode.TRANSFER:
+            start, stop = launches.start, launches.stop
+            return self._resume(arrays, launches, self._launcher.run(start, stop, start)) if launches else None
+        if step.mode == Mode.TRANSFER:
             with step.work.origin.error_context():
                 self._transfer(arrays, step)
         elif step.gpu is None or not self._on_gpus[step.gpu].run(arrays, stretch):
             self._run_references(arrays, self._step(index))
+        return None
 
-    def _run_compiled(self, arrays: _Arrays, start: int, stop: int) -> None:
-        while start < stop and (start := self._launcher.run(start, stop)) < stop:
-            start = self._take_over(arrays, start)
+    def _resume(self, arrays: _Arrays, launches: range, result: int) -> int | None:
+        """Finish launches that have stopped with this result."""
+        while result < launches.stop:
+            if result >= 0:
+                first = self._take_over(arrays, result)
+            elif (first := launches.stop + result + 1) <= launches.start:
+                return self.executable.owners[first - 1] + 1
+            result = self._launcher.run(launches.start, launches.stop, first)
+        return None
 
     def _take_over(self, arrays: _Arrays, launch: int) -> int:
         """Run the references of the step whose launch declined its data, and give the next step's first."""
@@ -277,10 +294,23 @@ class Frame:
         block, slot = buffer.block, self.executable.slots[buffer.block]
         if block.gpu:
             return buffer.within(block.gpu.download(self._on_gpus[block.gpu].array(arrays, block)))
+        if block.windows:
+            memory, start = self._memory_at(arrays, block, self._addresses[slot])
+            return buffer.within(memory, self._addresses[slot] - start)
         if (array := arrays[slot]) is not None:
             return buffer.within(array)
-        memory = self._arena if block.table is None else self._binding
-        return buffer.within(memory.memory, self._addresses[slot] - memory.address)
+        holder = self._arena if block.table is None else self._binding
+        return buffer.within(holder.memory, self._addresses[slot] - holder.address)
+
+    def _memory_at(self, arrays: _Arrays, block: Block, address: int) -> tuple[Array, int]:
+        """The array that holds a block, and where that starts. For a window, the one that it is now in."""
+        if block.windows:
+            found = (self._memory_at(arrays, each, address) for each in block.windows)
+            return min(found, key=lambda pair: not 0 <= address - pair[1] < pair[0].nbytes)
+        if (array := arrays[slot := self.executable.slots[block]]) is not None:
+            return array, self._addresses[slot]
+        holder = self._arena if block.table is None else self._binding
+        return holder.memory, holder.address
 
     def _tensor(self, arrays: _Arrays, number: int, buffer: Buffer, copy: bool) -> Tensor:
         if number not in self._buffers:

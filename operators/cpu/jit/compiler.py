@@ -26,6 +26,7 @@ from recaffe.operators.cpu.jit.vector import DOUBLE, FLOAT, I64, Doubles, Floats
 # A pointer travels as one word: the number of its block, then a signed offset of this many bits.
 OFFSET_BITS = 44
 SCRATCH_SLOT = 0
+TABLE_SLOT = -1  # the word before the table of blocks holds that table's own address
 
 Entry = ctypes.CFUNCTYPE(ctypes.c_int64)  # ctypes passes pointers sooner if it has no types to check
 
