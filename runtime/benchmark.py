@@ -2,16 +2,15 @@
 
 import statistics
 import time
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, field
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from recaffe.operators.spec import Shape
 from recaffe.proto import WorkspaceError
 from recaffe.runtime.compile.steps import Mode, Step
-from recaffe.runtime.graph.host import ControlFlow
-from recaffe.runtime.graph.ir import Origin
+from recaffe.runtime.graph.ir import Graph, Node, Origin
 from recaffe.runtime.net import Net
 
 FORMAT_VERSION = 1
@@ -52,6 +51,11 @@ class Layer:
     bytes_read: int = 0
     bytes_written: int = 0
     parameter_bytes: int = 0  # the part of bytes_read that is weights
+    within: str = ""  # for one of a body, the operator and the argument that hold it, such as "#1 step_net"
+
+    @property
+    def label(self) -> str:
+        return f"{self.within} #{self.index}".lstrip()
 
     @property
     def gflops(self) -> float:
@@ -75,6 +79,16 @@ class BenchmarkReport:
     per_layer: bool
     ms: Timing
     layers: list[Layer]
+    inner: list[Layer] = field(default_factory=list)  # of the bodies that ran, summed over all their steps
+
+    @property
+    def rows(self) -> list[Layer]:
+        """Each layer, and after it those of its bodies, whose time is a part of its own."""
+        return [
+            row
+            for x in self.layers
+            for row in (x, *(y for y in self.inner if y.within.startswith(f"{x.label} ")))
+        ]
 
     @property
     def where(self) -> str:
@@ -92,8 +106,11 @@ class BenchmarkReport:
 
     def to_json(self) -> dict[str, Any]:
         """Its fields and derived figures, as `recaffe bench --json` prints them."""
-        layers = [asdict(layer) | {"gflops": layer.gflops, "gbps": layer.gbps} for layer in self.layers]
-        return {"format": FORMAT_VERSION, **asdict(self), "layers": layers, "ms_by_type": self.by_type()}
+        sides = {
+            name: [asdict(layer) | {"gflops": layer.gflops, "gbps": layer.gbps} for layer in layers]
+            for name, layers in (("layers", self.layers), ("inner", self.inner))
+        }
+        return {"format": FORMAT_VERSION, **asdict(self), **sides, "ms_by_type": self.by_type()}
 
     def caffe2_times(self) -> list[float]:
         """The mean milliseconds of the net, and then of each operator."""
@@ -114,6 +131,7 @@ class BenchmarkReport:
             lines += self._table("Feature Memory Written", "MB", lambda layer: layer.bytes_written / 1e6)
             lines += self._table("Parameter Memory", "MB", lambda layer: layer.parameter_bytes / 1e6)
             lines += self._fusions()
+            lines += [f"In {x.within}: {_operator_line(x).removeprefix('Operator ')}" for x in self.inner]
         lines += [f"Ran on the CPU: #{layer.index} {layer.type}" for layer in self.layers if layer.fell_back]
         return "\n".join([*lines, f"Device: {self.where}"])
 
@@ -152,8 +170,8 @@ def benchmark(net: Net, warmup_runs: int, main_runs: int, per_layer: bool) -> Be
             f"a benchmark needs warmup_runs >= 0 and main_runs >= 1, got {warmup_runs} and {main_runs}"
         )
     net.forget_reads()
-    steps: list[Step] = []
-    net.run(lambda step, seconds: steps.append(step), keep=warmup_runs > 0)  # which compiles
+    steps: Counter[Step] = Counter()  # in a loop, one may run many times
+    net.run(lambda step, seconds: steps.update([step]), keep=warmup_runs > 0)  # which compiles
     for _ in range(warmup_runs - 1):
         net.run()
     whole = Timing.of([_timed(net.run) for _ in range(main_runs)])
@@ -165,8 +183,11 @@ def benchmark(net: Net, warmup_runs: int, main_runs: int, per_layer: bool) -> Be
         from recaffe.operators.cpu import thread_count
 
         threads = thread_count()
-    device = " and ".join(dict.fromkeys(layer.device for layer in layers if layer.output_shapes)) or "cpu"
-    return BenchmarkReport(net.name, device, threads, main_runs, per_layer, whole, layers)
+    outer, inner = (
+        [layer for layer in layers.values() if bool(layer.within) == side] for side in (False, True)
+    )
+    device = " and ".join(dict.fromkeys(layer.device for layer in outer if layer.output_shapes)) or "cpu"
+    return BenchmarkReport(net.name, device, threads, main_runs, per_layer, whole, outer, inner)
 
 
 def _timed(function: Callable[[], object]) -> float:
@@ -175,19 +196,52 @@ def _timed(function: Callable[[], object]) -> float:
     return time.perf_counter() - began
 
 
-def _describe(net: Net, steps: Sequence[Step]) -> list[Layer]:
-    layers = [_layer(node.origin) for node in net.graph.nodes]
-    for step in (step for step in steps if not step.work.is_helper):
-        layer = layers[step.work.origin.index]
-        for origin in (origin for each in step.work.computations for origin in (each.origin, *each.absorbed)):
-            layers[origin.index].kernel, layers[origin.index].fused_into = "fused", layer.index
-        _add_step(layer, step)
-    return layers
+def _within(origin: Origin) -> str:
+    return f"{_label(origin.parent)} {origin.role}" if origin.parent else ""
 
 
-def _add_step(layer: Layer, step: Step) -> None:
+def _label(origin: Origin) -> str:
+    return f"{_within(origin)} #{origin.index}".lstrip()
+
+
+def _enclosing(origin: Origin | None) -> Iterator[Origin]:
+    """An operator, and those whose bodies it is in."""
+    while origin:
+        yield origin
+        origin = origin.parent
+
+
+def _nodes(graph: Graph) -> Iterator[Node]:
+    for node in graph.nodes:
+        yield node
+        for body in node.bodies.values():
+            yield from _nodes(body)
+
+
+def _describe(net: Net, steps: Counter[Step]) -> dict[str, Layer]:
+    """By label."""
+    nodes = {_label(node.origin): node for node in _nodes(net.graph)}
+    layers, ran = {label: _layer(node.origin) for label, node in nodes.items()}, {""}
+    for step, count in steps.items():
+        origin, op = step.work.origin, step.work.computations[0].op
+        layer, node = layers[_label(origin)], nodes[_label(origin)]
+        ran.update(map(_within, _enclosing(origin)))
+        surrounds_a_loop = node.bodies and op is not node.op and op.type_name != "Scan"
+        if step.work.is_helper or surrounds_a_loop:
+            continue
+        for other in (each for part in step.work.computations for each in (part.origin, *part.absorbed)):
+            if _within(other) == layer.within and not nodes[_label(other)].bodies:
+                layers[_label(other)].kernel, layers[_label(other)].fused_into = "fused", layer.index
+        _add_step(layer, step, count, bool(node.bodies))
+    for label, node in nodes.items():
+        for origin in _enclosing(node.origin.parent):
+            layers[_label(origin)].flops += 0 if node.bodies else layers[label].flops
+    return {label: layer for label, layer in layers.items() if layer.within in ran}
+
+
+def _add_step(layer: Layer, step: Step, count: int, has_bodies: bool) -> None:
     """A layer has several steps if it is decomposed, or a large batch goes through it a part at a time."""
-    work, has_bodies = step.work, isinstance(step.work.computations[0].op, ControlFlow)
+    work = step.work
     inputs, outputs = work.specs(work.reads), work.specs(work.writes)
     layer.kernel, layer.fused_into, layer.device = step.kernel, None, step.gpu.name if step.gpu else "cpu"
     layer.fell_back = work.origin.gpu is not step.gpu and not has_bodies
@@ -203,28 +257,37 @@ def _add_step(layer: Layer, step: Step) -> None:
                 if not any(fixed[index : index + 1]):
                     shapes[index] = (shapes[index][0] + spec.shape[0], *spec.shape[1:])
     if step.launches or step.mode == Mode.NUMPY:  # a view computes and moves nothing
-        layer.flops += 0 if has_bodies else work.flops
-        layer.bytes_read += sum(spec.nbytes for spec in inputs) - layer.parameter_bytes
-        layer.bytes_written += sum(buffer.spec.nbytes for buffer in step.outputs)
+        layer.flops += 0 if has_bodies else count * work.flops
+        layer.bytes_read += count * sum(spec.nbytes for spec in inputs) - layer.parameter_bytes
+        layer.bytes_written += count * sum(buffer.spec.nbytes for buffer in step.outputs)
         layer.parameter_bytes = sum(
             spec.nbytes for spec, is_weight in zip(inputs, work.is_weight) if is_weight
         )
 
 
 def _layer(origin: Origin) -> Layer:
-    return Layer(origin.index, origin.name or next(iter(origin.outputs), "NO_OUTPUT"), origin.type)
+    return Layer(
+        origin.index,
+        origin.name or next(iter(origin.outputs), "NO_OUTPUT"),
+        origin.type,
+        within=_within(origin),
+    )
 
 
-def _time_layers(net: Net, layers: Sequence[Layer], runs: int) -> None:
-    seconds: dict[int, list[float]] = defaultdict(lambda: [0.0] * runs)
+def _time_layers(net: Net, layers: Mapping[str, Layer], runs: int) -> None:
+    seconds: dict[str, list[float]] = defaultdict(lambda: [0.0] * runs)
     for run in range(runs):
+        totals: dict[Origin, float] = defaultdict(float)
 
-        def record(step: Step, elapsed: float, run: int = run) -> None:
-            seconds[step.work.origin.index][run] += elapsed
+        def record(step: Step, elapsed: float, totals: dict[Origin, float] = totals) -> None:
+            totals[step.work.origin] += elapsed
 
         net.run(record)
-    for index, samples in seconds.items():
-        layers[index].ms = Timing.of(samples)
-    total = sum(layer.ms.median for layer in layers)
-    for layer in layers:
+        for origin, elapsed in totals.items():
+            for each in _enclosing(origin):
+                seconds[_label(each)][run] += elapsed
+    for label in seconds.keys() & layers.keys():
+        layers[label].ms = Timing.of(seconds[label])
+    total = sum(layer.ms.median for layer in layers.values() if not layer.within)
+    for layer in layers.values():
         layer.share = layer.ms.median / total if total else 0.0

@@ -12,8 +12,8 @@ from recaffe.operators.cpu.jit.target import LANES
 from recaffe.operators.cpu.jit.vector import Floats, TaskInt, Vector, advance, load, splat, store
 from recaffe.operators.cpu.jit.vector_math import exp, tanh
 from recaffe.operators.cpu.launch import NUMBA, launch, split_range, task_count
-from recaffe.operators.cpu.scan import WholeNumbers, number_at
 from recaffe.operators.cpu.records import Matrix
+from recaffe.operators.cpu.scan import WholeNumbers, number_at
 from recaffe.operators.sequence.units import Unit
 from recaffe.operators.spec import as_matrix
 
@@ -80,7 +80,12 @@ def _lstm_gradient(
 ) -> None:  # fmt: skip
     size = batch.size
     for row in range(batch.start, batch.stop):
-        sums, slopes, earlier, is_running = _row(gates, row), _row(dgates, row), _row(dc_prev, row), _is_running(batch, row)
+        sums, slopes, earlier, is_running = (
+            _row(gates, row),
+            _row(dgates, row),
+            _row(dc_prev, row),
+            _is_running(batch, row),
+        )
         _hand_on(_row(dh, row), _row(dh_prev, row), size, is_running or batch.drops)
         if not is_running:
             _hand_on(_row(dc, row), earlier, size, batch.drops)
@@ -117,7 +122,9 @@ def _gru(batch: _Batch, h_prev: Matrix, gates: Matrix, h: Matrix) -> None:
 
 
 @Microkernel
-def _gru_gradient(batch: _Batch, h_prev: Matrix, gates: Matrix, dh: Matrix, dh_prev: Matrix, dgates: Matrix) -> None:
+def _gru_gradient(
+    batch: _Batch, h_prev: Matrix, gates: Matrix, dh: Matrix, dh_prev: Matrix, dgates: Matrix
+) -> None:
     size = batch.size
     for row in range(batch.start, batch.stop):
         sums, slopes, is_running = _row(gates, row), _row(dgates, row), _is_running(batch, row)
@@ -156,7 +163,9 @@ def unit(op: Unit, ctx: LoweringContext) -> Sequence[Buffer] | None:
 
     rows, size = as_matrix(given["h_prev"].shape, -1)
     start, count = split_range(rows, task_count(ctx, rows * -(-size // LANES) * op.gate_count * _GATE_CYCLES))
-    batch = _Batch(start, start + count, size, lengths, step, op.sequence_lengths, op.drop_states, op.forget_bias)
+    batch = _Batch(
+        start, start + count, size, lengths, step, op.sequence_lengths, op.drop_states, op.forget_bias
+    )
     outputs = [Buffer.new(spec.shape) for spec in ctx.outputs]
     launch(ctx, microkernel(batch, *(matrix(given[name]) for name in names.split()), *map(matrix, outputs)))
     return outputs

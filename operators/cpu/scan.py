@@ -76,7 +76,9 @@ class Window(NamedTuple):
     def move(self, counter: Buffer) -> Invocation:
         rows, mask = self.rows, 1 if self.is_ring else -1
         pitch = rows.strides[0] * rows.dtype.itemsize
-        return _move(AddressOf(self.view), counter, rows, pitch, mask, int(bool(self.first)), self.first or rows)
+        return _move(
+            AddressOf(self.view), counter, rows, pitch, mask, int(bool(self.first)), self.first or rows
+        )
 
 
 def begin(ctx: LoweringContext, windows: Sequence[Window]) -> Buffer:
@@ -101,7 +103,9 @@ class WholeNumbers(NamedTuple):
 
     @classmethod
     def of(cls, buffer: Buffer) -> "WholeNumbers | None":
-        return cls(buffer, buffer.dtype == INT64) if buffer.dtype in (INT32, INT64) and buffer.is_dense else None
+        return (
+            cls(buffer, buffer.dtype == INT64) if buffer.dtype in (INT32, INT64) and buffer.is_dense else None
+        )
 
 
 @inline

@@ -126,8 +126,8 @@ def _run(
 ) -> int:
     """Run launches from `first` on. Gives `count`, or the one that declined its data.
 
-    A launch of one task may give -n, to go on after the launch n before it. If that is not among these, or it is
-    time for Python to look for Ctrl-C, the result is that one's index less `count`.
+    A launch of one task may give -n, to go on after the launch n before it. If that is not among these, or
+    it is time for Python to look for Ctrl-C, the result is that one's index less `count`.
     """
     state, index, jumps = _words(shared), first - 1, 0
     while index + 1 < count:

@@ -107,7 +107,7 @@ def _measure(
 
 def _show(report: BenchmarkReport, title: str) -> None:
     timing = f"{report.ms.median:.3f} ms (spread {report.ms.spread:.3f}, median of {report.runs} runs)"
-    common.print_table(f"{title}: {timing} on {report.where}", _COLUMNS, map(_row, report.layers))
+    common.print_table(f"{title}: {timing} on {report.where}", _COLUMNS, map(_row, report.rows))
     counts, shares = report.by_type(lambda layer: 1), report.by_type(lambda layer: layer.share)
     rows = [
         (kind, f"{counts[kind]:.0f}", f"{ms:.3f}", f"{shares[kind]:.1%}")
@@ -117,7 +117,7 @@ def _show(report: BenchmarkReport, title: str) -> None:
 
 
 def _row(layer: Layer) -> list[object]:
-    start = [layer.index, layer.name, layer.type]
+    start = [layer.label[1:], layer.name, layer.type]
     if not layer.output_shapes:
         return [*start, layer.kernel if layer.fused_into is None else f"fused into #{layer.fused_into}"]
     figures = (

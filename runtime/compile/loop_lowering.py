@@ -1,4 +1,4 @@
-"""Lowering a Scan: its body's steps go among the others, between one that starts the loop and one that repeats."""
+"""Lowering a Scan: its body's steps go among the others, between one that starts it and one that repeats."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -27,7 +27,9 @@ class _Loop:
     shared: set[Block]
     stacked: list[Value]
     windows: list["Window"] = field(default_factory=list)
-    rows: dict[Value, Buffer] = field(default_factory=dict)  # where values are kept, in the order of the steps
+    rows: dict[Value, Buffer] = field(
+        default_factory=dict
+    )  # where values are kept, in the order of the steps
     views: dict[Value, Buffer] = field(default_factory=dict)  # their rows in the step in hand
 
 
@@ -72,11 +74,18 @@ class LoopLowerer(Lowerer):
         counter = begin(loop.before, loop.windows)
         self._steps[start].scratch_bytes = loop.before.scratch_bytes
         launches = sum(len(step.launches) for step in self._steps[start + 1 :] if step.mode == Mode.COMPILED)
-        until = loop.views[scan.following[scan.condition]] if scan.condition else given[scan.body.inputs[0]].shape[0]
+        until = (
+            loop.views[scan.following[scan.condition]]
+            if scan.condition
+            else given[scan.body.inputs[0]].shape[0]
+        )
         repeat(ending, counter, loop.windows, until, 1 + launches + len(ending.launches))
         outputs = [self._output(loop, ending, scan, role, value) for role, value in scan.writes]
         self._steps.append(self._control_step(node, ending))
-        self._steps[-1].repeats, self._steps[-1].trips = len(self._steps) - 1 - start, 1 if scan.condition else until
+        self._steps[-1].repeats, self._steps[-1].trips = (
+            len(self._steps) - 1 - start,
+            1 if scan.condition else until,
+        )
         for value, buffer in zip(node.outputs, outputs):
             self._buffers[value], self._stored[value] = {None: buffer}, (len(self._steps) - 1, buffer)
         self._steps[-1].outputs = outputs
@@ -98,7 +107,11 @@ class LoopLowerer(Lowerer):
                 loop.windows.append(Window(_window(buffer), _in_order(buffer, scan.reverse)))
             else:
                 after, first = scan.following[inner], buffer
-                first = first if first.is_dense else self._copy(loop.before, first, Buffer.new(first.shape, first.dtype))
+                first = (
+                    first
+                    if first.is_dense
+                    else self._copy(loop.before, first, Buffer.new(first.shape, first.dtype))
+                )
                 view = _window(loop.rows[after], first.block)
                 loop.windows.append(Window(view, loop.rows[after], after not in stacked, first))
             self._buffers[inner] = {None: buffer if role is Role.SHARED else loop.windows[-1].view}
@@ -107,12 +120,16 @@ class LoopLowerer(Lowerer):
         """Have each value that outlives its step written straight to its row, or else copied there."""
         from recaffe.operators.cpu.scan import Window
 
-        made = {y.block for step in body if step.mode == Mode.COMPILED and step.launches for y in step.outputs}
+        made = {
+            y.block for step in body if step.mode == Mode.COMPILED and step.launches for y in step.outputs
+        }
         made -= {*outer, *(y.block for step in body if step.mode != Mode.COMPILED for y in step.outputs)}
         for value, rows in loop.rows.items():
             buffer = self._buffer(value, None)
             block = buffer.block
-            is_whole = block in made and not block.windows and buffer.is_dense and buffer.spec.nbytes == block.nbytes
+            is_whole = (
+                block in made and not block.windows and buffer.is_dense and buffer.spec.nbytes == block.nbytes
+            )
             if is_whole and block.array is None and block.table is None and not self.is_constant(buffer):
                 block.nbytes, block.windows, view = 0, (rows.block,), buffer
             else:
@@ -148,7 +165,9 @@ class _Looping(Copy):
 
 def _window(rows: Buffer, *others: Block) -> Buffer:
     """A row of `rows`, or something laid out like one in any of the other blocks."""
-    return Buffer(Block(0, rows.dtype, windows=(rows.block, *others)), rows.shape[1:], rows.strides[1:], 0, rows.dtype)
+    return Buffer(
+        Block(0, rows.dtype, windows=(rows.block, *others)), rows.shape[1:], rows.strides[1:], 0, rows.dtype
+    )
 
 
 def _in_order(rows: Buffer, reverse: bool) -> Buffer:

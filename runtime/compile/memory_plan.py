@@ -20,7 +20,9 @@ def lifetimes_of(steps: Sequence[Step]) -> Lifetimes:
                 lifetimes[block] = lifetimes.get(block, (index,))[0], index
         if step.repeats:  # what a loop is given, its next step needs again
             start = index - step.repeats
-            lifetimes |= {block: (first, index) for block, (first, last) in lifetimes.items() if first <= start < last}
+            lifetimes |= {
+                block: (first, index) for block, (first, last) in lifetimes.items() if first <= start < last
+            }
     return lifetimes
 
 

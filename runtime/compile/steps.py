@@ -76,7 +76,7 @@ class Step:
     launches: list[Any] = field(default_factory=list)
     scratch_bytes: int = 0
     gpu: Device | None = None
-    # For the step that ends a loop's body: how far back the one before the body is, and the count if it is known.
+    # For the step that ends a loop: how far back the one that starts it is, and its count if that is known.
     repeats: int = 0
     trips: int = 1
 

@@ -49,7 +49,9 @@ class Executable:
         self.gpus = list(dict.fromkeys(block.gpu for block in self.slots if block.gpu))
         every = range(len(self.steps))
         self.joined, self.one_by_one = self.stretches(()), self.stretches(every)
-        self.loop_by_loop = self.stretches(set(every).difference(*self._loops)) if self._loops else self.one_by_one
+        self.loop_by_loop = (
+            self.stretches(set(every).difference(*self._loops)) if self._loops else self.one_by_one
+        )
 
     def _count_flops(self) -> int:
         """For the sizes that it was compiled for, from which those for others can be guessed."""

@@ -30,6 +30,7 @@ class ONNXWhile(Nested):
     body: NetDef | None = None
     has_trip_count: bool = False
     has_cond: bool = False
+    shared_inputs: int = 0  # how many of the last inputs are not carried, but the same for all steps
     save_scopes: bool = False
     disable_scopes: bool = False
 
@@ -47,7 +48,7 @@ class ONNXWhile(Nested):
     def outer_names(self) -> list[str]:
         (own, results), body, count = self._ends(), self.bodies["body"], len(self.origin.inputs)
         fault = f"net {body.name!r} declares {len(own)} inputs and {len(results)} outputs"
-        needed = 1 + max(count - 2, len(self.origin.outputs))
+        needed = 1 + max(count - 2 - self.shared_inputs, len(self.origin.outputs))
         require(len(own) == count and len(results) >= needed, f"{fault}, but needs {count} and {needed}")
         reads = [
             *(value.name for value in body.inputs),
@@ -57,7 +58,7 @@ class ONNXWhile(Nested):
 
     def expand(self, g: Builder, inputs: Sequence[Value]) -> Sequence[Value]:
         (own, results), body, outer = self._ends(), self.bodies["body"], self.by_name(inputs)
-        count, condition, *carried = inputs[: len(own)]
+        count, condition, *carried = inputs[: len(own) - self.shared_inputs]
         loop = Loop(g, body.name, None if self.has_cond else g(Trips(), count))
         blobs, true = Blobs(lambda name: loop.shared(outer[name])), _number(g, True)
         if self.has_cond:
@@ -66,7 +67,11 @@ class ONNXWhile(Nested):
         else:
             step = loop.step
         states = list(map(loop.state, carried, own[2:]))
-        blobs.update(zip(own, [step, loop.shared(true), *states]))
+        blobs.update(
+            zip(
+                own, [step, loop.shared(true), *states, *map(loop.shared, inputs[2 + len(states) : len(own)])]
+            )
+        )
         blobs.run(body.nodes, loop.copy)
         for state, name in zip(states, results[1:]):
             loop.carry(state, blobs[name])

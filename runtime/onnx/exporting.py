@@ -17,7 +17,7 @@ from recaffe.runtime.graph.parsing import Parser, net_outputs
 from recaffe.runtime.graph.passes import remove_dead_operators
 from recaffe.runtime.graph.passes.decomposition import decompose
 from recaffe.runtime.graph.tensor import Tensor
-from recaffe.runtime.onnx import export_layers, export_rules  # noqa: F401  (they fill RULES)
+from recaffe.runtime.onnx import export_layers, export_recurrent, export_rules  # noqa: F401  (they fill RULES)
 from recaffe.runtime.onnx.obstacles import Obstacles
 from recaffe.runtime.onnx.writer import RULES, Sizes, Writer, constant, spec
 from recaffe.runtime.predictor import load_pair

@@ -1,5 +1,6 @@
 """From an ONNX model to a Caffe2 one."""
 
+import functools
 import inspect
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -26,7 +27,7 @@ from recaffe.operators.tensor.shapes import Copy
 from recaffe.proto import FormatError, NetDef, OperatorError, RecaffeError
 from recaffe.runtime.graph.passes import remove_dead_operators
 from recaffe.runtime.graph.writing import exact_fills, write_operators
-from recaffe.runtime.onnx import import_layers, import_rules  # noqa: F401  (they fill RULES)
+from recaffe.runtime.onnx import import_control, import_layers, import_recurrent, import_rules  # noqa: F401  (they fill RULES)
 from recaffe.runtime.onnx.files import ModelSource, load_model, numpy_type, read_tensor
 from recaffe.runtime.onnx.import_legacy import OLDEST_OPSET, WITHDRAWN, upgraded
 from recaffe.runtime.onnx.obstacles import Obstacles
@@ -45,7 +46,7 @@ def from_onnx(model: ModelSource) -> tuple[NetDef, NetDef]:
     """
     model, path = load_model(model)
     source, opset = _plain_graph(model)
-    translation = _Translation(source, opset, path)
+    translation = _Translation(source, opset, path, Reader(source.name or "onnx", max(opset, OLDEST_OPSET)))
     for node in source.node:
         translation.add(node)
     translation.obstacles.check("cannot import the ONNX model")
@@ -129,9 +130,18 @@ def _checking() -> Iterator[None]:
 
 
 class _Translation:
-    def __init__(self, source: GraphProto, opset: int, path: Path | None) -> None:
-        self.obstacles = Obstacles()
-        self._reader = Reader(source.name or "onnx", max(opset, OLDEST_OPSET))
+    """Of a model's graph, or with `outer` of one of its subgraphs."""
+
+    def __init__(
+        self,
+        source: GraphProto,
+        opset: int,
+        path: Path | None,
+        reader: Reader,
+        outer: "_Translation | None" = None,
+    ) -> None:
+        self.obstacles: Obstacles = outer.obstacles if outer else Obstacles()
+        self._reader, self._outer = reader, outer
         self._opset, self._path = opset, path
         self._values: dict[str, Known] = {}
         self._faults: dict[str, str] = {}  # of inputs and weights, to report for the nodes that read them
@@ -139,7 +149,7 @@ class _Translation:
         self._context.ir_version, self._context.opset_imports = onnx.IR_VERSION, {"": self._reader.opset}
         if source.sparse_initializer:
             raise FormatError("the model has sparse initializers, which are not read")
-        entries: list[TensorProto | ValueInfoProto] = [*source.initializer, *_fed(source)]
+        entries: list[TensorProto | ValueInfoProto] = [*source.initializer, *(() if outer else _fed(source))]
         for entry in entries:
             self._values[entry.name] = value = Known(entry.name, has_certain_rank=False)
             try:
@@ -147,7 +157,9 @@ class _Translation:
                     self._reader.graph.inputs.append(value)
                     _describe(value, entry.type)
                 else:
-                    self._values[entry.name] = constant(read_tensor(entry, path), name=entry.name)
+                    self._values[entry.name] = constant(
+                        read_tensor(entry, path), name="" if outer else entry.name
+                    )
             except OperatorError as fault:
                 self._faults[entry.name] = str(fault)
 
@@ -167,30 +179,53 @@ class _Translation:
     def _name(self, node: NodeProto, results: Sequence[Known]) -> None:
         for k, name in enumerate(node.output):
             value = self._values[name] = results[k] if k < len(results) else Known(name)
-            value.name = value.name or name
+            # A subgraph's names may come again in another.
+            value.name = value.name or (name if self._outer is None else "")
 
     def _translate(self, node: NodeProto) -> Sequence[Known]:
         inputs = [self._read(name) if name else None for name in node.input]
         self._reader.outputs, function = node.output, RULES[node.op_type]
         schema = None if node.op_type in WITHDRAWN else defs.get_schema(node.op_type, self._reader.opset)
         attributes = {entry.name: self._attribute(entry) for entry in node.attribute}
-        types = self._infer(schema, node, inputs) if schema else {}
+        has_graphs = any(
+            entry.type == entry.GRAPH for entry in node.attribute
+        )  # which onnx cannot check alone
+        types = self._infer(schema, node, inputs) if schema and not has_graphs else {}
         positional, keywords = _arguments(function, schema, inputs, attributes)
         made = function(self._reader, *positional, **keywords)
         results = [made] if isinstance(made, Known) else made
         require(not any(node.output[len(results) :]), f"only its first {len(results)} outputs are translated")
         for name, value in zip(node.output, results):
-            if value.array is None and not value.name:
+            if value.array is None and not value.name and value not in inputs:
                 _complete(value, types.get(name, TypeProto()))
         return results
 
     def _read(self, name: str) -> Known:
+        if name not in self._values and self._outer:
+            return self._reader.capture(self._outer._read(name), self._outer._reader)
         require(name in self._values, f"it reads {name!r}, which nothing before it gives")
         require(name not in self._faults, self._faults.get(name, ""))
         return self._values[name]
 
     def _attribute(self, entry: AttributeProto) -> Any:
+        if entry.type == entry.GRAPH:
+            return functools.partial(self._subgraph, entry.g)
         return read_tensor(entry.t, self._path) if entry.type == entry.TENSOR else _plain(entry)
+
+    def _subgraph(self, source: GraphProto, reader: Reader, inputs: Sequence[Known]) -> list[Known]:
+        inner, declared = _Translation(source, self._opset, self._path, reader, self), _fed(source)
+        require(
+            len(declared) == len(inputs), f"its graph should have {len(inputs)} inputs, got {len(declared)}"
+        )
+        for entry, value in zip(declared, inputs):
+            inner._values[entry.name] = value
+            if value.array is None:
+                _complete(value, entry.type)
+        for entry in source.output:
+            _describe(Known(entry.name), entry.type)  # which refuses what is not a tensor
+        for node in source.node:
+            inner.add(node)
+        return [inner._read(entry.name) for entry in source.output]
 
     def _infer(self, schema: Any, node: NodeProto, inputs: Sequence[Known | None]) -> dict[str, TypeProto]:
         """Have onnx check the node and work out its outputs, knowing the constants found so far."""

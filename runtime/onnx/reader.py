@@ -1,7 +1,8 @@
 """What import rules build a graph with."""
 
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+import itertools
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,13 @@ import numpy as np
 from recaffe.operators import Array, NeedsData, Operator, Spec, operator_type
 from recaffe.operators.math.matrix import FC
 from recaffe.operators.spec import DType, canonical_axis
-from recaffe.proto import DeviceOption
+from recaffe.operators.tensor.shapes import Copy
+from recaffe.proto import DeviceOption, NetDef
 from recaffe.proto.tensors import data_type
 from recaffe.runtime.graph.ir import Graph, Origin, Value
+from recaffe.runtime.graph.passes import remove_dead_operators
 from recaffe.runtime.graph.tensor import Tensor
+from recaffe.runtime.graph.writing import write_operators
 from recaffe.runtime.onnx.rules import registering
 
 # Working out a constant must not make the init net much larger.
@@ -73,9 +77,48 @@ def ints(values: Any) -> Known:
 class Reader:
     """A graph under construction. An operator whose inputs are all constants is run, not added."""
 
-    def __init__(self, name: str, opset: int) -> None:
-        self.graph, self.opset = Graph(name), opset
+    def __init__(self, name: str, opset: int, outer: "Reader | None" = None) -> None:
+        self.graph, self.opset, self._outer = Graph(name), opset, outer
         self.outputs: Sequence[str] = ()  # of the ONNX node in hand
+        self.prefix = f"{name}/" if outer else ""  # a branch's blobs are among the enclosing net's
+        self.captured: dict[Known, Known] = {}  # the enclosing graph's values, each with its stand-in here
+        self._numbers: Iterator[int] = outer._numbers if outer else itertools.count()
+
+    def inner(self, role: str) -> "Reader":
+        """One for a sub-net."""
+        return Reader(f"{role}_{next(self._numbers)}", self.opset, self)
+
+    def new_name(self) -> str:
+        return f"{self.prefix}unnamed_{next(self._numbers)}"
+
+    def capture(self, value: Known, owner: "Reader") -> Known:
+        """A value of this graph or of an enclosing one, for use in this."""
+        if owner is self or self._outer is None:
+            return value
+        if (value := self._outer.capture(value, owner)) not in self.captured:
+            value.name, value.is_bound = value.name or self._outer.new_name(), True
+            self.captured[value] = replace(value, producer=None, uses={})
+        return self.captured[value]
+
+    def as_net(self, results: Sequence[Known], names: Sequence[str] = ()) -> NetDef:
+        """A sub-net that gives `results` under these names. Its constants join the enclosing net's."""
+        assert self._outer is not None
+        graph, outputs = self.graph, [self.add(Copy(), [value], 1)[0] for value in results]
+        for output, name in itertools.zip_longest(outputs, names):
+            output.name = name or self.new_name()
+        graph.set_results(outputs)
+        remove_dead_operators(graph)
+        own = (x for node in graph.nodes for x in node.inputs if x not in self.captured.values())
+        for x in dict.fromkeys(x for x in own if isinstance(x, Known) and x.array is not None):
+            x.name, x.is_bound = x.name or self.new_name(), True
+            self.captured[replace(x, uses={})] = x
+        self.captured = {value: inner for value, inner in self.captured.items() if inner.uses}
+        for value in (value for node in graph.nodes for value in node.outputs):
+            value.name = value.name or self.new_name()
+        graph.inputs += self.captured.values()
+        return NetDef(
+            name=graph.name, op=write_operators(graph, ()), external_output=[y.name for y in outputs]
+        )
 
     def __call__(self, kind: str, /, *inputs: Known | None, **arguments: Any) -> Known:
         return self.several(kind, 1 + (kind in _WITH_SIDE_OUTPUT), *inputs, **arguments)[0]
@@ -149,5 +192,7 @@ def fixed_size(x: Known, axis: int, purpose: str) -> int:
 # A rule takes the reader, the node's inputs by position and its attributes by keyword, and gives its outputs.
 # An attribute that later opsets made an input is passed as that input. A rule refuses with `require`.
 Rule = Callable[..., Known | Sequence[Known]]
+# An attribute that is a graph. It adds its nodes to a reader, given its inputs, and gives its outputs.
+Subgraph = Callable[[Reader, Sequence[Known]], list[Known]]
 RULES: dict[str, Rule] = {}
 rule = registering(RULES)

@@ -39,7 +39,8 @@ def read_report(path: FilePath, encoding: str | None = None) -> BenchmarkReport:
         if _number(data, "format") > FORMAT_VERSION:
             raise FormatError(f"{path} has format {data['format']}, which needs a newer recaffe")
         layers = [_restored(Layer, row) for row in data["layers"]]
-        report: BenchmarkReport = _restored(BenchmarkReport, data | {"layers": layers})
+        inner = [_restored(Layer, row) for row in data.get("inner", ())]
+        report: BenchmarkReport = _restored(BenchmarkReport, data | {"layers": layers, "inner": inner})
         return report
     except (ValueError, LookupError, TypeError, AttributeError, OverflowError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
@@ -48,7 +49,10 @@ def read_report(path: FilePath, encoding: str | None = None) -> BenchmarkReport:
 
 def _restored(kind: Any, data: dict[str, Any]) -> Any:
     """Derived figures are passed over. Text, counts and times are checked, as they will be shown."""
-    fields = {field.name: data[field.name] for field in dataclasses.fields(kind)}
+    # Reports from before there were loops lack two fields.
+    fields = {
+        field.name: ({"within": "", "inner": []} | data)[field.name] for field in dataclasses.fields(kind)
+    }
     for field in dataclasses.fields(kind):
         if field.type is int:
             fields[field.name] = int(_number(data, field.name))
@@ -72,7 +76,7 @@ def compare(old: BenchmarkReport, new: BenchmarkReport) -> list[Change]:
 
 def _by_identity(report: BenchmarkReport) -> dict[tuple[str, str, int], Layer]:
     seen, layers = Counter[tuple[str, str]](), {}
-    for layer in report.layers:
+    for layer in report.rows:
         seen[layer.name, layer.type] += 1
         layers[layer.name, layer.type, seen[layer.name, layer.type]] = layer
     return layers

@@ -26,7 +26,7 @@ def as_html(report: BenchmarkReport, ceilings: Ceilings) -> str:
         gbps=f"{ceilings.gbps:.0f}",
         types="\n".join(_type_rows(report, colours)),
         chart="\n".join(_roofline(report.layers, ceilings, colours)),
-        layers="\n".join(_layer_row(layer, ceilings) for layer in report.layers),
+        layers="\n".join(_layer_row(layer, ceilings) for layer in report.rows),
     )
 
 
@@ -59,7 +59,7 @@ def _layer_row(layer: Layer, ceilings: Ceilings) -> str:
     return "".join(
         [
             f'<tr class="{"" if layer.ms.median else "idle"}">',
-            f'<td class="number" data-value="{layer.index}">{layer.index}</td>',
+            f'<td class="number" data-value="{layer.label.split()[0][1:]}">{layer.label[1:]}</td>',
             *(f"<td>{_text(word)}</td>" for word in (*words, shape)),
             *(_number(*figure) for figure in figures),
             "</tr>",

@@ -25,13 +25,14 @@ def _figures(layer: Layer) -> dict[str, Any]:
         "bytes": layer.bytes_read + layer.bytes_written,
         "gflops": layer.gflops,
         "gbps": layer.gbps,
+        "within": layer.within,
     }
 
 
 def as_csv(report: BenchmarkReport) -> str:
     """A row for each layer."""
     text = io.StringIO()
-    rows = ([_as_text(cell) for cell in _figures(layer).values()] for layer in report.layers)
+    rows = ([_as_text(cell) for cell in _figures(layer).values()] for layer in report.rows)
     csv.writer(text).writerows([list(_figures(Layer(0, "", ""))), *rows])
     return text.getvalue()
 
@@ -46,9 +47,11 @@ def _as_text(cell: Any) -> Any:
 def as_trace(report: BenchmarkReport) -> str:
     """Chrome's trace format. It shows a typical run: each layer's median time, end to end."""
     title = {"name": f"{report.net} on {report.where}"}
-    events, start = [{"name": "process_name", "ph": "M", "pid": 1, "args": title}], 0.0
-    for layer in (layer for layer in report.layers if layer.ms.median):
+    events, starts = [{"name": "process_name", "ph": "M", "pid": 1, "args": title}], {"": 0.0}
+    for layer in (layer for layer in report.rows if layer.ms.median):
+        holder = layer.within.rpartition(" ")[0]  # a body's layers lie inside its operator's span
+        starts[layer.label] = start = starts.get(holder, 0.0)
         span = {"ph": "X", "pid": 1, "tid": 1, "ts": start, "dur": 1e3 * layer.ms.median}
         events.append({"name": layer.name, "cat": layer.type, "args": _figures(layer), **span})
-        start += 1e3 * layer.ms.median
+        starts[holder] = start + 1e3 * layer.ms.median
     return json.dumps({"traceEvents": events, "displayTimeUnit": "ms"})

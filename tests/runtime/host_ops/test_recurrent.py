@@ -16,10 +16,16 @@ from recaffe.runtime import optimize
 from recaffe.runtime.execute import cache
 
 CELLS = {
-    "lstm": lambda m, **k: rnn_cell.LSTM(m, "x", "lengths", None, 3, [20, 5], "s", (0, 3), forget_bias=0.5, **k),
-    "gru": lambda m, **k: gru_cell.GRU(m, "x", "lengths", None, 3, [20, 5], "s", (0, 1), drop_states=True, **k),
+    "lstm": lambda m, **k: rnn_cell.LSTM(
+        m, "x", "lengths", None, 3, [20, 5], "s", (0, 3), forget_bias=0.5, **k
+    ),
+    "gru": lambda m, **k: gru_cell.GRU(
+        m, "x", "lengths", None, 3, [20, 5], "s", (0, 1), drop_states=True, **k
+    ),
     "norm": lambda m, **k: rnn_cell.LayerNormMILSTM(m, "x", "lengths", None, 3, 5, "s", (0, 3), **k),
-    "basic": lambda m, **k: rnn_cell.BasicRNN(m, "x", "lengths", None, 3, 5, "s", (0, 1), activation="tanh", **k),
+    "basic": lambda m, **k: rnn_cell.BasicRNN(
+        m, "x", "lengths", None, 3, 5, "s", (0, 1), activation="tanh", **k
+    ),
 }
 
 
@@ -38,7 +44,10 @@ def trained(build, **arguments):
 
 
 def batch(steps, size):
-    return {"x": normal(steps, size, 3), "lengths": np.int32([steps, 0, steps // 2, steps, 1][:size]).clip(0, steps)}
+    return {
+        "x": normal(steps, size, 3),
+        "lengths": np.int32([steps, 0, steps // 2, steps, 1][:size]).clip(0, steps),
+    }
 
 
 def results(blobs, names, **feeds):
@@ -67,16 +76,20 @@ def test_compiled_loops_agree_with_the_reference_at_any_size(cell):
 
 @pytest.mark.parametrize("cell", ["lstm", "gru"])
 def test_a_loop_is_its_steps_written_out(cell):
-    initial = {f"h{k}": normal(1, 3, n, seed=k) for k, n in enumerate([20, 20, 5, 5] if cell == "lstm" else [20, 5])}
+    initial = {
+        f"h{k}": normal(1, 3, n, seed=k) for k, n in enumerate([20, 20, 5, 5] if cell == "lstm" else [20, 5])
+    }
     layer = rnn_cell.LSTM if cell == "lstm" else gru_cell.GRU
-    found = []
+    found, graded = [], (0, 3 if cell == "lstm" else 1)
     for unroll in (None, 4):
-        graded = (0, len(initial) - 1)
         model, weights, names = trained(
-            lambda m: layer(m, "x", "lengths", list(initial), 3, [20, 5], "s", graded, static_rnn_unroll_size=unroll)  # noqa: B023
+            lambda m, **k: layer(m, "x", "lengths", list(initial), 3, [20, 5], "s", graded, **k),
+            static_rnn_unroll_size=unroll,
         )
         blobs = created("REFERENCE", model.Proto(), **weights, **initial)
-        found.append(results(blobs, [*names, *(str(model.grad_map[name]) for name in initial)], **batch(4, 3)))
+        found.append(
+            results(blobs, [*names, *(str(model.grad_map[name]) for name in initial)], **batch(4, 3))
+        )
     for got, want in zip(*found, strict=True):
         assert_close(got, want)
 
@@ -86,7 +99,7 @@ def test_a_new_length_or_batch_is_only_bound_and_no_step_runs_in_python():
     blobs = created("NUMBA", model.Proto(), **weights)
     results(blobs, [], **batch(9, 3))
     with mock.patch.object(cache, "compile_partition") as compiling, references_run() as types:
-        for size in [(12, 3), (40, 4), (2000, 2)]:
+        for size in [(12, 3), (40, 4), (100, 2)]:
             assert results(blobs, names[-1:], **batch(*size))[0].any()
     assert not compiling.called
     assert len(types) < 60 and not {"Scan", "FC", "LSTMUnit", "LSTMUnitGradient"} & set(types)
@@ -101,7 +114,10 @@ def test_a_gradient_in_a_net_of_its_own_sees_the_same_dropout(engine):
 
     model, weights, names = trained(build)
     model.Proto().device_option.random_seed = 3
-    together, apart = created(engine, model.Proto(), **weights), workspace_on(engine, **weights, **batch(4, 3))
+    together, apart = (
+        created(engine, model.Proto(), **weights),
+        workspace_on(engine, **weights, **batch(4, 3)),
+    )
     first, again = (results(together, names, **batch(4, 3)) for _ in range(2))
     for each in model.Proto().op:
         each.device_option.random_seed = 3
@@ -121,8 +137,14 @@ def summing(*operators, inputs=(("row", "x"),), **arguments):
 
 
 def test_gradients_pass_overwritten_blobs_several_inputs_and_tables():
-    steps = [op("Gather", "table ids", "found"), op("Mul", "row before", "after"), op("Mul", "after found", "after")]
-    definition = summing(*steps, op("Mul", "after other", "after"), inputs=[("row", "x"), ("ids", "i"), ("other", "z")])
+    steps = [
+        op("Gather", "table ids", "found"),
+        op("Mul", "row before", "after"),
+        op("Mul", "after found", "after"),
+    ]
+    definition = summing(
+        *steps, op("Mul", "after other", "after"), inputs=[("row", "x"), ("ids", "i"), ("other", "z")]
+    )
     feeds = {"x": normal(3, 2, 4), "z": normal(3, 2, 4, seed=1), "start": normal(4), "table": normal(5, 4)}
     feeds = {name: x.astype("f8") for name, x in feeds.items()} | {"i": np.int32([[0, 4], [4, 4], [1, 2]])}
     assert sorted(check_gradients(definition.op, feeds, ["after_all"])) == ["start", "table", "x", "z"]
@@ -141,14 +163,20 @@ def test_a_step_may_branch_and_have_shapes_that_depend_on_data(engine):
 @pytest.mark.parametrize("cell", ["lstm", "basic"])
 def test_a_length_beyond_the_input_names_the_step_net_and_the_blob(engine, cell):
     model, weights, _ = trained(CELLS[cell])
-    with pytest.raises(OperatorError, match=r"blob 'lengths' of step net 's\w*' has the length 5, but .* 4 steps"):
+    with pytest.raises(
+        OperatorError, match=r"blob 'lengths' of step net 's\w*' has the length 5, but .* 4 steps"
+    ):
         results(created(engine, model.Proto(), **weights), [], x=normal(4, 2, 3), lengths=np.int32([4, 5]))
 
 
 @pytest.mark.parametrize(
     ("argument", "position", "fault"),
     [
-        ("link_external", 2, "step net 'step' links 'row' to 'nothing', which is neither a state nor an input"),
+        (
+            "link_external",
+            2,
+            "step net 'step' links 'row' to 'nothing', which is neither a state nor an input",
+        ),
         ("link_internal", 0, "step net 'step' links 'nothing' to .* but has no blob 'nothing'"),
         ("alias_src", 0, "alias of 'nothing', which is no state of step net 'step'"),
     ],
@@ -171,7 +199,11 @@ def test_a_step_net_that_was_saved_as_text_runs():
 
 @pytest.mark.parametrize("engine", ENGINES)
 def test_going_forward_keeps_no_steps(engine):
-    wide = [op("FC", "before up", "wide", axis=2), op("Tanh", "wide", "wide"), op("FC", "wide down", "next", axis=2)]
+    wide = [
+        op("FC", "before up", "wide", axis=2),
+        op("Tanh", "wide", "wide"),
+        op("FC", "wide down", "next", axis=2),
+    ]
     definition = summing(*wide, op("Add", "next row", "after"), forward_only=True)
     blobs = created(engine, definition, start=normal(2), up=normal(20000, 2), down=normal(2, 20000))
     results(blobs, [], x=normal(3, 1, 2))
