@@ -1,31 +1,37 @@
 """All the gates of an LSTM or a GRU in one pass, and their gradients."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from recaffe.operators.backend.buffer import Buffer
 from recaffe.operators.backend.kernel import LoweringContext
 from recaffe.operators.cpu.elementwise import in_rows, reshaped
-from recaffe.operators.cpu.jit.compiler import Microkernel
+from recaffe.operators.cpu.epilogue import Epilogue
+from recaffe.operators.cpu.gemm import PackedWeights, multiply, split_product
+from recaffe.operators.cpu.jit.compiler import Invocation, Microkernel
 from recaffe.operators.cpu.jit.declarations import inline
-from recaffe.operators.cpu.jit.target import LANES
+from recaffe.operators.cpu.jit.target import LANES, PANEL
 from recaffe.operators.cpu.jit.vector import Floats, TaskInt, Vector, advance, load, splat, store
 from recaffe.operators.cpu.jit.vector_math import exp, tanh
-from recaffe.operators.cpu.launch import NUMBA, launch, split_range, task_count
-from recaffe.operators.cpu.records import Matrix
-from recaffe.operators.cpu.scan import WholeNumbers, number_at
+from recaffe.operators.cpu.launch import NUMBA, launch, split_range, task_count, task_grid
+from recaffe.operators.cpu.records import Matrix, rows_of
+from recaffe.operators.cpu.scan import WholeNumbers, kernel_of, number_at
+from recaffe.operators.sequence.stepping import LSTMStep
 from recaffe.operators.sequence.units import Unit
 from recaffe.operators.spec import as_matrix
 
 _GATE_CYCLES = 40  # for a vector
+_ROWS_AT_ONCE = 96  # whose gates stay in cache
 
 
 class _Batch(NamedTuple):
-    """A task's rows, and what says which of them are still running."""
+    """A task's rows and columns, and what says which rows are still running."""
 
     start: TaskInt
     stop: TaskInt
-    size: int
+    column: TaskInt
+    width: TaskInt
+    size: int  # of a whole row of a state
     lengths: WholeNumbers
     step: WholeNumbers
     has_lengths: bool
@@ -56,20 +62,22 @@ def _hand_on(x: Floats, y: Floats, size: int, drops: bool) -> None:
 
 @Microkernel
 def _lstm(batch: _Batch, h_prev: Matrix, c_prev: Matrix, gates: Matrix, h: Matrix, c: Matrix) -> None:
-    size = batch.size
+    """Of the four, only this one is given less than whole rows."""
+    size, width, at = batch.size, batch.width, batch.column
     for row in range(batch.start, batch.stop):
-        sums, before, hidden, cell = _row(gates, row), _row(c_prev, row), _row(h, row), _row(c, row)
+        sums, before = advance(_row(gates, row), at), advance(_row(c_prev, row), at)
+        hidden, cell = advance(_row(h, row), at), advance(_row(c, row), at)
         if not _is_running(batch, row):
-            _hand_on(_row(h_prev, row), hidden, size, batch.drops)
-            _hand_on(before, cell, size, batch.drops)
+            _hand_on(advance(_row(h_prev, row), at), hidden, width, batch.drops)
+            _hand_on(before, cell, width, batch.drops)
             continue
         # Two short loops overlap their iterations better than one long one.
-        for k in range(0, size, LANES):
-            n = size - k
+        for k in range(0, width, LANES):
+            n = width - k
             kept = _sigmoid(load(sums, size + k, n) + batch.forget_bias) * load(before, k, n)
             store(cell, k, kept + _sigmoid(load(sums, k, n)) * tanh(load(sums, 3 * size + k, n)), n)
-        for k in range(0, size, LANES):
-            n = size - k
+        for k in range(0, width, LANES):
+            n = width - k
             store(hidden, k, _sigmoid(load(sums, 2 * size + k, n)) * tanh(load(cell, k, n)), n)
 
 
@@ -150,22 +158,73 @@ _KERNELS = {
 }
 
 
+def _as_matrix(ctx: LoweringContext, x: Buffer) -> Buffer:
+    return in_rows(ctx, reshaped(ctx, x, *as_matrix(x.shape, -1)))
+
+
+def _call(
+    op: Unit, ctx: LoweringContext, kind: str, given: Mapping[str, Buffer], outputs: Sequence[Buffer],
+    tasks: Sequence[Any] = (),
+) -> Invocation:  # fmt: skip
+    """`tasks` are first rows, row counts, first columns and column counts. By default they are whole rows."""
+    (microkernel, names), (rows, size) = _KERNELS[kind], as_matrix(given["h_prev"].shape, -1)
+    cycles = rows * -(-size // LANES) * op.gate_count * _GATE_CYCLES
+    row, count, column, width = tasks or (*split_range(rows, task_count(ctx, cycles)), 0, size)
+    clock = (WholeNumbers.of(given.get(name, given["t"])) for name in ("lengths", "t"))
+    lengths, step = filter(None, clock)
+    batch = _Batch(
+        row,
+        row + count,
+        column,
+        width,
+        size,
+        lengths,
+        step,
+        op.sequence_lengths,
+        op.drop_states,
+        op.forget_bias,
+    )
+    matrices = (_as_matrix(ctx, x) for x in (*map(given.__getitem__, names.split()), *outputs))
+    return microkernel(batch, *(Matrix(data=x, pitch=x.strides[0]) for x in matrices))
+
+
+def _can_read(given: Mapping[str, Buffer]) -> bool:
+    return all(WholeNumbers.of(given[name]) for name in ("lengths", "t") if name in given)
+
+
 @NUMBA.kernel(*_KERNELS)
 def unit(op: Unit, ctx: LoweringContext) -> Sequence[Buffer] | None:
-    given, (microkernel, names) = op.named(ctx.inputs), _KERNELS[op.type_name]
-    step, lengths = WholeNumbers.of(given["t"]), WholeNumbers.of(given.get("lengths", given["t"]))
-    if step is None or lengths is None:
+    given, outputs = op.named(ctx.inputs), [Buffer.new(spec.shape) for spec in ctx.outputs]
+    if not _can_read(given):
         return None
-
-    def matrix(x: Buffer) -> Matrix:
-        rows = in_rows(ctx, reshaped(ctx, x, *as_matrix(x.shape, -1)))
-        return Matrix(data=rows, pitch=rows.strides[0])
-
-    rows, size = as_matrix(given["h_prev"].shape, -1)
-    start, count = split_range(rows, task_count(ctx, rows * -(-size // LANES) * op.gate_count * _GATE_CYCLES))
-    batch = _Batch(
-        start, start + count, size, lengths, step, op.sequence_lengths, op.drop_states, op.forget_bias
-    )
-    outputs = [Buffer.new(spec.shape) for spec in ctx.outputs]
-    launch(ctx, microkernel(batch, *(matrix(given[name]) for name in names.split()), *map(matrix, outputs)))
+    launch(ctx, _call(op, ctx, op.type_name, given, outputs))
     return outputs
+
+
+@kernel_of(LSTMStep, any_type=False)
+def lstm_step(op: LSTMStep, ctx: LoweringContext) -> Sequence[Buffer] | None:
+    """A task has some columns of the state: it sums all four gates for those, and applies them."""
+    given, (*states, sums) = op.named(ctx.inputs), (Buffer.new(spec.shape) for spec in ctx.outputs)
+    if not _can_read(given):
+        return None
+    x, w, (rows, size) = _as_matrix(ctx, given["x"]), given["w"], as_matrix(states[0].shape, -1)
+    weights = PackedWeights.pack(ctx, w.reshaped(1, *w.shape).transpose((0, 2, 1)))
+    bias = in_rows(ctx, reshaped(ctx, given["b"], 4 * size)) if "b" in given else None
+    out, threads = (
+        Epilogue(_as_matrix(ctx, sums), bias, _as_matrix(ctx, given["gates"])),
+        ctx.compiler.threads,
+    )
+    given["gates"], ctx.label = sums, "gemm and gates"
+
+    def products(*tasks: Any) -> list[Invocation]:
+        return multiply(ctx, rows_of(ctx, x, tasks[0]), x[0], weights, out, tasks)
+
+    if size % (PANEL * threads):
+        launch(ctx, *products(*split_product(ctx, rows, 4 * x.shape[1], weights)))
+        launch(ctx, _call(op, ctx, "LSTMUnit", given, states))
+    else:
+        blocks = split_range(rows, -(-rows // _ROWS_AT_ONCE))
+        column, width, row, count = task_grid(split_range(size, threads, PANEL), blocks)
+        calls = [call for gate in range(4) for call in products(row, count, gate * size + column, width)]
+        launch(ctx, *calls, _call(op, ctx, "LSTMUnit", given, states, (row, count, column, width)))
+    return [*states, sums]

@@ -115,11 +115,11 @@ def number_at(numbers: WholeNumbers, index: int) -> Any:
     return numbers.data[index] + 0
 
 
-def _kernel(*kinds: type[Operator]) -> Any:
+def kernel_of(*kinds: type[Operator], any_type: bool = True) -> Any:
     """`NUMBA.kernel` for operators that are not registered."""
 
     def register(lower: Lowering) -> Lowering:
-        NUMBA.kernels |= dict.fromkeys(kinds, KernelDef(NUMBA, lower, any_type=True))
+        NUMBA.kernels |= dict.fromkeys(kinds, KernelDef(NUMBA, lower, any_type=any_type))
         return lower
 
     return register
@@ -129,13 +129,13 @@ def _numbered(count: int, dtype: DType) -> Array:
     return arange(count).astype(dtype)  # type: ignore[no-any-return]
 
 
-@_kernel(Timesteps, Trips)
+@kernel_of(Timesteps, Trips)
 def timesteps(op: Operator, ctx: LoweringContext) -> Sequence[Buffer]:
     (spec,) = ctx.outputs
     return [ctx.compiler.table(_numbered, spec.shape[0], spec.dtype).reshaped(*spec.shape)]
 
 
-@_kernel(InitialState)
+@kernel_of(InitialState)
 def initial_state(op: Operator, ctx: LoweringContext) -> Sequence[Buffer]:
     state, shape = ctx.inputs[0], ctx.outputs[0].shape
     if state.ndim > 1:
@@ -143,7 +143,7 @@ def initial_state(op: Operator, ctx: LoweringContext) -> Sequence[Buffer]:
     return [copy(ctx, state.broadcast_to(shape), Buffer.new(shape, state.dtype))]
 
 
-@_kernel(Windows)
+@kernel_of(Windows)
 def windows(op: Windows, ctx: LoweringContext) -> Sequence[Buffer] | None:
     x = ctx.inputs[0]
     if x.dtype != FLOAT32 and (op.size > 1 or op.offset):  # other kernels take indices to be dense
@@ -151,7 +151,7 @@ def windows(op: Windows, ctx: LoweringContext) -> Sequence[Buffer] | None:
     return [x.view(ctx.outputs[0].shape, (x.strides[0], *x.strides), op.offset * x.strides[0])]
 
 
-@_kernel(EndToEnd)
+@kernel_of(EndToEnd)
 def end_to_end(op: Operator, ctx: LoweringContext) -> Sequence[Buffer] | None:
     y = ctx.inputs[0].reshape(ctx.outputs[0].shape)
     return y and [y]
@@ -165,7 +165,7 @@ def _check_lengths(count: int, lengths: WholeNumbers, steps: int) -> bool:
     return wrong > 0
 
 
-@_kernel(CheckedLengths)
+@kernel_of(CheckedLengths)
 def checked_lengths(op: Operator, ctx: LoweringContext) -> Sequence[Buffer] | None:
     lengths, steps = ctx.inputs
     if (numbers := WholeNumbers.of(lengths)) is None:

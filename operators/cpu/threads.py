@@ -227,10 +227,10 @@ class Launcher:
         # As `run`, for all the launches.
         self.run_all = self._alone if threads == 1 else self._helped
 
-    def run(self, start: int, stop: int, first: int) -> int:
+    def run(self, start: int, stop: int, first: int | None = None) -> int:
         """Gives the launch that declined its data, or `stop`. For a jump, it gives the target less `stop`."""
         frame = _Frame(self._launches + 24 * start, stop - start, *self._frame[2:])
-        frame[_FIRST] = first - start
+        frame[_FIRST] = 0 if first is None else first - start
         result: int = _with_help(frame) if frame[_THREADS] > 1 else _run.entry(frame, frame, None)
         return result if result < 0 else start + result
 

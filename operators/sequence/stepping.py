@@ -1,11 +1,15 @@
 """What the compiler puts around a loop over time. No net names these, so they are not registered."""
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from recaffe.operators.base import Operator
 from recaffe.operators.checks import require_one_value, row_count
+from recaffe.operators.math.matrix import FC
+from recaffe.operators.sequence.units import LSTMUnit
 from recaffe.operators.spec import INT32, INT64, Array, Spec, require
 from recaffe.operators.symbolic import greatest
 from recaffe.operators.tensor.shapes import View
@@ -44,6 +48,28 @@ class EndToEnd(View):
 
     def infer(self, x: Spec) -> Spec:
         return x.like((math.prod(x.shape[:2]), *x.shape[2:]))
+
+
+class LSTMStep(LSTMUnit):
+    """An LSTMUnit whose gates are those given plus an FC of x. It gives that sum too."""
+
+    type_name, ports = "LSTMStep", "h_prev c_prev gates lengths:int? t:int x w b? -> h c sums"
+
+    def _parted(self, inputs: Sequence[Any]) -> tuple[LSTMUnit, list[Any], Sequence[Any]]:
+        count = 4 + self.sequence_lengths
+        return LSTMUnit(**self.arguments()), list(inputs[:count]), inputs[count:]
+
+    def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
+        unit, given, _ = self._parted(inputs)
+        return *unit.infer(*given), given[2].like()
+
+    def flops(self, inputs: Sequence[Spec], outputs: Sequence[Spec]) -> int:
+        return super().flops(inputs, outputs) + FC(axis=-1).flops(self._parted(inputs)[2], inputs[2:])
+
+    def reference(self, *inputs: Array) -> tuple[Array, ...]:
+        unit, given, layer = self._parted(inputs)
+        given[2] = given[2] + FC(axis=-1).reference(*layer).reshape(given[2].shape)
+        return *unit.reference(*given), given[2]
 
 
 class ForStepNet(Operator):

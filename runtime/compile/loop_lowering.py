@@ -12,6 +12,7 @@ from recaffe.runtime.compile.lowering import Lowerer
 from recaffe.runtime.compile.steps import Mode, Step, Work
 from recaffe.runtime.graph.ir import Node, Value, specs
 from recaffe.runtime.graph.passes import prepare_for_kernels
+from recaffe.runtime.graph.passes.loops import fuse_lstm_step
 from recaffe.runtime.graph.placement import REFERENCE
 from recaffe.runtime.graph.scan import Role, Scan
 
@@ -68,6 +69,7 @@ class LoopLowerer(Lowerer):
         self._steps.append(self._control_step(node, loop.before))
         scan.body.set_results([*scan.following.values(), *(value for _, value in scan.writes)])
         prepare_for_kernels(scan.body)
+        scan.body.sweep(fuse_lstm_step)
         self._add_nodes(scan.body)
         self._origin, self._gpu, ending = node.origin, None, self._bare_context()
         self._keep(loop, ending, self._steps[start + 1 :], {buffer.block for buffer in given.values()})

@@ -235,9 +235,7 @@ class Frame:
         step, launches = self.executable.steps[index := stretch.steps[-1]], stretch.launches
         if step.mode == Mode.COMPILED:
             start, stop = launches.start, launches.stop
-            return (
-                self._resume(arrays, launches, self._launcher.run(start, stop, start)) if launches else None
-            )
+            return self._resume(arrays, launches, self._launcher.run(start, stop)) if launches else None
         if step.mode == Mode.TRANSFER:
             with step.work.origin.error_context():
                 self._transfer(arrays, step)

@@ -72,3 +72,11 @@ def test_the_digits_example_learns_and_reloads(tmp_path, capsys):
     printed = capsys.readouterr().out
     assert float(re.search(r"accuracy on 359 held-out digits: ([\d.]+)%", printed)[1]) >= 97
     assert "reloaded, it agrees on 359 of them" in printed
+
+
+def test_the_character_model_learns(tmp_path, capsys):
+    (tmp_path / "text.txt").write_text("pack my box with five dozen liquor jugs. " * 9)
+    run_example("char_model.py", tmp_path / "text.txt", "--steps", 30)
+    printed = capsys.readouterr().out
+    first, *_, last = map(float, re.findall(r"([\d.]+) bits", printed))
+    assert first > 4 and last < 0.5 and "five dozen liquor" in printed

@@ -1,9 +1,12 @@
 """Putting Scans in the place of the operators that stand for them, and moving work out of those."""
 
+import itertools
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from recaffe.operators.math.matrix import FC
+from recaffe.operators.sequence.stepping import LSTMStep
+from recaffe.operators.sequence.units import LSTMUnit
 from recaffe.operators.tensor.shapes import Copy
 from recaffe.runtime.graph.building import Builder, Composite, Loop, is_inferred
 from recaffe.runtime.graph.ir import Graph, Node, Value, specs
@@ -48,6 +51,27 @@ def split_loops(graph: Graph, hoists: bool) -> None:
             graph.remove(node)
             graph.nodes += later
             remove_dead_operators(graph)
+
+
+def fuse_lstm_step(graph: Graph, node: Node) -> bool:
+    """Join an LSTMUnit with the product that gives its gates, so that the threads meet once in each step."""
+    total = node.inputs[2].producer if type(node.op) is LSTMUnit else None
+    if total is None or total.op.type_name != "Sum" or list(node.inputs[2].uses) != [node]:
+        return False
+    for product, other in itertools.permutations(total.inputs, 2) if len(total.inputs) == 2 else ():
+        layer = product.producer
+        if layer and type(layer.op) is FC and product.sole_reader and node.runs_with(layer):
+            x, w, *_ = specs(layer.inputs)
+            if w.ndim == 2 and layer.op.axis_w == 1 and layer.op.axis in (-1, x.ndim - 1):
+                inputs = [*node.inputs[:2], other, *node.inputs[3:], *layer.inputs]
+                step = graph.add(
+                    LSTMStep(**node.op.arguments()), inputs, [*node.outputs, *total.outputs], layer.origin
+                )
+                step.inferred = tuple(specs(step.outputs))
+                for old in (node, total, layer):
+                    graph.remove(old, step)
+                return True
+    return False
 
 
 class _Splitter:

@@ -18,21 +18,21 @@ KERNELS = """
     Adam Alias AliasWithName ArgMax ArgMin AveragePool AveragePoolGradient BatchGather BatchMatMul
     ChannelShuffle ColwiseMax Concat ConstantFill Conv ConvGradient ConvTranspose ConvTransposeGradient Copy
     DeformPatches DeformPatchesGradient Dropout EnsureDense Expand ExpandDims FC FCGradient FCTransposed
-    Flatten FlattenToVec Gather GroupNorm InstanceNorm InstanceNormGradient Int8Add Int8AddRelu
-    Int8AveragePool Int8AveragePoolRelu Int8ChannelShuffle Int8Concat Int8Conv Int8ConvRelu Int8ConvTranspose
-    Int8Dequantize Int8FC Int8FCRelu Int8Flatten Int8LeakyRelu Int8MaxPool Int8MaxPoolRelu Int8Quantize
-    Int8Relu Int8Reshape Int8ResizeNearest Int8RoIAlign Int8Sigmoid Int8Slice Int8Sum Int8SumRelu
-    Int8Transpose LRN LayerNorm MatMul MaxPool MaxPoolGradient MergeDim NCHW2NHWC NHWC2NCHW NegateGradient
-    NumpyTile OnnxCheckShape OnnxLogSoftmax OnnxPad OnnxResize OnnxSlice OnnxSqueeze OnnxUnsqueeze PadImage
-    PrependDim ReduceBackMax ReduceBackMean ReduceBackMeanGradient ReduceBackSum ReduceBackSumGradient
-    ReduceFrontMax ReduceFrontMean ReduceFrontMeanGradient ReduceFrontSum ReduceFrontSumGradient ReduceL1
-    ReduceL2 ReduceMax ReduceMean ReduceMeanGradient ReduceMin ReduceSum ReduceSumGradient Reshape ResizeLike
-    ResizeNearest RoIAlign RoIAlignGradient RoIAlignRotated RoIPool RoiAlign RowwiseMax Slice Softmax
-    SparseLengthsMean SparseLengthsMean8BitsRowwise SparseLengthsMeanFused2BitRowwise
-    SparseLengthsMeanFused4BitRowwise SparseLengthsMeanFused8BitRowwise SparseLengthsSum
-    SparseLengthsSum8BitsRowwise SparseLengthsSumFused2BitRowwise SparseLengthsSumFused4BitRowwise
-    SparseLengthsSumFused8BitRowwise SparseLengthsWeightedMean8BitsRowwise SparseLengthsWeightedSum
-    SparseLengthsWeightedSum8BitsRowwise SparseLengthsWeightedSumFused2BitRowwise
+    Flatten FlattenToVec GRUUnit GRUUnitGradient Gather GroupNorm InstanceNorm InstanceNormGradient Int8Add
+    Int8AddRelu Int8AveragePool Int8AveragePoolRelu Int8ChannelShuffle Int8Concat Int8Conv Int8ConvRelu
+    Int8ConvTranspose Int8Dequantize Int8FC Int8FCRelu Int8Flatten Int8LeakyRelu Int8MaxPool Int8MaxPoolRelu
+    Int8Quantize Int8Relu Int8Reshape Int8ResizeNearest Int8RoIAlign Int8Sigmoid Int8Slice Int8Sum Int8SumRelu
+    Int8Transpose LRN LSTMUnit LSTMUnitGradient LayerNorm MatMul MaxPool MaxPoolGradient MergeDim NCHW2NHWC
+    NHWC2NCHW NegateGradient NumpyTile OnnxCheckShape OnnxLogSoftmax OnnxPad OnnxResize OnnxSlice OnnxSqueeze
+    OnnxUnsqueeze PadImage PrependDim ReduceBackMax ReduceBackMean ReduceBackMeanGradient ReduceBackSum
+    ReduceBackSumGradient ReduceFrontMax ReduceFrontMean ReduceFrontMeanGradient ReduceFrontSum
+    ReduceFrontSumGradient ReduceL1 ReduceL2 ReduceMax ReduceMean ReduceMeanGradient ReduceMin ReduceSum
+    ReduceSumGradient Reshape ResizeLike ResizeNearest RoIAlign RoIAlignGradient RoIAlignRotated RoIPool
+    RoiAlign RowwiseMax Slice Softmax SparseLengthsMean SparseLengthsMean8BitsRowwise
+    SparseLengthsMeanFused2BitRowwise SparseLengthsMeanFused4BitRowwise SparseLengthsMeanFused8BitRowwise
+    SparseLengthsSum SparseLengthsSum8BitsRowwise SparseLengthsSumFused2BitRowwise
+    SparseLengthsSumFused4BitRowwise SparseLengthsSumFused8BitRowwise SparseLengthsWeightedMean8BitsRowwise
+    SparseLengthsWeightedSum SparseLengthsWeightedSum8BitsRowwise SparseLengthsWeightedSumFused2BitRowwise
     SparseLengthsWeightedSumFused4BitRowwise SparseLengthsWeightedSumFused8BitRowwise SpatialBN
     SpatialBNGradient Split Squeeze StopGradient SumElements SumSqrElements Tile TopK Transpose
     UpsampleBilinear UpsampleNearest ZerosLike
@@ -92,7 +92,8 @@ def uses():
 
 def test_the_list_has_every_kernel():
     ours = [kind for kind, kernel in NUMBA.kernels.items() if kernel.lower.__module__.startswith("recaffe.")]
-    assert sorted(kind.type_name for kind in ours) == KERNELS
+    # Those that only the compiler makes are tested with the loops that they serve.
+    assert sorted(kind.type_name for kind in ours if kind.type_name in OPERATORS) == KERNELS
 
 
 @pytest.mark.parametrize("name", KERNELS + GENERATED)

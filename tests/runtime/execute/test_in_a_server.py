@@ -71,11 +71,11 @@ def test_another_thread_runs_while_a_kernel_does(deep, monkeypatch):
 def test_ctrl_c_stops_a_run_part_of_the_way_and_changes_no_blob(deep, monkeypatch, interruptible):
     expected, calls, run_kernels = deep.fetch_blob("h39"), [], Launcher.run
 
-    def interrupted(launcher, start, stop, first):
+    def interrupted(launcher, start, stop):
         calls.append(stop - start)
         if len(calls) == 1:
             _thread.interrupt_main()
-        return run_kernels(launcher, start, stop, first)
+        return run_kernels(launcher, start, stop)
 
     monkeypatch.setattr(Launcher, "run", interrupted)
     deep.feed_blob("x", 2 * deep.fetch_blob("x"))

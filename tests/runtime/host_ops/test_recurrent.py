@@ -22,6 +22,7 @@ CELLS = {
     "gru": lambda m, **k: gru_cell.GRU(
         m, "x", "lengths", None, 3, [20, 5], "s", (0, 1), drop_states=True, **k
     ),
+    "wide": lambda m, **k: rnn_cell.LSTM(m, "x", "lengths", None, 3, [128, 5], "s", (0, 3), **k),
     "norm": lambda m, **k: rnn_cell.LayerNormMILSTM(m, "x", "lengths", None, 3, 5, "s", (0, 3), **k),
     "basic": lambda m, **k: rnn_cell.BasicRNN(
         m, "x", "lengths", None, 3, 5, "s", (0, 1), activation="tanh", **k
@@ -38,7 +39,7 @@ def trained(build, **arguments):
     blobs = workspace_on("REFERENCE")
     blobs.run_net_once(model.InitProto())
     weights = {name: blobs.fetch_blob(name) for name in blobs.blobs()}
-    weights |= {str(name): normal(*weights[name].shape, seed=k) / 2 for k, name in enumerate(model.params)}
+    weights |= {str(name): normal(*weights[name].shape, seed=k) / 4 for k, name in enumerate(model.params)}
     model.Proto().name = "net"
     return model, weights, list(map(str, [every, last, *(grads[name] for name in ["x", *model.params])]))
 
