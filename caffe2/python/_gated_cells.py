@@ -85,7 +85,7 @@ class BasicRNNCell(ProjectingCell):
         )
         self.activation = activation
 
-    def apply_override(  # type: ignore[override]
+    def apply_override(
         self, model: ModelHelper, input_t: Blob, seq_lengths: Blob, states: Sequence[Blob], timestep: Blob,
         extra_inputs: Extras = None,
     ) -> Sequence[Blob]:  # fmt: skip
@@ -112,7 +112,7 @@ class LSTMCell(ProjectingCell):
     _outputs: Sequence[str] = ("hidden_state", "cell_state")
     _normalizes = False
 
-    def apply_override(  # type: ignore[override]
+    def apply_override(
         self, model: ModelHelper, input_t: Blob, seq_lengths: Blob, states: Sequence[Blob], timestep: Blob,
         extra_inputs: Extras = None,
     ) -> Sequence[Blob]:  # fmt: skip
@@ -204,4 +204,4 @@ def _LSTM(
         return outputs
     if cells[1:]:
         raise RecaffeError("return_params is for one layer; with several, see model.params")
-    return *outputs, {"input": cell.get_input_params(), "recurrent": cell.get_recurrent_params()}
+    return *outputs, {"input": cells[0].get_input_params(), "recurrent": cells[0].get_recurrent_params()}

@@ -50,7 +50,9 @@ def _additive(
 ) -> tuple[Blob, Blob, list[Blob]]:
     """Bahdanau's scores: a vector times tanh(keys + query)."""
     total = model.net.Add([keys, query], f"{scope}/decoder_hidden_encoder_outputs_sum", broadcast=1)
-    logits = brew.fc(model, model.net.Tanh(total, total), f"{scope}/attention_logits", size, 1, axis=2)
+    logits = brew.fc(
+        model, model.net.Tanh(total, total), f"{scope}/attention_logits", size, 1, axis=2, freeze_bias=True
+    )
     logits = model.net.Transpose(logits, f"{scope}/attention_logits_transposed", axes=[1, 0, 2])
     return *_attended(model, size, outputs, logits, lengths, scope), [total]
 

@@ -54,7 +54,7 @@ class CRFWithLoss:
     def _score(self, scores: Blob, path: Blob) -> Blob:
         """A path's own scores and those of its transitions."""
         net = self.model.net
-        size = net.Const(np.int64([self.num_classes_padded]))
+        size = net.Const([self.num_classes_padded], dtype=np.int64)
         chosen = net.StopGradient(net.OneHot([path, size], 1))
         pairs = [net.Slice(chosen, starts=[0], ends=[-2]), net.Slice(chosen, starts=[1], ends=[-1])]
         counts = net.StopGradient(net.MatMul(pairs, 1, trans_a=1))
@@ -90,7 +90,7 @@ class CRFWithLoss:
     @staticmethod
     def pad_labels(labels: Blob, init_net: Net, net: Net, num_classes: int) -> Blob:
         """The labels between those of the start and the end."""
-        start, end = (init_net.Const(np.int64([num_classes + k])) for k in range(2))
+        start, end = (init_net.Const([num_classes + k], dtype=np.int64) for k in range(2))
         return net.Concat([start, net.Cast(labels, to="int64"), end], 2, axis=0)[0]
 
     @staticmethod

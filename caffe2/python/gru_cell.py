@@ -24,7 +24,7 @@ class GRUCell(ProjectingCell):
         super().__init__(input_size, hidden_size, forget_bias, memory_optimization, drop_states, **kwargs)
         self.linear_before_reset = linear_before_reset
 
-    def apply_override(  # type: ignore[override]
+    def apply_override(
         self, model: ModelHelper, input_t: Blob, seq_lengths: Blob, states: Sequence[Blob], timestep: Blob,
         extra_inputs: Extras = None,
     ) -> Sequence[Blob]:  # fmt: skip

@@ -118,5 +118,5 @@ class Device(Protocol):
     ) -> Command:
         """c = a b, or c += a b. `sizes` is the batch count, then cuBLAS's m, n and k."""
 
-    def timed(self, work: Callable[[], None]) -> float:
+    def timed(self, work: Callable[[], object]) -> float:
         """The seconds that the device spends on what `work` queues."""

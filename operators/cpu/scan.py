@@ -4,7 +4,7 @@ A body's launches refer to *windows*: blocks with no memory of their own. A laun
 after it, point each window at this step's row of a sequence, and the second jumps back while steps are left.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -115,7 +115,7 @@ def number_at(numbers: WholeNumbers, index: int) -> Any:
     return numbers.data[index] + 0
 
 
-def kernel_of(*kinds: type[Operator], any_type: bool = True) -> Any:
+def kernel_of(*kinds: type[Operator], any_type: bool = True) -> Callable[[Lowering], Lowering]:
     """`NUMBA.kernel` for operators that are not registered."""
 
     def register(lower: Lowering) -> Lowering:
@@ -154,7 +154,7 @@ def windows(op: Windows, ctx: LoweringContext) -> Sequence[Buffer] | None:
 @kernel_of(EndToEnd)
 def end_to_end(op: Operator, ctx: LoweringContext) -> Sequence[Buffer] | None:
     y = ctx.inputs[0].reshape(ctx.outputs[0].shape)
-    return y and [y]
+    return [y] if y else None
 
 
 @Microkernel

@@ -194,7 +194,7 @@ class Hardware(Device):
         """cuBLAS's, which belongs to the GPU that is current when it is made."""
         return cublas.new_handle()
 
-    def timed(self, work: Callable[[], None]) -> float:
+    def timed(self, work: Callable[[], object]) -> float:
         with self._current, cupy.cuda.Stream.null:
             start, end = cupy.cuda.Event(), cupy.cuda.Event()
             start.record()

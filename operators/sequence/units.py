@@ -36,7 +36,8 @@ class Unit(Operator):
 
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
         given = self.named(inputs)
-        state, gates, _ = given.pop("h_prev"), given.pop("gates"), require_one_value(timestep=given.pop("t"))
+        state, gates = given.pop("h_prev"), given.pop("gates")
+        require_one_value(timestep=given.pop("t"))
         require(state.ndim >= 2, f"h_prev should be (1, batch, size), got shape {state.shape}")
         require_per_row(as_matrix(state.shape, -1)[0], lengths=given.pop("lengths", None))
         require_shape("gates", gates, (*state.shape[:-1], self.gate_count * state.shape[-1]))

@@ -76,21 +76,14 @@ class LoopLowerer(Lowerer):
         counter = begin(loop.before, loop.windows)
         self._steps[start].scratch_bytes = loop.before.scratch_bytes
         launches = sum(len(step.launches) for step in self._steps[start + 1 :] if step.mode == Mode.COMPILED)
-        until = (
-            loop.views[scan.following[scan.condition]]
-            if scan.condition
-            else given[scan.body.inputs[0]].shape[0]
-        )
+        steps = 1 if scan.condition else given[scan.body.inputs[0]].shape[0]
+        until = loop.views[scan.following[scan.condition]] if scan.condition else steps
         repeat(ending, counter, loop.windows, until, 1 + launches + len(ending.launches))
         outputs = [self._output(loop, ending, scan, role, value) for role, value in scan.writes]
-        self._steps.append(self._control_step(node, ending))
-        self._steps[-1].repeats, self._steps[-1].trips = (
-            len(self._steps) - 1 - start,
-            1 if scan.condition else until,
-        )
+        last = replace(self._control_step(node, ending), outputs=outputs, trips=steps)
+        self._steps.append(replace(last, repeats=len(self._steps) - start))
         for value, buffer in zip(node.outputs, outputs):
             self._buffers[value], self._stored[value] = {None: buffer}, (len(self._steps) - 1, buffer)
-        self._steps[-1].outputs = outputs
 
     def _enter(self, loop: _Loop, node: Node, scan: Scan, given: dict[Value, Buffer]) -> None:
         """Give the body its inputs, and make room for what it hands on."""

@@ -78,7 +78,7 @@ def _node_code(node: Node, wanted: Collection[Value], settings: Settings) -> Nod
         own = {*node.op.saved_blobs, *(x for x, y in body.shared(body.written).items() if y in names)}
         bodies[key] = split_up(body, [y for name, y in body.written.items() if name in own], settings)
     repeat = as_repeat(node)
-    return NodeCode(node, bodies, repeat and _RepeatCode(repeat, names, settings))
+    return NodeCode(node, bodies, _RepeatCode(repeat, names, settings) if repeat else None)
 
 
 class Parts:
@@ -107,7 +107,8 @@ class _HostPart:
     def __init__(self, code: NodeCode, store: BlobStore, context: Context) -> None:
         self._node, self._store, self._runs = code.node, store, itertools.count()
         self._state: dict[str, Any] = {}
-        self._code, self.repeat = code, code.repeat and Segment(code.repeat.segment, store, context)
+        self._code = code
+        self.repeat = Segment(code.repeat.segment, store, context) if code.repeat else None
         self.bodies: dict[str, Parts] = {}
         for key, codes in code.bodies.items():
             bindings = code.node.bodies[key].bindings

@@ -157,7 +157,7 @@ class Parser:
         return replace(
             origin,
             gpu=None if definition.type in TO_THE_CPU else gpu,
-            engine=engine or (origin.parent and origin.parent.engine),
+            engine=engine or (origin.parent.engine if origin.parent else None),
             rng=np.random.RandomState(seed) if op.random else None,
         )
 

@@ -18,7 +18,6 @@ def test_names_and_results_are_the_originals(name):
     found = sequences.results(name)
     assert sorted(found) == sorted(RECORDED[name])
     for blob, want in RECORDED[name].items():
-        # A softmax ignores its logits' bias, whose gradient is all rounding.
         np.testing.assert_allclose(found[blob], want, rtol=1e-4, atol=1e-5, err_msg=blob)
 
 

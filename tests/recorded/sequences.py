@@ -24,7 +24,7 @@ def stacked(model):
 
 def attending(kind):
     given = "x", "n", "h", "c", "context", 4, "encoded", "n", 2, 3, "s", kind
-    return lambda model: rnn_cell.LSTMWithAttention(model, *given)[4]
+    return lambda model: rnn_cell.LSTMWithAttention(model, *given, outputs_with_grads=[4])[4]
 
 
 def layer(kind, states=("h", "c"), lengths="n", **options):

@@ -14,9 +14,7 @@ _XAVIER: Fill = ("XavierFill", {})
 _ZERO: Fill = ("ConstantFill", {})
 
 
-def _param(
-    model: ModelHelper, name: Any, shape: Sequence[int], initializer: Any, tag: str | None
-) -> BlobReference:
+def _param(model: ModelHelper, name: Any, shape: Sequence[int], initializer: Any, tag: Any) -> BlobReference:
     initializer = initializer if model.init_params else ExternalInitializer()
     return model.create_param(name, [int(size) for size in shape], initializer, tag)
 
@@ -35,7 +33,9 @@ def _weights_and_bias(
     bias = update_initializer(options.pop("BiasInitializer", None), options.pop("bias_init", None), _ZERO)
     params = [_param(model, name + "_w", shape, weight, WEIGHT)]
     if not options.pop("no_bias", False):
-        params.append(_param(model, name + "_b", [outputs], bias, BIAS))
+        params.append(
+            _param(model, name + "_b", [outputs], bias, [BIAS, *[COMPUTED] * ("freeze_bias" in options)])
+        )
     return params
 
 
