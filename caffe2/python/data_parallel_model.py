@@ -92,9 +92,11 @@ def _add_backward(model: Any) -> None:
     model.AddGradientOperators(seeds)
 
 
-def _start_alike(model: Any) -> None:
+def _start_alike(model: Any, shared: bool = False) -> None:
+    """Replicas that share their parameters keep whatever else they start with."""
     for group in model._replicas.initialized(model.param_init_net).values():
-        model._replicas.spread(model.param_init_net, group, model._replicas.world)
+        blobs = dict(list(group.items())[:1]) if shared else group
+        model._replicas.spread(model.param_init_net, blobs, model._replicas.world)
 
 
 def Parallelize(
@@ -158,7 +160,7 @@ def Parallelize(
         _on_each(model, param_update_builder_fun, replicas.devices[:1] if shared_model else None)
     elif optimizer_builder_fun:
         model._optimizer = optimizer_builder_fun(model)
-    _start_alike(model)
+    _start_alike(model, shared_model)
     if post_sync_builder_fun:
         _on_each(model, post_sync_builder_fun)
 
