@@ -90,7 +90,7 @@ def one_rank(rounds, steps):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    for name, default in (("rounds", 7), ("steps", 10)):
+    for name, default in (("rounds", 15), ("steps", 4)):
         parser.add_argument(f"--{name}", type=int, default=default)
     options = parser.parse_args()
     sizes = [str(options.rounds), str(options.steps)]

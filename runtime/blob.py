@@ -103,7 +103,7 @@ def store_all(blobs: Sequence[Any], contents: Sequence[Any], journal: Journal | 
 class Blob:
     """A named place for a tensor. A string or a resource is held as an array with no axes."""
 
-    __slots__ = ("_pool", "content", "is_watched", "name")
+    __slots__ = ("__weakref__", "_pool", "content", "is_watched", "name")
 
     def __init__(self, name: str, content: Tensor | Pending = UNWRITTEN) -> None:
         self.name, self.content = name, content

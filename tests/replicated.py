@@ -26,10 +26,10 @@ def forward(model, loss_scale):
         model, brew.conv(model, "data", "conv", 3, 4, 3, no_bias=True), "bn", 4, is_test=False
     )
     x = brew.fc(
-        model, brew.fc(model, model.Tanh(x, "tanh"), "wide", 16, 300), "wider", 300, 300
+        model, brew.fc(model, model.Tanh(x, "tanh"), "wide", 16, 520), "wider", 520, 520
     )  # fills a bucket
     words = model.Gather([model.create_param("table", [5, 4], Initializer("XavierFill")), "word"], "words")
-    x = model.Add([brew.fc(model, x, "fc", 300, 4), words], "logits")
+    x = model.Add([brew.fc(model, x, "fc", 520, 4), words], "logits")
     return [model.SoftmaxWithLoss([x, "label"], ["softmax", "loss"], scale=loss_scale)[1]]
 
 

@@ -15,7 +15,7 @@ from recaffe.runtime.graph.host import HostOperator
 from recaffe.runtime.inference import infer_shapes
 
 # Gradients go in about this many buckets. A small one would be all latency, and a large one would start late.
-_BUCKETS, _LEAST_BYTES, _MOST_BYTES = 4, 2**18, 2**25
+_BUCKETS, _LEAST_BYTES, _MOST_BYTES = 4, 2**20, 2**25
 
 Group = dict[int, BlobReference]  # one blob of each replica, by device; the first is the master's
 

@@ -1,7 +1,8 @@
-"""Running the operators that read and write their blobs in one step, such as AtomicIter."""
+"""Running the operators that read and write their blobs in one step, such as AtomicIter and sparse updates."""
 
 from collections.abc import Callable, Iterable, Mapping
 
+from recaffe.operators.sparse.row_updates import RowUpdate
 from recaffe.runtime.blob import ATOMIC, Journal, store_all
 from recaffe.runtime.graph.host import ControlFlow, HostOperator
 from recaffe.runtime.graph.ir import Node
@@ -20,13 +21,20 @@ def atomically(perform: Callable[[], Mapping[str, Tensor]], store: BlobStore, jo
         store_all(blobs, tensors)
 
 
+def runs_alone(node: Node) -> bool:
+    """Whether it is in no segment. A sparse update has to see the rows that other threads have just changed."""
+    if isinstance(op := node.op, RowUpdate):
+        return node.inputs[op.tables[0]].name == node.outputs[0].name
+    return isinstance(op, HostOperator | ControlFlow)
+
+
 def early_ones_first(nodes: Iterable[Node]) -> list[Node]:
     """Every optimizer counts between the gradients and the updates, which should stay in one segment."""
     ordered: list[Node] = []
     start, read, written = 0, set[str](), set[str]()
     for node in nodes:
         reads, writes = {x.name for x in node.inputs}, {y.name for y in node.outputs}
-        if not isinstance(node.op, HostOperator | ControlFlow):
+        if not runs_alone(node):
             ordered.append(node)
             read |= reads
             written |= writes

@@ -12,18 +12,21 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from recaffe.operators import Spec, require
+from recaffe.operators.sparse.row_updates import RowUpdate
 from recaffe.proto import OperatorError
 from recaffe.runtime.blob import Journal, store_all
 from recaffe.runtime.compile.pipeline import Settings
 from recaffe.runtime.compile.steps import Observer, Step
-from recaffe.runtime.execute.atomics import atomically, early_ones_first
-from recaffe.runtime.execute.interpreter import as_step
+from recaffe.runtime.execute.atomics import atomically, early_ones_first, runs_alone
+from recaffe.runtime.execute.cache import require_fed
+from recaffe.runtime.execute.interpreter import as_step, interpret
 from recaffe.runtime.execute.segment import Context, Segment, SegmentCode
 from recaffe.runtime.graph.host import ControlFlow, HostCall, HostOperator, Resource, truth
 from recaffe.runtime.graph.ir import Graph, Node, Value
 from recaffe.runtime.graph.parsing import overwritten_inputs
 from recaffe.runtime.graph.repeat import Repeat, as_repeat
-from recaffe.runtime.graph.tensor import UNWRITTEN, Tensor, holding
+from recaffe.runtime.graph.tensor import UNWRITTEN, Tensor, holding, placed
+from recaffe.runtime.graph.waiting import check_cancelled
 from recaffe.runtime.store import BlobStore, InnerStore
 
 _VERDICTS_KEPT = 256
@@ -59,9 +62,7 @@ class _Scope(Resource):
 def split_up(graph: Graph, wanted: Collection[Value], settings: Settings) -> list[SegmentCode | NodeCode]:
     """The parts of a graph that must compute the `wanted` values, and its own state."""
     wanted, parts = {*wanted, *overwritten_inputs(graph)}, list[SegmentCode | NodeCode]()
-    for is_host, nodes in itertools.groupby(
-        early_ones_first(graph.nodes), lambda n: isinstance(n.op, HostOperator | ControlFlow)
-    ):
+    for is_host, nodes in itertools.groupby(early_ones_first(graph.nodes), runs_alone):
         if is_host:
             parts += [_node_code(node, wanted, settings) for node in nodes]
         else:
@@ -128,6 +129,8 @@ class _HostPart:
                 self._perform(op, journal)
         except Exception as cause:
             node.origin.fail(cause)
+        if isinstance(op, RowUpdate):
+            atomically(self._update_rows, self._store, journal)
         if observe:
             seconds = time.perf_counter() - began - sum(seconds for _, seconds in inner)
             for timed in inner:
@@ -145,6 +148,7 @@ class _HostPart:
             return truth({name: self._read(name)}, name)
 
         def run(key: str) -> None:
+            check_cancelled()
             self._run_body(op, key, journal, observe)
 
         if code is None or self.repeat is None:
@@ -192,6 +196,15 @@ class _HostPart:
 
     def _set_scope(self, scope: Tensor, journal: Journal) -> None:
         store_all([self._store.create(self._node.origin.outputs[-1])], [scope], journal)
+
+    def _update_rows(self) -> Mapping[str, Tensor]:
+        """A table belongs to its blob, so workspaces that share that change it in place."""
+        node, names = self._node, self._node.origin.outputs
+        inputs = list(map(self._read, node.origin.inputs))
+        require_fed(dict(zip(node.inputs, inputs)), [node])
+        outputs = interpret(node, inputs, owner=self._store.create(names[0]))
+        gpu = node.origin.gpu
+        return {name: placed(tensor.array, gpu) if gpu else tensor for name, tensor in zip(names, outputs)}
 
     def _perform(self, op: HostOperator, journal: Journal) -> None:
         def perform() -> Mapping[str, Tensor]:

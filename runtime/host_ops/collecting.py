@@ -8,6 +8,7 @@ from recaffe.operators import Array, Spec, operator, require
 from recaffe.operators.checks import require_bytes, require_one_value, require_positive, row_count
 from recaffe.runtime.graph.host import HostCall, HostOperator, Resource, SharedOperator
 from recaffe.runtime.graph.tensor import UNWRITTEN, Tensor
+from recaffe.runtime.host_ops.lookups import Map
 
 
 class _Growing(Tensor):
@@ -131,7 +132,8 @@ class ReservoirSampling(Collector):
             return call.results(sample, visited + len(turns))
         new_ids = np.zeros(self.num_to_collect, ids.dtype)
         new_ids[: len(kept_ids)], new_ids[places] = kept_ids, ids[rows]
-        return call.results(sample, visited + len(turns), by_id[1], new_ids)
+        positions = Map.of(new_ids[: len(sample)], np.arange(len(sample), dtype=np.int32))
+        return call.results(sample, visited + len(turns), positions, new_ids)
 
 
 class TensorVector(Resource):

@@ -7,6 +7,7 @@ from typing import Self
 import numpy as np
 
 from recaffe.operators import Array, operator, require
+from recaffe.operators.base import NoGradient
 from recaffe.operators.checks import require_positive
 from recaffe.operators.spec import INT32, INT64, require_in_range
 from recaffe.proto import BlobProto, FormatError, from_tensor_proto, to_tensor_proto
@@ -118,7 +119,7 @@ class GetCursorOffset(HostOperator):
         return call.results(np.array(call.held(Cursor).offsets, INT32))
 
 
-class ReadsBatch(SharedOperator):
+class ReadsBatch(SharedOperator, NoGradient):
     batch_size: int = 1
     enforce_batch_size: bool = False
 

@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from recaffe.operators import Array, operator, require
+from recaffe.operators.base import NoGradient
 from recaffe.operators.checks import require_positive
 from recaffe.proto import OperatorError
 from recaffe.proto.databases import Record
@@ -117,7 +118,7 @@ class CloseBlobsQueue(SharedOperator):
 
 
 @operator("queue blobs* -> same*")
-class EnqueueBlobs(SharedOperator):
+class EnqueueBlobs(SharedOperator, NoGradient):
     """Add an entry to a queue. The blobs keep their values."""
 
     def perform(self, call: HostCall) -> Mapping[str, Tensor]:
@@ -127,7 +128,7 @@ class EnqueueBlobs(SharedOperator):
 
 
 @operator("queue blobs* -> same* closed")
-class SafeEnqueueBlobs(SharedOperator):
+class SafeEnqueueBlobs(SharedOperator, NoGradient):
     """EnqueueBlobs with a last output, which is true where that would fail because the queue is closed."""
 
     def perform(self, call: HostCall) -> Mapping[str, Tensor]:
@@ -139,7 +140,7 @@ class SafeEnqueueBlobs(SharedOperator):
 
 
 @operator("queue -> blobs*")
-class DequeueBlobs(SharedOperator):
+class DequeueBlobs(SharedOperator, NoGradient):
     """Take an entry from a queue. It fails after `timeout_secs`, if that is not 0."""
 
     timeout_secs: float = 0.0
@@ -151,7 +152,7 @@ class DequeueBlobs(SharedOperator):
 
 
 @operator("queue -> blobs?* closed")
-class SafeDequeueBlobs(SharedOperator):
+class SafeDequeueBlobs(SharedOperator, NoGradient):
     """Take up to `num_records` entries, joined along their first axis.
 
     If the queue is closed and empty, the last output is true and the others are left as they were.
@@ -231,7 +232,7 @@ class EnqueueRebatchingQueue(SharedOperator):
 
 
 @operator("queue -> blobs*")
-class DequeueRebatchingQueue(SharedOperator):
+class DequeueRebatchingQueue(SharedOperator, NoGradient):
     """Stack `num_elements` rows, or as many as are left once the queue is closed."""
 
     num_elements: int = 1

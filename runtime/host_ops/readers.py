@@ -10,6 +10,7 @@ from operator import is_
 import numpy as np
 
 from recaffe.operators import Array, Spec, operator, require
+from recaffe.operators.base import NoGradient
 from recaffe.proto import FormatError, OperatorError, from_tensor_proto
 from recaffe.proto.caffe2_pb2 import TensorProtos
 from recaffe.proto.databases import Reader, Record
@@ -86,7 +87,7 @@ class _Prefetch:
         return self._batch if is_same else None
 
 
-class ReadsBatches(HostOperator):
+class ReadsBatches(HostOperator, NoGradient):
     """While the net runs, a thread decodes the next batch."""
 
     batch_size: int = 0

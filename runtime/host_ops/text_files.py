@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from recaffe.operators import Array, operator, require
+from recaffe.operators.base import NoGradient
 from recaffe.operators.checks import require_positive
 from recaffe.operators.spec import DType
 from recaffe.proto import FormatError
@@ -83,7 +84,7 @@ class CreateTextFileReader(HostOperator):
 
 
 @operator("reader -> columns*")
-class TextFileReaderRead(HostOperator):
+class TextFileReaderRead(HostOperator, NoGradient):
     """The next `batch_size` rows, as a vector for each column. At the end they are empty."""
 
     batch_size: int = 1

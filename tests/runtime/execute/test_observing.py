@@ -240,7 +240,7 @@ def test_a_python_function_sees_the_workspace_as_it_is_at_that_point(in_a_loop):
     old.FeedBlob("last", np.float32([7]))
     old.FeedBlob("going", np.array([True]))
     old.CreateNet(net(op("While", "going", "", loop_net=body.Proto()), name="body") if in_a_loop else body)
-    old.RunNet("body", 1 if in_a_loop else 3)
+    old.RunNet("body" if in_a_loop else body, 1 if in_a_loop else 3)
     assert seen == [5, 6, 7] and old.FetchBlob("z") == 49
 
 

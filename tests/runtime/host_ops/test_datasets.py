@@ -122,6 +122,16 @@ def test_a_reservoir_is_a_uniform_sample():
     assert abs(np.bincount(chosen, minlength=8) - 100).max() < 35 and workspace.fetch_blob("seen") == 8
 
 
+def test_a_reservoir_takes_no_id_twice(do):
+    for name, value in dict(kept=np.zeros(0), seen=np.array(0), ids=np.int64([7, 7, 8, 7, 9]), held=np.int64([])).items():
+        do.workspace.feed_blob(name, value)
+    do("CreateMap", "", "map", False)
+    for _ in range(2):
+        do("ReservoirSampling", "kept seen A A ids map held", "kept seen map held", False, num_to_collect=4)
+    assert [do.workspace.fetch_blob(name).tolist() for name in ("kept", "seen")] == [[3, 2, 5], 3]
+    assert do("MapToKeyValue", "map", "keys places") == [[7, 8, 9], [0, 1, 2]]
+
+
 def read_text(do, path, data, types=(4, 1)):
     path.write_bytes(data)
     do("CreateTextFileReader", "", "reader", False, filename=str(path), field_types=list(types), num_passes=2)

@@ -5,6 +5,7 @@ import signal
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -49,6 +50,24 @@ def test_threads_lose_no_count(ws, add, read):
     together(lambda: ws.run_net("a", 300), lambda: ws.run_net("b", 300))
     ws.run_operator_once(read)
     assert ws.fetch_blob("total").item() == 600
+
+
+def test_concurrent_updates_of_different_rows_all_survive(ws):
+    ws.feed_blob("table", np.zeros((5000, 2), "f4"))
+    ws.feed_blob("unit", np.float32([1]))
+    children = [type(ws)(ws) for _ in range(2)]
+    for row, child in enumerate(children):
+        child.feed_blob("row", np.int32([row]))
+        update = op("ScatterWeightedSum", ["table", "unit", "row", "x", "unit"], "table")
+        child.create_net(net(op("Gather", ["table", "row"], "seen"), update))
+    together(*(partial(child.run_net, "net", 200) for child in children))
+    assert ws.fetch_blob("table")[:3].tolist() == [[200, 400], [200, 400], [0, 0]]
+
+
+def test_a_backward_pass_ends_at_a_queue():
+    built = core.Net("fed")
+    grads = built.AddGradientOperators([built.DequeueBlobs("queue", "x").Sqr([], "y")])
+    assert set(grads) == {"x", "y"}
 
 
 def test_an_optimizers_counter_splits_no_segment_and_is_undone_with_its_run(ws):
