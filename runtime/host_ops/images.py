@@ -37,7 +37,8 @@ def _decoded(data: bytes, color: bool) -> Array:
         image = upright(pillow.open(io.BytesIO(data)))
         if image.mode.startswith("I"):  # Pillow would clip 16 bits to 8, not scale them
             image = pillow.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-        return np.atleast_3d(np.asarray(image.convert("RGB" if color else "L")))[:, :, ::-1]
+        pixels = image.convert("RGB").tobytes("raw", "BGR") if color else image.convert("L").tobytes()
+        return np.frombuffer(pixels, np.uint8).reshape(image.height, image.width, -1)
     except Exception as error:  # each of Pillow's formats has errors of its own
         cause = "its format is unknown" if isinstance(error, pillow.UnidentifiedImageError) else error
         raise FormatError(f"cannot decode its image: {cause}") from None
@@ -176,7 +177,10 @@ class ImageInput(ReadsBatches, OpensDatabase):
     def _from_datum(self, value: bytes) -> tuple[Array, list[TensorProto]]:
         from recaffe.proto.caffe1_pb2 import Datum  # few need Caffe 1's large schema
 
-        datum = parse_binary(Datum, value, "it")
+        try:
+            datum = parse_binary(Datum, value, "it")
+        except FormatError:
+            raise FormatError("it is not a whole Datum; if it is a TensorProtos, drop use_caffe_datum") from None
         label = TensorProto(data_type=TensorProto.INT32, int32_data=[datum.label])
         if datum.encoded:
             return _decoded(datum.data, self.color), [label]
@@ -226,8 +230,10 @@ class ImageInput(ReadsBatches, OpensDatabase):
         top, left = (
             (n - crop) // 2 if self.is_test else rng.integers(n - crop + 1) for n in pixels.shape[:2]
         )
-        step = -1 if self.mirror and not self.is_test and rng.random() < 0.5 else 1
-        x = pixels[top : top + crop, left : left + crop][:, ::step].astype(np.float32, order="C")
+        x = pixels[top : top + crop, left : left + crop]
+        if self.mirror and not self.is_test and rng.random() < 0.5:
+            x = x.take(np.arange(crop)[::-1], 1)
+        x = x.astype(np.float32, order="C")
         if self.color and not self.is_test:
             x = self._recoloured(x, rng)
         # A row at a time, as NumPy is slow over an axis of three.

@@ -135,6 +135,11 @@ def test_a_bad_record_gives_its_key(read, value, cause):
         read(value)
 
 
+def test_other_records_than_datums_are_named_as_such(read):
+    with pytest.raises(FormatError, match="drop use_caffe_datum"):
+        read(record(ENCODED), use_caffe_datum=1)
+
+
 def test_brew_gives_channels_first(database, tmp_path):
     database([record(BGR)])
     model = model_helper.ModelHelper()
