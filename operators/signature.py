@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from recaffe.operators.quantized import describe_dtype, quantization_of
-from recaffe.operators.spec import FLOAT32, DType, Spec, require
+from recaffe.operators.spec import FLOAT16, FLOAT32, DType, Spec, require
 from recaffe.proto import OperatorError
 
 T = TypeVar("T")
@@ -79,6 +79,11 @@ class Signature:
                 raise InputTypeError(fault, position)
             if not port.kind:
                 first = first or (port, spec)
+
+
+def beside_float32(spec: Spec, other: Spec) -> Spec:
+    """For checking types where mixed precision may put float16 values with float32 parameters."""
+    return Spec(spec.shape, FLOAT32) if (spec.dtype, other.dtype) == (FLOAT16, FLOAT32) else spec
 
 
 def _is_of_kind(dtype: DType, kind: str) -> bool:

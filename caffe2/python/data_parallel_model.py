@@ -5,6 +5,7 @@ accepted and change nothing.
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -73,11 +74,19 @@ def _on_each(model: Any, build: Builder, devices: Sequence[int] | None = None) -
 
 
 def _add_forward(model: Any, input_builder_fun: Builder, forward_pass_builder_fun: Builder) -> None:
+    spans = []
+
     def build(_: Any) -> Any:
+        start = len(model.net.Proto().op)
         input_builder_fun(model)
+        spans.append(range(start, len(model.net.Proto().op)))
         return forward_pass_builder_fun(model, 1.0 / model._replicas.count)
 
     model._losses_by_gpu = _on_each(model, build)
+    # A reader between two replicas would split the net, and the first's activations would all be stored.
+    ops = model.net.Proto().op
+    for position, index in enumerate(itertools.chain(*spans[1:]), spans[0].stop):
+        ops.insert(position, ops.pop(index))
     model.Validate()
     model._device_grouped_blobs = model._replicas.grouped(model.GetAllParams(""))
 

@@ -37,7 +37,7 @@ class ChannelStats(Ordered):
     """The sum of each channel, and of its squares. Added up over batches, they go to SpatialBN."""
 
     def infer(self, x: Spec) -> tuple[Spec, Spec]:
-        totals = x.like([self.split(x)[1]])
+        totals = Spec((self.split(x)[1],), np.promote_types(x.dtype, np.float32))  # float16 would overflow
         return totals, totals
 
     def reference(self, x: Array) -> tuple[Array, Array]:
@@ -71,14 +71,14 @@ class BatchMomentsGradient(Ordered):
         return self.from_nchw(np.asarray(slopes / per_channel_count(x)))
 
 
-@operator("x mean rstd dy -> scale_sums bias_sums")
+@operator("x mean:float rstd:float dy -> scale_sums bias_sums")
 class ChannelBackpropStats(Ordered):
     """One batch's gradients of SpatialBN's scale and bias. Added up, they go to SpatialBNGradient."""
 
     def infer(self, x: Spec, mean: Spec, rstd: Spec, dy: Spec) -> tuple[Spec, Spec]:
         self.require_per_channel(x, mean=mean, rstd=rstd)
         require_shape("dy", dy, x.shape)
-        return x.like([mean.size]), x.like([mean.size])
+        return mean.like([mean.size]), mean.like([mean.size])
 
     def reference(self, x: Array, mean: Array, rstd: Array, dy: Array) -> tuple[Array, Array]:
         x, dy, axes = self.to_nchw(wide(x)), self.to_nchw(wide(dy)), other_than_channels(x)

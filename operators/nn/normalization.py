@@ -22,6 +22,7 @@ from recaffe.operators.nn.standardizing import (
     standardize_backward,
 )
 from recaffe.operators.registry import operator
+from recaffe.operators.signature import Signature, beside_float32
 from recaffe.operators.spec import Array, Spec, as_matrix, canonical_axis, require, wide
 from recaffe.operators.tensor import sizes
 from recaffe.operators.tensor.permutations import NCHW2NHWC, NHWC2NCHW
@@ -204,8 +205,8 @@ class LayerNorm(Operator):
 
 
 @operator(
-    "x scale bias mean var sums? sumsq? -> y new_mean? new_var? batch_mean? batch_rstd?",
-    gradient="x scale dy batch_mean batch_rstd -> dx dscale dbias",
+    "x scale:float bias:float mean:float var:float sums:float? sumsq:float? -> y new_mean? new_var? batch_mean? batch_rstd?",
+    gradient="x scale:float dy batch_mean:float batch_rstd:float -> dx dscale dbias",
 )
 class SpatialBN(ChannelOperator):
     """Batch normalization.
@@ -232,6 +233,8 @@ class SpatialBN(ChannelOperator):
         require(
             len(sums) == 2 * self.is_multi_batch, "sums and sumsq go with training on num_batches above 1"
         )
+        types = [beside_float32(x, scale), scale, bias, mean, var]
+        Signature.parse("x scale bias mean var ->").check_types(types, "float")
         totals = dict(zip(("sums", "sumsq"), sums))
         self.require_per_channel(x, scale=scale, bias=bias, mean=mean, var=var, **totals)
         return (x.like(),) if self.is_test else (x.like(), mean.like(), var.like(), *[mean.like()] * 2)
@@ -271,8 +274,8 @@ class SpatialBN(ChannelOperator):
 
     def gradient_ports(self) -> str:
         if self.is_multi_batch:
-            return "x scale dy batch_mean batch_rstd scale_sums bias_sums -> dx dscale dbias"
-        return "x scale dy mean var -> dx dscale dbias" if self.is_test else super().gradient_ports()
+            return "x scale:float dy batch_mean:float batch_rstd:float scale_sums:float bias_sums:float -> dx dscale dbias"
+        return "x scale:float dy mean:float var:float -> dx dscale dbias" if self.is_test else super().gradient_ports()
 
     def recover_inputs(self, given: Mapping[str, Spec]) -> dict[str, Spec]:
         self.require_per_channel(

@@ -9,12 +9,12 @@ import numpy as np
 from recaffe.operators.base import Backward, Handle, Operator
 from recaffe.operators.checks import require_one_value
 from recaffe.operators.registry import operator
-from recaffe.operators.signature import by_name
+from recaffe.operators.signature import Signature, beside_float32, by_name
 from recaffe.operators.spec import FLOAT16, FLOAT32, FLOAT64, Array, Spec, require, require_shape, wide
 from recaffe.operators.training.schedules import iteration
 
 
-@operator("pairs* -> y")
+@operator("pairs:float* -> y")
 class WeightedSum(Operator):
     """x0 * w0 + x1 * w1 + ..., from the inputs x0, w0, x1, w1 and so on. Each weight is one value.
 
@@ -27,6 +27,7 @@ class WeightedSum(Operator):
 
     def infer(self, *pairs: Spec) -> Spec:
         require(len(pairs) % 2 == 0, "the inputs should be pairs of a tensor and its weight")
+        Signature.parse("pairs* ->").check_types([beside_float32(x, pairs[1]) for x in pairs], "float")
         require(all(weight.size == 1 for weight in pairs[1::2]), "each weight should be one value")
         for index, term in enumerate(pairs[::2]):
             require_shape(f"x{index}", term, pairs[0].shape)

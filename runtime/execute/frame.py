@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from recaffe.runtime.execute.gpu_frame import GpuArena, GpuFrame
 
 # Python sees Ctrl-C only between calls into compiled code, so more work than this goes a step at a time.
-_FLOPS_PER_CALL = 2e10
+_FLOPS_PER_CALL = int(2e10)
 _SMALL_ARENA = 64 << 20
 
 # By step, the values to copy out after it: each one's number and buffer.

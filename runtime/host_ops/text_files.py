@@ -32,7 +32,9 @@ class TextReader(Resource):
             is_wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
         self._path, self.types, self._lock = path, types, threading.Lock()
         encoding = "utf-16" if is_wide else "utf-8-sig"
-        self._lines = _lines(path, encoding, passes, keeps_blank=[each.kind for each in types] == ["O"])
+        kinds = [each.kind for each in types]
+        # What a line may hold and still be no row. In columns of strings, empty ones are values.
+        self._lines = _lines(path, encoding, passes, blank=None if kinds == ["O"] else " \n" if set(kinds) == {"O"} else " \t\n")
 
     def take(self, count: int) -> list[Array]:
         with self._lock:
@@ -43,6 +45,8 @@ class TextReader(Resource):
 
     def _row(self, number: int, line: str) -> list[Any]:
         where, cells, row = f"{self._path}, line {number}", line.split("\t"), []
+        if not any(cells[len(self.types) :]):  # spreadsheets pad rows with tabs
+            del cells[len(self.types) :]
         if len(cells) != len(self.types):
             raise FormatError(f"{where}: expected {len(self.types)} tab-separated columns, got {len(cells)}")
         for cell, dtype in zip(cells, self.types):
@@ -55,11 +59,11 @@ class TextReader(Resource):
         return row
 
 
-def _lines(path: str, encoding: str, passes: int, keeps_blank: bool) -> Iterator[tuple[int, str]]:
+def _lines(path: str, encoding: str, passes: int, blank: str | None) -> Iterator[tuple[int, str]]:
     for _ in range(passes):
         with file_errors("read", path), open(path, encoding=encoding, errors="surrogateescape") as file:
             for number, line in enumerate(file, 1):
-                if keeps_blank or line.strip(" \n"):
+                if blank is None or line.strip(blank):
                     yield number, line.removesuffix("\n")
 
 

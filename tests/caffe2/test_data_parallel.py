@@ -11,8 +11,9 @@ import replicated
 from helpers import assert_close, net, normal, op
 from replicated import build, train, weights
 
-from caffe2.python import brew, core, model_helper, muji, utils, workspace
+from caffe2.python import brew, core, model_helper, muji, optimizer, utils, workspace
 from caffe2.python import data_parallel_model as parallel
+from caffe2.python.modeling.initializers import PseudoFP16Initializer
 from caffe2.python.models import resnet, shufflenet
 from recaffe.proto.files import write_file
 
@@ -90,6 +91,32 @@ def test_block_updates_average_the_replicas_changes_with_momentum_and_a_test_net
     workspace.RunNetOnce(predictor)
     assert workspace.FetchBlob("cpu_1/fc_w") == 1 - 6 - 9 and workspace.FetchBlob("fc") == -14 - 1.5 - 2.25
     assert params == ["cpu_0/fc_w", "cpu_0/fc_b"]
+
+
+def test_replicas_train_in_mixed_precision_and_read_their_inputs_first():
+    def forward(model, scale):
+        with brew.arg_scope([brew.fc], WeightInitializer=PseudoFP16Initializer, BiasInitializer=PseudoFP16Initializer):
+            x = brew.fc(model, model.FloatToHalf("data", "half"), "fc", 3, 2)
+        y = model.HalfToFloat(brew.spatial_bn(model, x, "bn", 2, is_test=False), "y")
+        return model.SoftmaxWithLoss([y, "label"], ["softmax", "loss"], scale=scale)[1:]
+
+    def optimize(model):
+        optimizer.add_weight_decay(model, 1e-4)
+        return optimizer.build_multi_precision_sgd(model, 0.5)
+
+    def read(model):
+        model.net.Const(normal(8, 3), "data")
+        model.net.Const(np.int32(normal(8, 3)[:, 0] > 0), "label")
+
+    model, losses = model_helper.ModelHelper(), []
+    parallel.Parallelize_CPU(model, read, forward, None, optimize, devices=[0, 1], combine_spatial_bn=True)
+    assert [x.output[0] for x in model.Proto().op[:4]] == ["cpu_0/data", "cpu_0/label", "cpu_1/data", "cpu_1/label"]
+    model.param_init_net.set_rand_seed(1)
+    parallel.RunInitNet(model)
+    for _ in range(3):
+        parallel.RunNet(model, 10)
+        losses.append(workspace.FetchBlob("cpu_1/loss"))
+    assert losses[0] > losses[1] > losses[2] and workspace.FetchBlob("cpu_1/fc_w").dtype == np.float16
 
 
 def test_muji_and_nccl_sum_across_gpus(monkeypatch):

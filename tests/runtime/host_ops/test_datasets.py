@@ -139,7 +139,7 @@ def read_text(do, path, data, types=(4, 1)):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-@pytest.mark.parametrize("text", ["é 007\t1.5\n\t2\n", "é 007\t1.5\r\n\r\n\t2", "é 007\t1.5\r\t2\r\r"])
+@pytest.mark.parametrize("text", ["é 007\t1.5\n\t2\n", "é 007\t1.5\r\n\r\n\t2", "é 007\t1.5\t\r\t2\t\r\t\t\r"])
 def test_a_text_file_reads_alike_however_it_was_saved(do, tmp_path, encoding, text):
     name = "é 007".encode()
     expected = [[[name, b"", name], [1.5, 2, 1.5]], [[b""], [2]], [[], []]]
