@@ -4,6 +4,8 @@ import os
 import signal
 import sys
 
+from unittest import mock
+
 import numpy as np
 
 from caffe2.python import brew, core, data_parallel_model, model_helper, optimizer, workspace
@@ -26,13 +28,14 @@ def forward(model, loss_scale):
         model, brew.conv(model, "data", "conv", 3, 4, 3, no_bias=True), "bn", 4, is_test=False
     )
     x = brew.fc(
-        model, brew.fc(model, model.Tanh(x, "tanh"), "wide", 16, 520), "wider", 520, 520
+        model, brew.fc(model, model.Tanh(x, "tanh"), "wide", 16, 40), "wider", 40, 40
     )  # fills a bucket
     words = model.Gather([model.create_param("table", [5, 4], Initializer("XavierFill")), "word"], "words")
-    x = model.Add([brew.fc(model, x, "fc", 520, 4), words], "logits")
+    x = model.Add([brew.fc(model, x, "fc", 40, 4), words], "logits")
     return [model.SoftmaxWithLoss([x, "label"], ["softmax", "loss"], scale=loss_scale)[1]]
 
 
+@mock.patch("caffe2.python._replicas._LEAST_BYTES", 1024)  # so that there are several buckets
 def build(devices, shard=0, shards=1, parallelize=data_parallel_model.Parallelize_CPU, **options):
     """Each shard would draw other weights."""
     model = model_helper.ModelHelper("replicated")

@@ -14,8 +14,9 @@ from recaffe.proto import OperatorDef, RecaffeError, make_argument
 from recaffe.runtime.graph.host import HostOperator
 from recaffe.runtime.inference import infer_shapes
 
-# Gradients go in about this many buckets. A small one would be all latency, and a large one would start late.
-_BUCKETS, _LEAST_BYTES, _MOST_BYTES = 4, 2**20, 2**25
+# Gradients go in about this many buckets. A large one would start late. Sending one beside the backward
+# pass costs that some milliseconds, which a small one would not repay.
+_BUCKETS, _LEAST_BYTES, _MOST_BYTES = 4, 2**22, 2**25
 
 Group = dict[int, BlobReference]  # one blob of each replica, by device; the first is the master's
 
@@ -172,12 +173,11 @@ def _sum_in_buckets(model: Any, replicas: Replicas, dense: Sequence[tuple[Group,
 def share_batch_statistics(net: core.Net, replicas: Replicas) -> None:
     """Have each SpatialBN measure all replicas' batches as one. They then take turns, layer by layer."""
     queues: dict[int, list[OperatorDef]] = {device: [] for device in replicas.devices}
-    device = replicas.devices[0]
-    for op in net.Proto().op:
+    device, (ordered, _) = replicas.devices[0], next(_up_to_norms(net.Proto().op))
+    for op in net.Proto().op[len(ordered) :]:
         owners = (replicas.split(name)[0] for name in (*op.output, *op.input))
         device = next((owner for owner in owners if owner is not None), device)
         queues[device].append(op)
-    ordered = []
     for turns in itertools.zip_longest(*map(_up_to_norms, queues.values()), fillvalue=([], None)):
         ordered += [op for before, _ in turns for op in before]
         if norms := [norm for _, norm in turns if norm]:

@@ -22,7 +22,7 @@ from recaffe.runtime.graph.waiting import poll, wait
 T = TypeVar("T")
 
 _EXITED = -1  # in place of a collective's signature
-_LONGEST_SLEEP = 0.001  # the last rank to arrive may have to wait this long for the others to wake
+_LONGEST_SLEEP = 0.0002  # the last rank to arrive may have to wait this long for the others to wake
 _worlds: list["World"] = []
 
 

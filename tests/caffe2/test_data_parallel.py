@@ -13,7 +13,7 @@ from replicated import build, train, weights
 
 from caffe2.python import brew, core, model_helper, muji, optimizer, utils, workspace
 from caffe2.python import data_parallel_model as parallel
-from caffe2.python.modeling.initializers import PseudoFP16Initializer
+from caffe2.python.modeling.initializers import Initializer, PseudoFP16Initializer
 from caffe2.python.models import resnet, shufflenet
 from recaffe.proto.files import write_file
 
@@ -93,30 +93,36 @@ def test_block_updates_average_the_replicas_changes_with_momentum_and_a_test_net
     assert params == ["cpu_0/fc_w", "cpu_0/fc_b"]
 
 
-def test_replicas_train_in_mixed_precision_and_read_their_inputs_first():
-    def forward(model, scale):
-        with brew.arg_scope([brew.fc], WeightInitializer=PseudoFP16Initializer, BiasInitializer=PseudoFP16Initializer):
-            x = brew.fc(model, model.FloatToHalf("data", "half"), "fc", 3, 2)
-        y = model.HalfToFloat(brew.spatial_bn(model, x, "bn", 2, is_test=False), "y")
-        return model.SoftmaxWithLoss([y, "label"], ["softmax", "loss"], scale=scale)[1:]
-
-    def optimize(model):
-        optimizer.add_weight_decay(model, 1e-4)
-        return optimizer.build_multi_precision_sgd(model, 0.5)
-
+def losses_in(precision):
     def read(model):
         model.net.Const(normal(8, 3), "data")
         model.net.Const(np.int32(normal(8, 3)[:, 0] > 0), "label")
 
-    model, losses = model_helper.ModelHelper(), []
+    def forward(model, scale):
+        x, kind = (model.FloatToHalf("data", "half"), PseudoFP16Initializer) if is_half else ("data", Initializer)
+        start = "GivenTensorFill", {"values": normal(6)}
+        x = brew.fc(model, x, "fc", 3, 2, start, WeightInitializer=kind, BiasInitializer=kind)
+        y = brew.spatial_bn(model, x, "bn", 2, is_test=False)
+        y = model.HalfToFloat(y, "y") if is_half else y
+        return model.SoftmaxWithLoss([y, "label"], ["softmax", "loss"], scale=scale)[1:]
+
+    def optimize(model):
+        optimizer.add_weight_decay(model, 0.01)
+        return optimizer.build_multi_precision_sgd(model, 0.5)
+
+    model, is_half = model_helper.ModelHelper(), precision == "float16"
     parallel.Parallelize_CPU(model, read, forward, None, optimize, devices=[0, 1], combine_spatial_bn=True)
-    assert [x.output[0] for x in model.Proto().op[:4]] == ["cpu_0/data", "cpu_0/label", "cpu_1/data", "cpu_1/label"]
-    model.param_init_net.set_rand_seed(1)
+    assert [x.output[0] for x in model.Proto().op[2:4]] == ["cpu_1/data", "cpu_1/label"]  # before any layer
     parallel.RunInitNet(model)
-    for _ in range(3):
-        parallel.RunNet(model, 10)
-        losses.append(workspace.FetchBlob("cpu_1/loss"))
-    assert losses[0] > losses[1] > losses[2] and workspace.FetchBlob("cpu_1/fc_w").dtype == np.float16
+    losses = [parallel.RunNet(model, 2) or workspace.FetchBlob("cpu_1/loss") for _ in range(5)]
+    assert workspace.FetchBlob("cpu_1/fc_w").dtype == precision
+    return np.array(losses)
+
+
+def test_replicas_train_in_mixed_precision_as_in_float32():
+    exact = losses_in("float32")
+    assert exact[-1] < exact[0] / 2
+    assert_close(losses_in("float16"), exact, 5e-3)  # some roundings to 11 bits
 
 
 def test_muji_and_nccl_sum_across_gpus(monkeypatch):
@@ -192,7 +198,7 @@ def test_a_bucket_is_sent_before_the_backward_pass_ends(monkeypatch):
     steps = []
     workspace.C.current().inner.net(model.net.Name()).run(lambda step, _: steps.append(step.work.origin))
     kinds = [each.type for each in steps if each.type == "ConvGradient" or "_grad_ticket" in each.outputs[0]]
-    assert kinds == ["StartAllreduce", "ConvGradient", "StartAllreduce"]
+    assert kinds[0] == kinds[-1] == "StartAllreduce" and "ConvGradient" in kinds
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,8 @@ import pytest
 
 from caffe2.python import control, core, data_workers, dataio, parallel_workers, schema, workspace
 from caffe2.python.dataset import Dataset
+from caffe2.python.experiment_util import ModelTrainerLog
+from caffe2.python.text_file_reader import TextFileReader
 from caffe2.python.net_builder import ops
 from caffe2.python.pipeline import pipe
 from caffe2.python.record_queue import RecordQueue
@@ -204,6 +206,26 @@ def test_parallel_workers_run_between_their_init_and_their_shutdown():
     workers.start()
     meeting.wait()
     assert workers.stop() and (events[0], len(events), events[-1]) == ("init", 4, "end")
+
+
+def test_a_text_file_is_piped_into_a_dataset(tmp_path):
+    (tmp_path / "rows.tsv").write_text("5\n3\n4\n")
+    start, target = core.Net("start"), numbers("target", 0)
+    reader = TextFileReader(start, tmp_path / "rows.tsv", schema.Struct(("n", np.int64)), batch_size=2)
+    with TaskGroup() as group:
+        pipe(reader, target, num_threads=2)
+    LocalSession().run(start)
+    LocalSession().run(group)
+    assert contents(target) == [3, 4, 5]
+
+
+def test_a_training_log_has_a_row_for_each_call(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    log = ModelTrainerLog("run", {"rate": 0.1})
+    for batches in (1, 3):
+        log.log(10 * batches, batches, {"loss": 1 / batches})
+    rows = np.genfromtxt(log.filename, delimiter=",", skip_header=1, names=True)
+    assert rows["input_count"].tolist() == [10, 20] and rows["loss"].tolist() == [1, 1 / 3]
 
 
 def test_a_timeout_guard_ends_only_a_block_that_overruns():

@@ -71,3 +71,12 @@ def test_the_lowest_limit_of_its_groups_binds(root, name):
 
 def test_without_groups_it_has_the_machine(root):
     assert machine.usable_cpus() == 64 and machine.available_bytes() > 10**6
+
+
+@pytest.mark.parametrize(("ranks", "bound_to", "expected"), [(4, 16, 4), (2, 1, 1), (32, 16, 1)])
+def test_the_ranks_on_a_machine_share_its_processors(monkeypatch, tmp_path, ranks, bound_to, expected):
+    monkeypatch.setattr(machine, "_ROOT", tmp_path)
+    monkeypatch.setattr(machine.os, "cpu_count", lambda: 16)
+    monkeypatch.setattr(machine.os, "sched_getaffinity", lambda _: range(bound_to), raising=False)
+    monkeypatch.setenv("OMPI_COMM_WORLD_LOCAL_SIZE", str(ranks))
+    assert machine.usable_cpus() == expected
