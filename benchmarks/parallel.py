@@ -89,15 +89,21 @@ def one_rank(rounds, steps):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     for name, default in (("rounds", 15), ("steps", 4)):
         parser.add_argument(f"--{name}", type=int, default=default)
     options = parser.parse_args()
     sizes = [str(options.rounds), str(options.steps)]
-    memory, queue, replicas, nbytes = json.loads(run_apart(sys.executable, __file__, ["--process", *sizes], 2))
+    memory, queue, replicas, nbytes = json.loads(
+        run_apart(sys.executable, __file__, ["--process", *sizes], 2)
+    )
     launch = [Path(sys.executable).with_name("mpiexec"), "--allow-run-as-root", "--oversubscribe", "-n", "2"]
     env = {**os.environ, "RECAFFE_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-    printed = subprocess.check_output([*launch, sys.executable, __file__, "--rank", *sizes], env=env, text=True)
+    printed = subprocess.check_output(
+        [*launch, sys.executable, __file__, "--rank", *sizes], env=env, text=True
+    )
     apart, together = json.loads(printed.splitlines()[-1])
 
     print("| | images a second | beside | images a second | ratio |\n|---|--:|---|--:|--:|")
@@ -111,7 +117,9 @@ def main():
     print(f"\nA rank's step takes {1e3 * step:.0f} ms, and its gradients are {nbytes / 1e6:.2f} MB.")
     for ranks in (8, 64, 256):
         ring = 2 * (ranks - 1) * (nbytes / ranks / LINK_BYTES_PER_SECOND + LINK_SECONDS)
-        print(f"Estimate for {ranks} ranks on 10 Gbit, with no overlap: {step / (step + ring):.0%} of linear.")
+        print(
+            f"Estimate for {ranks} ranks on 10 Gbit, with no overlap: {step / (step + ring):.0%} of linear."
+        )
 
 
 if __name__ == "__main__":

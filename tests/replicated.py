@@ -3,7 +3,6 @@
 import os
 import signal
 import sys
-
 from unittest import mock
 
 import numpy as np

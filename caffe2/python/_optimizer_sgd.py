@@ -56,10 +56,14 @@ class MultiPrecisionSgdOptimizer(SgdOptimizer):
             return
         require_dense(param_info, "SGD in two precisions")
         grad = net.HalfToFloat(param_info.grad, BlobReference(f"{param_info.grad}_fp32"))
-        lr, _ = self._rate(net, param_init_net, 1, exact, grad)
-        moment = param_init_net.ConstantFill([exact], param_info.blob + "_momentum", value=0.0)
-        self._aux_params.local.append(moment)
-        self._step(net.MomentumSGDUpdate, grad, moment, lr, exact)
+        # The float32 parameters share this rate, so its sign has to be the one that they need.
+        lr, _ = self._rate(net, param_init_net, 1 if self.momentum > 0 else -1, exact, grad)
+        if self.momentum > 0:
+            moment = param_init_net.ConstantFill([exact], param_info.blob + "_momentum", value=0.0)
+            self._aux_params.local.append(moment)
+            self._step(net.MomentumSGDUpdate, grad, moment, lr, exact)
+        else:
+            net.WeightedSum([exact, self._share(constant(param_init_net, "ONE", 1)), grad, lr], exact)
         net.FloatToHalf(exact, param_info.blob)
 
 

@@ -205,7 +205,8 @@ class LayerNorm(Operator):
 
 
 @operator(
-    "x scale:float bias:float mean:float var:float sums:float? sumsq:float? -> y new_mean? new_var? batch_mean? batch_rstd?",
+    "x scale:float bias:float mean:float var:float sums:float? sumsq:float? "
+    "-> y new_mean? new_var? batch_mean? batch_rstd?",
     gradient="x scale:float dy batch_mean:float batch_rstd:float -> dx dscale dbias",
 )
 class SpatialBN(ChannelOperator):
@@ -274,8 +275,13 @@ class SpatialBN(ChannelOperator):
 
     def gradient_ports(self) -> str:
         if self.is_multi_batch:
-            return "x scale:float dy batch_mean:float batch_rstd:float scale_sums:float bias_sums:float -> dx dscale dbias"
-        return "x scale:float dy mean:float var:float -> dx dscale dbias" if self.is_test else super().gradient_ports()
+            measured = "batch_mean:float batch_rstd:float scale_sums:float bias_sums:float"
+            return f"x scale:float dy {measured} -> dx dscale dbias"
+        return (
+            "x scale:float dy mean:float var:float -> dx dscale dbias"
+            if self.is_test
+            else super().gradient_ports()
+        )
 
     def recover_inputs(self, given: Mapping[str, Spec]) -> dict[str, Spec]:
         self.require_per_channel(

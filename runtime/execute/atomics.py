@@ -1,4 +1,4 @@
-"""Running the operators that read and write their blobs in one step, such as AtomicIter and sparse updates."""
+"""The operators that read and write their blobs in one step, such as AtomicIter and sparse updates."""
 
 from collections.abc import Callable, Iterable, Mapping
 
@@ -22,7 +22,7 @@ def atomically(perform: Callable[[], Mapping[str, Tensor]], store: BlobStore, jo
 
 
 def runs_alone(node: Node) -> bool:
-    """Whether it is in no segment. A sparse update has to see the rows that other threads have just changed."""
+    """Whether it is in no segment. A sparse update must see the rows that other threads have changed."""
     if isinstance(op := node.op, RowUpdate):
         return node.inputs[op.tables[0]].name == node.outputs[0].name
     return isinstance(op, HostOperator | ControlFlow)

@@ -85,8 +85,8 @@ class _Runner:
         if step.network and step.substep:
             raise WorkspaceError(f"step {step.name!r} has both nets and substeps")
         if is_its_workspace or not step.create_workspace:
-            for name in (*step.network, step.report_net, step.criteria_network):
-                if name and name in self._nets and name not in self._created:
+            for name in (*step.network, *filter(None, [step.report_net, step.criteria_network])):
+                if name in self._nets and name not in self._created:
                     self._workspace.create_net(self._nets[name], overwrite=True)
                     self._created.add(name)
             for substep in step.substep:

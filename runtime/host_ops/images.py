@@ -180,7 +180,9 @@ class ImageInput(ReadsBatches, OpensDatabase):
         try:
             datum = parse_binary(Datum, value, "it")
         except FormatError:
-            raise FormatError("it is not a whole Datum; if it is a TensorProtos, drop use_caffe_datum") from None
+            raise FormatError(
+                "it is not a whole Datum; if it is a TensorProtos, drop use_caffe_datum"
+            ) from None
         label = TensorProto(data_type=TensorProto.INT32, int32_data=[datum.label])
         if datum.encoded:
             return _decoded(datum.data, self.color), [label]
@@ -242,7 +244,7 @@ class ImageInput(ReadsBatches, OpensDatabase):
             for each, one in ((self.mean_per_channel, self.mean), (self.std_per_channel, self.std))
         )
         x = ((x.reshape(crop, -1) - mean) / std).reshape(x.shape).astype(self._dtype, copy=False)
-        return x.transpose(2, 0, 1) if self.use_gpu_transform else x
+        return np.asarray(x.transpose(2, 0, 1) if self.use_gpu_transform else x)
 
     def _scaled(self, pixels: Array, rng: np.random.Generator) -> Array:
         height, width = pixels.shape[:2]

@@ -34,7 +34,12 @@ class TextReader(Resource):
         encoding = "utf-16" if is_wide else "utf-8-sig"
         kinds = [each.kind for each in types]
         # What a line may hold and still be no row. In columns of strings, empty ones are values.
-        self._lines = _lines(path, encoding, passes, blank=None if kinds == ["O"] else " \n" if set(kinds) == {"O"} else " \t\n")
+        self._lines = _lines(
+            path,
+            encoding,
+            passes,
+            blank=None if kinds == ["O"] else " \n" if set(kinds) == {"O"} else " \t\n",
+        )
 
     def take(self, count: int) -> list[Array]:
         with self._lock:

@@ -99,7 +99,9 @@ def losses_in(precision):
         model.net.Const(np.int32(normal(8, 3)[:, 0] > 0), "label")
 
     def forward(model, scale):
-        x, kind = (model.FloatToHalf("data", "half"), PseudoFP16Initializer) if is_half else ("data", Initializer)
+        x, kind = (
+            (model.FloatToHalf("data", "half"), PseudoFP16Initializer) if is_half else ("data", Initializer)
+        )
         start = "GivenTensorFill", {"values": normal(6)}
         x = brew.fc(model, x, "fc", 3, 2, start, WeightInitializer=kind, BiasInitializer=kind)
         y = brew.spatial_bn(model, x, "bn", 2, is_test=False)

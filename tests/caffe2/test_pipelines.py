@@ -12,12 +12,12 @@ import pytest
 from caffe2.python import control, core, data_workers, dataio, parallel_workers, schema, workspace
 from caffe2.python.dataset import Dataset
 from caffe2.python.experiment_util import ModelTrainerLog
-from caffe2.python.text_file_reader import TextFileReader
 from caffe2.python.net_builder import ops
 from caffe2.python.pipeline import pipe
 from caffe2.python.record_queue import RecordQueue
 from caffe2.python.session import LocalSession
 from caffe2.python.task import Task, TaskGroup, WorkspaceType, final_output
+from caffe2.python.text_file_reader import TextFileReader
 
 RECORD = schema.Struct(
     ("id", np.int64), ("tags", schema.Map(str, schema.Scalar((np.float32, 2)))), ("more:flag", bool)

@@ -123,7 +123,9 @@ def test_a_reservoir_is_a_uniform_sample():
 
 
 def test_a_reservoir_takes_no_id_twice(do):
-    for name, value in dict(kept=np.zeros(0), seen=np.array(0), ids=np.int64([7, 7, 8, 7, 9]), held=np.int64([])).items():
+    for name, value in dict(
+        kept=np.zeros(0), seen=np.array(0), ids=np.int64([7, 7, 8, 7, 9]), held=np.int64([])
+    ).items():
         do.workspace.feed_blob(name, value)
     do("CreateMap", "", "map", False)
     for _ in range(2):
@@ -139,7 +141,9 @@ def read_text(do, path, data, types=(4, 1)):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-@pytest.mark.parametrize("text", ["é 007\t1.5\n\t2\n", "é 007\t1.5\r\n\r\n\t2", "é 007\t1.5\t\r\t2\t\r\t\t\r"])
+@pytest.mark.parametrize(
+    "text", ["é 007\t1.5\n\t2\n", "é 007\t1.5\r\n\r\n\t2", "é 007\t1.5\t\r\t2\t\r\t\t\r"]
+)
 def test_a_text_file_reads_alike_however_it_was_saved(do, tmp_path, encoding, text):
     name = "é 007".encode()
     expected = [[[name, b"", name], [1.5, 2, 1.5]], [[b""], [2]], [[], []]]
