@@ -8,17 +8,19 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from recaffe.operators.backend.buffer import Buffer
+from recaffe.operators.backend.buffer import Buffer, round_up
 from recaffe.operators.backend.kernel import LoweringContext
-from recaffe.operators.cpu.elementwise import in_rows, reshaped
+from recaffe.operators.cpu.elementwise import in_rows, reshaped, transpose_matrix
 from recaffe.operators.cpu.epilogue import Epilogue
 from recaffe.operators.cpu.gemm import PackedWeights, product_call
-from recaffe.operators.cpu.jit.compiler import Invocation
-from recaffe.operators.cpu.jit.target import CACHE_BYTES, LANES, TILE_ROWS
+from recaffe.operators.cpu.jit.compiler import Invocation, Microkernel
+from recaffe.operators.cpu.jit.target import CACHE_BYTES, LANES, PANEL, TILE_ROWS
+from recaffe.operators.cpu.jit.vector import Floats, advance, load, splat, store
 from recaffe.operators.cpu.launch import (
     NUMBA,
     Pointer,
     launch,
+    scratch,
     scratch_rows,
     split_range,
     task_count,
@@ -30,7 +32,7 @@ from recaffe.operators.cpu.softmax import softmax_call, softmax_rows
 from recaffe.operators.math.matrix import BatchMatMul
 from recaffe.operators.nn.softmax import Softmax
 from recaffe.operators.spec import Array, Shape, Spec, as_matrix
-from recaffe.operators.symbolic import gcd, greatest, offsets, select, take
+from recaffe.operators.symbolic import gcd, greatest, offsets, select, take, typical
 
 
 class _Tasks(NamedTuple):
@@ -46,15 +48,17 @@ class _Tasks(NamedTuple):
         return self.matrices * self.rows
 
 
-def _split(ctx: LoweringContext, shape: Shape, widest: int, cycles_per_row: float) -> _Tasks:
-    """For an output of this shape. A task's rows should stay in cache, at the widest that they are."""
-    *outer, inner, height, _ = (1, *shape)
-    matrices, fitting = math.prod(outer) * inner, greatest(4 * max(TILE_ROWS), CACHE_BYTES // (16 * widest))
+def _split(ctx: LoweringContext, shape: Shape, depth: int, cycles_per_row: float) -> _Tasks:
+    """For an output of this shape, from rows of that depth. A task's data should stay in cache."""
+    (*outer, inner, height, width), threads = (1, *shape), ctx.compiler.threads
+    matrices, room = math.prod(outer) * inner, CACHE_BYTES // 16
     tasks = task_count(ctx, matrices * height * cycles_per_row)
-    even = ctx.compiler.threads // gcd(matrices, ctx.compiler.threads)  # cuts that leave no thread waiting
-    cuts = select((tasks > 1) & (matrices < 4 * ctx.compiler.threads), even, 1)
-    cuts *= -(-height // (fitting * cuts))
-    runs = greatest(-(-tasks // math.prod(outer)), -(-inner * height // fitting))
+    even = threads // gcd(matrices, threads)  # cuts that leave no thread waiting
+    cuts = select((tasks > 1) & (matrices < 4 * threads), even, 1)
+    cuts *= -(-height * (depth + width) // (greatest(room, 8 * max(TILE_ROWS) * (depth + width)) * cuts))
+    fitting = -(-inner * (height * (depth + width) + depth * round_up(width, LANES)) // room)
+    runs = greatest(-(-tasks // math.prod(outer)), fitting)
+    runs = select(runs > 1, round_up(runs, threads), 1)
     sample, _, first, count, row, rows = task_grid(
         split_range(math.prod(outer), math.prod(outer)),
         split_range(inner, select(cuts > 1, inner, runs)),
@@ -76,17 +80,69 @@ def _factors(op: BatchMatMul, a: Buffer, b: Buffer) -> tuple[Buffer, Buffer]:
     return a, b
 
 
+class _Matrices(NamedTuple):
+    """One of a matrix's two steps is 1."""
+
+    data: Floats
+    step: int  # to the next matrix
+    depth: int
+    depth_step: int
+    columns: int
+    column_step: int
+
+
+@Microkernel
+def _pack(count: int, w: _Matrices, panels: Floats) -> None:
+    for index in range(count):
+        for first in range(0, w.columns, PANEL):
+            source, width = (
+                advance(w.data, index * w.step + first * w.column_step),
+                min(PANEL, w.columns - first),
+            )
+            pitch = -(-width // LANES) * LANES
+            if w.column_step == 1:
+                for k in range(w.depth):
+                    for c in range(0, width, LANES):
+                        store(panels, k * pitch + c, load(source, k * w.depth_step + c, width - c))
+            else:
+                for k in range(w.depth if width < pitch else 0):  # stale values might be slow to multiply
+                    store(panels, (k + 1) * pitch - LANES, splat(0.0))
+                transpose_matrix(source, w.column_step, panels, pitch, width, w.depth)
+            panels = advance(panels, w.depth * pitch)
+
+
+def _packed(
+    ctx: LoweringContext, b: Buffer, batch: Shape, tasks: _Tasks
+) -> tuple[list[Invocation], Pointer, int]:
+    """Any call that packs each task's matrices, where they then are, and how far apart."""
+    depth, columns = b.shape[-2:]
+    size = depth * round_up(columns, LANES)
+
+    def starts(x: Buffer) -> tuple[Array, int]:
+        stack = x.broadcast_to((*batch, *x.shape[-2:]))
+        return take(offsets(batch, stack.strides[:-2]), tasks.matrix), (0, *stack.strides)[-3]
+
+    if ctx.compiler.is_constant(b) or 4 * typical(depth) * typical(columns) > CACHE_BYTES:
+        first, step = starts(Buffer.new((*b.shape[:-2], 1, size)))
+        return [], Pointer(PackedWeights.pack(ctx, b, group_axes=b.ndim - 2).panels, first), step
+    b, panels = b if b.runs_along(-2) else in_rows(ctx, b), scratch(ctx, tasks.matrices.max(), size)
+    first, step = starts(b)
+    steps = (b.strides[-2], 1) if b.runs_along(-1) else (1, b.strides[-1])
+    source = _Matrices(Pointer(b, first), step, depth, steps[0], columns, steps[1])
+    return [_pack(tasks.matrices, source, panels)], Pointer(panels), size
+
+
 def _product_calls(op: BatchMatMul, ctx: LoweringContext, y: Buffer, tasks: _Tasks) -> list[Invocation]:
     (a, b), calls = _factors(op, *ctx.inputs), []
     if ctx.fused_producer:
         a = scratch_rows(ctx, a.shape, tasks.row, tasks.all_rows)
         calls = _calls(*ctx.fused_producer, a, tasks, ctx)
     a = in_rows(ctx, a).broadcast_to((*y.shape[:-1], a.shape[-1]))
-    w = PackedWeights.pack(ctx, b, group_axes=b.ndim - 2)
-    stack = Buffer.new((*b.shape[:-2], w.size)).broadcast_to((*y.shape[:-2], w.size))
-    panels = Pointer(w.panels, take(offsets(stack.shape[:-1], stack.strides[:-1]), tasks.matrix))
-    x_step, w_step, y_step = ((0, *x.strides)[axis] for x, axis in ((a, -3), (stack, -2), (y, -3)))
-    groups = Groups(number=tasks.matrices, x_step=x_step, w_step=w_step, y_step=y_step)
+    packing, panels, w_step = _packed(ctx, b, y.shape[:-2], tasks)
+    calls += packing
+    groups = Groups(
+        number=tasks.matrices, x_step=(0, *a.strides)[-3], w_step=w_step, y_step=(0, *y.strides)[-3]
+    )
     out = Epilogue.of(ctx, y, (), lambda x: x.reshaped(*y.shape), native=("floor", "ceiling"))
     rows, params, columns = rows_of(ctx, a, tasks.row), out.params(ctx, tasks.row), y.shape[-1]
     calls.append(
@@ -114,7 +170,7 @@ def _run(op: Any, ctx: LoweringContext, y: Buffer, depth: int) -> None:
         * (-(-y.shape[-1] // LANES) if isinstance(op, BatchMatMul) else 2)
         * (1 + bool(ctx.fused_producer))
     )
-    launch(ctx, *_calls(op, ctx, y, _split(ctx, y.shape, depth + y.shape[-1], cycles), ctx))
+    launch(ctx, *_calls(op, ctx, y, _split(ctx, y.shape, depth, cycles), ctx))
 
 
 def _is_on_rows(op: Any, x: Spec) -> bool:
