@@ -1,6 +1,7 @@
 """Working out the shapes and types in a graph, without running it."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -21,7 +22,9 @@ _SETTING_SIZE = 256
 
 def infer_node(graph: Graph, node: Node) -> bool:
     """Set the specs of a node's outputs. False if they depend on something unknown."""
-    specs = [spec for spec in map(graph.spec_of, node.inputs) if spec is not None]
+    blanks = [Spec((), INT32)] * node.op.may_be_unwritten if isinstance(node.op, HostOperator) else []
+    given = itertools.zip_longest(map(graph.spec_of, node.inputs), blanks)
+    specs = [spec for spec in (known or blank for known, blank in given) if spec is not None]
     if len(specs) < len(node.inputs) or type(node.op).infer in (HostOperator.infer, ControlFlow.infer):
         return False
     with node.origin.error_context():

@@ -78,7 +78,7 @@ class Collector(HostOperator):
         return rows, count
 
 
-@operator("window next:int data mutex? visited:int? -> new_window new_next new_visited?")
+@operator("window:any next:int data:any mutex:any? visited:int? -> new_window new_next new_visited?")
 class LastNWindowCollector(Collector):
     """The latest `num_to_collect` rows, in a ring whose next row to be overwritten is `next`."""
 

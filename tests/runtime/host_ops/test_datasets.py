@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 from helpers import net, op, workspace_on
 
+from recaffe.operators import Spec
 from recaffe.proto import FormatError, OperatorError
+from recaffe.runtime.inference import infer_shapes
 
 FIELDS = ["a", "b:lengths", "b:values:lengths", "b:values:values"]
 DATA = dict(
@@ -102,6 +104,13 @@ def test_the_window_of_the_last_rows_is_a_ring(do):
         do("LastNWindowCollector", "window next rows", "window next", num_to_collect=4) for _ in range(3)
     ]
     assert windows == [[[1, 2, 3], 3], [[2, 3, 3, 1], 2], [[3, 3, 1, 2], 1]]
+
+
+def test_a_window_has_a_shape_before_it_has_rows():
+    collect = net(
+        op("LastNWindowCollector", ["window", "next", "rows"], ["window", "next"], num_to_collect=7)
+    )
+    assert infer_shapes([collect], {"rows": Spec.of(np.zeros((3, 2)))})["window"].shape == (7, 2)
 
 
 def test_a_reservoir_is_a_uniform_sample():
