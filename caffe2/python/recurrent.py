@@ -1,6 +1,6 @@
 """Adding a RecurrentNetwork to a net. `rnn_cell` has the usual cells ready made."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from caffe2.python import workspace
@@ -8,7 +8,6 @@ from caffe2.python._gradient_registry import GradientSlice, differentiate
 from caffe2.python._nets import Net
 from caffe2.python._references import BlobReference, CreateOperator, references
 from recaffe.proto import NetDef, OperatorDef, RecaffeError, make_argument
-from recaffe.runtime.graph.parsing import read_first
 from recaffe.runtime.graph.writing import operator_def
 
 __all__ = ["recurrent_net", "retrieve_step_blobs", "set_rnn_executor_config"]
@@ -46,7 +45,7 @@ def recurrent_net(
     clock, step = "timestep" if timestep is None else str(timestep), NetDef()
     step.CopyFrom(cell_net.Proto())
     own = {clock, *sequences, *initial}
-    shared = [BlobReference(name) for name in dict.fromkeys(read_first(step.op)) if name not in own]
+    shared = [BlobReference(name) for name in dict.fromkeys(_read_first(step.op)) if name not in own]
     given = [*sequences.values(), *initial.values(), *shared]
     states = {name: f"{scope}/{name}_states" for name in initial}
     rows = [
@@ -67,10 +66,18 @@ def recurrent_net(
         arguments |= _backward_arguments(step, rows, positions)
         arguments["outputs_with_grads"] = list(outputs_with_grads)
         arguments["recompute_blobs_on_backward"] = list(map(str, recompute_blobs_on_backward or ()))
-    step.external_input[:] = dict.fromkeys([*step.external_input, *read_first(step.op)])
+    step.external_input[:] = dict.fromkeys([*step.external_input, *_read_first(step.op)])
     outputs_and_steps = [*map(BlobReference, outputs), f"{scope}/step_workspaces"]
     made = net.RecurrentNetwork(given, outputs_and_steps, step_net=step, timestep=clock, **arguments)
     return tuple(made[:-1])
+
+
+def _read_first(operators: Iterable[OperatorDef]) -> Iterator[str]:
+    """Unlike the runtime's function, this looks into no sub-net: those of a loop have names of their own."""
+    written: set[str] = set()
+    for op in operators:
+        yield from (name for name in op.input if name not in written)
+        written.update(op.output)
 
 
 def _link_arguments(prefix: str, links: Sequence[_Link]) -> dict[str, Any]:
@@ -104,7 +111,7 @@ def _backward_arguments(step: NetDef, links: Sequence[_Link], shared: Mapping[st
         (own_gradient(n), f"{outer}_grad", 0) for n, outer, at in links if not at and n in reached
     ]
     params = {position: own_gradient(name) for name, position in shared.items() if name in reached}
-    reads = dict.fromkeys(read_first(operators))
+    reads = dict.fromkeys(_read_first(operators))
     return {
         "backward_step_net": NetDef(name=f"{step.name}_grad", op=operators, external_input=reads),
         "param": list(params),

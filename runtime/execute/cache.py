@@ -74,7 +74,8 @@ class Program:
             if (credit, when) == (_FREE_CHANGES, self.runs) or when != self.runs:
                 credit = min(credit + (self.runs - when) / _RUNS_PER_CHANGE, _FREE_CHANGES) - 1
             self._credit[number] = credit, self.runs
-            if credit < 0:
+            # A one-off net whose weights change at once, as in a gradient check, will not repay packing them.
+            if credit < 0 or (self._settings.least_work > 1 and self.runs <= 2):
                 self.varying.add(number)
         return not changed
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from recaffe.operators.math.matrix import FC
-from recaffe.operators.sequence.stepping import LSTMStep
+from recaffe.operators.sequence.stepping import InitialState, LSTMStep, Timesteps, Windows
 from recaffe.operators.sequence.units import LSTMUnit
 from recaffe.operators.tensor.shapes import Copy
 from recaffe.runtime.graph.building import Builder, Composite, Loop, is_inferred
@@ -47,10 +47,41 @@ def split_loops(graph: Graph, hoists: bool) -> None:
         if not node.is_removed:
             at = graph.nodes.index(node)
             graph.nodes, later = graph.nodes[:at], graph.nodes[at + 1 :]
+            _take_in_products(graph, node)
             _Splitter(graph, node).run(hoists and node.origin.engine != REFERENCE)
             graph.remove(node)
             graph.nodes += later
             remove_dead_operators(graph)
+
+
+def _take_in_products(graph: Graph, node: Node) -> None:
+    """Move an FC that gives a sequence into the loop, if its result for all steps is too large to hoist."""
+    scan = node.op
+    assert isinstance(scan, Scan)
+    for k, sequence in enumerate(list(node.inputs)):
+        view = sequence.producer
+        layer = view.inputs[0].producer if view and isinstance(view.op, Windows) else None
+        if not (view and layer and type(layer.op) is FC and layer.op.axis == 2 and layer.runs_with(node)):
+            continue
+        (x, *weights), (y,) = layer.inputs, layer.outputs
+        measuring = [use for use in y.uses if isinstance(use.op, Timesteps | InitialState)]
+        is_private = not y.is_result and {*y.uses} == {view, *measuring} and sequence.sole_reader
+        if not is_private or any(use.inputs[0] is y for use in measuring if use.inputs[1:]):
+            continue
+        if specs([y])[0].nbytes > _MOST_HOISTED_BYTES:
+            for use in measuring:
+                graph.set_inputs(use, [x if value is y else value for value in use.inputs])
+            rows = Builder(graph, node.origin)(view.op, x, view.inputs[1])
+            inner = [
+                Value(x.name, spec=specs([rows])[0].without([0])),
+                *(Value(w.name, spec=w.spec) for w in weights),
+            ]
+            scan.body.add(layer.op, inner, [scan.body.inputs[k]], layer.origin)
+            scan.body.nodes.insert(0, scan.body.nodes.pop())
+            scan.body.inputs[k] = inner[0]
+            scan.body.inputs += inner[1:]
+            scan.reads.extend([Role.SHARED] * len(weights))
+            graph.set_inputs(node, [*node.inputs[:k], rows, *node.inputs[k + 1 :], *weights])
 
 
 def fuse_lstm_step(graph: Graph, node: Node) -> bool:

@@ -12,7 +12,7 @@ from caffe2.python import core, gru_cell, recurrent, rnn_cell, workspace
 from caffe2.python.gradient_checker import check_gradients
 from caffe2.python.model_helper import ExtractPredictorNet, ModelHelper
 from recaffe.proto import OperatorError
-from recaffe.runtime import optimize
+from recaffe.runtime import Model, optimize
 from recaffe.runtime.execute import cache
 
 CELLS = {
@@ -213,6 +213,32 @@ def test_going_forward_keeps_no_steps(engine):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 200 * 20000 * 4 / 10
+
+
+def test_a_long_input_is_multiplied_a_step_at_a_time():
+    model = ModelHelper("m")
+    last = rnn_cell.LSTM(model, "x", None, None, 2, [64, 64], "s", forward_only=True)[1]
+    model.net.AddExternalOutput(last)
+    served, x = Model(model.InitProto(), model.Proto()), normal(4000, 8, 2)
+    want = served.run({"x": x[-500:]})[str(last)]  # by when it has forgotten the rest
+    tracemalloc.start()
+    got = served.run({"x": x})[str(last)]
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert_close(got, want)
+    assert peak < 4000 * 8 * 256 * 4 / 4
+
+
+def test_a_loop_within_a_loop_has_gradients():
+    inner, step = core.Net(net(op("Add", "b r", "s"), op("Tanh", "s", "a"))), core.Net("step")
+    columns = step.Transpose("row", "columns", axes=[2, 1, 0])
+    outputs = recurrent.recurrent_net(
+        step, inner, [("r", columns)], [("b", "before")], {"b": "a"}, "u", "i", [1]
+    )
+    step.Mul([outputs[1], "w"], "after")
+    feeds = {"x": normal(3, 2, 4), "start": normal(1, 2, 1), "w": normal(1)}
+    feeds = {name: x.astype("f8") for name, x in feeds.items()}
+    assert sorted(check_gradients(summing(*step.Proto().op).op, feeds, ["after_all"])) == ["start", "w", "x"]
 
 
 def test_a_net_can_be_renamed_extracted_and_optimized():
