@@ -57,7 +57,7 @@ def write(writer, alphabet, rng, count=200):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("text", nargs="?", type=Path, help="a file in UTF-8")
-    parser.add_argument("--steps", type=int, default=750)
+    parser.add_argument("--steps", type=int, default=400)
     options = parser.parse_args()
     words = (options.text.read_text("utf-8-sig") if options.text else " ".join(topics.values())).split()
     alphabet, codes = np.unique(list(" ".join(words)), return_inverse=True)
