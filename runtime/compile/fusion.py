@@ -106,7 +106,8 @@ class _Fuser:
         if value.is_result or value.is_bound or len(chains) != 1 or (chain := chains.pop()) is None:
             return None
         for reader in value.uses:
-            if any(x is value and k not in self._fusible[reader] for k, x in enumerate(reader.inputs)):
+            places = (k for k, x in enumerate(reader.inputs) if x is value)
+            if len(reader.inputs) > _MOST_OPERANDS or any(k not in self._fusible[reader] for k in places):
                 return None
         return chain if self._goes_with(node, chain.anchor) else None
 
@@ -192,6 +193,7 @@ def concat_pieces(groups: Sequence[Group], kernels: Mapping[Node, KernelDef]) ->
             and not node.origin.gpu
             and node.op.type_name == "Concat"
             and not node.op.arguments().get("add_axis")
+            and specs(node.outputs)[0].dtype == FLOAT32  # kernels take indices and lengths to be dense
         ):
             pieces |= {value: node for value in node.inputs if value not in pieces}
     return pieces

@@ -5,8 +5,9 @@ import math
 import numpy as np
 from numpy.polynomial import polynomial
 
-from recaffe.operators import Array
+from recaffe.operators import Array, Spec
 from recaffe.operators.math.activations import Gelu
+from recaffe.operators.spec import FLOAT32
 from recaffe.runtime.graph.ir import Graph, Node, Value
 from recaffe.runtime.graph.passes.decomposition import GraphEmitter
 from recaffe.runtime.graph.passes.recognition import scalar_constant
@@ -74,7 +75,8 @@ def recognize_gelu(graph: Graph, node: Node) -> bool:
                 and curve.op.type_name in _INNER
                 and _is(_polynomial(graph, gate, curve.outputs[0], 1), [1, 1])
                 and _is(_polynomial(graph, curve.inputs[0], x), _INNER[curve.op.type_name])
-                and x.spec == node.outputs[0].spec
+                and x.spec
+                and x.spec == node.outputs[0].spec == Spec(x.spec.shape, FLOAT32)
             ):
                 g = GraphEmitter(graph, node)
                 g.replace(g.emit(Gelu(fast_gelu=curve.op.type_name == "Tanh"), x))
