@@ -18,7 +18,7 @@ class RowComparison(Operator):
 
     elementwise = True
 
-    def compare(self, a: Array, b: Array) -> Array:
+    def compare(self, a: Array, b: Array) -> Any:
         raise NotImplementedError
 
     def slopes(self, a: Array, b: Array) -> tuple[Array, Array]:
@@ -48,7 +48,7 @@ def _dot(a: Array, b: Array) -> Any:
 class SquaredL2Distance(RowComparison):
     """Half the sum of the squared differences in each row."""
 
-    def compare(self, a: Array, b: Array) -> Array:
+    def compare(self, a: Array, b: Array) -> Any:
         return _dot(a - b, a - b) / 2
 
     def slopes(self, a: Array, b: Array) -> tuple[Array, Array]:
@@ -70,7 +70,7 @@ class L1Distance(RowComparison):
 class DotProduct(RowComparison):
     """The sum of the products in each row."""
 
-    def compare(self, a: Array, b: Array) -> Array:
+    def compare(self, a: Array, b: Array) -> Any:
         return _dot(a, b)
 
     def slopes(self, a: Array, b: Array) -> tuple[Array, Array]:
