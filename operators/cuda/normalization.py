@@ -1,6 +1,6 @@
-"""InstanceNorm and SpatialBN, with their gradients, in either order.
+"""SpatialBN, with its gradient, in either order.
 
-Both take statistics for each group: a plane for InstanceNorm, and all of a channel's planes for SpatialBN.
+It takes statistics for each group, which is all of a channel's planes.
 Where there are enough groups, one kernel does that and then writes the output from the cache.
 """
 
@@ -159,7 +159,7 @@ def _rstd(op: SpatialBN, ctx: LoweringContext, variance: Buffer) -> Buffer:
     return apply(ctx, "Rsqrt", variance.shape, apply(ctx, "Add", variance.shape, variance, op.epsilon))
 
 
-@CUDA.kernel("InstanceNorm", "SpatialBN", after=ADDED_THEN_RELU)
+@CUDA.kernel("SpatialBN", after=ADDED_THEN_RELU)
 def norm(op: InstanceNorm | SpatialBN, ctx: LoweringContext) -> Sequence[Buffer] | None:
     if isinstance(op, SpatialBN) and op.is_multi_batch:
         return None
@@ -180,7 +180,7 @@ def norm(op: InstanceNorm | SpatialBN, ctx: LoweringContext) -> Sequence[Buffer]
     return [y, *(side.reshaped(*spec.shape) for side, spec in zip(sides, ctx.outputs[1:]))]
 
 
-@CUDA.kernel("InstanceNormGradient", "SpatialBNGradient")
+@CUDA.kernel("SpatialBNGradient")
 def norm_gradient(op: Any, ctx: LoweringContext) -> Sequence[Buffer] | None:
     given = op.named(ctx.inputs)
     if "scale_sums" in given:

@@ -32,6 +32,7 @@ class Grid(NamedTuple):
     blocks: Callable[[int], Any]
     threads: Callable[[int], Any]
     barrier: Callable[[], None]
+    teamwork: Any = None  # what the blocks of a cooperative kernel need as well
 
 
 class Kernel:
@@ -39,6 +40,7 @@ class Kernel:
 
     most_threads = THREADS
     shared_floats = 0  # for each thread
+    cooperative = False  # its blocks wait for each other, so it gets no more than can run at once
 
     def __init__(self, body: Body, *variant: object) -> None:
         self.body = device_function(body)
@@ -55,7 +57,7 @@ class PerElement(Kernel):
     """Calls `body(i, *arguments)` for each i, in a thread of its own. Neighbours get neighbouring i."""
 
     def build(self, grid: Grid) -> Callable[..., None]:
-        body, (blocks, threads, _) = self.body, grid
+        body, (blocks, threads, *_) = self.body, grid
 
         def per_element(block_count: int, given: tuple[int, tuple[Any, ...]], shared: Pointer) -> None:
             count, arguments = given
@@ -90,7 +92,7 @@ class Map(Kernel):
     """
 
     def build(self, grid: Grid) -> Callable[..., None]:
-        outputs, (blocks, threads, _) = _batched(self.body), grid
+        outputs, (blocks, threads, *_) = _batched(self.body), grid
 
         def map_(block_count: int, given: tuple[int, Pointer, tuple[Any, ...]], shared: Pointer) -> None:
             count, y, arguments = given
@@ -178,7 +180,7 @@ class PerGroup(Kernel):
         self._combine, self._accumulate = (larger, _keep_larger) if maximum else (_add, _add_compensated)
 
     def build(self, grid: Grid) -> Callable[..., None]:
-        (blocks, threads, barrier), (hand_on, from_partials) = grid, self._handing_on()
+        (blocks, threads, barrier, _), (hand_on, from_partials) = grid, self._handing_on()
         reduce, merge = self._reducing(self.body), self._reducing(from_partials)
         across_lanes, emit = self._across_lanes(grid), self._emitting()
 
@@ -242,7 +244,7 @@ class PerGroup(Kernel):
 
     def _across_lanes(self, grid: Grid) -> Callable[..., None]:
         """A function that leaves each group's totals with its first lane."""
-        (_, threads, barrier), width, combine = grid, self.shared_floats, self._combine
+        (_, threads, barrier, _), width, combine = grid, self.shared_floats, self._combine
 
         def across_lanes(tiling: Tiling, block: int, shared: Pointer) -> None:
             half, step = tiling.half, 1 if tiling.lanes_adjoin else tiling.slots
