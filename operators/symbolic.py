@@ -456,12 +456,17 @@ def gcd(a: Any, b: Any) -> Any:
     return _elementwise(Op.GCD, a, b)
 
 
+def power_of_two(n: Any) -> Any:
+    """The least that is not below n."""
+    return _elementwise(Op.ROUND_TO_POWER, n, 0)
+
+
 def typical(size: Any) -> Any:
     """One size for all that round up to the same power of two, so that cost models seldom change their mind.
 
     It is 7, 14, 28 and so on, which is what the usual 224 pixels come down to.
     """
-    return select(size <= 4, size, _elementwise(Op.ROUND_TO_POWER, size, 0) // 8 * 7)
+    return select(size <= 4, size, power_of_two(size) // 8 * 7)
 
 
 def cheapest(costs: dict[Any, Any]) -> Any:

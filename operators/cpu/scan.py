@@ -11,6 +11,7 @@ from llvmlite import ir
 
 from recaffe.operators.backend.buffer import Buffer
 from recaffe.operators.backend.kernel import KernelDef, Lowering, LoweringContext
+from recaffe.operators.backend.loop import Window
 from recaffe.operators.base import Operator
 from recaffe.operators.cpu.elementwise import copy
 from recaffe.operators.cpu.jit.compiler import Invocation, Microkernel
@@ -65,26 +66,16 @@ def _jump(counter: Ints, distance: int) -> int:
     return -distance if counter[_GOES_ON] else 0
 
 
-class Window(NamedTuple):
-    """In step t, `view` is `rows[t]`. With `first` it is the row before, and in the first step that."""
-
-    view: Buffer
-    rows: Buffer  # in the order of the steps
-    is_ring: bool = False  # there are two rows, which the steps take in turn
-    first: Buffer | None = None
-
-    def move(self, counter: Buffer) -> Invocation:
-        rows, mask = self.rows, 1 if self.is_ring else -1
-        pitch = rows.strides[0] * rows.dtype.itemsize
-        return _move(
-            AddressOf(self.view), counter, rows, pitch, mask, int(bool(self.first)), self.first or rows
-        )
+def _moved(window: Window, counter: Buffer) -> Invocation:
+    view, rows, is_ring, first = window
+    pitch = rows.strides[0] * rows.dtype.itemsize
+    return _move(AddressOf(view), counter, rows, pitch, 1 if is_ring else -1, int(bool(first)), first or rows)
 
 
 def begin(ctx: LoweringContext, windows: Sequence[Window]) -> Buffer:
     """Add the launch that comes just before a body, and give the loop's counter."""
     counter = Buffer.new((2,), INT64)
-    launch(ctx, _start(counter), *(window.move(counter) for window in windows))
+    launch(ctx, _start(counter), *(_moved(window, counter) for window in windows))
     return counter
 
 
@@ -93,7 +84,7 @@ def repeat(
 ) -> None:
     """Add the launch that ends a step, `distance` after `begin`'s. `until` is a condition or a count."""
     ending = (0, until, True) if isinstance(until, Buffer) else (until, counter, False)
-    moves = (window.move(counter) for window in windows)
+    moves = (_moved(window, counter) for window in windows)
     launch(ctx, _count(counter, *ending), *moves, _jump(counter, distance))
 
 

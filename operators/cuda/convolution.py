@@ -30,6 +30,7 @@ from recaffe.operators.layout import Window
 from recaffe.operators.math.matrix import FC, MatMul
 from recaffe.operators.nn.convolution import Conv
 from recaffe.operators.spec import Shape, as_matrix
+from recaffe.operators.symbolic import greatest, least
 
 # The largest unfolded matrix, in values. A batch that needs more goes a part at a time.
 _MOST_UNFOLDED = 1 << 27
@@ -136,9 +137,10 @@ class Layer(NamedTuple):
     w: Buffer
 
     def _parts(self, batch: int) -> Iterator[tuple[slice, int]]:
-        rows = max(self.w.size // self.w.shape[0] * self.groups, self.w.shape[0])
-        most = max(1, _MOST_UNFOLDED // (rows * math.prod(self.window.output)))
-        return ((slice(start, start + most), min(most, batch - start)) for start in range(0, batch, most))
+        rows = greatest(self.w.size // self.w.shape[0] * self.groups, self.w.shape[0])
+        most = greatest(1, _MOST_UNFOLDED // (rows * math.prod(self.window.output)))
+        for part in range(-(-batch // most)):
+            yield slice(part * most, (part + 1) * most), least(most, batch - part * most)
 
     def _grouped(self, x: Buffer) -> Buffer:
         """(groups, rows of a group, all the rest)."""

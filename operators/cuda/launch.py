@@ -4,7 +4,7 @@ On the GPU every value is a dense buffer in its operator's order.
 """
 
 import enum
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ import numpy as np
 from recaffe.operators.backend.buffer import Block, Buffer
 from recaffe.operators.backend.device import leaves
 from recaffe.operators.backend.kernel import Engine, LoweringContext
+from recaffe.operators.backend.loop import Window
 from recaffe.operators.cuda.scalars import (
     MOST_ELEMENTS,
     UNROLL,
@@ -33,6 +34,7 @@ from recaffe.operators.cuda.templates import (
     PerGroup,
     Tiling,
 )
+from recaffe.operators.symbolic import greatest, least, power_of_two, select
 
 CUDA = Engine("CUDA", MOST_ELEMENTS)
 
@@ -84,6 +86,29 @@ class Product(NamedTuple):
         return False
 
 
+class Loop(NamedTuple):
+    """Marks where a loop starts, and where each of its turns ends. `until` is a count or a condition."""
+
+    windows: tuple[Window, ...]
+    until: Any
+
+    def blocks(self) -> Iterator[Block]:
+        return (leaf.block for leaf in leaves(self) if isinstance(leaf, Buffer))
+
+    @property
+    def may_decline(self) -> bool:
+        return False
+
+
+def sized(argument: Any, sizes: Callable[[Any], Any]) -> Any:
+    """A launch, or any part of one, with a number for each symbol."""
+    if isinstance(argument, Divisor):
+        return Divisor.of(sizes(argument.size))
+    if isinstance(argument, tuple):
+        return tuple.__new__(type(argument), [sized(part, sizes) for part in argument])
+    return argument.sized(sizes) if isinstance(argument, Buffer) else sizes(argument)
+
+
 def per_element(ctx: LoweringContext, kernel: PerElement, count: int, *arguments: Any) -> None:
     if count:
         ctx.launches.append(Launch(kernel, -(-count // THREADS), THREADS, (count, arguments)))
@@ -104,25 +129,22 @@ class Groups(NamedTuple):
     inner: int = 1
 
 
-def power_of_two(least: int) -> int:
-    return 1 << (max(least, 1) - 1).bit_length()
-
-
 def tiling(groups: Groups, twice: bool = False, one_part: bool = False) -> Tiling:
     """A warp reads neighbours, and a few long groups are still spread over the whole GPU.
 
     Groups that are read `twice` get large blocks, so that few are in hand at a time and stay in the cache.
     """
     number, length, inner = groups
-    wanted = max(length // _PER_THREAD, WARP if inner == 1 else 1, ENOUGH_THREADS // number)
-    lanes, side_by_side = power_of_two(min(wanted, -(-length // UNROLL))), min(inner, WARP)
-    most = MOST_THREADS if twice or one_part or length <= _SHORT * MOST_THREADS // side_by_side else THREADS
-    threads = min(max(power_of_two(lanes * side_by_side), THREADS), most)
-    lanes = min(lanes, threads // side_by_side)
+    wanted = greatest(length // _PER_THREAD, WARP if inner == 1 else 1, ENOUGH_THREADS // number)
+    lanes, side_by_side = power_of_two(least(wanted, -(-length // UNROLL))), least(inner, WARP)
+    is_short = length <= _SHORT * MOST_THREADS // side_by_side
+    most = MOST_THREADS if twice or one_part else select(is_short, MOST_THREADS, THREADS)
+    threads = least(greatest(power_of_two(lanes * side_by_side), THREADS), most)
+    lanes = least(lanes, threads // side_by_side)
     slots, parts = threads // lanes, 1
     tiles = -(-number // slots)
-    if length > _SHORT * lanes and not one_part and tiles * threads < ENOUGH_THREADS // 2:
-        parts = min(ENOUGH_THREADS // (tiles * threads), length // (2 * UNROLL * lanes))
+    if not one_part and (length > _SHORT * lanes) & (tiles * threads < ENOUGH_THREADS // 2):
+        parts = least(ENOUGH_THREADS // (tiles * threads), length // (2 * UNROLL * lanes))
     minor, half = Divisor.of(lanes if inner == 1 else slots), power_of_two(lanes) // 2
     return Tiling(number, length, threads, slots, lanes, parts, Divisor.of(tiles), inner == 1, minor, half)
 

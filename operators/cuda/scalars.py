@@ -8,6 +8,7 @@ import numpy as np
 from numba.extending import overload
 
 from recaffe.operators.spec import Shape
+from recaffe.operators.symbolic import Symbol
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -71,6 +72,8 @@ class Divisor(NamedTuple):
 
     @classmethod
     def of(cls, size: int) -> "Divisor":
+        if isinstance(size, Symbol):  # a tape's doubles are too short for this, so it waits for real sizes
+            return cls(size, 0, 0)
         shift = 31 + (size - 1).bit_length()
         return cls(size, -(-(1 << shift) // size) - 2**32, shift)  # the same 32 bits, as an int32
 

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from recaffe.operators.backend.buffer import Block, Buffer
 from recaffe.operators.backend.kernel import LoweringContext
+from recaffe.operators.backend.loop import Window
 from recaffe.operators.tensor.shapes import Copy
 from recaffe.runtime.compile.fusion import Group
 from recaffe.runtime.compile.lowering import Lowerer
@@ -16,9 +17,6 @@ from recaffe.runtime.graph.passes.loops import fuse_lstm_step
 from recaffe.runtime.graph.placement import REFERENCE
 from recaffe.runtime.graph.scan import Role, Scan
 
-if TYPE_CHECKING:
-    from recaffe.operators.cpu.scan import Window
-
 
 @dataclass
 class _Loop:
@@ -27,7 +25,7 @@ class _Loop:
     before: LoweringContext  # what is done once, before its first step
     shared: set[Block]
     stacked: list[Value]
-    windows: list["Window"] = field(default_factory=list)
+    windows: list[Window] = field(default_factory=list)
     rows: dict[Value, Buffer] = field(
         default_factory=dict
     )  # where values are kept, in the order of the steps
@@ -87,8 +85,6 @@ class LoopLowerer(Lowerer):
 
     def _enter(self, loop: _Loop, node: Node, scan: Scan, given: dict[Value, Buffer]) -> None:
         """Give the body its inputs, and make room for what it hands on."""
-        from recaffe.operators.cpu.scan import Window
-
         steps = None if scan.condition else given[scan.body.inputs[0]].shape[0]
         stacked = loop.stacked
         for value in dict.fromkeys([*stacked, *scan.following.values()]):
@@ -113,8 +109,6 @@ class LoopLowerer(Lowerer):
 
     def _keep(self, loop: _Loop, ctx: LoweringContext, body: Sequence[Step], outer: set[Block]) -> None:
         """Have each value that outlives its step written straight to its row, or else copied there."""
-        from recaffe.operators.cpu.scan import Window
-
         made = {
             y.block for step in body if step.mode == Mode.COMPILED and step.launches for y in step.outputs
         }

@@ -12,6 +12,7 @@ from recaffe.operators.spec import DType
 from recaffe.operators.symbolic import Tape
 from recaffe.runtime.compile.batch_tiling import split_batches
 from recaffe.runtime.compile.loop_lowering import LoopLowerer
+from recaffe.runtime.compile.scheduling import host_steps_first
 from recaffe.runtime.compile.selection import Selector
 from recaffe.runtime.compile.steps import Lowered
 from recaffe.runtime.compile.weight_cache import WeightCache
@@ -85,6 +86,7 @@ def compile_partition(
             split_batches(graph, selector.cache_bytes)
         places = [values[tracer.numbers[value]].gpu for value in graph.inputs]
         lowered = LoopLowerer(graph, selector, settings.weights).lower(places, tracer.numbers)
+        lowered = host_steps_first(lowered)
         assumed = {k: values[k] for k in (*tracer.keys, *tracer.forms) if values[k] in graph.assumed}
         covered = frozenset(source.numbers[y] for node in source.nodes[start:stop] for y in node.outputs)
         tape = tracer.tape if tracer.forms else None

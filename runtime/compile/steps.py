@@ -62,6 +62,10 @@ class Work(NamedTuple):
         return [known[number] for number in numbers]
 
     @property
+    def has_effects(self) -> bool:
+        return any(each.op.has_effects for each in self.computations)
+
+    @property
     def flops(self) -> int:
         return sum(each.op.flops(each.inputs, each.outputs) for each in self.computations)
 
@@ -83,6 +87,10 @@ class Step:
     def blocks(self) -> list[Block]:
         used = [block for launch in self.launches for block in launch.blocks()]
         return list(dict.fromkeys([*(buffer.block for buffer in (*self.inputs, *self.outputs)), *used]))
+
+    @property
+    def may_decline(self) -> bool:
+        return self.mode == Mode.GPU and any(launch.may_decline for launch in self.launches)
 
     def sized(self, size_of: Callable[[Any], int]) -> "Step":
         """This step with real sizes in its work and its buffers."""

@@ -3,8 +3,9 @@
 import math
 import os
 import threading
-from collections.abc import Collection, Container, Iterable, Mapping, Sequence
-from typing import Any
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Container, Hashable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
 
 from recaffe.proto import WorkspaceError
 from recaffe.runtime.compile.pipeline import Assumptions, Settings, Source, compile_partition
@@ -13,11 +14,22 @@ from recaffe.runtime.graph.ir import Node, Value
 from recaffe.runtime.graph.placement import REFERENCE
 from recaffe.runtime.graph.tensor import UNWRITTEN
 
+T = TypeVar("T")
+
 _EXECUTABLES_KEPT = 32  # for each partition
 # A weight may change twice, and once more for every so many runs. After that it is an input for good.
 _FREE_CHANGES, _RUNS_PER_CHANGE = 2, 500
 
 _compiling = threading.RLock()
+
+
+def lru_get(cache: OrderedDict[Hashable, T], key: Hashable, make: Callable[[], T], most: int) -> T:
+    if key not in cache:
+        cache[key] = make()
+        if len(cache) > most:
+            cache.popitem(last=False)
+    cache.move_to_end(key)
+    return cache[key]
 
 
 class Program:
@@ -42,9 +54,7 @@ class Program:
         flowing = {number for number, value in self.inputs.items() if value in data or value.producer}
         self.varying = {*self.written, *own, *flowing}  # values that are never built in
         self._free = self.varying - own | set(map(numbers.__getitem__, data))
-        self._has_symbols = not any(node.origin.gpu for node in nodes) and any(
-            node.origin.engine != REFERENCE for node in nodes
-        )
+        self._has_symbols = any(node.origin.engine != REFERENCE for node in nodes)
         # By input: the changes that it has left, and as of which run.
         self._credit: dict[int, tuple[float, int]] = {}
         self.executables: dict[int, tuple[Executable, ...]] = {}  # by the position of their first node
@@ -57,7 +67,7 @@ class Program:
             known = self.executables.get(start, ())
             if all(executable in tried for executable in known):
                 kept = [executable for executable in known if self._learn_from(executable, values)]
-                repays = self._settings.least_work <= 1 or any(executable.owners for executable in known)
+                repays = self._settings.least_work <= 1 or any(each.owners or each.gpus for each in known)
                 # `known` keeps the packed weights that did not change alive until the new one has them.
                 new = self._compile(start, values, general and repays and self._has_symbols)
                 self.executables[start] = (new, *kept)[:_EXECUTABLES_KEPT]

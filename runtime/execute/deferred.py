@@ -2,32 +2,21 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from typing import Any
 
 from recaffe.operators import Spec
 from recaffe.runtime.compile.pipeline import Settings
-from recaffe.runtime.execute.cache import Program
+from recaffe.runtime.execute.cache import Program, lru_get
 from recaffe.runtime.execute.frame import Arena
 from recaffe.runtime.execute.session import Session
 from recaffe.runtime.graph.inference import infer_what_is_known
 from recaffe.runtime.graph.ir import Graph, Node, Value
 from recaffe.runtime.graph.tensor import Tensor
 
-T = TypeVar("T")
-
 _SESSIONS_KEPT = 8
 # Someone who needs more blobs than this worked out, all of them far from what is known, is after all of them.
 _SEPARATE_NODES = 2
-
-
-def lru_get(cache: OrderedDict[Hashable, T], key: Hashable, make: Callable[[], T], most: int) -> T:
-    if key not in cache:
-        cache[key] = make()
-        if len(cache) > most:
-            cache.popitem(last=False)
-    cache.move_to_end(key)
-    return cache[key]
 
 
 class Recovery:

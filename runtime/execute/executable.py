@@ -8,8 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from recaffe.operators.backend.buffer import ALIGNMENT, Block, address_of, round_up
-from recaffe.operators.symbolic import greatest, hint, is_symbolic
+from recaffe.operators import Array
+from recaffe.operators.backend.buffer import ALIGNMENT, Block, Buffer, address_of, round_up
+from recaffe.operators.backend.device import GPU_ALIGNMENT
+from recaffe.operators.symbolic import Symbol, greatest, hint, is_symbolic
 from recaffe.runtime.compile.memory_plan import assign_offsets, lifetimes_of
 from recaffe.runtime.compile.pipeline import Partition
 from recaffe.runtime.compile.steps import Mode, Step
@@ -22,6 +24,26 @@ class Stretch:
     steps: range
     launches: range  # of compiled code
     dropped: list[int]  # the slots that nothing needs afterwards
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """Gives the number that a symbol is for the sizes that a frame has bound, and anything else as it is."""
+
+    binding: Any
+    addresses: Array  # by slot
+
+    def __call__(self, x: Any) -> Any:
+        if type(x) is Symbol:
+            return type(x.value)(self.binding.registers[x.register])
+        return int(x) if isinstance(x, np.integer) else x
+
+    def length(self, block: Block) -> int:
+        return int(self(block.nbytes) // block.dtype.itemsize)
+
+    def table(self, block: Block, slot: int) -> Array:
+        start = self.addresses[slot] - self.binding.address
+        return np.ndarray(self.length(block), block.dtype, self.binding.memory, start)
 
 
 class Executable:
@@ -46,7 +68,8 @@ class Executable:
         self._loops = [range(k - step.repeats, k) for k, step in enumerate(self.steps) if step.repeats]
         self.flops = self._count_flops()
         self.extent = math.prod(tape.input_values) if tape else 1
-        self.gpus = list(dict.fromkeys(block.gpu for block in self.slots if block.gpu))
+        # Whether a run can go on past a GPU's kernel that may decline, and start again if one did.
+        self.is_repeatable = not any(step.work.has_effects for step in self.steps)
         every = range(len(self.steps))
         self.joined, self.one_by_one = self.stretches(()), self.stretches(every)
         self.loop_by_loop = (
@@ -55,8 +78,10 @@ class Executable:
 
     def _count_flops(self) -> int:
         """For the sizes that it was compiled for, from which those for others can be guessed."""
-        steps = (step.sized(hint) if self.binder else step for step in self.steps)
-        each = [step.work.flops if step.mode == Mode.COMPILED else 0 for step in steps]
+        each = [
+            (step.sized(hint) if self.binder else step).work.flops if step.mode == Mode.COMPILED else 0
+            for step in self.steps
+        ]
         for loop in self._loops:
             for index in loop:
                 each[index] *= hint(self.steps[loop.stop].trips)
@@ -94,6 +119,10 @@ class Executable:
             block: span for block, span in own.items() if block not in made and block not in results
         }
         self.offsets, scratch_start = assign_offsets({b: s for b, s in self.inner.items() if not b.gpu})
+        self.gpus = {  # each one's offsets, and the size of its arena
+            gpu: assign_offsets({b: s for b, s in self.inner.items() if b.gpu is gpu}, GPU_ALIGNMENT)
+            for gpu in dict.fromkeys(block.gpu for block in self.slots if block.gpu)
+        }
         # What a frame has to know of the sizes in hand: these, then the most tasks in a launch.
         self.measures: list[Any] = [
             *(size for number in self.fresh for size in self.results[number].shape),
@@ -137,8 +166,12 @@ class Executable:
         Where a loop takes several, Python has to jump back to its body, so one starts there.
         """
         pairs = enumerate(itertools.pairwise(self.steps))
-        ends = {index for index, pair in pairs if index in breaks or not _can_join(*pair)}
-        ends.update([loop.start for loop in self._loops if not ends.isdisjoint(loop)])
+        ends = {index for index, pair in pairs if index in breaks or not self._can_join(*pair)}
+        on_gpus = [loop for loop in self._loops if self.steps[loop.stop].gpu]
+        ends.update(loop.start for loop in on_gpus if _has_condition(self.steps[loop.stop]))
+        split = [loop for loop in self._loops if not ends.isdisjoint(loop)]
+        ends.update(loop.start for loop in split)
+        ends.update(loop.stop for loop in split if loop in on_gpus)
         stretches: list[Stretch] = []
         count = 0
         for index, step in enumerate(self.steps):
@@ -150,6 +183,12 @@ class Executable:
             last.dropped += self._dropped[index]
         return stretches
 
+    def _can_join(self, last: Step, step: Step) -> bool:
+        """The reference needs the inputs of a step that declined, and later steps reuse their memory."""
+        if step.mode == last.mode == Mode.GPU:
+            return step.gpu is last.gpu and (self.is_repeatable or not last.may_decline)
+        return step.mode == last.mode == Mode.COMPILED
+
     def hungriest(self, blocks: Sequence[Block]) -> Any:
         """The origin to name if there is not the memory for these blocks."""
         return (
@@ -159,8 +198,6 @@ class Executable:
         )
 
 
-def _can_join(last: Step, step: Step) -> bool:
-    """A GPU's stretch ends with a step that may decline, since later ones reuse its inputs' memory."""
-    if step.mode == last.mode == Mode.GPU:
-        return step.gpu is last.gpu and not any(launch.may_decline for launch in last.launches)
-    return step.mode == last.mode == Mode.COMPILED
+def _has_condition(ending: Step) -> bool:
+    """Whether the host has to read a value after each turn of a GPU's loop."""
+    return any(isinstance(getattr(launch, "until", None), Buffer) for launch in ending.launches)

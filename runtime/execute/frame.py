@@ -13,9 +13,8 @@ from recaffe.operators import Array
 from recaffe.operators.backend.buffer import Block, Buffer, address_of, aligned_empty
 from recaffe.operators.backend.device import Device, DeviceArray
 from recaffe.operators.checks import has_memory_for, require_bytes
-from recaffe.operators.symbolic import Symbol
 from recaffe.runtime.compile.steps import Mode, Observer, Step
-from recaffe.runtime.execute.executable import Executable, Stretch
+from recaffe.runtime.execute.executable import Executable, Sizes, Stretch
 from recaffe.runtime.execute.interpreter import by_reference
 from recaffe.runtime.graph.buffer_pool import BufferPool
 from recaffe.runtime.graph.tensor import DeviceTensor, Key, Tensor
@@ -70,6 +69,7 @@ class Frame:
             self._table, self._launches, np.asarray(arena.word)
         )
         self._measures = [] if self._binding else list(map(int, executable.measures))
+        self._size_of = Sizes(self._binding, self._table)
         self._launcher: Any = None
         if executable.owners:
             from recaffe.operators.cpu.threads import Launcher  # LLVM takes a while to import
@@ -79,7 +79,7 @@ class Frame:
         for gpu in executable.gpus:
             from recaffe.runtime.execute import gpu_frame
 
-            self._on_gpus[gpu] = gpu_frame.GpuFrame(executable, gpu, arena.on_gpus)
+            self._on_gpus[gpu] = gpu_frame.GpuFrame(executable, gpu, arena.on_gpus, self._size_of)
         self._late = [number for number in executable.results if number not in executable.fresh]
         self._is_plain = not (self._late or self._on_gpus) and all(
             s.mode == Mode.COMPILED for s in executable.steps
@@ -122,6 +122,8 @@ class Frame:
         if measures is None or not has_memory_for(measures[-4]):
             return False  # compiling for these sizes says what is too large
         self._place_in_arena(sizes, *measures[-3:])
+        for on_gpu in self._on_gpus.values():
+            on_gpu.resize(sizes)
         self._sized, self._buffers = {}, {}
         self._moving, self._fresh = [], []
         for number, slot in self._inputs:
@@ -171,9 +173,6 @@ class Frame:
             return partial(self._on_gpus[block.gpu].allocate, block)
         return pools.setdefault(number, BufferPool()).take
 
-    def _size_of(self, size: Any) -> int:
-        return int(self._binding.registers[size.register]) if type(size) is Symbol else int(size)
-
     def run(self, values: list[Any], observe: Observer | None, taps: Taps | None) -> bool:
         """Add its results to `values`. False, with nothing done, if it has to be bound again first."""
         if self._arena_address != self._arena.address:
@@ -191,25 +190,32 @@ class Frame:
             values[number] = tensor = allocate(key)
             addresses[slot] = tensor.address
         if not self._is_one_call or observe or taps:
-            self._run_stretches(_Arrays(self.executable, values), observe, taps or {})
+            if not self._run_stretches(values, observe, taps or {}):
+                self._run_stretches(values, observe, taps or {}, singly=True)
         elif self._launcher and (done := self._launcher.run_all()) < len(self._launches):
             self._resume(_Arrays(self.executable, values), range(len(self._launches)), done)
         return True
 
-    def _run_stretches(self, arrays: _Arrays, observe: Observer | None, taps: Taps) -> None:
-        executable, values = self.executable, arrays.tensors
-        stretches = executable.one_by_one if observe else self._stretches
+    def _run_stretches(
+        self, values: list[Any], observe: Observer | None, taps: Taps, singly: bool = False
+    ) -> bool:
+        """False if a GPU's kernel declined and later steps ran all the same. `singly` waits for each such."""
+        executable, gpus, singly = self.executable, self._on_gpus.values(), singly or observe is not None
+        arrays, waits = _Arrays(executable, values), singly or not executable.is_repeatable
+        stretches = executable.one_by_one if singly else self._stretches
         if taps and stretches is executable.joined:
             self._tapped = self._tapped if self._tapped[0] is taps else (taps, executable.stretches(taps))
             stretches = self._tapped[1]
+        for on_gpu in gpus:
+            on_gpu.begin()
         position = 0
         while position < len(stretches):
             stretch, position = stretches[position], position + 1
-            if observe:
-                seconds, back_to = self._timed(arrays, stretch)
-                observe(self._step(stretch.steps[0]), seconds)
-            else:
-                back_to = self._run_stretch(arrays, stretch)
+            back_to = self._timed(arrays, stretch, observe) if observe else self._run_stretch(arrays, stretch)
+            if gpu := executable.steps[stretch.steps[-1]].gpu:
+                back_to = self._after_queue(arrays, stretch, self._on_gpus[gpu], waits)
+            if gpus and any(on_gpu.has_declined for on_gpu in gpus):  # before the host works on what it read
+                return False
             if back_to is not None:
                 position = bisect.bisect_left(stretches, back_to, key=lambda each: each.steps.start)
                 continue
@@ -219,16 +225,19 @@ class Frame:
                 arrays.pop(slot, None)
         for number in self._late:
             values[number] = self._tensor(arrays, number, executable.results[number], copy=False)
-        for gpu in self._on_gpus:
-            gpu.synchronize()
+        return all(on_gpu.end() for on_gpu in gpus)
 
-    def _timed(self, arrays: _Arrays, stretch: Stretch) -> tuple[float, int | None]:
-        if gpu := self.executable.steps[stretch.steps[0]].gpu:
-            self._on_gpus[gpu].queue(arrays, stretch)  # so that compiling is not timed
-            return gpu.timed(partial(self._run_stretch, arrays, stretch)), None
-        began = time.perf_counter()
-        back_to = self._run_stretch(arrays, stretch)
-        return time.perf_counter() - began, back_to
+    def _timed(self, arrays: _Arrays, stretch: Stretch, observe: Observer) -> int | None:
+        back_to, step = None, self._step(stretch.steps[0])
+        if step.gpu:
+            self._on_gpus[step.gpu].queue(stretch)  # so that compiling is not timed
+            seconds = step.gpu.timed(partial(self._run_stretch, arrays, stretch))
+        else:
+            began = time.perf_counter()
+            back_to = self._run_stretch(arrays, stretch)
+            seconds = time.perf_counter() - began
+        observe(step, seconds)
+        return back_to
 
     def _run_stretch(self, arrays: _Arrays, stretch: Stretch) -> int | None:
         """Gives the step to go back to, if it ends a step of a loop that began in an earlier stretch."""
@@ -238,10 +247,17 @@ class Frame:
             return self._resume(arrays, launches, self._launcher.run(start, stop)) if launches else None
         if step.mode == Mode.TRANSFER:
             with step.work.origin.error_context():
-                self._transfer(arrays, step)
-        elif step.gpu is None or not self._on_gpus[step.gpu].run(arrays, stretch):
+                self._transfer(arrays, self._step(index))
+        elif step.gpu:
+            self._on_gpus[step.gpu].run(arrays, stretch)
+        else:
             self._run_references(arrays, self._step(index))
         return None
+
+    def _after_queue(self, arrays: _Arrays, stretch: Stretch, on_gpu: "GpuFrame", waits: bool) -> int | None:
+        if waits and self.executable.steps[stretch.steps[-1]].may_decline and on_gpu.take_flag():
+            self._run_references(arrays, self._step(stretch.steps[-1]))
+        return on_gpu.next_step(arrays, stretch)
 
     def _resume(self, arrays: _Arrays, launches: range, result: int) -> int | None:
         """Finish launches that have stopped with this result."""
@@ -265,7 +281,7 @@ class Frame:
             if step.mode == Mode.COMPILED:
                 self._view(arrays, buffer)[...] = array
             elif step.gpu:
-                step.gpu.overwrite(self._on_gpus[step.gpu].array(arrays, buffer.block), array)
+                step.gpu.overwrite(self._on_gpus[step.gpu].array(arrays, buffer), array)
             else:
                 self._put(arrays, buffer, array)
 
@@ -273,7 +289,7 @@ class Frame:
         (source,), (target,) = step.inputs, step.outputs
         gpu, old = target.block.gpu, source.block.gpu
         if gpu and old:
-            self._put(arrays, target, gpu.copy(self._on_gpus[old].array(arrays, source.block)))
+            self._put(arrays, target, gpu.copy(self._on_gpus[old].array(arrays, source)))
         else:
             array = self._view(arrays, source)
             self._put(arrays, target, gpu.upload(array) if gpu else array)
@@ -293,7 +309,7 @@ class Frame:
         """A buffer as a NumPy array. For one on a GPU that is a copy."""
         block, slot = buffer.block, self.executable.slots[buffer.block]
         if block.gpu:
-            return buffer.within(block.gpu.download(self._on_gpus[block.gpu].array(arrays, block)))
+            return block.gpu.download(self._on_gpus[block.gpu].array(arrays, buffer))
         if block.windows:
             memory, start = self._memory_at(arrays, block, self._addresses[slot])
             return buffer.within(memory, self._addresses[slot] - start)
@@ -316,7 +332,7 @@ class Frame:
         if number not in self._buffers:
             self._buffers[number] = buffer.sized(self._size_of)
         if gpu := (buffer := self._buffers[number]).block.gpu:
-            array = self._on_gpus[gpu].array(arrays, buffer.block).reshape(buffer.shape)
+            array = self._on_gpus[gpu].array(arrays, buffer)
             return DeviceTensor(gpu.copy(array) if copy else array)
         if copy:
             return Tensor(self._view(arrays, buffer).copy())

@@ -1,19 +1,25 @@
 """Where a frame's blocks live on one GPU, and the launches that are bound to those places."""
 
 import weakref
-from collections.abc import Container
+from collections import OrderedDict
+from collections.abc import Container, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from recaffe.operators.backend.buffer import Block
-from recaffe.operators.backend.device import GPU_ALIGNMENT, Device, DeviceArray
+from recaffe.operators.backend.buffer import Block, Buffer
+from recaffe.operators.backend.device import Address, Device, DeviceArray
+from recaffe.operators.cuda.launch import Launch, Loop, Product, sized
 from recaffe.operators.cuda.queue import Queue
 from recaffe.proto import DeviceError
-from recaffe.runtime.compile.memory_plan import assign_offsets
-from recaffe.runtime.execute.executable import Executable, Stretch
+from recaffe.runtime.compile.steps import Step
+from recaffe.runtime.execute.cache import lru_get
+from recaffe.runtime.execute.executable import Executable, Sizes, Stretch
 from recaffe.runtime.graph.tensor import DeviceTensor, Key
+
+_BINDINGS_KEPT = 32
 
 
 class GpuArena:
@@ -27,23 +33,49 @@ class GpuArena:
     def reserve(self, nbytes: int, tenant: "GpuFrame") -> DeviceArray:
         if self._memory is None or nbytes > self._memory.nbytes:
             for other in self._tenants:  # so that the old memory is freed first
-                other.leave_arena()
+                other.unbind()
             self._memory = None
             self._memory = self._gpu.empty((nbytes,), np.dtype(np.uint8))
         self._tenants.add(tenant)
         return self._memory
 
 
-class GpuFrame:
-    """Launches are packed with the addresses of the arena's pieces, and of the inputs that stay the same."""
+@dataclass
+class _Bound:
+    """What holds for one set of sizes."""
 
-    def __init__(self, executable: Executable, gpu: Device, arenas: dict[Device, GpuArena]) -> None:
-        self._executable, self._gpu, self._arena = executable, gpu, arenas.setdefault(gpu, GpuArena(gpu))
-        own = {block: span for block, span in executable.inner.items() if block.gpu is gpu}
-        self._offsets, self._nbytes = assign_offsets(own, GPU_ALIGNMENT)
-        self._pieces: dict[Block, DeviceArray] = {}
-        self._queues: dict[range, Queue] = {}
+    pieces: dict[Block, DeviceArray] = field(default_factory=dict)  # of the arena
+    tables: dict[Block, DeviceArray] = field(default_factory=dict)
+    queues: dict[Hashable, Queue] = field(default_factory=dict)
+
+
+class GpuFrame:
+    """Launches are packed with the addresses of the arena's pieces, and of the inputs that stay the same.
+
+    A loop that lies within a stretch is unrolled as it is packed.
+    """
+
+    def __init__(
+        self, executable: Executable, gpu: Device, arenas: dict[Device, GpuArena], sizes: Sizes
+    ) -> None:
+        self._executable, self._gpu, self._sizes = executable, gpu, sizes
+        self._arena, (self._offsets, self._nbytes) = (
+            arenas.setdefault(gpu, GpuArena(gpu)),
+            executable.gpus[gpu],
+        )
+        self._flag, self._raised = gpu.new_flag()
+        self._is_running = False
+        self._bindings: OrderedDict[Hashable, _Bound] = OrderedDict()
+        self._bound = _Bound()
         self._steady: dict[Block, weakref.ref[DeviceArray]] = {}
+        # By the step that starts each: the loops, and for those that are under way the turn in hand.
+        self._loops = {
+            k - step.repeats: _loop_of(step) for k, step in enumerate(executable.steps) if _ends_loop(step)
+        }
+        self._turns: dict[int, int] = {}
+        self._windows = {
+            w.view.block: (start, w) for start, loop in self._loops.items() for w in loop.windows
+        }
 
     def bind(self, values: list[Any], moving: Container[int]) -> None:
         inputs = ((k, x.block) for k, x in self._executable.inputs.items() if x.block.gpu is self._gpu)
@@ -51,7 +83,16 @@ class GpuFrame:
             block: weakref.ref(values[number].storage) for number, block in inputs if number not in moving
         }
         if steady != self._steady:
-            self._queues, self._steady = {}, steady
+            self._steady = steady
+            for bound in self._bindings.values():
+                bound.queues = {}
+
+    def resize(self, sizes: Sequence[int]) -> None:
+        self._bound = lru_get(self._bindings, tuple(sizes), _Bound, _BINDINGS_KEPT)
+
+    def unbind(self) -> None:
+        for bound in self._bindings.values():
+            bound.pieces, bound.queues = {}, {}
 
     def allocate(self, block: Block, key: Key) -> DeviceTensor:
         try:
@@ -59,42 +100,118 @@ class GpuFrame:
         except DeviceError as cause:
             self._executable.origins[block].fail(cause)
 
-    def leave_arena(self) -> None:
-        self._queues, self._pieces = {}, {}
+    def begin(self) -> None:
+        if self._is_running:  # the last run was cut short, and its kernels may yet raise the flag
+            self.take_flag()
+        self._is_running, self._turns = True, {}
+        if self._offsets and not self._bound.pieces:
+            self._enter_arena()
 
-    def array(self, arrays: Any, block: Block) -> DeviceArray:
-        if block not in self._offsets:
-            return arrays[self._executable.slots[block]]  # type: ignore[no-any-return]
-        if not self._pieces:
-            with self._executable.hungriest(list(self._offsets)).error_context():
-                memory = self._arena.reserve(self._nbytes, self)
-            self._pieces = {
-                each: self._gpu.piece(memory, start, (each.nbytes // each.dtype.itemsize,), each.dtype)
-                for each, start in self._offsets.items()
-            }
-        return self._pieces[block]
+    def _enter_arena(self) -> None:
+        with self._executable.hungriest(list(self._offsets)).error_context():
+            memory = self._arena.reserve(self._sizes(self._nbytes), self)
+        self._bound.pieces = {
+            block: self._gpu.piece(memory, self._sizes(start), (self._sizes.length(block),), block.dtype)
+            for block, start in self._offsets.items()
+        }
 
-    def run(self, arrays: Any, stretch: Stretch) -> bool:
-        """False if a kernel of the last step declined its data."""
-        queue = self._queues.get(stretch.steps) or self.queue(arrays, stretch)
+    def end(self) -> bool:
+        """Wait for the run's kernels. False if one declined."""
+        declined, self._is_running = self.take_flag(), False
+        return not declined
+
+    @property
+    def has_declined(self) -> bool:
+        """Whether a kernel that has finished met data that it cannot use. This does not wait."""
+        return bool(self._raised[0])
+
+    def take_flag(self) -> bool:
+        """Wait for the kernels so far, and say whether one declined."""
+        self._gpu.synchronize()
+        declined, self._raised[0] = self.has_declined, 0
+        return declined
+
+    def array(self, arrays: Any, buffer: Buffer) -> DeviceArray:
+        """The memory of a buffer, which is dense as all values on a GPU are."""
+        array, offset = self._place(buffer)
+        whole = arrays[array] if isinstance(array, int) else array
+        return self._gpu.piece(whole, offset * buffer.dtype.itemsize, buffer.shape, buffer.dtype)
+
+    def run(self, arrays: Any, stretch: Stretch) -> None:
+        queue = self.queue(stretch)
         try:
-            return queue.run(arrays)
+            queue.submit(arrays)
         except Exception as cause:
             self._executable.steps[stretch.steps[0]].work.origin.fail(cause)
 
-    def queue(self, arrays: Any, stretch: Stretch) -> Queue:
-        if self._offsets:
-            self.array(arrays, next(iter(self._offsets)))  # which enters the arena
-        if stretch.steps not in self._queues:
-            queue = Queue(self._gpu)
-            for step in map(self._executable.steps.__getitem__, stretch.steps):
-                with step.work.origin.error_context():
-                    queue.extend(step.launches, partial(self._locate, arrays))
-            self._queues[stretch.steps] = queue
-        return self._queues[stretch.steps]
+    def next_step(self, arrays: Any, stretch: Stretch) -> int | None:
+        """The step to go back to, if the stretch ends a turn of a loop that began in an earlier one."""
+        last = stretch.steps[-1]
+        start = last - self._executable.steps[last].repeats
+        if last in self._loops:
+            self._turns[last] = 0
+        elif start in self._turns:
+            until, turn = sized(self._loops[start].until, self._sizes), self._turns[start]
+            if (
+                self._gpu.download(self.array(arrays, until))
+                if isinstance(until, Buffer)
+                else turn + 1 < until
+            ):
+                # A loop with a condition has only rings, so two turns stand for all the later ones.
+                self._turns[start] = turn % 2 + 1 if isinstance(until, Buffer) else turn + 1
+                return start + 1
+            del self._turns[start]
+        return None
 
-    def _locate(self, arrays: Any, block: Block) -> DeviceArray | int:
+    def queue(self, stretch: Stretch) -> Queue:
+        queues, turns = self._bound.queues, self._turns
+        if (key := (stretch.steps, *turns.values())) not in queues:
+            queue, self._turns = Queue(self._gpu, self._flag), dict(turns)
+            for step, launch in self._unrolled(stretch.steps):
+                with step.work.origin.error_context():
+                    queue.add(launch, self._address)
+            queues[key], self._turns = queue, turns
+        return queues[key]
+
+    def _unrolled(self, steps: range) -> Iterator[tuple[Step, Launch | Product]]:
+        """The launches in the order in which they run, with `_turns` kept in step."""
+        launches = {
+            k: list(map(partial(sized, sizes=self._sizes), self._executable.steps[k].launches)) for k in steps
+        }
+        following = steps.start
+        while (index := following) in steps:
+            step, following = self._executable.steps[index], index + 1
+            start = index - step.repeats
+            for launch in launches[index]:
+                if not isinstance(launch, Loop):
+                    yield step, launch
+                elif not step.repeats:
+                    self._turns[start] = 0
+                elif start in steps and self._turns[start] + 1 < launch.until:
+                    self._turns[start], following = self._turns[start] + 1, start + 1
+                    break
+
+    def _address(self, buffer: Buffer) -> Address:
+        return Address(*self._place(buffer), buffer.dtype)
+
+    def _place(self, buffer: Buffer) -> tuple[DeviceArray | int, int]:
+        """Its block's array if that is the same in every run, or else its slot; and its offset there."""
+        block, slot, bound = buffer.block, self._executable.slots[buffer.block], self._bound
+        if block.windows:
+            start, window = self._windows[block]
+            array, offset = self._place(sized(window, self._sizes).at(self._turns[start]))
+            return array, offset + buffer.offset
         if block in self._steady:  # a frame that is not in use must not keep old weights alive
-            return weakref.proxy(self._steady[block]())  # type: ignore[no-any-return]
-        is_fixed = block in self._offsets or block.array is not None
-        return self.array(arrays, block) if is_fixed else self._executable.slots[block]
+            return weakref.proxy(self._steady[block]()), buffer.offset
+        if block.table is not None and block not in bound.tables:
+            bound.tables[block] = self._gpu.upload(self._sizes.table(block, slot))
+        fixed: Any = bound.pieces.get(block) or bound.tables.get(block) or block.array
+        return fixed or slot, buffer.offset
+
+
+def _ends_loop(step: Step) -> bool:
+    return bool(step.repeats and step.gpu)
+
+
+def _loop_of(step: Step) -> Loop:
+    return next(launch for launch in step.launches if isinstance(launch, Loop))

@@ -9,6 +9,7 @@ from samples import last, samples, with_gradients
 from recaffe.operators import OPERATORS
 from recaffe.operators.cuda import CUDA, convolution
 from recaffe.operators.cuda.scalars import Divisor, divide
+from recaffe.operators.symbolic import hint
 from recaffe.runtime import Workspace
 
 FULL, EMPTY = samples(3), samples(0)
@@ -136,7 +137,7 @@ def test_one_huge_box_is_spread_over_many_blocks():
     feeds = {"x": normal(1, 2, 512, 512) + 1, "rois": np.float32([[0, 0, 0, 511, 511]])}
     workspace, steps = on_gpu(net(op("RoIAlign", "x rois", "y", aligned=1)), feeds), []
     workspace.net("net").run(lambda step, seconds: steps.append(step))
-    threads = max(launch.grid * launch.threads for launch in steps[0].launches)
+    threads = max(hint(launch.grid) * hint(launch.threads) for launch in steps[0].launches)
     assert 512 * 512 / threads <= 16  # pixels for each
     assert_close(workspace.fetch_blob("y"), run("RoIAlign", *feeds.values(), aligned=1))
 

@@ -58,7 +58,7 @@ def test_a_later_run_packs_nothing_and_allocates_only_its_result(emulator):
             next(outputs([workspace], f"x{depth}", x0=normal(1, 4, 6, 6)))
         workspace.feed_blob("x0", normal(1, 4, 6, 6))
         before = emulator.allocations
-        with mock.patch.object(Queue, "extend", side_effect=AssertionError):
+        with mock.patch.object(Queue, "add", side_effect=AssertionError):
             workspace.run_net("net")
         return emulator.allocations - before
 
