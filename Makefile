@@ -41,6 +41,7 @@ bench: $(VENV)/.installed-bench
 
 docs: $(VENV)/.installed
 	$(BIN)/python docs/list_operators.py > docs/operators.md
+	$(BIN)/python docs/list_api.py > docs/api.md
 
 # Code from this old generator imports on every protobuf from 4.21 up; it needs Python 3.11.
 proto:

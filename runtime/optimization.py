@@ -22,6 +22,8 @@ from recaffe.runtime.graph.tensor import Tensor
 from recaffe.runtime.graph.writing import fill_for, write_operators
 from recaffe.runtime.predictor import input_names, load_pair
 
+__all__ = ["DEFAULT_PASSES", "PASSES", "rules"]
+
 # A pass is a function that edits a graph and says how many changes it made.
 Pass = Callable[[Graph], int]
 Rule = Callable[[Graph, Node], bool]

@@ -17,6 +17,8 @@ try:
 except ImportError:
     raise ImportError("scanning passes needs hypothesis: install recaffe[testing]") from None
 
+__all__ = ["Program", "scan_pass"]
+
 
 @dataclass
 class Program:

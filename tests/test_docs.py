@@ -1,4 +1,4 @@
-"""The code in the manual runs, and its generated page is current."""
+"""The code in the manual runs, and its generated pages are current."""
 
 import re
 import subprocess
@@ -8,28 +8,39 @@ import pytest
 from helpers import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+EXAMPLES = {
+    f"{page.name}-{number}": code
+    for page in PAGES
+    for number, code in enumerate(re.findall(r"```py(?:thon)?\n(.*?)```", page.read_text(), re.S), 1)
+}
 
 
-def python(*arguments):
-    done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, cwd=ROOT / "docs")
+def python(script, folder):
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True, cwd=folder)
     assert done.returncode == 0, done.stderr
     return done.stdout
 
 
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_an_example_runs_on_its_own(name, tmp_path):
+    (tmp_path / "example.py").write_text(EXAMPLES[name])
+    python("example.py", tmp_path)
+
+
+def anchors(page):
+    titles = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CONTRIBUTING.md"], ids=lambda path: path.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists() and (not anchor or anchor in anchors(target)), f"{path}#{anchor}"
+
+
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if "```python" in p.read_text()], ids=lambda path: path.name
+    ("script", "page"), [("list_operators.py", "operators.md"), ("list_api.py", "api.md")]
 )
-def test_the_code_on_a_page_runs(page, tmp_path):
-    (tmp_path / "page.py").write_text("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.S)))
-    python(tmp_path / "page.py")
-
-
-def test_links_lead_somewhere():
-    links = [
-        page.parent / link for page in PAGES for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
-    ]
-    assert links and [link for link in links if not link.exists()] == []
-
-
-def test_the_list_of_operators_is_current():
-    assert python("list_operators.py") == (ROOT / "docs" / "operators.md").read_text(), "run `make docs`"
+def test_a_generated_page_is_current(script, page):
+    assert python(script, ROOT / "docs") == (ROOT / "docs" / page).read_text(), "run `make docs`"

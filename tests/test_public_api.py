@@ -7,6 +7,7 @@ import enum
 import importlib
 import inspect
 import pkgutil
+import runpy
 from pathlib import Path
 
 from google.protobuf.message import Message
@@ -14,7 +15,8 @@ from google.protobuf.message import Message
 import caffe2.python
 
 SNAPSHOT = Path(__file__).with_name("public_api.txt")
-PACKAGES = ["operators", "proto", "runtime", *(f"runtime.{x}" for x in ("cases", "jobs", "onnx", "reports"))]
+REFERENCE = runpy.run_path(str(Path(__file__).parents[1] / "docs" / "list_api.py"))
+PACKAGES, is_ours, signature = (REFERENCE[name] for name in ("MODULES", "is_ours", "signature"))
 # The layers behind brew, and the modules that only say that they are out of scope.
 NOT_PUBLIC = {"helpers", "layers"}
 
@@ -24,26 +26,6 @@ def public_modules():
         if not found.ispkg and "._" not in found.name and NOT_PUBLIC.isdisjoint(found.name.split(".")):
             yield found.name
     yield from (f"recaffe.{name}" for name in PACKAGES)
-
-
-def is_ours(thing):
-    return str(getattr(thing, "__module__", "")).startswith(("caffe2.", "recaffe."))
-
-
-class Elided:
-    def __repr__(self):
-        return "..."
-
-
-def signature(function):
-    """Without annotations and elaborate defaults, whose text varies with Python and the libraries."""
-
-    def plain(parameter):
-        default = parameter.default
-        is_simple = default is parameter.empty or default is None or type(default) in (bool, int, float, str)
-        return parameter.replace(annotation=parameter.empty, default=default if is_simple else Elided())
-
-    return inspect.Signature([plain(each) for each in inspect.signature(function).parameters.values()])
 
 
 def describe(name, thing):

@@ -80,6 +80,7 @@ def _word(argument: Any, kind: Any, slot: Callable[[Block], int]) -> Word:
 
 
 def launch(ctx: LoweringContext, *calls: Invocation) -> None:
+    """Add tasks that each make these calls in order. An array argument has a value for each task."""
     ctx.launches.append(Launch(calls))
 
 

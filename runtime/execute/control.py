@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 
 from recaffe.operators import Spec, require
 from recaffe.operators.sparse.row_updates import RowUpdate
-from recaffe.proto import OperatorError
 from recaffe.runtime.blob import Journal, store_all
 from recaffe.runtime.compile.pipeline import Settings
 from recaffe.runtime.compile.steps import Observer, Step
@@ -51,7 +50,7 @@ class _RepeatCode:
 
 @dataclass(eq=False)
 class _Scope(Resource):
-    """What a run of a Do has pushed for its gradient, on top of the scope as it was."""
+    """What a run of a Do has kept, for its gradient or for a later run, on top of the scope as it was."""
 
     description = "a scope"
 
@@ -173,26 +172,29 @@ class _HostPart:
             body.run(journal, observe)
             return
         try:
-            if op.scope_effect == "pop":
-                self._pop(op, body.store, journal)
+            scope = self._open_scope(op, body.store, journal) if op.scope_effect else None
             body.run(journal, observe)
-            if op.scope_effect == "push":
+            if scope:
                 blobs = {name: blob.read() for name in op.saved_blobs if (blob := body.store.find(name))}
-                self._set_scope(
-                    Tensor(holding(_Scope(self._read(self._node.origin.inputs[-1]), blobs))), journal
-                )
+                self._set_scope(Tensor(holding(_Scope(scope.below, scope.blobs | blobs))), journal)
         finally:
             own = list(body.store.own.values())
             store_all(own, [UNWRITTEN] * len(own))
 
-    def _pop(self, op: ControlFlow, inner: BlobStore, journal: Journal) -> None:
+    def _open_scope(self, op: ControlFlow, inner: BlobStore, journal: Journal) -> _Scope | None:
+        """Give a body the blobs that it starts with. Gives the scope that it will add to, if any."""
         name = self._node.origin.inputs[-1]
-        if not isinstance(scope := self._read(name).held, _Scope):
-            raise OperatorError(f"the scope {name!r} is empty; run the forward operators first")
-        store_all(
-            list(map(inner.create, op.saved_blobs)), [scope.blobs.get(n, UNWRITTEN) for n in op.saved_blobs]
-        )
-        self._set_scope(scope.below, journal)
+        top = (scope := self._read(name)).held
+        if op.scope_effect == "push" or not isinstance(top, _Scope):
+            require(op.scope_effect != "pop", f"the scope {name!r} is empty; run the forward operators first")
+            return _Scope(scope, {})
+        shared = self._node.bodies["net"].shared(top.blobs)
+        names = op.saved_blobs if op.scope_effect == "pop" else [n for n in top.blobs if n not in shared]
+        store_all(list(map(inner.create, names)), [top.blobs.get(name, UNWRITTEN) for name in names])
+        if op.scope_effect == "reuse":
+            return top
+        self._set_scope(top.below, journal)
+        return None
 
     def _set_scope(self, scope: Tensor, journal: Journal) -> None:
         store_all([self._store.create(self._node.origin.outputs[-1])], [scope], journal)

@@ -49,6 +49,7 @@ class _Body:
         op, self._graph = node.op, node.bodies[key]
         assert isinstance(op, ControlFlow)
         require(op.scope_effect != "pop", "control flow has no second gradient")
+        require(op.scope_effect != "reuse", "a Do with reuse_workspace has no gradient")
         self._net, self.has_scope = op.nets()[key], op.scope_effect == "push"
         self._saved, self.scope = op.saved_blobs, node.origin.outputs[-1] if self.has_scope else new_scope()
         self.reads = self._graph.shared(value.name for value in self._graph.inputs)

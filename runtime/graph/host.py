@@ -127,7 +127,7 @@ class ControlFlow(Operator):
 
     @property
     def scope_effect(self) -> str:
-        """Whether a run will "push" `saved_blobs` on the scope that is its last blob, or "pop" them."""
+        """What a run does with `saved_blobs` and the scope that is its last blob: push, pop or reuse."""
         return ""
 
     @property

@@ -146,7 +146,7 @@ class Hosted(SelfChecking):
             tensors = [blobs[name] for name in node.origin.inputs]
             blobs |= op.perform(HostCall(node.origin, tensors, next(self.runs), no_store))
         elif isinstance(op, ControlFlow):
-            require(not op.scope_effect, "control flow inside a loop over time has no gradient")
+            require(not op.scope_effect, "a Do inside a loop over time has no gradient, and keeps no blobs")
             op.execute(lambda: truth(blobs, node.origin.inputs[0]), lambda key: self._run(key, blobs))
         return tuple(blobs.get(value.name, UNWRITTEN).array for value in node.outputs)
 

@@ -56,6 +56,7 @@ class Do(ControlFlow):
     Each of those is the blob at its `outer_blobs_idx` among the inputs and then the outputs. The last input
     and the last output, which are a scope from CreateScope, are not counted. For gradients, a Do whose
     `scope_action` is "push" adds its `saved_fwd_blobs` to that scope, and one with "pop" starts with them.
+    One with `reuse_workspace` starts with the blobs that are on top of the scope, and leaves its own there.
     """
 
     net: NetDef | None = None
@@ -68,7 +69,6 @@ class Do(ControlFlow):
 
     def __post_init__(self) -> None:
         require(self.net is not None, "needs a `net` argument")
-        require(not self.reuse_workspace, "reuse_workspace is not supported: a Do starts with an empty scope")
         require(
             len(set(self.inner_blobs)) == len(self.inner_blobs) == len(self.outer_blobs_idx),
             "needs one of outer_blobs_idx for each of inner_blobs, and no name twice",
@@ -80,10 +80,12 @@ class Do(ControlFlow):
 
     @property
     def scope_effect(self) -> str:
-        return self.scope_action
+        return self.scope_action or ("reuse" if self.reuse_workspace else "")
 
     @property
     def saved_blobs(self) -> Sequence[str]:
+        if self.scope_effect == "reuse" and self.net:
+            return sorted({name for op in self.net.op for name in op.output}.difference(self.inner_blobs))
         return self.saved_fwd_blobs if self.scope_action else ()
 
     def bindings(self, inputs: Sequence[str], outputs: Sequence[str]) -> dict[str, str]:

@@ -216,6 +216,7 @@ def instruction(result: Any) -> Callable[[Callable[..., Any]], Callable[..., Any
         def stub(*arguments: Any) -> Any:
             raise TypeError(f"{emit.__name__} works only in compiled code")
 
+        stub.__doc__, stub.__wrapped__ = emit.__doc__, functools.partial(emit, None)  # type: ignore[attr-defined]
         typer = result if callable(result) else lambda *kinds: result
         DECLARED.append(Declaration(stub, typer, lambda builder, *values: emit(Simd(builder), *values)))
         return stub
@@ -282,6 +283,7 @@ load_many, splat_many = _sized(MANY)
 
 @instruction("void")
 def store(simd: Simd, pointer: Any, index: Any, vector: Any, count: Any = None) -> None:
+    """Write a vector at `pointer[index]`. With `count`, only that many lanes at most."""
     simd.store(simd.at(pointer, index), vector, count)
 
 
@@ -300,6 +302,7 @@ def fence(simd: Simd) -> None:
 
 @instruction(like_first)
 def advance(simd: Simd, pointer: Any, count: Any) -> Any:
+    """The pointer, `count` elements further on."""
     return simd.at(pointer, count)
 
 
@@ -340,6 +343,7 @@ sqrt, magnitude = _function("sqrt"), _function("fabs")
 
 @instruction(like_first)
 def where_positive(simd: Simd, test: Any, a: Any, b: Any) -> Any:
+    """a in the lanes where `test` is above 0, and b in the others."""
     positive = simd.builder.fcmp_ordered(">", test, test.type(None))
     return simd.builder.select(positive, _like(simd, a, test), _like(simd, b, test))
 
@@ -368,6 +372,7 @@ def lane(simd: Simd, vector: Any, index: Any) -> Any:
 def _across_lanes(merge: Callable[[Simd, Any, Any], Any]) -> Callable[..., Any]:
     @instruction(lambda vector: vector.element)
     def fold(simd: Simd, vector: Any) -> Any:
+        """One number from all the lanes: their sum, or the largest."""
         while (half := vector.type.count // 2) >= 1:
             vector = merge(simd, *(simd.shuffle(vector, vector, range(at, at + half)) for at in (0, half)))
         return simd.builder.extract_element(vector, I32(0))

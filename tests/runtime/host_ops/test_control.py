@@ -36,6 +36,24 @@ def test_do_shares_only_the_blobs_that_it_binds(engine):
     assert sorted(blobs.blobs()) == ["scope", "x", "y"]
 
 
+@pytest.mark.parametrize("engine", ENGINES)
+def test_dos_that_reuse_a_workspace_keep_their_own_blobs(engine):
+    def reusing(*operators):
+        arguments = dict(inner_blobs=["a", "b"], outer_blobs_idx=[0, 1], reuse_workspace=True)
+        return net(op("Do", "x scope", "y scope", net=net(*operators), **arguments))
+
+    blobs = workspace_on(engine, x=np.float32([1]))
+    blobs.run_operator_once(op("CreateScope", "", "scope"))
+    blobs.run_net_once(reusing(op("Copy", "a", "total"), op("Scale", "a", "step", scale=2.0)))
+    counter = blobs.create_net(reusing(op("Add", "total step", "total"), op("Copy", "total", "b")))
+    for expected in (3, 5, 7):
+        counter.run()
+        assert blobs.fetch_blob("y").item() == expected
+    blobs.run_operator_once(op("CreateScope", "", "scope"))
+    with pytest.raises(WorkspaceError, match="'total' has no value"):
+        counter.run()
+
+
 def test_do_cannot_read_a_blob_that_it_does_not_bind():
     blobs = workspace_on("REFERENCE", x=np.float32([1]), other=np.float32([1]))
     with pytest.raises(WorkspaceError, match="'other' has no value"):
