@@ -1,5 +1,6 @@
 """A created net."""
 
+import contextvars
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
@@ -70,15 +71,15 @@ class Net:
         if self._only and keep:
             self._only.run(None, observe)
             return
-        journal, cancelled = Journal(), self._cancelled
-        outer = PLANS_FAILED.set((*PLANS_FAILED.get(), cancelled))
+        # In a context of its own, which ends with the call wherever Ctrl-C comes.
+        journal, cancelled, context = Journal(), self._cancelled, contextvars.copy_context()
+        context.run(PLANS_FAILED.set, (*PLANS_FAILED.get(), cancelled))
         try:
-            self._parts.run(journal, observe)
+            context.run(self._parts.run, journal, observe)
             if keep:
                 journal.commit()
         finally:
             journal.roll_back()
-            PLANS_FAILED.reset(outer)
             if cancelled.is_set():
                 self._cancelled = threading.Event()
 

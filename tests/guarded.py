@@ -38,29 +38,41 @@ def check_bounds(monkeypatch):
     monkeypatch.setattr(Frame, "resize", resize_fenced)
 
 
-def run_fenced(frame, start, stop):
-    executable = frame.executable
-    for index in range(start, stop):
-        step, addresses, at_the_end = (
-            executable.steps[executable.owners[index]],
-            frame._table.copy(),
-            next(_turns) % 3 > 0,
-        )
-        blocks = {block for launch in step.launches for block in launch.blocks() if not block.per_thread}
-        copies = {
-            executable.slots[block]: fenced(frame._size_of(block.nbytes), at_the_end) for block in blocks
-        }
-        homes = {slot: int(addresses[slot]) for slot in copies}
-        for slot, copy in copies.items():
-            addresses[slot] = address_of(copy)
-            ctypes.memmove(address_of(copy), homes[slot], copy.size)
-        scratch, launcher = (
-            fenced(frame._size_of(step.scratch_bytes), at_the_end),
-            Launcher(frame._launches, addresses, 1),
-        )
-        launcher.prepare(address_of(scratch), 0, 1)
-        if launcher.run(index, index + 1) == index:
+def run_fenced(frame, start, stop, first=None):
+    index = start if first is None else first
+    while start <= index < stop:
+        result = run_one(frame, index)
+        if result == index:
             return index
-        for slot, copy in copies.items():
-            ctypes.memmove(homes[slot], address_of(copy), copy.size)
-    return stop
+        index += 1 if result > index else result + 2  # a loop's last launch jumps back
+    return stop if index == stop else index - 1 - stop
+
+
+def run_one(frame, index):
+    executable, addresses, at_the_end = frame.executable, frame._table.copy(), next(_turns) % 3 > 0
+    step, slots = executable.steps[executable.owners[index]], executable.slots
+    if step.kernel == "NUMBA loop":  # it writes addresses into the table, for later launches
+        return Launcher.run(frame._launcher, index, index + 1)
+    used = {block for launch in step.launches for block in launch.blocks() if not block.per_thread}
+    blocks = {holder(frame, block) for block in used}
+    copies = {slots[block]: fenced(frame._size_of(block.nbytes), at_the_end) for block in blocks}
+    homes = {slot: int(addresses[slot]) for slot in copies}
+    for slot, copy in copies.items():
+        ctypes.memmove(address_of(copy), homes[slot], copy.size)
+    for block in used:
+        slot = slots[holder(frame, block)]
+        addresses[slots[block]] += address_of(copies[slot]) - homes[slot]
+    scratch = fenced(frame._size_of(step.scratch_bytes), at_the_end)
+    launcher = Launcher(frame._launches, addresses, 1)
+    launcher.prepare(address_of(scratch), 0, 1)
+    result = launcher.run(index, index + 1)
+    for slot, copy in copies.items() if result != index else ():
+        ctypes.memmove(homes[slot], address_of(copy), copy.size)
+    return result
+
+
+def holder(frame, block):
+    """The block with the memory that a loop's window now points into. Any other holds its own."""
+    start = {each: frame._table[frame.executable.slots[each]] for each in (block, *block.windows)}
+    below = [each for each in block.windows if start[each] <= start[block]]
+    return holder(frame, max(below, key=start.get)) if block.windows else block

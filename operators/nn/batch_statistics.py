@@ -57,7 +57,7 @@ class BatchMoments(ChannelStats):
         return [g(BatchMomentsGradient(order=self.order), *grads_or_zeros(g), g.inputs[0])]
 
 
-@operator("dmean dmean_square x -> dx")
+@operator("dmean:float dmean_square:float x -> dx")
 class BatchMomentsGradient(Ordered):
     """The gradient of BatchMoments."""
 

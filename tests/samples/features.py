@@ -20,7 +20,7 @@ def calibration(n):
 
 
 def ragged(n):
-    lengths, ids = np.int32([4, 0, 2])[:n], np.int64([3, 0, 2, 1, 2, 4])[: 2 * n]
+    lengths, ids = np.int32([4, 0, 2, 1, 3])[:n], np.int64([3, 0, 2, 1, 2, 4, 0, 1, 3, 2])[: 2 * n]
     values, rows = spaced(2 * n), normal(2 * n, 2)
     yield sample("BatchSparseToDense", lengths, ids, values, dense_last_dim=5)
     yield sample("BatchDenseToSparse", lengths, ids, normal(n, 5))

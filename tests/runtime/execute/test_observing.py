@@ -136,7 +136,7 @@ def test_any_sequence_of_feeds_runs_fetches_and_interrupts_follows_the_reference
 @pytest.mark.parametrize("kind", NETS)
 def test_a_run_after_new_weights_can_be_interrupted_at_any_line(kind):
     ours, plain = created(kind), created(kind, "REFERENCE")
-    for moment in range(1, 10**4):
+    for moment in range(1, 2000):
         for workspace in (ours, plain):
             workspace.feed_blob("fc", normal(5, 8, seed=moment))
         was_interrupted = interrupt(lambda: ours.run_net("net"), moment)
@@ -145,7 +145,7 @@ def test_a_run_after_new_weights_can_be_interrupted_at_any_line(kind):
         assert_close(ours.fetch_blob("total"), plain.fetch_blob("total"), 1e-4)
         if not was_interrupted:
             break
-    assert 50 < moment < 10**4 - 1
+    assert 50 < moment < 2000 - 1
 
 
 def test_a_reader_gives_each_record_once_wherever_it_is_interrupted(tmp_path):

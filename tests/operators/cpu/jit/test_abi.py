@@ -45,7 +45,7 @@ def test_an_incompatible_numba_is_named_with_a_way_out(change, cause, tmp_path):
     message = python(TRIAL.format(change=change), RECAFFE_CACHE_DIR=str(tmp_path)).stdout
     assert f"numba {numba.__version__} cannot" in message and cause in message
     assert "pip install 'numba" in message and "RECAFFE_ENGINE=REFERENCE" in message
-    assert not list(tmp_path.rglob("*.o"))
+    assert not list(tmp_path.glob("*/*.o"))  # generated loops, which owe nothing to numba, are a level down
 
 
 def test_one_module_alone_reaches_into_numba():
