@@ -196,14 +196,6 @@ def _timed(function: Callable[[], object]) -> float:
     return time.perf_counter() - began
 
 
-def _within(origin: Origin) -> str:
-    return f"{_label(origin.parent)} {origin.role}" if origin.parent else ""
-
-
-def _label(origin: Origin) -> str:
-    return f"{_within(origin)} #{origin.index}".lstrip()
-
-
 def _enclosing(origin: Origin | None) -> Iterator[Origin]:
     """An operator, and those whose bodies it is in."""
     while origin:
@@ -220,22 +212,22 @@ def _nodes(graph: Graph) -> Iterator[Node]:
 
 def _describe(net: Net, steps: Counter[Step]) -> dict[str, Layer]:
     """By label."""
-    nodes = {_label(node.origin): node for node in _nodes(net.graph)}
+    nodes = {node.origin.label: node for node in _nodes(net.graph)}
     layers, ran = {label: _layer(node.origin) for label, node in nodes.items()}, {""}
     for step, count in steps.items():
         origin, op = step.work.origin, step.work.computations[0].op
-        layer, node = layers[_label(origin)], nodes[_label(origin)]
-        ran.update(map(_within, _enclosing(origin)))
+        layer, node = layers[origin.label], nodes[origin.label]
+        ran.update(each.within for each in _enclosing(origin))
         surrounds_a_loop = node.bodies and op is not node.op and op.type_name != "Scan"
         if step.work.is_helper or surrounds_a_loop:
             continue
         for other in (each for part in step.work.computations for each in (part.origin, *part.absorbed)):
-            if _within(other) == layer.within and not nodes[_label(other)].bodies:
-                layers[_label(other)].kernel, layers[_label(other)].fused_into = "fused", layer.index
+            if other.within == layer.within and not nodes[other.label].bodies:
+                layers[other.label].kernel, layers[other.label].fused_into = "fused", layer.index
         _add_step(layer, step, count, bool(node.bodies))
     for label, node in nodes.items():
         for origin in _enclosing(node.origin.parent):
-            layers[_label(origin)].flops += 0 if node.bodies else layers[label].flops
+            layers[origin.label].flops += 0 if node.bodies else layers[label].flops
     return {label: layer for label, layer in layers.items() if layer.within in ran}
 
 
@@ -268,9 +260,9 @@ def _add_step(layer: Layer, step: Step, count: int, has_bodies: bool) -> None:
 def _layer(origin: Origin) -> Layer:
     return Layer(
         origin.index,
-        origin.name or next(iter(origin.outputs), "NO_OUTPUT"),
+        origin.layer or "NO_OUTPUT",
         origin.type,
-        within=_within(origin),
+        within=origin.within,
     )
 
 
@@ -285,7 +277,7 @@ def _time_layers(net: Net, layers: Mapping[str, Layer], runs: int) -> None:
         net.run(record)
         for origin, elapsed in totals.items():
             for each in _enclosing(origin):
-                seconds[_label(each)][run] += elapsed
+                seconds[each.label][run] += elapsed
     for label in seconds.keys() & layers.keys():
         layers[label].ms = Timing.of(seconds[label])
     total = sum(layer.ms.median for layer in layers.values() if not layer.within)

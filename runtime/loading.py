@@ -1,6 +1,7 @@
 """Reading a model from whichever files it comes in."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -10,6 +11,10 @@ from recaffe.proto import NetDef, NetSource, WorkspaceError, load_net
 from recaffe.proto.files import is_binary, read_file
 from recaffe.proto.sniffing import Caffe1Error
 from recaffe.runtime.predictor import load_pair
+
+# A shape in which a size may be a name, or unknown.
+Sizes = tuple[int | str | None, ...]
+_Declarations = Mapping[str, tuple[Any, Any]]  # each one's type and sizes, either of which may be None
 
 
 class TensorType(NamedTuple):
@@ -27,19 +32,46 @@ class TensorType(NamedTuple):
 class ModelFiles:
     init: NetDef | None
     predict: NetDef
-    types: dict[str, TensorType] = field(
-        default_factory=dict
-    )  # the inputs and outputs that the files describe
-    inputs: tuple[str, ...] = ()  # which of those are inputs
+    # The inputs and outputs that the files describe, and which of those are inputs.
+    types: dict[str, TensorType] = field(default_factory=dict)
+    inputs: tuple[str, ...] = ()
+    sizes: dict[str, Sizes] = field(default_factory=dict)  # their shapes, with a name for each free size
 
     @property
     def declared(self) -> dict[str, Spec]:
         """The inputs that are described in full, with 1 for each free size."""
+        return self.completed({})
+
+    def bound_sizes(self, given: Mapping[str, Spec]) -> dict[str, int]:
+        """The free sizes that these inputs settle."""
+        pairs = (pair for name, spec in given.items() for pair in zip(self.sizes.get(name, ()), spec.shape))
+        return {size: n for size, n in pairs if isinstance(size, str)}
+
+    def free_sizes(self, given: Mapping[str, Spec]) -> list[str]:
+        """Those of the other inputs that they leave free."""
+        sizes = (size for name in self.inputs if name not in given for size in self.sizes.get(name, ()))
+        bound = self.bound_sizes(given)
+        return [size for size in dict.fromkeys(sizes) if isinstance(size, str) and size not in bound]
+
+    def completed(self, given: Mapping[str, Spec], free: Mapping[str, int] = {}) -> dict[str, Spec]:
+        """These inputs, and the others that are described in full. A size that is still free is 1."""
+        known = {**free, **self.bound_sizes(given)}
         return {
-            name: Spec(tuple(1 if size is None else size for size in shape), dtype)
-            for name, (dtype, shape) in self.types.items()
-            if name in self.inputs and dtype is not None and shape is not None
-        }
+            name: Spec(tuple(n if isinstance(n, int) else known.get(str(n), 1) for n in sizes), dtype)
+            for name in self.inputs
+            if (sizes := self.sizes.get(name)) is not None and (dtype := self.types[name].dtype)
+        } | dict(given)
+
+
+def _described(init: NetDef, predict: NetDef, inputs: _Declarations, outputs: _Declarations) -> ModelFiles:
+    """An input's free size with no name is called after its place, as in `data[0]`."""
+    types, sizes = {}, dict[str, Sizes]()
+    for name, (dtype, shape) in {**outputs, **inputs}.items():
+        types[name] = TensorType(dtype, shape and tuple(n if isinstance(n, int) else None for n in shape))
+        if shape is not None:
+            is_input = name in inputs
+            sizes[name] = tuple(f"{name}[{k}]" if n is None and is_input else n for k, n in enumerate(shape))
+    return ModelFiles(init, predict, types, tuple(inputs), sizes)
 
 
 def is_onnx(source: Any) -> bool:
@@ -67,9 +99,7 @@ def read_model(first: Any, second: NetSource | None = None, encoding: str | None
         )
     from recaffe.runtime.onnx.importing import declared_types, from_onnx  # it needs an extra
 
-    inputs, outputs = declared_types(first)
-    types = {name: TensorType(*declared) for name, declared in (outputs | inputs).items()}
-    return ModelFiles(*from_onnx(first), types, tuple(inputs))
+    return _described(*from_onnx(first), *declared_types(first))
 
 
 def _is_caffemodel(source: Any) -> bool:
@@ -93,5 +123,5 @@ def _from_caffe_1(
 
     result = translate(parse_prototxt(*prototxt, encoding, RULES), parse_weights(*weights))
     shapes = {name: spec.shape if (spec := result.specs.get(name)) else None for name in result.outputs}
-    types = {name: TensorType(FLOAT32, shape) for name, shape in (shapes | result.inputs).items()}
-    return ModelFiles(*nets_of(result), types, tuple(result.inputs))
+    inputs, outputs = ({name: (FLOAT32, x) for name, x in side.items()} for side in (result.inputs, shapes))
+    return _described(*nets_of(result), inputs, outputs)

@@ -9,7 +9,9 @@ from caffe2.python._handles import as_message
 from recaffe.proto import NetDef, OperatorDef, RecaffeError
 from recaffe.proto.caffe2_pb2 import ExecutionStep, PlanDef
 from recaffe.proto.errors import optional_module
+from recaffe.runtime.loading import ModelFiles
 from recaffe.runtime.tools.drawing import BLOB_STYLE, OPERATOR_STYLE, draw, label, render
+from recaffe.runtime.tools.inspection import Inspection
 
 OP_STYLE = OPERATOR_STYLE
 __all__ = [
@@ -44,7 +46,7 @@ def GetOpNodeProducer(append_output: bool, **kwargs: Any) -> Callable[[OperatorD
 
 def _draw(net: NetDef, rankdir: str, op_node_producer: Any, **options: Any) -> Any:
     producer = op_node_producer and (lambda node: op_node_producer(node.origin.definition, node.origin.index))
-    return draw(net, direction=rankdir, operator_node=producer, **options)
+    return draw(Inspection(ModelFiles(None, net)), direction=rankdir, operator_node=producer, **options)
 
 
 def GetPydotGraph(

@@ -16,7 +16,7 @@ from recaffe.proto.files import read_file
 from recaffe.runtime.cli import feeds
 from recaffe.runtime.jobs import Job, Journal
 from recaffe.runtime.loading import ModelFiles, is_onnx
-from recaffe.runtime.tools.inspection import summarize
+from recaffe.runtime.tools.inspection import Inspection
 
 
 def open_journal(options: argparse.Namespace, model: ModelFiles, job: Job) -> Journal:
@@ -51,6 +51,8 @@ def _digest(options: argparse.Namespace, model: ModelFiles, job: Job) -> str:
         ],
         [job.top, job.labels, job.input_name, options.fetch],
     ]
+    # Later options count only when they are used, so that stored digests still hold.
+    parts += [flag for flag in ("alpha", "nhwc", "uint8") if getattr(options, flag)]
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]
 
 
@@ -73,7 +75,7 @@ def _short_digest(options: argparse.Namespace, model: ModelFiles, job: Job) -> s
     size, mean, scale, channels = job.images.size, job.images.mean, job.images.scale, job.images.channels
     mean = mean if isinstance(mean, tuple) else mean.tolist()  # an array's text leaves values out
     images = f"ImageSettings({size=}, {mean=}, {scale=}, {channels=})"
-    outputs = [*(model.predict.external_output or summarize(model.predict).outputs), *options.fetch]
+    outputs = [*Inspection(model).outputs, *options.fetch]
     digest = hashlib.sha256(f"({images}, {job.top}, {job.labels}, {job.input_name!r}, {outputs})".encode())
     for net in filter(None, (model.init, model.predict)):
         digest.update(net.SerializeToString(deterministic=True))

@@ -11,7 +11,7 @@ from pathlib import Path
 from recaffe.proto.files import write_file
 from recaffe.runtime.cli import feeds, models, outputs
 from recaffe.runtime.tools.drawing import draw, render
-from recaffe.runtime.tools.inspection import summarize
+from recaffe.runtime.tools.inspection import Inspection
 
 _KINDS = ("dot", "svg", "png", "pdf")
 
@@ -30,12 +30,10 @@ def execute(options: argparse.Namespace) -> int:
     if kind not in _KINDS:
         options.parser.error(f"--output should end in one of .{', .'.join(_KINDS)}")
     outputs.check_targets(options, [options.output])
-    model = models.read_model(options)
-    summary = summarize(model.predict, model.init, models.input_specs(model, options.shape))
-    specs = {name: spec for name, spec in (summary.inputs | summary.parameters).items() if spec}
-    hidden = () if options.weights else summary.parameters
-    write_file(
-        options.output, render(draw(model.predict, specs, hidden=hidden, direction=options.direction), kind)
-    )
+    inspection = Inspection(models.read_model(options))
+    hidden = () if options.weights else [value.name for value in inspection.weights]
+    specs = feeds.given_specs(inspection, options.shape)
+    picture = draw(inspection, specs, hidden=hidden, direction=options.direction)
+    write_file(options.output, render(picture, kind))
     print(f"Wrote {options.output}")
     return 0

@@ -21,7 +21,7 @@ from recaffe.runtime.cli import common, feeds, models, outputs
 from recaffe.runtime.graph.parsing import Parser, net_outputs
 from recaffe.runtime.jobs.conversion import Converter
 from recaffe.runtime.loading import ModelFiles
-from recaffe.runtime.predictor import by_name, input_names
+from recaffe.runtime.tools.inspection import Inspection
 from recaffe.runtime.tools.text import shape_text
 from recaffe.runtime.workspace import Workspace
 
@@ -53,7 +53,7 @@ def execute(options: argparse.Namespace) -> int:
     source, workspace = models.read_model(options), Workspace(device="cpu")
     models.refuse_files(source, options)
     workspace.run_net_once(source.init or NetDef())
-    net, inputs = source.predict, _inputs(options, source, workspace)
+    net, inputs = source.predict, _inputs(options, source)
     model = workspace_to_onnx(workspace, net, inputs)
     if model.ByteSize() > _LARGEST_FILE:
         raise FormatError("the weights are more than the 2 GB that one ONNX file holds")
@@ -81,13 +81,14 @@ def execute(options: argparse.Namespace) -> int:
     return 0
 
 
-def _inputs(options: argparse.Namespace, source: ModelFiles, workspace: Workspace) -> dict[str, Spec]:
-    given = [*options.shape, *((name, Spec.of(array)) for name, array in feeds.read_inputs(options))]
-    net = source.predict
-    names = input_names(net, Parser(editing=True).parse(net), set(workspace.blobs()))
-    if not (given or source.declared):
-        raise WorkspaceError(f"give the shape of each input, as in --shape {''.join(names[:1])}=1,3,224,224")
-    specs = source.declared | by_name(names, given)
+def _inputs(options: argparse.Namespace, source: ModelFiles) -> dict[str, Spec]:
+    inspection = Inspection(source)
+    specs = source.completed(
+        feeds.given_specs(inspection, options.shape, feeds.read_inputs(options, inspection))
+    )
+    if not specs:
+        name = "".join(inspection.inputs[:1])
+        raise WorkspaceError(f"give the shape of each input, as in --shape {name}=1,3,224,224")
     arrays = {name: spec.data for name, spec in specs.items() if spec.data is not None}
     return specs | {name: Spec.of(array) for name, array in Converter(source)(arrays).items()}
 

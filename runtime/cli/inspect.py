@@ -13,7 +13,7 @@ from typing import Any
 
 from recaffe.operators import Spec
 from recaffe.runtime.cli import common, feeds, models
-from recaffe.runtime.tools.inspection import ModelSummary, summarize
+from recaffe.runtime.tools.inspection import Inspection, ModelSummary, Sketch
 from recaffe.runtime.tools.text import printable, shape_text
 
 
@@ -25,8 +25,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> int:
-    model = models.read_model(options)
-    summary = summarize(model.predict, model.init, models.input_specs(model, options.shape))
+    inspection = Inspection(models.read_model(options))
+    summary = inspection.summary(feeds.given_specs(inspection, options.shape))
     if options.json:
         common.print_json(_as_json(summary))
     else:
@@ -35,7 +35,7 @@ def execute(options: argparse.Namespace) -> int:
 
 
 def _as_json(summary: ModelSummary) -> dict[str, Any]:
-    def spec(x: Spec | None) -> Any:
+    def spec(x: Spec | Sketch | None) -> Any:
         return x and {"shape": x.shape, "dtype": str(x.dtype)}
 
     blobs = {key: vars(summary)[key] for key in ("inputs", "outputs", "parameters")}
@@ -66,14 +66,17 @@ def _show(summary: ModelSummary, layers: bool) -> None:
     values = _total(x.size if x else None for x in weights)
     size = _total(x.nbytes if x else None for x in weights)
     print(f"Parameters: {values} in {len(weights)} blobs ({size} bytes)")
-    print(f"FLOPs: {_total(layer.flops for layer in summary.layers)}")
+    print(f"Parameters that hold NaN or infinity: {_counted(summary.not_finite)}")
+    flops, sizes = _total(layer.flops for layer in summary.layers), ", ".join(summary.free_sizes)
+    free = f", with 1 for each free size ({printable(sizes)}); --shape gives others" * bool(sizes)
+    print(f"FLOPs: {flops}{free}")
     print(f"Saved devices: {_counted(summary.devices)}")
     print(f"Operators that recaffe lacks: {_counted(summary.missing)}")
     if None in summary.inputs.values():
         print("Shapes need the init net, and --shape for each input.")
 
 
-def _shape(spec: Spec | None) -> str:
+def _shape(spec: Sketch | None) -> str:
     return shape_text(spec.shape) if spec else "?"
 
 

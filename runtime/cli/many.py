@@ -11,6 +11,7 @@ from recaffe.runtime.cli import common, digests, feeds, models
 from recaffe.runtime.jobs import Job, find_files, read_labels
 from recaffe.runtime.jobs.conversion import Converter
 from recaffe.runtime.jobs.job import Record
+from recaffe.runtime.tools.inspection import Inspection
 from recaffe.runtime.tools.text import printable
 
 
@@ -21,7 +22,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--top", type=common.positive, metavar="K", help="give the first output's K best classes"
     )
     group.add_argument(
-        "--labels", metavar="FILE", help="a name for each class, one to a line; implies --top 5"
+        "--labels", metavar="FILE", help="a name for each class, one to a line or as JSON; implies --top 5"
     )
     group.add_argument(
         "--scheduler",
@@ -48,28 +49,24 @@ def execute(options: argparse.Namespace) -> int:
             "the results of many files are JSON Lines; name an --output such as results.jsonl"
         )
     name, sources = _sources(options)
-    paths, model = find_files(sources), models.read_model(options)
+    paths, inspection = find_files(sources), Inspection(model := models.read_model(options))
     labels = read_labels(options.labels, options.encoding) if options.labels else []
-    runnable, top = models.load_model(model, options, options.fetch), options.top or 5 * bool(labels)
-    job = Job(
-        runnable,
-        feeds.read_inputs(options),
-        feeds.image_settings(options),
-        top,
-        labels,
-        name,
-        Converter(model),
-    )
+    fixed, top = feeds.read_inputs(options, inspection), options.top or 5 * bool(labels)
+    images = feeds.image_settings(options, inspection, name or feeds.next_input(inspection, fixed))
+    job = Job(models.load_model(inspection, options), fixed, images, top, labels, name, Converter(model))
     journal = digests.open_journal(options, model, job) if options.output else None
-    waiting, failed = [path for path in paths if not (journal and journal.has(path))], 0
+    waiting, failed, not_finite = [path for path in paths if not (journal and journal.has(path))], 0, 0
     with contextlib.closing(_records(job, waiting, options)) as records:
         for record in _with_progress(records, len(waiting), shown=bool(journal) or not sys.stdout.isatty()):
             journal.add(record) if journal else print(json.dumps(record), flush=True)
+            if "not_finite" in record and (not_finite := not_finite + 1) == 1:
+                models.warn_not_finite(record["not_finite"], record["input"])
             if "error" in record:
                 failed += 1
                 print(printable(f"recaffe: skipped {record['input']}: {record['error']}"), file=sys.stderr)
     earlier = len(paths) - len(waiting)
-    print(f"{len(waiting) - failed} done, {failed} failed, {earlier} done earlier", file=sys.stderr)
+    remark = f" ({not_finite} with NaN or infinity)" * bool(not_finite)
+    print(f"{len(waiting) - failed} done{remark}, {failed} failed, {earlier} done earlier", file=sys.stderr)
     return 1 if failed else 0
 
 

@@ -1,26 +1,29 @@
 """The options that name a model, and loading it."""
 
 import argparse
+import warnings
 from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
 from typing import Any
 
 from recaffe.operators import Array, Spec
 from recaffe.proto import NetDef, WorkspaceError, load_net
+from recaffe.proto.errors import suggestion
 from recaffe.runtime import loading
 from recaffe.runtime.cli.common import add_encoding, add_threads_and_json, use_threads
-from recaffe.runtime.cli.feeds import add_inputs, made_up, read_inputs
+from recaffe.runtime.cli.feeds import add_inputs, given_specs, read_inputs
 from recaffe.runtime.file_access import require_no_files
 from recaffe.runtime.jobs.conversion import Converter
-from recaffe.runtime.loading import ModelFiles, is_onnx
+from recaffe.runtime.loading import ModelFiles, TensorType, is_onnx
 from recaffe.runtime.model import Model
-from recaffe.runtime.predictor import Predictor, by_name
-from recaffe.runtime.tools.inspection import summarize
+from recaffe.runtime.predictor import Predictor
+from recaffe.runtime.tools.inputs import seeded, with_declared
+from recaffe.runtime.tools.inspection import Inspection
 
 
-def input_specs(model: ModelFiles, given: Sequence[tuple[str, Spec]]) -> dict[str, Spec]:
-    """The declared inputs, changed by those that are given. These may have no name."""
-    names = () if all(name for name, _ in given) else summarize(model.predict, model.init).inputs
-    return model.declared | by_name(names, given)
+def input_specs(model: ModelFiles, shapes: Sequence[tuple[str, TensorType]]) -> dict[str, Spec]:
+    """The declared inputs, changed by those of --shape."""
+    return model.completed(given_specs(Inspection(model), shapes))
 
 
 def add_model(parser: argparse.ArgumentParser, optional: bool = False, alone: bool = False) -> None:
@@ -73,18 +76,42 @@ def load_predictor(model: ModelFiles, options: argparse.Namespace) -> Predictor:
 
 def load_with_inputs(options: argparse.Namespace) -> tuple[Predictor, dict[str, Array]]:
     """With the inputs that --input gives, and made-up ones for --shape or for those that it declares."""
-    model, given = read_model(options), read_inputs(options)
-    shapes = options.shape if given else input_specs(model, options.shape).items()
-    predictor = load_predictor(model, options)
-    inputs = by_name(predictor.inputs, [*((name, made_up(spec)) for name, spec in shapes), *given])
-    return predictor, Converter(model)(inputs) if given else inputs
+    inspection = Inspection(model := read_model(options))
+    specs = with_declared(model, given_specs(inspection, options.shape, read_inputs(options, inspection)))
+    arrays = {name: spec.data for name, spec in specs.items() if spec.data is not None}
+    made_up = seeded({name: spec for name, spec in specs.items() if name not in arrays})
+    return load_predictor(model, options), Converter(model)(made_up | arrays) if arrays else made_up
 
 
-def load_model(files: ModelFiles, options: argparse.Namespace, more_outputs: Sequence[str]) -> Model:
+def fetched(inspection: Inspection, patterns: Sequence[str]) -> list[str]:
+    """The blobs of --fetch. A pattern is tried on those that are written, then on layers, then on weights."""
+    graph, names = inspection.graph, []
+    filled = [name for op in (inspection.model.init or NetDef()).op for name in op.output]
+    layers = [
+        (node.origin.name, y.name) for node in graph.nodes if node.origin.name for y in node.outputs[:1]
+    ]
+    read = [value.name for value in graph.inputs]
+    known = {*graph.written, *read, *filled}
+    for pattern in patterns:
+        sides = zip(graph.written, graph.written), layers, zip(read, read)
+        matching = ([blob for name, blob in side if fnmatchcase(name, pattern)] for side in sides)
+        if not (found := [pattern] if pattern in known else next(filter(None, matching), None)):
+            raise WorkspaceError(f"no blob or layer matches {pattern!r}{suggestion(pattern, known)}")
+        names += found
+    return names
+
+
+def load_model(inspection: Inspection, options: argparse.Namespace) -> Model:
     use_threads(options)
-    refuse_files(files, options)
-    outputs = [*summarize(files.predict, files.init).outputs, *more_outputs] if more_outputs else None
-    return Model(files, outputs=outputs, device=options.device, allow_files=options.allow_files)
+    refuse_files(inspection.model, options)
+    outputs = [*inspection.outputs, *fetched(inspection, options.fetch)] if options.fetch else None
+    return Model(inspection.model, outputs=outputs, device=options.device, allow_files=options.allow_files)
+
+
+def warn_not_finite(names: Sequence[str], source: str = "") -> None:
+    listed = ", ".join(map(repr, names[:4])) + ", ..." * (len(names) > 4)
+    cure = "`recaffe compare` with the same model and input finds the layer where that starts"
+    warnings.warn(f"NaN or infinity in {listed}{f' for {source}' * bool(source)}; {cure}", stacklevel=1)
 
 
 def run_once(predictor: Predictor, inputs: Mapping[str, Array], hint: str) -> None:

@@ -5,7 +5,7 @@ A job that has an --output resumes when it is run again.
 
 examples:
   recaffe run init_net.pb predict_net.pb --input data=image.npy
-  recaffe run init_net.pb predict_net.pb --input image.npy --fetch fc7 --output results.npz
+  recaffe run init_net.pb predict_net.pb --input image.npy --fetch 'fc*' --output results.npz
   recaffe run init_net.pb predict_net.pb photos --size 227 --mean 128 --bgr --top 5 --labels classes.txt
   recaffe run deploy.prototxt weights.caffemodel photos --size 227 --mean mean.binaryproto --bgr --top 5
   recaffe run model.onnx 'scans/*.npy' --batch 16 --output results.jsonl --scheduler tcp://localhost:8786
@@ -24,9 +24,11 @@ import numpy as np
 from recaffe.operators import Array
 from recaffe.proto.files import write_file
 from recaffe.runtime.cli import common, feeds, many, models, outputs
+from recaffe.runtime.graph.tensor import UNWRITTEN
 from recaffe.runtime.jobs.conversion import Converter
 from recaffe.runtime.loading import is_onnx
 from recaffe.runtime.predictor import by_name
+from recaffe.runtime.tools.inspection import Inspection
 from recaffe.runtime.tools.text import shape_text
 
 _TOP = 5
@@ -38,7 +40,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     models.add_model(parser)
     parser.add_argument("files", nargs="*", metavar="FILES", help="files, folders or patterns to run in turn")
     models.add_running(parser)
-    parser.add_argument("--fetch", action="append", default=[], metavar="BLOB", help="show this blob as well")
+    what = "show this blob as well, or all that match a pattern such as 'res2*'"
+    parser.add_argument("--fetch", action="append", default=[], metavar="BLOB", help=what)
     parser.add_argument(
         "--output", metavar="FILE", help="save the outputs: as .npz, or for many files .jsonl"
     )
@@ -54,17 +57,12 @@ def execute(options: argparse.Namespace) -> int:
     if options.output and not options.output.lower().endswith(".npz"):
         options.parser.error("--output should end in .npz, or for JSON Lines in .jsonl")
     outputs.check_targets(options, [options.output], feeds.input_files(options))
-    inputs, model = feeds.read_inputs(options), models.read_model(options)
-    predictor = models.load_predictor(model, options)
-    models.run_once(predictor, Converter(model)(by_name(predictor.inputs, inputs)), "--input {}=FILE")
-    arrays = {
-        name: np.asarray(predictor.workspace.fetch_blob(name))
-        for name in [*predictor.outputs, *options.fetch]
-    }
-    arrays = {name: array.astype("S") if array.dtype.hasobject else array for name, array in arrays.items()}
+    arrays = _results(options)
     if options.output:
         write_file(options.output, _npz(arrays))
     summaries = {name: _summary(array) for name, array in arrays.items()}
+    if faulty := [name for name, summary in summaries.items() if summary["not_finite"]]:
+        models.warn_not_finite(faulty)
     if options.json:
         common.print_json(summaries)
         return 0
@@ -82,6 +80,18 @@ def execute(options: argparse.Namespace) -> int:
         "Outputs", ["blob", "shape", "type", "largest values (flat index: value)", ">not finite"], rows
     )
     return 0
+
+
+def _results(options: argparse.Namespace) -> dict[str, Array]:
+    inspection = Inspection(model := models.read_model(options))
+    inputs, more = feeds.read_inputs(options, inspection), models.fetched(inspection, options.fetch)
+    predictor = models.load_predictor(model, options)
+    models.run_once(predictor, Converter(model)(by_name(predictor.inputs, inputs)), "--input {}=FILE")
+    workspace = predictor.workspace
+    # A pattern may match the blobs of a branch that was not taken.
+    more = [name for name in more if name in options.fetch or workspace.blob(name).content is not UNWRITTEN]
+    arrays = {name: np.asarray(workspace.fetch_blob(name)) for name in [*predictor.outputs, *more]}
+    return {name: array.astype("S") if array.dtype.hasobject else array for name, array in arrays.items()}
 
 
 def _summary(array: Array) -> dict[str, Any]:

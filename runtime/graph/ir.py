@@ -43,6 +43,20 @@ class Origin:
     parent: "Origin | None" = None  # the operator whose body it is in
     role: str = ""  # which of that one's arguments the body is
 
+    @property
+    def layer(self) -> str:
+        """What reports call it."""
+        return self.name or next(iter(self.outputs), "")
+
+    @property
+    def within(self) -> str:
+        """The operator and the argument that hold it, such as "#1 step_net"."""
+        return f"{self.parent.label} {self.role}" if self.parent else ""
+
+    @property
+    def label(self) -> str:
+        return f"{self.within} #{self.index}".lstrip()
+
     def __str__(self) -> str:
         blobs = f"{_listed(self.inputs)} -> {_listed(self.outputs)}".strip()
         layer = f" of layer {self.name!r}" if self.name else ""

@@ -10,10 +10,9 @@ import numpy as np
 from recaffe.operators import Array, Spec
 from recaffe.operators.spec import DType
 from recaffe.proto import FormatError, RecaffeError
-from recaffe.runtime.graph.inference import infer_what_is_known
 from recaffe.runtime.graph.parsing import Parser
 from recaffe.runtime.loading import ModelFiles
-from recaffe.runtime.tools.inspection import summarize
+from recaffe.runtime.tools.inspection import Inspection, infer_afresh
 
 _NARROWER = {"float64": ("float32", "float16"), "int64": ("int32", "float32")}
 _MOST_TRIALS = 256
@@ -29,8 +28,10 @@ class Converter:
 
     @functools.cached_property
     def _weights(self) -> dict[str, Spec]:
-        parameters = {} if self._declared else summarize(self._net, self._init).parameters
-        return {name: spec.like() for name, spec in parameters.items() if spec}
+        if self._declared:
+            return {}
+        inspection = Inspection(ModelFiles(self._init, self._net))
+        return {name: spec for name, spec in inspection.filled.items() if name not in inspection.inputs}
 
     def __getstate__(self) -> dict[str, Any]:
         """A worker needs only the weights' types."""
@@ -54,10 +55,8 @@ class Converter:
     def _works(self, inputs: Mapping[str, Array], types: Mapping[str, DType]) -> bool:
         graph = Parser(editing=True).parse(self._net)
         specs = self._weights | {name: Spec(x.shape, types[name]) for name, x in inputs.items()}
-        for value in graph.inputs:
-            value.spec = specs.get(value.name)
         try:
-            infer_what_is_known(graph, strict=True)
+            infer_afresh(graph, specs, strict=True)
         except RecaffeError:
             return False
         return True

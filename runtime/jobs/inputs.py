@@ -16,7 +16,6 @@ import numpy as np
 from recaffe.operators import Array
 from recaffe.proto import FormatError
 from recaffe.proto.errors import optional_module
-from recaffe.proto.files import FilePath, read_text
 from recaffe.proto.sniffing import bad_download
 
 # A file with such a name is tried whatever it holds, so that a damaged one is reported.
@@ -29,22 +28,40 @@ _NPY = b"\x93NUMPY"
 # Pillow runs Ghostscript on the first, and recognizes the rest but cannot decode them.
 _NOT_IMAGES = ("EPS", "BUFR", "GRIB", "HDF5", "MPEG", "WMF")
 _BITS_PER_SAMPLE, _SAMPLE_FORMAT, _UNSIGNED = 258, 339, (1,)  # of TIFF
+_IMAGE_CHOICES = {
+    "channels": ("RGB", "BGR", "L", "RGBA", "BGRA", "LA"),
+    "order": ("NCHW", "NHWC"),
+    "dtype": ("float32", "uint8"),
+}
 
 
 @dataclass(frozen=True)
 class ImageSettings:
-    """An image becomes float32 (1, channels, height, width), with the values (pixel - mean) * scale."""
+    """How an image becomes a batch of one: float32 (pixel - mean) * scale, or with "uint8" its own bytes.
 
-    size: tuple[int, int] | None = None  # it is scaled to cover this height and width, and its centre is kept
-    # One value, or one for each channel as it is fed. Of a (channels, height, width) image, the centre.
+    It is scaled to cover `size`, a height and a width, and its centre is kept. `mean` and `scale` have one
+    value, or one for each channel as it is fed; `mean` may also be a (channels, height, width) image.
+    `channels` is "RGB", "BGR" or "L" for grey, and may end in "A" for alpha. `order` is "NCHW" or "NHWC".
+    """
+
+    size: tuple[int, int] | None = None
     mean: tuple[float, ...] | Array = (0.0,)
     scale: tuple[float, ...] = (1.0,)
-    channels: str = "RGB"  # or "BGR", or "L" for grey
+    channels: str = "RGB"
+    order: str = "NCHW"
+    dtype: str = "float32"
 
     def __post_init__(self) -> None:
+        for name, choices in _IMAGE_CHOICES.items():
+            if getattr(self, name) not in choices:
+                raise FormatError(
+                    f"{name} should be one of {', '.join(choices)}, got {getattr(self, name)!r}"
+                )
         for name, values in (("mean", self.mean), ("scale", self.scale)):
             if len(values) not in (1, len(self.channels)):
                 raise FormatError(f"{name} needs 1 or {len(self.channels)} values, got {len(values)}")
+        if self.dtype == "uint8" and (np.any(self.mean) or set(self.scale) != {1}):
+            raise FormatError("the image is fed as uint8, which takes no mean or scale")
 
 
 def find_files(sources: Iterable[str]) -> list[str]:
@@ -83,6 +100,11 @@ def _is_input(path: Path) -> bool:
     return False
 
 
+def is_image(path: str, data: bytes) -> bool:
+    """Whether `decode` will take it for one."""
+    return not (data.startswith((_NPY, b"PK")) or path.lower().endswith((*_ARRAY_SUFFIXES, ".binaryproto")))
+
+
 def decode(path: str, data: bytes, images: ImageSettings, name: str = "") -> list[tuple[str, Array]]:
     """The arrays in a file, with their names if it has any. A lone array takes `name`, if that is given."""
     if not data:
@@ -94,7 +116,7 @@ def decode(path: str, data: bytes, images: ImageSettings, name: str = "") -> lis
         from recaffe.proto.caffe1_files import parse_binaryproto  # few runs need that schema
 
         return [(name, parse_binaryproto(data, path))]
-    if not (is_numpy or path.lower().endswith(_ARRAY_SUFFIXES)):
+    if is_image(path, data):
         return [(name, _image(path, data, images))]
     try:
         arrays = _arrays(data)
@@ -135,7 +157,7 @@ def _image(path: str, data: bytes, settings: ImageSettings) -> Array:
         if image.mode[0] in "IF":  # Pillow would clip these at 255
             image = pillow.fromarray(_deep_pixels(image))
         else:
-            image = image.convert("L" if settings.channels == "L" else "RGB")
+            image = image.convert(settings.channels.replace("BGR", "RGB"))
     except pillow.UnidentifiedImageError:
         raise FormatError(
             f"{path} is not a whole .npy or .npz file, nor a whole image of a kind that Pillow reads"
@@ -144,10 +166,19 @@ def _image(path: str, data: bytes, settings: ImageSettings) -> Array:
         raise FormatError(f"{path} is not a whole image: {str(error) or type(error).__name__}") from None
     if settings.size:
         image = operations.fit(image, settings.size[::-1], pillow.Resampling.BILINEAR)
-    pixels = np.atleast_3d(np.asarray(image, np.float32))[..., :: -1 if settings.channels == "BGR" else 1]
-    pixels = np.broadcast_to(pixels, (*pixels.shape[:2], len(settings.channels)))
+    pixels = _as_channels(np.atleast_3d(np.asarray(image, np.float32)), settings.channels)
     values: Array = (pixels - _mean_for(path, pixels, settings)) * np.array(settings.scale, "f4")
-    return values.transpose(2, 0, 1)[None]
+    if settings.dtype == "uint8" and not np.all((values >= 0) & (values <= 255) & (values % 1 == 0)):
+        raise FormatError(f"{path} has pixels that do not fit in uint8")
+    values = values.astype(settings.dtype, copy=False)
+    return (values.transpose(2, 0, 1) if settings.order == "NCHW" else values)[None]
+
+
+def _as_channels(pixels: Array, channels: str) -> Array:
+    """From Pillow's own order, or from one deep channel, which is opaque."""
+    if pixels.shape[2] == 1:
+        return np.dstack([np.full_like(pixels, 255) if channel == "A" else pixels for channel in channels])
+    return pixels[..., list(map(channels.replace("BGR", "RGB").index, channels))]
 
 
 def _mean_for(path: str, pixels: Array, settings: ImageSettings) -> Array:
@@ -169,11 +200,3 @@ def _deep_pixels(image: Any) -> Array:
     if image.mode == "I" and tags and tags.get(_SAMPLE_FORMAT, _UNSIGNED) == _UNSIGNED:
         pixels = pixels.view(np.uint32)  # Pillow holds them as signed
     return pixels.astype(np.float32)
-
-
-def read_labels(path: FilePath, encoding: str | None = None) -> list[str]:
-    """One label on each line, in the order of the classes."""
-    text = read_text(path, "text with a label on each line", encoding)
-    if not text.strip() or "\0" in text:
-        raise FormatError(f"{path} has no labels; it should be text, with a label on each line")
-    return [line.strip() for line in text.rstrip().split("\n")]

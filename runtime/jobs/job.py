@@ -14,7 +14,7 @@ from recaffe.runtime.jobs.inputs import ImageSettings, decode
 from recaffe.runtime.model import Model
 from recaffe.runtime.predictor import Predictor, by_name
 
-# {"input": path}, with one of "outputs", "top" and "error".
+# {"input": path}, with one of "outputs", "top" and "error", and perhaps "not_finite".
 Record = dict[str, Any]
 # A file's name, and its bytes or why they could not be read.
 File = tuple[str, bytes | FormatError]
@@ -95,13 +95,14 @@ class Job:
         return list(zip(*(np.split(array, len(feeds)) for array in outputs)))
 
     def _describe(self, outputs: Sequence[Any]) -> Record:
+        arrays = dict(zip(self.predictor.outputs, map(np.asarray, outputs)))
+        faulty = [name for name, y in arrays.items() if y.dtype.kind == "f" and not np.isfinite(y).all()]
+        remarks = {"not_finite": faulty} if faulty else {}
         if not self.top:
-            return {
-                "outputs": {name: _plain(np.asarray(y)) for name, y in zip(self.predictor.outputs, outputs)}
-            }
+            return {"outputs": {name: _plain(y) for name, y in arrays.items()}} | remarks
         scores = np.atleast_2d(outputs[0])
         rows = [self._best(row.ravel()) for row in scores]
-        return {"top": rows[0] if len(rows) == 1 else rows}
+        return {"top": rows[0] if len(rows) == 1 else rows} | remarks
 
     def _best(self, scores: Array) -> list[Record]:
         if scores.dtype.kind not in "fiu":

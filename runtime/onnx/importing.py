@@ -81,11 +81,11 @@ def declared_inputs(model: ModelSource) -> dict[str, Spec]:
 
 
 def declared_types(model: ModelSource) -> list[dict[str, tuple[Any, Any]]]:
-    """For the inputs and then the outputs, each one's type and shape. What is free or not stated is None."""
+    """For the inputs and then the outputs, each one's type and shape. A free size has its name, if any."""
 
     def declared(entry: ValueInfoProto) -> tuple[Any, Any]:
         _describe(value := Known(entry.name), entry.type)
-        return value.dtype, value.sizes and tuple(n if isinstance(n, int) else None for n in value.sizes)
+        return value.dtype, value.sizes
 
     graph = load_model(model)[0].graph
     return [{entry.name: declared(entry) for entry in side} for side in (_fed(graph), graph.output)]

@@ -1,20 +1,24 @@
 """A net as a Graphviz picture. It needs recaffe[draw], and for anything but DOT text the `dot` program."""
 
+import contextlib
 import itertools
 import shutil
 import subprocess
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from recaffe.operators import Spec
-from recaffe.proto import NetDef, RecaffeError
+from recaffe.operators.layout import Windowed
+from recaffe.operators.signature import by_name
+from recaffe.proto import RecaffeError
 from recaffe.proto.errors import optional_module
-from recaffe.runtime.graph.inference import infer_what_is_known
 from recaffe.runtime.graph.ir import Graph, Node, Value
-from recaffe.runtime.graph.parsing import Parser
+from recaffe.runtime.graph.parsing import Foreign
+from recaffe.runtime.tools.inspection import Inspection, Sketch
 from recaffe.runtime.tools.text import printable, shape_text
 
 OPERATOR_STYLE = {"shape": "box", "style": '"filled,rounded"', "fillcolor": '"#dbe9f6"', "color": '"#4a7fb0"'}
+_LACKING_STYLE = OPERATOR_STYLE | {"fillcolor": '"#fbe0dd"', "color": '"#c53030"'}
 BLOB_STYLE = {"shape": "ellipse", "color": '"#888888"'}
 
 
@@ -27,7 +31,7 @@ def label(*lines: str) -> str:
 
 
 def draw(
-    net: NetDef,
+    inspection: Inspection,
     inputs: Mapping[str, Spec] | None = None,
     *,
     hidden: Iterable[str] = (),
@@ -41,10 +45,8 @@ def draw(
     Shapes are shown as far as they follow from `inputs`. Sub-nets are drawn inside a frame.
     """
     pydot = optional_module("pydot", "draw")
-    graph, skipped, numbers = Parser(editing=True).parse(net), set(hidden), itertools.count()
-    for value in graph.inputs:
-        value.spec = (inputs or {}).get(value.name)
-    infer_what_is_known(graph)
+    net, skipped, numbers = inspection.model.predict, set(hidden), itertools.count()
+    sketches = inspection.sketches(inputs or {})
     picture = pydot.Dot("net", graph_type="digraph", rankdir=direction, label=label(net.name), labelloc="t")
     picture.set_node_defaults(fontname="Helvetica", fontsize=11)
     picture.set_edge_defaults(fontname="Helvetica", fontsize=9)
@@ -55,16 +57,18 @@ def draw(
         return node
 
     def add_blob(frame: Any, value: Value) -> Any:
-        return add(frame, blob_node and blob_node(value), label(value.name, *_shape(value)), BLOB_STYLE)
+        text = label(value.name, *_shape(sketches.get(value)))
+        return add(frame, blob_node and blob_node(value), text, BLOB_STYLE)
 
     def add_graph(frame: Any, graph: Graph, owner: Any) -> None:
         """What a sub-net reads comes from `owner`, its operator."""
         shown = (value for value in graph.inputs if value.name not in skipped)
         sources = {value: owner or add_blob(frame, value) for value in shown}
         for node in graph.nodes:
-            box = add(frame, operator_node and operator_node(node), _operator_label(node), OPERATOR_STYLE)
+            style = _LACKING_STYLE if isinstance(node.op, Foreign) else OPERATOR_STYLE
+            box = add(frame, operator_node and operator_node(node), _operator_label(node, sketches), style)
             for value in filter(sources.__contains__, dict.fromkeys(node.inputs)):
-                text = label(*_shape(value)) if value.producer and not blobs else '""'
+                text = label(*_shape(sketches.get(value))) if value.producer and not blobs else '""'
                 picture.add_edge(pydot.Edge(sources[value], box, label=text))
             for index, value in enumerate(node.outputs):
                 is_end = value.name in net.external_output or not (value.uses or index or node.bodies)
@@ -76,18 +80,37 @@ def draw(
                 add_graph(inner, body, box)
                 frame.add_subgraph(inner)
 
-    add_graph(picture, graph, None)
+    add_graph(picture, inspection.graph, None)
     return picture
 
 
-def _shape(value: Value) -> Iterator[str]:
-    if value.spec:
-        yield shape_text(value.spec.shape)
+def _shape(sketch: Sketch | None) -> Iterator[str]:
+    if sketch:
+        yield shape_text(sketch.shape)
 
 
-def _operator_label(node: Node) -> str:
-    origin = node.origin
-    return label(f"{origin.type} #{origin.index}", origin.name or next(iter(origin.outputs), ""))
+def _operator_label(node: Node, sketches: Mapping[Value, Sketch]) -> str:
+    lines = [f"{node.origin.type} #{node.origin.index}", node.origin.layer]
+    if isinstance(node.op, Windowed):
+        with contextlib.suppress(RecaffeError):  # its kernel is that of weights which are not at hand
+            lines.append(_window(node.op, [sketches.get(value) for value in node.inputs]))
+    return label(*lines)
+
+
+def _window(op: Windowed, inputs: Sequence[Sketch | None]) -> str:
+    """As in "kernel 3x3, stride 2x2"."""
+    if getattr(op, "global_pooling", False):
+        return "global"
+    ports = by_name(op.signature.inputs, inputs)
+    w: Any = ports.get("w")
+    ranks = (len(known.shape) - 2 for known in (ports.get("x"), w) if known)
+    rank = len(op.kernels) or len(op.strides) or next(ranks, 2)
+    is_implied = w and not (op.kernel or op.kernels or op.kernel_h)
+    kernel, stride, dilation = op.steps(rank, op.split(Spec(w.shape))[2] if is_implied else None)
+    parts = [f"kernel {shape_text(kernel)}", f"stride {shape_text(stride)}"]
+    parts += [f"dilation {shape_text(dilation)}"] * (max(dilation) > 1)
+    groups = getattr(op, "group", 1)
+    return ", ".join(parts + [f"{groups} groups"] * (groups > 1))
 
 
 def render(picture: Any, kind: str) -> bytes:

@@ -7,21 +7,24 @@ from recaffe.operators import Spec
 from recaffe.operators.layout import Ordered
 from recaffe.operators.math.matrix import FC
 from recaffe.operators.nn.convolution import Conv
+from recaffe.operators.quantized import UINT8
 from recaffe.operators.spec import as_matrix
 from recaffe.proto import NetDef, RecaffeError
-from recaffe.runtime.graph.inference import infer_what_is_known
 from recaffe.runtime.graph.ir import Graph, Value
 from recaffe.runtime.graph.parsing import Parser
 from recaffe.runtime.loading import TensorType
+from recaffe.runtime.tools.inspection import infer_afresh
 
 _USUAL_SIDE = 224
+# The first operator of a mobile net that takes a camera's pixels.
+CAMERA_INPUT = "PackedInt8BGRANHWCToNCHWCStylizerPreprocess"
 
 
 def infer_types(net: NetDef, known: Mapping[str, Spec], inputs: Collection[str]) -> dict[str, TensorType]:
     """`known` has the weights and any dummy inputs. A size is free if the net also works with another."""
     graph = Parser(editing=True).parse(net)
     guessed = {
-        x.name: spec for x in graph.inputs if x.name in inputs and (spec := _taken_by_its_layer(x, known))
+        x.name: spec for x in graph.inputs if x.name in inputs and (spec := taken_by_its_layer(x, known))
     }
     dummies = {name: known[name].like() for name in inputs if name in known}
     for example in (guessed | dummies, guessed):
@@ -50,21 +53,21 @@ def _resized(spec: Spec, axis: int, size: int) -> Spec:
 
 def _inferred(graph: Graph, given: Mapping[str, Spec]) -> dict[str, Spec] | None:
     """None if the net does not work with these inputs."""
-    for value in (*graph.inputs, *(value for node in graph.nodes for value in node.outputs)):
-        value.spec = None if value.producer else given.get(value.name)
     try:
-        infer_what_is_known(graph, strict=True)
+        infer_afresh(graph, given, strict=True)
     except RecaffeError:
         return None
     return {value.name: value.spec for value in (*graph.written.values(), *graph.inputs) if value.spec}
 
 
-def _taken_by_its_layer(x: Value, known: Mapping[str, Spec]) -> Spec | None:
-    """An example of what the Conv or FC that reads x takes."""
+def taken_by_its_layer(x: Value, known: Mapping[str, Spec], side: int = _USUAL_SIDE) -> Spec | None:
+    """An example of what the layer that reads x takes."""
     for node in x.uses:
         op, w = node.op, known.get(node.inputs[1].name) if len(node.inputs) > 1 else None
+        if op.type_name == CAMERA_INPUT and node.inputs[0] is x:
+            return Spec((1, side, side, 4), UINT8)
         if isinstance(op, Conv) and w and w.ndim > 2 and node.inputs[0] is x:
-            return w.like(op.join(1, op.split(w)[1] * op.group, (_USUAL_SIDE,) * (w.ndim - 2)))
+            return w.like(op.join(1, op.split(w)[1] * op.group, (side,) * (w.ndim - 2)))
         if isinstance(op, FC) and w and w.ndim >= op.axis_w and op.axis >= 1 and node.inputs[0] is x:
             return w.like((*[1] * op.axis, as_matrix(w.shape, op.axis_w)[1]))
     return None

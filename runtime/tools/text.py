@@ -9,4 +9,6 @@ def printable(text: str) -> str:
 
 
 def shape_text(shape: Sequence[object]) -> str:
-    return "x".join(map(str, shape)) or "scalar"
+    """A size may be a name, or None if it is unknown."""
+    sizes = ["?" if size is None else str(size) for size in shape]
+    return ("x" if all(size.isdecimal() or size == "?" for size in sizes) else " x ").join(sizes) or "scalar"

@@ -119,13 +119,13 @@ def test_every_command_takes_an_onnx_file(recaffe):
         recaffe(f"run {model} --input x.npy --output y.npz --force")
         assert_close(*np.load("y.npz").values(), want)
     assert_close(np.float32(*json.loads(recaffe("run model.onnx x.npy"))["outputs"].values()), want)
-    for option, batch in (("", 1), ("--shape 5,3,6,6", 5)):
+    for option, batch in (("", "batch"), ("--shape 5,3,6,6", 5)):
         summary = json.loads(recaffe(f"inspect model.onnx --json {option}"))
         assert [spec["shape"] for spec in summary["outputs"].values()] == [[batch, 4, 4, 4]]
     report = json.loads(recaffe("bench model.onnx --runs 1 --json"))
     assert report["layers"][0]["input_shapes"][0] == [1, 3, 6, 6]
     recaffe("draw model.onnx --output net.dot")
-    assert "1x4x4x4" in Path("net.dot").read_text()
+    assert "batch x 4 x 4 x 4" in Path("net.dot").read_text()
 
 
 def test_names_are_escaped_for_a_terminal_that_cannot_show_them(recaffe, monkeypatch):
