@@ -108,7 +108,7 @@ def require_shape(name: str, spec: Spec, shape: Shape) -> None:
 
 def require_in_range(name: str, values: Array, stop: int, start: int = 0) -> None:
     """Check values that will be used as indices, and say which one is wrong."""
-    wrong = np.flatnonzero(~((values >= start) & (values < stop)))  # NaN is wrong too
+    wrong = np.flatnonzero(np.logical_not((values >= start) & (values < stop)))  # NaN is wrong too
     if wrong.size:
         raise OperatorError(f"{name}[{wrong[0]}] is {values.flat[wrong[0]]}, outside [{start}, {stop})")
 

@@ -1,6 +1,5 @@
 """A created net."""
 
-import contextvars
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
@@ -14,7 +13,7 @@ from recaffe.runtime.execute.control import Parts, split_up
 from recaffe.runtime.execute.segment import Context, Segment
 from recaffe.runtime.graph.parsing import Parser, declared_outputs, unread_outputs
 from recaffe.runtime.graph.tensor import Tensor
-from recaffe.runtime.graph.waiting import PLANS_FAILED
+from recaffe.runtime.graph.waiting import cancelled_by
 from recaffe.runtime.store import BlobStore
 
 # Operators run in order whatever the type says, which gives the answers that any of them would.
@@ -71,11 +70,9 @@ class Net:
         if self._only and keep:
             self._only.run(None, observe)
             return
-        # In a context of its own, which ends with the call wherever Ctrl-C comes.
-        journal, cancelled, context = Journal(), self._cancelled, contextvars.copy_context()
-        context.run(PLANS_FAILED.set, (*PLANS_FAILED.get(), cancelled))
+        journal, cancelled = Journal(), self._cancelled
         try:
-            context.run(self._parts.run, journal, observe)
+            cancelled_by(cancelled).run(self._parts.run, journal, observe)
             if keep:
                 journal.commit()
         finally:

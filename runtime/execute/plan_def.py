@@ -12,7 +12,7 @@ from recaffe.proto import NetDef, WorkspaceError
 from recaffe.proto.caffe2_pb2 import ExecutionStep, PlanDef
 from recaffe.runtime.graph.host import truth
 from recaffe.runtime.graph.tensor import UNWRITTEN
-from recaffe.runtime.graph.waiting import PLANS_FAILED, check_cancelled
+from recaffe.runtime.graph.waiting import cancelled_by, check_cancelled
 
 if TYPE_CHECKING:
     from recaffe.runtime.workspace import Workspace
@@ -28,13 +28,10 @@ def run_plan(plan: PlanDef, workspace: "Workspace") -> None:
     runner = _Runner({net.name: net for net in plan.network}, workspace, threads)
     for step in plan.execution_step:
         runner.create_nets(step)
-    outer = PLANS_FAILED.set((*PLANS_FAILED.get(), threads.failed))
-    try:
-        with threads.noting_errors():
-            for step in plan.execution_step:
-                runner.run_step(step)
-    finally:
-        PLANS_FAILED.reset(outer)
+    context = cancelled_by(threads.failed)
+    with threads.noting_errors():
+        for step in plan.execution_step:
+            context.run(runner.run_step, step)
     if threads.errors:
         raise threads.errors[0]
 

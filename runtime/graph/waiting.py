@@ -4,13 +4,13 @@ import math
 import threading
 import time
 from collections.abc import Callable
-from contextvars import ContextVar
+from contextvars import Context, ContextVar, copy_context
 
 from recaffe.proto import RecaffeError
 
 # Those of the plans that the thread is running a step of. Each is set when its plan fails.
 # A running net adds one too, for `Net.cancel`.
-PLANS_FAILED: ContextVar[tuple[threading.Event, ...]] = ContextVar("plans failed", default=())
+_STOPS: ContextVar[tuple[threading.Event, ...]] = ContextVar("stops", default=())
 
 _LONGEST_SLEEP = 0.05
 
@@ -19,8 +19,15 @@ class Cancelled(RecaffeError):
     """The work was given up because of an error elsewhere, which is the one to report."""
 
 
+def cancelled_by(event: threading.Event) -> Context:
+    """A context to run work in. Unlike a variable that is reset, it leaves no gap for Ctrl-C."""
+    context = copy_context()
+    context.run(_STOPS.set, (*_STOPS.get(), event))
+    return context
+
+
 def check_cancelled() -> None:
-    for failed in PLANS_FAILED.get():
+    for failed in _STOPS.get():
         if failed.is_set():
             raise Cancelled("the run was cancelled, or another step of its plan has failed")
 
