@@ -33,6 +33,8 @@ from recaffe.operators.symbolic import greatest, least, offsets, select
 # The rows of a panel that all tiles use before moving on, so that they stay in cache.
 _DEPTH = CACHE_BYTES // (4 * 4 * PANEL)
 _LINE = 16  # floats in a cache line
+# A tile of one or two rows uses up weights faster than the processor fetches them, so it asks this far ahead.
+_NEAR = 512
 
 
 class IndirectMatrix(NamedTuple):
@@ -60,7 +62,10 @@ def _emit_sums(simd: Simd, sums: list[list[Any]], x: IndirectMatrix, w: _Panel, 
         first, stop = (simd.read(x.runs, b.add(b.shl(run, I64(1)), I64(side))) for side in (0, 1))
         with simd.loop(first, stop) as k:
             weights = [simd.load(simd.at(b.load(cursor), v * LANES)) for v in range(vectors)]
-            simd.prefetch(b.load(upcoming), 2)
+            if len(sums) > 1:
+                simd.prefetch(b.load(upcoming), 2)
+            for line in range(0, vectors * LANES, _LINE) if len(sums) <= 2 else ():
+                simd.prefetch(simd.at(b.load(cursor), line + _NEAR))
             at = b.add(first, b.mul(b.sub(k, first), x.pitch)) if spaced else k
             for source, row in zip(sources, sums):
                 value = simd.splat(simd.read(source, at))
