@@ -7,11 +7,12 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from recaffe.operators.backend.buffer import ALIGNMENT, Buffer
+from recaffe.operators.backend.buffer import Buffer
 from recaffe.operators.backend.kernel import LoweringContext
 from recaffe.operators.cpu.elementwise import dense
 from recaffe.operators.cpu.jit.compiler import Microkernel
 from recaffe.operators.cpu.jit.declarations import PointerType, inline
+from recaffe.operators.cpu.jit.target import LINE
 from recaffe.operators.cpu.jit.vector import (
     I64,
     WIDE,
@@ -27,10 +28,9 @@ from recaffe.operators.cpu.jit.vector import (
 )
 from recaffe.operators.cpu.launch import NUMBA, filled, launch, split_range, task_count
 from recaffe.operators.sparse.segments import SegmentReduction
-from recaffe.operators.spec import FLOAT32, INT32, INT64, Array
+from recaffe.operators.spec import INT32, INT64, Array
 
 _TYPES = ("SparseLengthsSum", "SparseLengthsMean", "SparseLengthsWeightedSum")
-_LINE = ALIGNMENT // FLOAT32.itemsize
 _BLOCK = 4 * WIDE  # the columns whose sums stay in registers
 _ROWS_AHEAD = 24
 _CYCLES_PER_LINE = 16
@@ -101,7 +101,7 @@ def _sum_block(start: int, end: int, lookups: Lookups, table: _Table, factor: fl
     a = b = c = d = splat_wide(0.0)
     for at in range(start, end):
         row, later = _row(lookups, at, table), _row(lookups, at + _ROWS_AHEAD, table)
-        for i in range(0, _BLOCK + 1, _LINE):
+        for i in range(0, _BLOCK + 1, LINE):
             prefetch(later, min(i, _BLOCK - 1))
         weight = lookups.weights[at * lookups.weight_step]
         a, b = a + load_wide(row, 0) * weight, b + load_wide(row, WIDE) * weight
@@ -117,7 +117,7 @@ def _sum_vector(
     sums = splat_wide(0.0)
     for at in range(start, end):
         later = _row(lookups, at + 2 * _ROWS_AHEAD, table)
-        for i in range(0, WIDE + 1, _LINE):
+        for i in range(0, WIDE + 1, LINE):
             prefetch(later, min(i, count - 1))
         sums += load_wide(_row(lookups, at, table), 0, count) * lookups.weights[at * lookups.weight_step]
     store(y, 0, sums * factor, count)
@@ -137,7 +137,7 @@ def _sum_segments(
     if start < 0:
         return True
     for at in range(start, start + _ROWS_AHEAD):
-        for i in range(0, min(width, _BLOCK), _LINE):
+        for i in range(0, min(width, _BLOCK), LINE):
             prefetch(_row(lookups, at, table), i)
     for segment in range(first, stop):
         end, sums = start + segments.lengths[segment], advance(y, segment * width)
@@ -183,6 +183,6 @@ def sum_segments(op: SegmentReduction, ctx: LoweringContext) -> Sequence[Buffer]
         return None
     table, y = dense(ctx, ctx.inputs[0]), Buffer.new(ctx.outputs[0].shape)
     rows = _Table(data=table, height=table.shape[0], width=math.prod(table.shape[1:]))
-    launch(ctx, _sum_segments(*split_segments(ctx, *found, -(-rows.width // _LINE)), *found, rows, y))
+    launch(ctx, _sum_segments(*split_segments(ctx, *found, -(-rows.width // LINE)), *found, rows, y))
     ctx.label = "prefetched rows"
     return [y]

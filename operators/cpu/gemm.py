@@ -23,7 +23,7 @@ from recaffe.operators.cpu.elementwise import copy, evaluate, reshaped
 from recaffe.operators.cpu.epilogue import Epilogue
 from recaffe.operators.cpu.jit.compiler import Invocation, Microkernel
 from recaffe.operators.cpu.jit.declarations import inline
-from recaffe.operators.cpu.jit.target import CACHE_BYTES, LANES, PANEL, TILE_ROWS
+from recaffe.operators.cpu.jit.target import CACHE_BYTES, LANES, LINE, PANEL, TILE_ROWS
 from recaffe.operators.cpu.jit.vector import FLOAT, I64, Floats, Ints, Simd, TaskInt, advance, instruction
 from recaffe.operators.cpu.launch import Pointer, filled, split_range, task_count, task_grid
 from recaffe.operators.cpu.records import Clamp, EpilogueParams, Groups, Rows
@@ -32,7 +32,6 @@ from recaffe.operators.symbolic import greatest, least, offsets, select
 
 # The rows of a panel that all tiles use before moving on, so that they stay in cache.
 _DEPTH = CACHE_BYTES // (4 * 4 * PANEL)
-_LINE = 16  # floats in a cache line
 # A tile of one or two rows uses up weights faster than the processor fetches them, so it asks this far ahead.
 _NEAR = 512
 
@@ -64,7 +63,7 @@ def _emit_sums(simd: Simd, sums: list[list[Any]], x: IndirectMatrix, w: _Panel, 
             weights = [simd.load(simd.at(b.load(cursor), v * LANES)) for v in range(vectors)]
             if len(sums) > 1:
                 simd.prefetch(b.load(upcoming), 2)
-            for line in range(0, vectors * LANES, _LINE) if len(sums) <= 2 else ():
+            for line in range(0, vectors * LANES, LINE) if len(sums) <= 2 else ():
                 simd.prefetch(simd.at(b.load(cursor), line + _NEAR))
             at = b.add(first, b.mul(b.sub(k, first), x.pitch)) if spaced else k
             for source, row in zip(sources, sums):
@@ -87,7 +86,7 @@ def _tile_of_sums(simd: Simd, rows: int, vectors: int, last: Any, out: EpilogueP
     sums = [[simd.variable(value) for value in start] for _ in range(rows)]
 
     def prefetch(tensor: Rows) -> None:
-        for r, line in itertools.product(range(rows), range(0, vectors * LANES, _LINE)):
+        for r, line in itertools.product(range(rows), range(0, vectors * LANES, LINE)):
             simd.prefetch(simd.at(_row(simd, tensor, r), line), 2)
 
     adding = b.icmp_signed("!=", out.has_residual, I64(0))
@@ -164,7 +163,7 @@ def gemm_microkernel(spaced: bool) -> Microkernel:
                 tiles, last = -(-rows // TILE_ROWS[vectors - 1]), width - (vectors - 1) * LANES
                 height, taller = divmod(rows, tiles)
                 # While these weights are in use, the tiles between them fetch the next ones from memory.
-                step = min(_LINE, -(-vectors * LANES // tiles))
+                step = min(LINE, -(-vectors * LANES // tiles))
                 bias, y = advance(out.bias, at) if out.has_bias else zeros, _rows_from(out.y, 0, at)
                 carry, has_carry, run = _rows_from(out.residual, 0, at), out.has_residual, 0
                 while True:

@@ -10,8 +10,19 @@ from recaffe.operators.cpu.epilogue import Epilogue
 from recaffe.operators.cpu.gemm import PackedWeights, multiply, split_product
 from recaffe.operators.cpu.jit.compiler import Invocation, Microkernel
 from recaffe.operators.cpu.jit.declarations import inline
-from recaffe.operators.cpu.jit.target import LANES, PANEL
-from recaffe.operators.cpu.jit.vector import Floats, TaskInt, Vector, advance, load, splat, store
+from recaffe.operators.cpu.jit.target import LANES, LINE, PANEL
+from recaffe.operators.cpu.jit.vector import (
+    MANY,
+    Floats,
+    TaskInt,
+    Vector,
+    advance,
+    load,
+    load_many,
+    prefetch,
+    splat,
+    store,
+)
 from recaffe.operators.cpu.jit.vector_math import exp, tanh
 from recaffe.operators.cpu.launch import NUMBA, launch, split_range, task_count, task_grid
 from recaffe.operators.cpu.records import Matrix, rows_of
@@ -60,25 +71,47 @@ def _hand_on(x: Floats, y: Floats, size: int, drops: bool) -> None:
         store(y, k, splat(0) if drops else load(x, k, size - k), size - k)
 
 
+class _Addend(NamedTuple):
+    """The input's share of the gates, where the sums do not have that yet."""
+
+    rows: Matrix
+    is_given: bool
+
+
+@inline
+def _gate(sums: Floats, more: _Addend, row: int, at: int, count: int) -> Vector:
+    """The addend has left the cache since it was made. Sending for it here hides that behind arithmetic."""
+    total = load_many(sums, at, count)
+    if more.is_given:
+        for line in range(0, MANY, LINE):
+            prefetch(_row(more.rows, row + 2), at + line)
+        total += load_many(_row(more.rows, row), at, count)
+        store(sums, at, total, count)
+    return total
+
+
 @Microkernel
-def _lstm(batch: _Batch, h_prev: Matrix, c_prev: Matrix, gates: Matrix, h: Matrix, c: Matrix) -> None:
+def _lstm(
+    batch: _Batch, h_prev: Matrix, c_prev: Matrix, gates: Matrix, h: Matrix, c: Matrix, more: _Addend
+) -> None:
     """Of the four, only this one is given less than whole rows."""
-    size, width, at = batch.size, batch.width, batch.column
+    size, first, end = batch.size, batch.column, batch.column + batch.width
     for row in range(batch.start, batch.stop):
-        sums, before = advance(_row(gates, row), at), advance(_row(c_prev, row), at)
-        hidden, cell = advance(_row(h, row), at), advance(_row(c, row), at)
-        if not _is_running(batch, row):
-            _hand_on(advance(_row(h_prev, row), at), hidden, width, batch.drops)
-            _hand_on(before, cell, width, batch.drops)
-            continue
+        sums, before, hidden, cell = _row(gates, row), _row(c_prev, row), _row(h, row), _row(c, row)
         # Two short loops overlap their iterations better than one long one.
-        for k in range(0, width, LANES):
-            n = width - k
-            kept = _sigmoid(load(sums, size + k, n) + batch.forget_bias) * load(before, k, n)
-            store(cell, k, kept + _sigmoid(load(sums, k, n)) * tanh(load(sums, 3 * size + k, n)), n)
-        for k in range(0, width, LANES):
-            n = width - k
-            store(hidden, k, _sigmoid(load(sums, 2 * size + k, n)) * tanh(load(cell, k, n)), n)
+        for k in range(first, end, MANY):
+            n = end - k
+            kept = _sigmoid(_gate(sums, more, row, size + k, n) + batch.forget_bias) * load_many(before, k, n)
+            new = _sigmoid(_gate(sums, more, row, k, n)) * tanh(_gate(sums, more, row, 3 * size + k, n))
+            store(cell, k, kept + new, n)
+        for k in range(first, end, MANY):
+            n = end - k
+            store(
+                hidden, k, _sigmoid(_gate(sums, more, row, 2 * size + k, n)) * tanh(load_many(cell, k, n)), n
+            )
+        if not _is_running(batch, row):
+            _hand_on(advance(_row(h_prev, row), first), advance(hidden, first), batch.width, batch.drops)
+            _hand_on(advance(before, first), advance(cell, first), batch.width, batch.drops)
 
 
 @Microkernel
@@ -99,18 +132,18 @@ def _lstm_gradient(
             _hand_on(_row(dc, row), earlier, size, batch.drops)
             _hand_on(sums, slopes, 4 * size, True)
             continue
-        for k in range(0, size, LANES):
+        for k in range(0, size, MANY):
             n = size - k
-            o, squashed = _sigmoid(load(sums, 2 * size + k, n)), tanh(load(_row(c, row), k, n))
-            hidden = load(_row(dh, row), k, n) * o
+            o, squashed = _sigmoid(load_many(sums, 2 * size + k, n)), tanh(load_many(_row(c, row), k, n))
+            hidden = load_many(_row(dh, row), k, n) * o
             store(slopes, 2 * size + k, hidden * squashed * (1 - o), n)
-            store(earlier, k, load(_row(dc, row), k, n) + hidden * (1 - squashed * squashed), n)
-        for k in range(0, size, LANES):
+            store(earlier, k, load_many(_row(dc, row), k, n) + hidden * (1 - squashed * squashed), n)
+        for k in range(0, size, MANY):
             n = size - k
-            i, g = _sigmoid(load(sums, k, n)), tanh(load(sums, 3 * size + k, n))
-            f, cell = _sigmoid(load(sums, size + k, n) + batch.forget_bias), load(earlier, k, n)
+            i, g = _sigmoid(load_many(sums, k, n)), tanh(load_many(sums, 3 * size + k, n))
+            f, cell = _sigmoid(load_many(sums, size + k, n) + batch.forget_bias), load_many(earlier, k, n)
             store(slopes, k, cell * g * i * (1 - i), n)
-            store(slopes, size + k, cell * load(_row(c_prev, row), k, n) * f * (1 - f), n)
+            store(slopes, size + k, cell * load_many(_row(c_prev, row), k, n) * f * (1 - f), n)
             store(slopes, 3 * size + k, cell * i * (1 - g * g), n)
             store(earlier, k, cell * f, n)
 
@@ -123,10 +156,12 @@ def _gru(batch: _Batch, h_prev: Matrix, gates: Matrix, h: Matrix) -> None:
         if not _is_running(batch, row):
             _hand_on(before, hidden, size, batch.drops)
             continue
-        for k in range(0, size, LANES):
+        for k in range(0, size, MANY):
             n = size - k
-            u = _sigmoid(load(sums, size + k, n))
-            store(hidden, k, load(before, k, n) * u + tanh(load(sums, 2 * size + k, n)) * (1 - u), n)
+            u = _sigmoid(load_many(sums, size + k, n))
+            store(
+                hidden, k, load_many(before, k, n) * u + tanh(load_many(sums, 2 * size + k, n)) * (1 - u), n
+            )
 
 
 @Microkernel
@@ -140,12 +175,12 @@ def _gru_gradient(
         if not is_running:
             _hand_on(_row(dh, row), _row(dh_prev, row), size, batch.drops)
             continue
-        for k in range(0, size, LANES):
+        for k in range(0, size, MANY):
             n = size - k
-            u, new = _sigmoid(load(sums, size + k, n)), tanh(load(sums, 2 * size + k, n))
-            hidden = load(_row(dh, row), k, n)
+            u, new = _sigmoid(load_many(sums, size + k, n)), tanh(load_many(sums, 2 * size + k, n))
+            hidden = load_many(_row(dh, row), k, n)
             store(_row(dh_prev, row), k, hidden * u, n)
-            store(slopes, size + k, hidden * (load(_row(h_prev, row), k, n) - new) * u * (1 - u), n)
+            store(slopes, size + k, hidden * (load_many(_row(h_prev, row), k, n) - new) * u * (1 - u), n)
             store(slopes, 2 * size + k, hidden * (1 - u) * (1 - new * new), n)
 
 
@@ -160,6 +195,11 @@ _KERNELS = {
 
 def _as_matrix(ctx: LoweringContext, x: Buffer) -> Buffer:
     return in_rows(ctx, reshaped(ctx, x, *as_matrix(x.shape, -1)))
+
+
+def _rows(ctx: LoweringContext, x: Buffer) -> Matrix:
+    x = _as_matrix(ctx, x)
+    return Matrix(data=x, pitch=x.strides[0])
 
 
 def _call(
@@ -184,8 +224,12 @@ def _call(
         op.drop_states,
         op.forget_bias,
     )
-    matrices = (_as_matrix(ctx, x) for x in (*map(given.__getitem__, names.split()), *outputs))
-    return microkernel(batch, *(Matrix(data=x, pitch=x.strides[0]) for x in matrices))
+    records: list[Any] = [_rows(ctx, x) for x in (*map(given.__getitem__, names.split()), *outputs)]
+    if microkernel is _lstm:
+        records.append(
+            _Addend(_rows(ctx, given["added"]) if "added" in given else records[0], "added" in given)
+        )
+    return microkernel(batch, *records)
 
 
 def _can_read(given: Mapping[str, Buffer]) -> bool:
@@ -211,10 +255,10 @@ def lstm_step(op: LSTMStep, ctx: LoweringContext) -> Sequence[Buffer] | None:
     weights = PackedWeights.pack(ctx, w.reshaped(1, *w.shape).transpose((0, 2, 1)))
     bias = in_rows(ctx, reshaped(ctx, given["b"], 4 * size)) if "b" in given else None
     out, threads = (
-        Epilogue(_as_matrix(ctx, sums), bias, _as_matrix(ctx, given["gates"])),
+        Epilogue(_as_matrix(ctx, sums), bias),
         ctx.compiler.threads,
     )
-    given["gates"], ctx.label = sums, "gemm and gates"
+    given["added"], given["gates"], ctx.label = given["gates"], sums, "gemm and gates"
 
     def products(*tasks: Any) -> list[Invocation]:
         return multiply(ctx, rows_of(ctx, x, tasks[0]), x[0], weights, out, tasks)

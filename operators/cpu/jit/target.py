@@ -59,6 +59,7 @@ WINDOW_LANES = LANES * _REGISTERS // 16
 # The vectors that go through a long formula together, so that each covers the others' waits.
 SIDE_BY_SIDE = _REGISTERS // 8
 
+LINE = 16  # the float32 values in a cache line
 # The working set that one task aims for: what a core's own cache holds, with room to spare.
 CACHE_BYTES = (512 if FREE_MASKS or IS_ARM else 256) << 10
 # More data than this is taken not to stay in the cache that the cores share.
