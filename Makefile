@@ -9,6 +9,8 @@ GPU_PYTHON ?= $(BIN)/python
 demo: $(VENV)/.installed
 	$(BIN)/recaffe bench
 
+# Many tests start a process, which without bytecode would compile the sources again.
+test test-narrow: export PYTHONDONTWRITEBYTECODE :=
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest -q -n auto --maxprocesses 4
 

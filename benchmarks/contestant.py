@@ -1,6 +1,6 @@
 """Times one runtime on one job, in a process of its own: contestant.py RUNTIME FOLDER THREADS.
 
-It also runs under the Python 3.9 of the original Caffe2.
+It also runs under the Python 3.9 that Caffe2 needs.
 """
 
 import sys

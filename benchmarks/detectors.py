@@ -1,4 +1,4 @@
-"""Time saved detectors beside the original Caffe2.
+"""Time saved detectors beside Caffe2.
 
     python benchmarks/detectors.py --caffe2 /path/to/python-with-torch-1.10 FOLDER...
 
@@ -51,9 +51,7 @@ def main():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("folders", nargs="+", type=Path)
-    parser.add_argument(
-        "--caffe2", required=True, metavar="PYTHON", help="an interpreter that has the original"
-    )
+    parser.add_argument("--caffe2", required=True, metavar="PYTHON", help="an interpreter that has Caffe2")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=2)
     options = parser.parse_args()

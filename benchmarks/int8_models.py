@@ -43,7 +43,7 @@ class Quantized(models.Job):
     def __init__(self, job):
         super().__init__(job.shape, [core.CreateOperator("NCHW2NHWC", "x", "pixels")])
         self.blob, self.types, self.nodes, self.constants = float_blobs(job), {}, [], []
-        # The original joins only parts that are quantized alike.
+        # Caffe2 joins only parts that are quantized alike.
         self.joined = {x: op.output[0] for op in job.operators if op.type == "Concat" for x in op.input}
         self.emit("Int8Quantize", ["pixels"], "image", "x", self.range_of("x"))
         for op, after in layers(job):

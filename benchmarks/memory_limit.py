@@ -1,4 +1,4 @@
-"""How near the headline operators come to the speed of memory.
+"""How near RoIAlign, InstanceNorm and ReduceFrontSum come to the speed of memory.
 
     python benchmarks/memory_limit.py
 

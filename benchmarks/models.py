@@ -215,7 +215,7 @@ def random_boxes(rng, count, images, sizes=(30, 300)):
 
 
 def operators(large=False):
-    """The headline operators, and then their gradients. `large` adds sizes that keep a GPU busy."""
+    """RoIAlign, InstanceNorm and ReduceFrontSum, then their gradients. `large` adds sizes for a GPU."""
     rng = np.random.default_rng(0)
     detector = dict(pooled_h=7, pooled_w=7, spatial_scale=0.125, sampling_ratio=2)
     whole = dict(pooled_h=1, pooled_w=1, spatial_scale=1.0, sampling_ratio=0, aligned=1)

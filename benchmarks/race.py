@@ -1,4 +1,4 @@
-"""Time recaffe beside ONNX Runtime, OpenVINO and, if you have it, the original Caffe2.
+"""Time recaffe beside ONNX Runtime, OpenVINO and, if you have it, Caffe2.
 
     python benchmarks/race.py nets operators --chart race.svg
     python benchmarks/race.py gradients embeddings --caffe2 /path/to/python-with-torch-1.10
@@ -116,14 +116,14 @@ def main():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("groups", nargs="+", choices=[*WITH_ONNX, "gradients", "embeddings"])
-    parser.add_argument("--caffe2", metavar="PYTHON", help="an interpreter that has the original")
+    parser.add_argument("--caffe2", metavar="PYTHON", help="an interpreter that has Caffe2")
     parser.add_argument("--peers", nargs="+", choices=ONNX_PEERS, default=ONNX_PEERS)
     parser.add_argument("--chart", metavar="FILE", help="draw the ratios, as .svg or .png")
     for name, default in (("threads", 2), ("batch", 1), ("rounds", 3)):
         parser.add_argument(f"--{name}", type=int, default=default)
     options = parser.parse_args()
     if not options.caffe2 and not set(options.groups) <= set(WITH_ONNX):
-        parser.error("gradients and embeddings are timed beside the original only, so they need --caffe2")
+        parser.error("gradients and embeddings are timed beside Caffe2 only, so they need --caffe2")
     groups = {group: run_group(group, options) for group in options.groups}
     if options.chart:
         draw(groups, options.chart)

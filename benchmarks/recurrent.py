@@ -1,4 +1,4 @@
-"""Time an LSTM, a GRU and a small While beside ONNX Runtime, PyTorch and the original Caffe2.
+"""Time an LSTM, a GRU and a small While beside ONNX Runtime, PyTorch and Caffe2.
 
     python benchmarks/recurrent.py --torch /path/to/python-with-torch --caffe2 /path/to/python-with-torch-1.10
 
@@ -149,7 +149,7 @@ def contestant(runtime, task, cell, batch, seconds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--torch", metavar="PYTHON", help="an interpreter that has PyTorch")
-    parser.add_argument("--caffe2", metavar="PYTHON", help="an interpreter that has the original")
+    parser.add_argument("--caffe2", metavar="PYTHON", help="an interpreter that has Caffe2")
     parser.add_argument("--only", default="", help="the cases that have these words, such as 'GRU 32'")
     for name, default in (("threads", 2), ("rounds", 3), ("seconds", 0.5)):
         parser.add_argument(f"--{name}", type=type(default), default=default)

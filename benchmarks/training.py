@@ -1,4 +1,4 @@
-"""Time a training step beside PyTorch's eager mode and the original Caffe2, and check that all learn alike.
+"""Time a training step beside PyTorch's eager mode and Caffe2, and check that all learn alike.
 
     python benchmarks/training.py --torch /path/to/python-with-torch --caffe2 /path/to/python-with-torch-1.10
 
@@ -52,7 +52,7 @@ def weights(name, *shape):
 
 
 class Caffe2:
-    """The same script runs on recaffe and on the original."""
+    """The same script runs on recaffe and on Caffe2."""
 
     def __init__(self, build):
         from caffe2.python import brew, model_helper, optimizer, workspace
@@ -181,7 +181,7 @@ def main():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--torch", metavar="PYTHON", help="an interpreter that has PyTorch")
-    parser.add_argument("--caffe2", metavar="PYTHON", help="an interpreter that has the original")
+    parser.add_argument("--caffe2", metavar="PYTHON", help="an interpreter that has Caffe2")
     for name, default in (("threads", 2), ("rounds", 3), ("steps", 30)):
         parser.add_argument(f"--{name}", type=int, default=default)
     options = parser.parse_args()

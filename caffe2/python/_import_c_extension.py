@@ -1,6 +1,6 @@
 """`workspace.C`: the functions of Caffe2's extension module, which act on the current workspace.
 
-They take serialized messages, as the originals did, and messages too.
+They take serialized messages, as Caffe2's did, and messages too.
 """
 
 import threading

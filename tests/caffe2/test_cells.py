@@ -1,4 +1,4 @@
-"""The cells, by their parameters' names and their results, against what the original Caffe2 gave."""
+"""The cells, by their parameters' names and their results, against what Caffe2 gave."""
 
 import json
 

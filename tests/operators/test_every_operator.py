@@ -81,7 +81,7 @@ def test_first_and_second_gradients_match_finite_differences(sample, dtype):
         assert f"{y}_first" in check_second_gradients([definition], feeds, [y], 1e-6, TOLERANCES[dtype])
 
 
-def test_the_headline_families_all_have_second_gradients():
+def test_reductions_pools_and_rois_all_have_second_gradients():
     families = ("reductions", "pooling", "resampling", "roi")
     kinds = [kind for kind in OPERATORS.values() if kind.__module__.rpartition(".")[2] in families]
     assert len(kinds) > 20

@@ -1,6 +1,6 @@
 """Recurrent models and sequence operators that run under any Caffe2.
 
-`python sequences.py > sequences.json`, under the original, records their parameters' names and their results.
+`python sequences.py > sequences.json`, under Caffe2, records their parameters' names and their results.
 """
 
 import json
@@ -35,7 +35,7 @@ MODELS = {
     "LSTM": layer(rnn_cell.LSTM, forget_bias=1.0),
     "MILSTM": layer(rnn_cell.MILSTM, drop_states=True),
     "LayerNormLSTM": layer(rnn_cell.LayerNormLSTM),
-    "BasicRNN": layer(rnn_cell.BasicRNN, ["h"], None, activation="tanh"),  # the original trains it only so
+    "BasicRNN": layer(rnn_cell.BasicRNN, ["h"], None, activation="tanh"),  # Caffe2 trains it only so
     "GRU": layer(gru_cell.GRU, ["h"]),
     "GRU, linear before reset": layer(gru_cell.GRU, ["h"], linear_before_reset=True),
     "residual": stacked,

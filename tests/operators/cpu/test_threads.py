@@ -22,7 +22,7 @@ from kernel_checks import tuned
         ),
     ],
 )
-def test_the_headline_gradients_give_the_same_bits_on_every_run(kind, inputs, arguments):
+def test_gradients_that_threads_share_give_the_same_bits_on_every_run(kind, inputs, arguments):
     def bits():
         return b"".join(y.tobytes() for y in tuned(kind, *inputs, **arguments))
 
