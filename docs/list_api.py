@@ -7,7 +7,7 @@ import inspect
 
 from google.protobuf.message import Message
 
-RUNTIME = ("onnx", "optimization", "scanning", "reports", "jobs", "cases")
+RUNTIME = ("comparison", "onnx", "optimization", "scanning", "reports", "jobs", "cases")
 MODULES = ["runtime", *(f"runtime.{name}" for name in RUNTIME), "proto", "operators", "operators.kernels"]
 HEADER = """# API reference
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from recaffe.operators import Spec
@@ -36,6 +36,7 @@ class ModelFiles:
     types: dict[str, TensorType] = field(default_factory=dict)
     inputs: tuple[str, ...] = ()
     sizes: dict[str, Sizes] = field(default_factory=dict)  # their shapes, with a name for each free size
+    onnx: Any = None  # the path or the ONNX model that it was imported from
 
     @property
     def declared(self) -> dict[str, Spec]:
@@ -99,7 +100,7 @@ def read_model(first: Any, second: NetSource | None = None, encoding: str | None
         )
     from recaffe.runtime.onnx.importing import declared_types, from_onnx  # it needs an extra
 
-    return _described(*from_onnx(first), *declared_types(first))
+    return replace(_described(*from_onnx(first), *declared_types(first)), onnx=first)
 
 
 def _is_caffemodel(source: Any) -> bool:

@@ -11,6 +11,7 @@ from recaffe.runtime.compile.pipeline import Settings
 from recaffe.runtime.compile.steps import Observer
 from recaffe.runtime.execute.control import Parts, split_up
 from recaffe.runtime.execute.segment import Context, Segment
+from recaffe.runtime.execute.tracing import Traced
 from recaffe.runtime.graph.parsing import Parser, declared_outputs, unread_outputs
 from recaffe.runtime.graph.tensor import Tensor
 from recaffe.runtime.graph.waiting import cancelled_by
@@ -56,9 +57,11 @@ class NetCode:
 class Net:
     """A net that is bound to a workspace's blobs. Without `defers` it stores only its results."""
 
-    def __init__(self, code: NetCode, store: BlobStore, defers: bool = True) -> None:
+    def __init__(
+        self, code: NetCode, store: BlobStore, defers: bool = True, trace: list[Traced] | None = None
+    ) -> None:
         self.code, self.name, self.type, self.graph = code, code.name, code.type, code.graph
-        self._store, self._context = store, Context(defers)
+        self._store, self._context = store, Context(defers, trace)
         self._parts = Parts(code.parts, store, self._context)
         first = self._parts.each[0] if len(self._parts.each) == 1 else None
         self._only = first if isinstance(first, Segment) else None

@@ -17,6 +17,7 @@ from recaffe.runtime.blob import Blob, feedable, is_on_a_gpu
 from recaffe.runtime.compile.pipeline import Settings
 from recaffe.runtime.compile.weight_cache import WeightCache
 from recaffe.runtime.execute.plan_def import run_plan
+from recaffe.runtime.execute.tracing import Traced
 from recaffe.runtime.graph.devices import find_gpu
 from recaffe.runtime.graph.parsing import Parser
 from recaffe.runtime.graph.placement import CUDA, EnginePreferences, settings_key
@@ -262,6 +263,12 @@ class Workspace:
         return NetCode(
             definition, Parser(self.engines, self.device), Settings(self._weights, least_work, inputs)
         )
+
+    def _traced(self, definition: NetDef) -> list[Traced]:
+        """Run a net as a created one would, and give all that its operators read and wrote."""
+        trace: list[Traced] = []
+        Net(self._compile(definition), self._store, trace=trace).run()
+        return trace
 
     def _share(self, code: NetCode, defers: bool = True) -> Net:
         """Create a net from what has been compiled for another."""

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Sequence
 
 from recaffe.proto import RecaffeError
-from recaffe.runtime.cli import bench, cases, draw, export, inspect, optimize, run, warmup
+from recaffe.runtime.cli import bench, cases, compare, draw, export, inspect, optimize, run, warmup
 from recaffe.runtime.tools.text import printable
 from recaffe.runtime.version import VERSION
 
@@ -16,11 +16,11 @@ from recaffe.runtime.version import VERSION
 def main(argv: Sequence[str] | None = None) -> int:
     """Exits with 0 on success, 1 if the work failed, and 2 if the command line is wrong."""
     parser = argparse.ArgumentParser(
-        prog="recaffe", description="Run, time, inspect and convert Caffe2 models."
+        prog="recaffe", description="Run, time, inspect, compare and convert Caffe2 models."
     )
     parser.add_argument("--version", action="version", version=f"recaffe {VERSION}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (run, bench, inspect, draw, export, optimize, cases, warmup):
+    for module in (run, bench, inspect, compare, draw, export, optimize, cases, warmup):
         summary, _, examples = (module.__doc__ or "").partition("\n\n")
         command = commands.add_parser(
             module.__name__.rpartition(".")[2],

@@ -20,6 +20,7 @@ from recaffe.runtime.execute.atomics import atomically, early_ones_first, runs_a
 from recaffe.runtime.execute.cache import require_fed
 from recaffe.runtime.execute.interpreter import as_step, interpret
 from recaffe.runtime.execute.segment import Context, Segment, SegmentCode
+from recaffe.runtime.execute.tracing import Traced
 from recaffe.runtime.graph.host import ControlFlow, HostCall, HostOperator, Resource, truth
 from recaffe.runtime.graph.ir import Graph, Node, Value
 from recaffe.runtime.graph.parsing import overwritten_inputs
@@ -107,7 +108,10 @@ class _HostPart:
     def __init__(self, code: NodeCode, store: BlobStore, context: Context) -> None:
         self._node, self._store, self._runs = code.node, store, itertools.count()
         self._state: dict[str, Any] = {}
-        self._code = code
+        self._code, self._trace = code, None
+        # An If is traced as the layers that it runs, and any other operator as one.
+        if context.trace is not None and code.node.op.type_name != "If":
+            self._trace, context = context.trace, Context(context.defers)
         self.repeat = Segment(code.repeat.segment, store, context) if code.repeat else None
         self.bodies: dict[str, Parts] = {}
         for key, codes in code.bodies.items():
@@ -118,6 +122,7 @@ class _HostPart:
 
     def run(self, journal: Journal, observe: Observer | None) -> None:
         node, op = self._node, self._node.op
+        before = [] if self._trace is None else [self._read(x.name) for x in node.inputs]
         if observe:
             inputs, began = [self._read(name).spec for name in node.origin.inputs], time.perf_counter()
             inner: list[tuple[Step, float]] = []
@@ -130,6 +135,8 @@ class _HostPart:
             node.origin.fail(cause)
         if isinstance(op, RowUpdate):
             atomically(self._update_rows, self._store, journal)
+        if self._trace is not None:
+            self._trace.append(Traced(node, before, [self._read(y.name) for y in node.outputs]))
         if observe:
             seconds = time.perf_counter() - began - sum(seconds for _, seconds in inner)
             for timed in inner:

@@ -54,7 +54,7 @@ class Recovery:
         if values[number] is None:
             with self._lock:
                 self._misses += number not in self.hot or len(self.hot) > 8
-                self._compute(values, self._deferred.values() if self._misses > _SEPARATE_NODES else [value])
+                self.compute(values, self._deferred.values() if self._misses > _SEPARATE_NODES else [value])
         return values[number]  # type: ignore[no-any-return]
 
     def spec(self, values: list[Any], name: str) -> Spec | None:
@@ -71,8 +71,10 @@ class Recovery:
             values[-1] = {value.name: value.spec for value in graph.results}
         return values[-1].get(name)  # type: ignore[no-any-return]
 
-    def _compute(self, values: list[Any], wanted: Collection[Value]) -> None:
-        wanted = [value for value in wanted if values[self._numbers[value]] is None]
+    def compute(self, values: list[Any], wanted: Collection[Value]) -> None:
+        """Add those that `values` lacks."""
+        if not (wanted := [value for value in wanted if values[self._numbers[value]] is None]):
+            return
         nodes, known = self._ancestors(values, wanted)
 
         def start() -> Session:

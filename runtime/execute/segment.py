@@ -12,6 +12,7 @@ from recaffe.runtime.execute.cache import Program
 from recaffe.runtime.execute.deferred import LastRun, Recovery
 from recaffe.runtime.execute.frame import Arena
 from recaffe.runtime.execute.session import Session
+from recaffe.runtime.execute.tracing import Traced, TracedSession
 from recaffe.runtime.graph.ir import Node, Value
 from recaffe.runtime.graph.tensor import DeviceTensor, Tensor
 from recaffe.runtime.store import BlobStore
@@ -45,10 +46,10 @@ class SegmentCode:
 
 
 class Context:
-    """What the parts of one net share. Without `defers`, only results are stored."""
+    """What the parts of one net share. Without `defers`, only results are stored. Runs add to `trace`."""
 
-    def __init__(self, defers: bool) -> None:
-        self.defers, self.arena, self.lock = defers, Arena(), threading.RLock()
+    def __init__(self, defers: bool, trace: list[Traced] | None = None) -> None:
+        self.defers, self.trace, self.arena, self.lock = defers, trace, Arena(), threading.RLock()
 
 
 class Segment:
@@ -56,7 +57,11 @@ class Segment:
 
     def __init__(self, code: SegmentCode, store: BlobStore, context: Context) -> None:
         self._code, self._store, self._lock = code, store, context.lock
-        self._session = Session(code.program, context.arena, store)
+        self._session = (
+            Session(code.program, context.arena, store)
+            if context.trace is None
+            else TracedSession(code.program, context.arena, store, code.settings, context.trace)
+        )
         self._deferred = code.deferred if context.defers else {}
         self._recovery = Recovery(code.program, self._deferred, code.settings)
         self._last_run = LastRun(self._recovery)
