@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import json
+import re
 from typing import Any
 
 from recaffe.proto import FormatError
@@ -20,39 +21,41 @@ def read_labels(path: FilePath, encoding: str | None = None) -> list[str]:
     text = read_text(path, "text with a label on each line", encoding)
     if not text.strip() or "\0" in text:
         raise FormatError(f"{path} has no labels; it should be text, with a label on each line")
-    if (data := _structured(text.strip(), path)) is None:
+    is_json = str(path).lower().endswith(".json")
+    try:
+        names = _by_index(_parsed(text.strip()), path) if is_json or text.lstrip()[0] in "{[" else None
+    except (ValueError, RecursionError) as error:
+        if is_json or re.match(r"\s*\{[^{}]*:", text):
+            raise FormatError(f"{path} is not valid JSON: {error}") from None
+        names = None  # plain lines, of which the first is a token such as [PAD]
+    if names is None:
         return [line.strip() for line in text.rstrip().split("\n")]
-    names = _by_index(data, path)
     return [names.get(index, "") for index in range(max(names) + 1)]
 
 
-def _structured(text: str, path: FilePath) -> Any:
-    """None for plain lines, of which the first may be a token such as [PAD]."""
-    is_json = str(path).lower().endswith(".json")
-    if not (is_json or text.startswith(("{", "["))):
-        return None
+class _Pairs(list[tuple[Any, Any]]):
+    """A map in which a key may come twice."""
+
+
+def _parsed(text: str) -> Any:
     try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-            return ast.literal_eval(text)  # ImageNet's labels go about as a printed Python dict
-        if is_json or (text.startswith("{") and ":" in text[:100]):
-            raise FormatError(f"{path} is not valid JSON: {error}") from None
-        return None
+        return json.loads(text, object_pairs_hook=_Pairs)
+    except ValueError:
+        with contextlib.suppress(ValueError, TypeError, SyntaxError, MemoryError, AttributeError):
+            return _Pairs(ast.literal_eval(text).items())  # ImageNet's labels go about as a printed dict
+        raise
 
 
 def _by_index(data: Any, path: FilePath) -> dict[int, str]:
-    data = data.get("id2label", data) if isinstance(data, dict) else data
-    pairs = list(
-        data.items() if isinstance(data, dict) else enumerate(data if isinstance(data, list) else ())
-    )
+    data = dict(data).get("id2label", data) if isinstance(data, _Pairs) else data
+    pairs = data if isinstance(data, _Pairs) else list(enumerate(data if isinstance(data, list) else ()))
     if not pairs:
         raise FormatError(f"{path} has no labels; it should be a list of names, or a map from index to name")
-    if isinstance(data, dict) and all(type(value) is int for value in data.values()):
+    if isinstance(data, _Pairs) and all(type(value) is int for _, value in data):
         pairs = [(index, name) for name, index in pairs]
     names: dict[int, str] = {}
     for index, given in pairs:
-        name = given[-1] if isinstance(given, list | tuple) and given else given
+        name = given[-1] if type(given) in (list, tuple) and given else given
         if not (
             str(index).isdecimal() and len(str(index)) < len(str(_MOST_CLASSES)) and isinstance(name, str)
         ):
