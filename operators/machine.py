@@ -1,6 +1,7 @@
 """The processors and memory that this process may use, within the limits of its control groups."""
 
 import os
+import platform
 import re
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
@@ -18,6 +19,11 @@ def usable_cpus() -> int:
     if ranks:
         counts = [max(count // int(ranks), 1) for count in (os.cpu_count() or 1, *counts[1:])] + counts[:1]
     return min(counts)
+
+
+def processor_name() -> str:
+    named = re.search(r"(?m)^model name\s*:\s*(.+)", _text(_ROOT / "proc/cpuinfo"))
+    return " ".join((named[1] if named else platform.processor() or platform.machine()).split())
 
 
 def available_bytes() -> int:

@@ -7,11 +7,15 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+import numpy as np
+
+from recaffe.operators.machine import processor_name
 from recaffe.operators.spec import Shape
 from recaffe.proto import WorkspaceError
 from recaffe.runtime.compile.steps import Mode, Step
 from recaffe.runtime.graph.ir import Graph, Node, Origin
 from recaffe.runtime.net import Net
+from recaffe.runtime.version import VERSION
 
 FORMAT_VERSION = 1
 
@@ -70,7 +74,10 @@ class Layer:
 
 @dataclass(frozen=True)
 class BenchmarkReport:
-    """What `Workspace.benchmark` measured. Layers have no times unless `per_layer` is set."""
+    """What `Workspace.benchmark` measured. Layers have no times unless `per_layer` is set.
+
+    `p95_ms` and `p99_ms` are percentiles of the whole net's times. `input_shapes` is of its data.
+    """
 
     net: str
     device: str
@@ -80,6 +87,11 @@ class BenchmarkReport:
     ms: Timing
     layers: list[Layer]
     inner: list[Layer] = field(default_factory=list)  # of the bodies that ran, summed over all their steps
+    processor: str = ""
+    version: str = ""  # of recaffe
+    input_shapes: dict[str, Shape] = field(default_factory=dict)
+    p95_ms: float = 0.0
+    p99_ms: float = 0.0
 
     @property
     def rows(self) -> list[Layer]:
@@ -170,11 +182,12 @@ def benchmark(net: Net, warmup_runs: int, main_runs: int, per_layer: bool) -> Be
             f"a benchmark needs warmup_runs >= 0 and main_runs >= 1, got {warmup_runs} and {main_runs}"
         )
     net.forget_reads()
+    shapes = net.data_shapes()
     steps: Counter[Step] = Counter()  # in a loop, one may run many times
     net.run(lambda step, seconds: steps.update([step]), keep=warmup_runs > 0)  # which compiles
     for _ in range(warmup_runs - 1):
         net.run()
-    whole = Timing.of([_timed(net.run) for _ in range(main_runs)])
+    seconds = [_timed(net.run) for _ in range(main_runs)]
     layers = _describe(net, steps)
     if per_layer:
         _time_layers(net, layers, main_runs)
@@ -187,7 +200,9 @@ def benchmark(net: Net, warmup_runs: int, main_runs: int, per_layer: bool) -> Be
         [layer for layer in layers.values() if bool(layer.within) == side] for side in (False, True)
     )
     device = " and ".join(dict.fromkeys(layer.device for layer in outer if layer.output_shapes)) or "cpu"
-    return BenchmarkReport(net.name, device, threads, main_runs, per_layer, whole, outer, inner)
+    p95, p99 = np.percentile(seconds, [95, 99]) * 1e3
+    figures = net.name, device, threads, main_runs, per_layer, Timing.of(seconds), outer, inner
+    return BenchmarkReport(*figures, processor_name(), VERSION, shapes, float(p95), float(p99))
 
 
 def _timed(function: Callable[[], object]) -> float:

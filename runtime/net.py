@@ -5,10 +5,12 @@ import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from recaffe.operators.spec import Shape
 from recaffe.proto import NetDef, WorkspaceError
 from recaffe.runtime.blob import Blob, Journal, store_all
 from recaffe.runtime.compile.pipeline import Settings
 from recaffe.runtime.compile.steps import Observer
+from recaffe.runtime.execute.cache import data_inputs
 from recaffe.runtime.execute.control import Parts, split_up
 from recaffe.runtime.execute.segment import Context, Segment
 from recaffe.runtime.execute.tracing import Traced
@@ -102,6 +104,12 @@ class Net:
         """Create the blobs that the net writes."""
         for name in self.code.written:
             self._store.create(name)
+
+    def data_shapes(self) -> dict[str, Shape]:
+        """Those of the inputs that are data and not weights, as far as the graph shows that."""
+        data = data_inputs(self.graph.nodes, (y for y in self.graph.written.values() if not y.uses))
+        blobs = filter(None, (self._store.find(x.name) for x in self.graph.inputs if x in data))
+        return {blob.name: blob.spec().shape for blob in blobs}
 
     def forget_reads(self) -> None:
         """Go back to computing only the results, whatever has been fetched lately."""

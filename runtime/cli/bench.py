@@ -10,7 +10,9 @@ examples:
 import argparse
 import contextlib
 import sys
+import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from recaffe.operators import Array
@@ -21,14 +23,14 @@ from recaffe.runtime.cli import common, feeds, models, outputs
 from recaffe.runtime.demo import detector_head, detector_inputs
 from recaffe.runtime.loading import ModelFiles
 from recaffe.runtime.predictor import Predictor
-from recaffe.runtime.tools.text import shape_text
+from recaffe.runtime.tools.text import printable, shape_text, shapes_text
 
 _COLUMNS = [">#", "layer", "type", "kernel", "output", ">ms", ">spread", ">share", ">GFLOP/s", ">GB/s"]
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     models.add_model(parser, optional=True)
-    feeds.add_shapes(parser, "an input to fill: floats at random, integers with 0")
+    feeds.add_shapes(parser, "an input to fill: floats and bytes at random, other integers with 0")
     models.add_running(parser)
     parser.add_argument("--warmup", type=int, default=5, metavar="N", help="untimed runs first (default 5)")
     parser.add_argument(
@@ -91,6 +93,14 @@ def _show_changes(old: BenchmarkReport, new: BenchmarkReport) -> None:
     def side(layer: Layer | None) -> list[str]:
         return [f"{layer.ms.median:.3f}", layer.kernel] if layer else ["", "absent"]
 
+    for what, was, now in (
+        ("on", old.processor, new.processor),
+        ("with", shapes_text(old.input_shapes), shapes_text(new.input_shapes)),
+    ):
+        if was and was != now:
+            warnings.warn(
+                f"the earlier report was made {what} {was}, and this one {what} {now}", stacklevel=1
+            )
     changes = [change for change in reports.compare(old, new) if change.stands_out]
     rows = [[c.name, c.type, *side(c.old), *side(c.new), f"{c.ms:+.3f}"] for c in changes]
     title = f"Was {old.ms.median:.3f} ms on {old.where}; is {new.ms.median:.3f} ms on {new.where}"
@@ -102,12 +112,18 @@ def _measure(
     predictor: Predictor, inputs: Mapping[str, Array], options: argparse.Namespace
 ) -> BenchmarkReport:
     models.run_once(predictor, inputs, "--shape {}=1,3,224,224")
-    return predictor.workspace.benchmark(predictor.net.name, options.warmup, options.runs)
+    report = predictor.workspace.benchmark(predictor.net.name, options.warmup, options.runs)
+    return replace(report, input_shapes=report.input_shapes | {name: x.shape for name, x in inputs.items()})
 
 
 def _show(report: BenchmarkReport, title: str) -> None:
     timing = f"{report.ms.median:.3f} ms (spread {report.ms.spread:.3f}, median of {report.runs} runs)"
-    common.print_table(f"{title}: {timing} on {report.where}", _COLUMNS, map(_row, report.rows))
+    print(printable(f"{title}: {timing} on {report.where}"))
+    tail = f"p95 {report.p95_ms:.3f} ms, p99 {report.p99_ms:.3f} ms"
+    setting = (
+        f"Inputs: {shapes_text(report.input_shapes) or 'none'}. {report.processor}, recaffe {report.version}"
+    )
+    common.print_table(f"{tail}. {setting}", _COLUMNS, map(_row, report.rows))
     counts, shares = report.by_type(lambda layer: 1), report.by_type(lambda layer: layer.share)
     rows = [
         (kind, f"{counts[kind]:.0f}", f"{ms:.3f}", f"{shares[kind]:.1%}")

@@ -48,7 +48,7 @@ class Program:
         self._settings, self.runs = settings, 0
         self.written = {numbers[value]: node for node in nodes for value in node.outputs}
         self.inputs = {numbers[value]: value for value in reads if numbers[value] not in self.written}
-        state, data = {value.name for value in results}, _data_inputs(nodes, results)
+        state, data = {value.name for value in results}, data_inputs(nodes, results)
         own = {number for number, value in self.inputs.items() if value.name in state}
         data |= {value for value in self.inputs.values() if value.name in (settings.inputs or ())}
         flowing = {number for number, value in self.inputs.items() if value in data or value.producer}
@@ -104,7 +104,7 @@ class Program:
         raise AssertionError
 
 
-def _data_inputs(nodes: Sequence[Node], results: Iterable[Value]) -> set[Value]:
+def data_inputs(nodes: Sequence[Node], results: Iterable[Value]) -> set[Value]:
     """What reaches a result as the first input of every operator on the way: data, not weights."""
     flowing = set(results)
     for node in reversed(nodes):

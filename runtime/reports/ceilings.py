@@ -12,6 +12,8 @@ from recaffe.runtime.workspace import Workspace
 
 
 class Ceilings(NamedTuple):
+    """A device's peak rates: GFLOP/s of arithmetic, and GB/s of reading memory."""
+
     gflops: float
     gbps: float
 

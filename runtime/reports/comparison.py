@@ -10,6 +10,9 @@ from recaffe.proto import FormatError
 from recaffe.proto.files import FilePath, read_json
 from recaffe.runtime.benchmark import FORMAT_VERSION, BenchmarkReport, Layer, Timing
 
+# The fields that older reports lack.
+_ADDED = {"within": "", "processor": "", "version": "", "p95_ms": 0.0, "p99_ms": 0.0}
+
 
 class Change(NamedTuple):
     """A layer in two reports. It is None in one that lacks it."""
@@ -21,6 +24,7 @@ class Change(NamedTuple):
 
     @property
     def ms(self) -> float:
+        """How much longer it takes now."""
         return (self.new.ms.median if self.new else 0.0) - (self.old.ms.median if self.old else 0.0)
 
     @property
@@ -40,7 +44,9 @@ def read_report(path: FilePath, encoding: str | None = None) -> BenchmarkReport:
             raise FormatError(f"{path} has format {data['format']}, which needs a newer recaffe")
         layers = [_restored(Layer, row) for row in data["layers"]]
         inner = [_restored(Layer, row) for row in data.get("inner", ())]
-        report: BenchmarkReport = _restored(BenchmarkReport, data | {"layers": layers, "inner": inner})
+        shapes = {name: tuple(map(int, shape)) for name, shape in data.get("input_shapes", {}).items()}
+        parts = {"layers": layers, "inner": inner, "input_shapes": shapes}
+        report: BenchmarkReport = _restored(BenchmarkReport, data | parts)
         return report
     except (ValueError, LookupError, TypeError, AttributeError, OverflowError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
@@ -49,13 +55,10 @@ def read_report(path: FilePath, encoding: str | None = None) -> BenchmarkReport:
 
 def _restored(kind: Any, data: dict[str, Any]) -> Any:
     """Derived figures are passed over. Text, counts and times are checked, as they will be shown."""
-    # Reports from before there were loops lack two fields.
-    fields = {
-        field.name: ({"within": "", "inner": []} | data)[field.name] for field in dataclasses.fields(kind)
-    }
+    fields = {field.name: (_ADDED | data)[field.name] for field in dataclasses.fields(kind)}
     for field in dataclasses.fields(kind):
-        if field.type is int:
-            fields[field.name] = int(_number(data, field.name))
+        if field.type in (int, float):
+            fields[field.name] = field.type(_number(fields, field.name))
         elif field.type is str and not isinstance(fields[field.name], str):
             raise ValueError(f"its {field.name!r} is {json.dumps(fields[field.name]):.40}")
     return kind(**fields | {"ms": Timing(**{key: float(_number(data["ms"], key)) for key in data["ms"]})})

@@ -8,13 +8,14 @@ from string import Template
 
 from recaffe.runtime.benchmark import BenchmarkReport, Layer
 from recaffe.runtime.reports.ceilings import Ceilings
-from recaffe.runtime.tools.text import printable, shape_text
+from recaffe.runtime.tools.text import printable, shape_text, shapes_text
 
 _COLOURS = ("#2b6cb0", "#dd6b20", "#2f855a", "#805ad5", "#c53030", "#b7791f", "#319795", "#718096")
 _WIDTH, _HEIGHT = 520, 280  # of the chart, inside its axes
 
 
 def as_html(report: BenchmarkReport, ceilings: Ceilings) -> str:
+    """The page that `recaffe bench --html` writes. `ceilings` comes from `measure_ceilings`."""
     colours = {kind: _COLOURS[min(rank, len(_COLOURS) - 1)] for rank, kind in enumerate(report.by_type())}
     return Template(resources.files(__package__).joinpath("page.html").read_text("utf-8")).substitute(
         net=_text(report.net or "net"),
@@ -22,12 +23,21 @@ def as_html(report: BenchmarkReport, ceilings: Ceilings) -> str:
         ms=f"{report.ms.median:.3f}",
         spread=f"{report.ms.spread:.3f}",
         runs=report.runs,
+        p95=_recorded(report.p95_ms),
+        p99=_recorded(report.p99_ms),
+        processor=_text(report.processor or "not recorded"),
+        version=_text(report.version or "not recorded"),
+        inputs=_text(shapes_text(report.input_shapes) or "not recorded"),
         gflops=f"{ceilings.gflops:.0f}",
         gbps=f"{ceilings.gbps:.0f}",
         types="\n".join(_type_rows(report, colours)),
         chart="\n".join(_roofline(report.layers, ceilings, colours)),
         layers="\n".join(_layer_row(layer, ceilings) for layer in report.rows),
     )
+
+
+def _recorded(ms: float) -> str:
+    return f"{ms:.3f} ms" if ms else "not recorded"
 
 
 def _text(name: str) -> str:

@@ -1,6 +1,6 @@
 """Showing what comes from a model."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 
 def printable(text: str) -> str:
@@ -12,3 +12,7 @@ def shape_text(shape: Sequence[object]) -> str:
     """A size may be a name, or None if it is unknown."""
     sizes = ["?" if size is None else str(size) for size in shape]
     return ("x" if all(size.isdecimal() or size == "?" for size in sizes) else " x ").join(sizes) or "scalar"
+
+
+def shapes_text(shapes: Mapping[str, Sequence[object]]) -> str:
+    return ", ".join(f"{name} {shape_text(shape)}" for name, shape in shapes.items())

@@ -61,6 +61,14 @@ def test_the_report_describes_each_layer(workspace):
     assert json.loads(json.dumps(report.to_json()))["device"] == "cpu"
 
 
+def test_the_report_has_the_tail_of_the_times_and_the_shape_of_the_data(workspace, monkeypatch):
+    seconds = iter(np.random.RandomState(0).permutation(101) / 1e3)
+    monkeypatch.setattr("recaffe.runtime.benchmark._timed", lambda run: float(next(seconds)))
+    report = workspace.benchmark("net", 0, 101, per_layer=False)
+    assert (report.ms.median, report.p95_ms, report.p99_ms) == pytest.approx((50, 95, 99))
+    assert report.input_shapes == {"x": (2, 8, 10, 10)}
+
+
 def test_an_empty_batch_can_be_timed(workspace):
     workspace.feed_blob("x", normal(0, 8, 10, 10))
     report = workspace.benchmark("net", 1, 2)

@@ -11,6 +11,8 @@ from dataclasses import replace
 from pathlib import Path
 from urllib.parse import unquote
 
+import numpy as np
+import onnx
 import pytest
 from commands import MODEL
 from helpers import net, op
@@ -19,6 +21,8 @@ from caffe2.python import core, net_drawer
 from recaffe.proto import FormatError, save_net
 from recaffe.runtime import BenchmarkReport, Layer, Timing, reports
 from recaffe.runtime.cli import main
+from recaffe.runtime.graph.writing import exact_fills
+from recaffe.runtime.version import VERSION
 
 HOSTILE = ['<img src=x onerror="document.title=`run`">', "</script><b>&amp;", '=1+1", \\N\x1b[2J\n$net']
 LAYERS = [
@@ -51,6 +55,58 @@ def test_inspect_lists_all_that_is_lacking_from_a_predict_net_alone(recaffe, cap
     assert (list(summary["inputs"]), list(summary["parameters"])) == (["image", "go"], ["w", "h"])
     assert summary["missing"] == {"Frobnicate": 2, "Cogitate": 1}
     assert summary["devices"] == {"CUDA:3": 1, "CPU": 4}
+
+
+def test_inspect_counts_the_weights_that_are_not_finite(recaffe):
+    assert "NaN or infinity: none" in recaffe(f"inspect {MODEL}")
+    halves = exact_fills("v", np.float16([1, np.inf, np.nan, 2]))
+    save_net(net(op("ConstantFill", [], "w", shape=[4, 3, 3, 3], value=np.nan), *halves), "init.pb")
+    assert json.loads(recaffe(f"inspect {MODEL} --json"))["not_finite"] == {"w": 108, "v": 2}
+
+
+TRANSFORMER = """<ir_version: 8, opset_import: ["": 17]>
+g (int64[batch, length] ids, int64[batch, length] mask) => (float[a, b, c] y)
+<float[512, 2] table = {ZEROS}, int64[1] zero = {0}, int64[1] two = {2}, float[2, 3] w = {1, 2, 3, 4, 5, 6}> {
+    n = Shape<start=1>(mask)
+    places = Slice(table, zero, n, zero)
+    words = Gather(table, ids)
+    x = Add(words, places)
+    y = MatMul(x, w)
+}""".replace("ZEROS", ",".join("0" * 1024))
+
+
+def test_free_sizes_keep_their_names_until_a_shape_settles_them(recaffe, capsys):
+    onnx.save(onnx.parser.parse_model(TRANSFORMER), "m.onnx")
+    shown = recaffe("inspect m.onnx")
+    assert "batch x length x 3" in shown and "with 1 for each free size (batch, length)" in shown
+    summary = json.loads(recaffe("inspect m.onnx --shape ids=4,300 --json"))
+    assert summary["inputs"]["mask"] == summary["inputs"]["ids"] == {"shape": [4, 300], "dtype": "int64"}
+    assert [layer["output"]["shape"] for layer in summary["layers"][-2:]] == [[4, 300, 2], [4, 300, 3]]
+    assert (summary["layers"][-1]["flops"], summary["free_sizes"]) == (2 * 1200 * 2 * 3, [])
+    for options, shape in (("", [1, 1]), ("--shape 2,5", [2, 5])):
+        assert main(f"bench m.onnx --runs 1 --json {options}".split()) == 0
+        printed = capsys.readouterr()
+        assert json.loads(printed.out)["input_shapes"] == {"ids": shape, "mask": shape}
+        assert ("leaves batch and length free" in printed.err) == (not options)
+
+
+def test_an_image_of_any_size_is_inspected_though_one_pixel_would_not_do(recaffe):
+    text = """<ir_version: 8, opset_import: ["": 17]> g (float[1, 1, h, w] x) => (float[a, b, c, d] y)
+        { y = MaxPool<kernel_shape=[3, 1], strides=[2, 1]>(x) }"""
+    onnx.save(onnx.parser.parse_model(text), "m.onnx")
+    assert "1 x 1 x ? x w" in recaffe("inspect m.onnx")
+
+
+def test_draw_shows_kernels_and_strides(recaffe):
+    layers = [
+        op("Conv", "data w", "a", dilation=2, pad=2),
+        op("MaxPool", "a", "b", kernel_h=3, kernel_w=2, stride=2),
+        op("AveragePool", "b", "y", global_pooling=1),
+    ]
+    save_net(net(*layers), "predict.pbtxt")
+    for model, conv in ((MODEL, "a\\nkernel 3x3, stride 1x1, dilation 2x2"), ("predict.pbtxt", 'a"')):
+        recaffe(f"draw {model} --output net.dot --force")
+        assert all(part in Path("net.dot").read_text() for part in (conv, "kernel 3x2, stride 2x2", "global"))
 
 
 def test_draw_labels_edges_with_shapes(recaffe):
@@ -99,7 +155,11 @@ def test_bench_writes_each_form_and_compares(recaffe):
     ]
     event = json.loads(Path("t.json").read_text())["traceEvents"][1]
     assert (event["name"], event["dur"]) == ("conv", 1e3 * old.layers[0].ms.median)
-    assert Path("t.html").read_text().count("<circle") == 1
+    page = Path("t.html").read_text()
+    assert page.count("<circle") == 1
+    assert (old.version, old.input_shapes) == (VERSION, {"data": (2, 3, 40, 40)})
+    assert old.processor and old.ms.median <= old.p95_ms <= old.p99_ms
+    assert all(part in page for part in (old.processor, VERSION, "data 2x3x40x40", f"{old.p99_ms:.3f} ms"))
     save_net(net(op("Conv", "data w", "conv")), "predict.pbtxt")
     assert re.search(r"bn +SpatialBN .*absent", recaffe(f"{line} --compare old.json"))
     assert "is not a report" in recaffe(f"{line} --compare t.json", 1)
@@ -118,6 +178,14 @@ def test_a_damaged_report_is_refused_with_the_cause(tmp_path, change, cause):
     (tmp_path / "old.json").write_text(json.dumps(REPORT.to_json() | change))
     with pytest.raises(FormatError, match=cause):
         reports.read_report(tmp_path / "old.json")
+
+
+def test_a_report_without_the_later_fields_opens(tmp_path):
+    later = ("inner", "processor", "version", "input_shapes", "p95_ms", "p99_ms")
+    (tmp_path / "old.json").write_text(
+        json.dumps({k: v for k, v in REPORT.to_json().items() if k not in later})
+    )
+    assert reports.read_report(tmp_path / "old.json") == REPORT
 
 
 def test_only_a_change_beyond_the_spread_stands_out():
