@@ -2,7 +2,7 @@
 
 import importlib
 import pkgutil
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from recaffe.operators.base import Operator
@@ -15,6 +15,9 @@ Kind = TypeVar("Kind", bound=type[Operator])
 _types: dict[str, type[Operator]] = {}
 _families: list[str] = []
 _loaded: set[str] = set()
+_owners: dict[str, str] = {}  # for each name that a user has registered, the operator that it came with
+# It grows with each operator or kernel that a user defines, so that nets which are kept can tell.
+USER_DEFINITIONS: list[str] = []
 
 
 def add_family(package: str) -> None:
@@ -57,26 +60,48 @@ def operator(
 
     `ports` is its signature. With `gradient`, the signature of an XGradient operator that runs the
     class's `backward`, that one is registered too. An alias is another name for the same class.
+    Defining one of your own again replaces it in the nets that are made from then on.
     """
 
     def register(kind: Kind) -> Kind:
-        if not kind.__module__.startswith("recaffe."):
-            load_families()  # so that a clash of names is found now
         kind.type_name, kind.ports, kind.gradient_type = kind.__name__, ports, None
-        _add(kind.type_name, kind)
+        entries: dict[str, type[Operator]] = dict.fromkeys([kind.type_name, *aliases], kind)
         if gradient:
-            for derived in derive_gradients(kind, gradient, gradient_name or f"{kind.type_name}Gradient"):
-                _add(derived.type_name, derived)
-        for alias in aliases:
-            _add(alias, kind)
-            if gradient:
-                _add(f"{alias}Gradient", kind.gradient_type)
+            derived = derive_gradients(kind, gradient, gradient_name or f"{kind.type_name}Gradient")
+            entries |= {each.type_name: each for each in derived}
+            entries |= {f"{alias}Gradient": kind.gradient_type for alias in aliases}
+        if is_built_in(kind):
+            _require_free(entries)
+        else:
+            _make_room(kind.type_name, list(entries))
+        _types.update(entries)
         return kind
 
     return register
 
 
+def is_built_in(definition: Any) -> bool:
+    return str(getattr(definition, "__module__", "")).startswith("recaffe.")
+
+
+def _require_free(names: Iterable[str]) -> None:
+    for name in names:
+        if name in _types:
+            raise OperatorError(f"an operator called {name!r} is already registered, as one of recaffe's own")
+
+
+def _make_room(name: str, entries: list[str]) -> None:
+    """For a user's operator. Its earlier definition goes, with that one's gradients and aliases."""
+    load_families()  # so that a clash of names is found now
+    _require_free(each for each in entries if each not in _owners)
+    for old in [each for each, owner in _owners.items() if owner == name]:
+        del _types[old], _owners[old]
+    _owners.update(dict.fromkeys(entries, name))
+    USER_DEFINITIONS.append(name)
+
+
 def operator_type(name: str) -> type[Operator]:
+    """The class of the operator with this name. If there is none, an `OperatorError` says why."""
     if name not in OPERATORS:
         raise OperatorError(f"there is no operator {name!r}{why_missing(name)}")
     return _types[name]
@@ -96,9 +121,3 @@ def table_row(name: str, base: type[Operator], doc: str, **members: Any) -> Any:
     """A class for one row of a family's table, to be registered like any other."""
     functions = {key: staticmethod(value) for key, value in members.items() if callable(value)}
     return type(name, (base,), {"__doc__": doc, "__module__": base.__module__, **members, **functions})
-
-
-def _add(name: str, kind: type[Operator]) -> None:
-    if name in _types:
-        raise OperatorError(f"an operator called {name!r} is already registered")
-    _types[name] = kind

@@ -22,7 +22,7 @@ from recaffe.runtime.graph.tensor import Tensor
 from recaffe.runtime.graph.writing import fill_for, write_operators
 from recaffe.runtime.predictor import input_names, load_pair
 
-__all__ = ["DEFAULT_PASSES", "PASSES", "rules"]
+__all__ = ["DEFAULT_PASSES", "PASSES", "register_pass", "rules"]
 
 # A pass is a function that edits a graph and says how many changes it made.
 Pass = Callable[[Graph], int]
@@ -31,6 +31,7 @@ Rule = Callable[[Graph, Node], bool]
 Inputs = Mapping[str, Any]
 
 _MOST_ROUNDS = 100
+USER_PASSES: dict[str, Pass] = {}
 
 
 def rules(*steps: Rule) -> Pass:
@@ -67,6 +68,13 @@ def _built_in(lossy: bool) -> dict[str, Pass]:
 
 PASSES = tuple(_built_in(False))
 DEFAULT_PASSES = tuple(name for name in PASSES if name != "decompose")
+
+
+def register_pass(name: str, function: Pass) -> None:
+    """Give a pass of your own a name for `optimize`. `recaffe optimize --plugin` also runs it by default."""
+    if name in PASSES:
+        raise RecaffeError(f"{name!r} is one of recaffe's own passes; choose another name")
+    USER_PASSES[name] = function
 
 
 @dataclass(frozen=True)
@@ -124,7 +132,7 @@ def optimize_model(
 
 
 def _choose(passes: Sequence[str | Pass], lossy: bool) -> list[tuple[str, Pass]]:
-    known = _built_in(lossy)
+    known = _built_in(lossy) | USER_PASSES
     passes = [passes] if isinstance(passes, str) else passes
     for name in passes:
         if not callable(name) and name not in known:

@@ -38,7 +38,9 @@ def _loaded(path: str, source: bytes) -> Plugin:
         linecache.cache[path] = len(source), None, decode_source(source).splitlines(True), path
         exec(code, vars(module))
     except Exception as error:  # whatever the user's code raises
-        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == path]
+        lines = [
+            frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == path
+        ]
         place = f"{path}, line {lines[-1]}" if lines else path
         raise RecaffeError(f"cannot load the plugin {place}: {type(error).__name__}: {error}") from error
     return Plugin(path, source)

@@ -11,7 +11,7 @@ from recaffe.operators.backend.buffer import Block, Buffer
 from recaffe.operators.backend.expression import Expression, tensor
 from recaffe.operators.base import Operator
 from recaffe.operators.quantized import quantization_of
-from recaffe.operators.registry import operator_type
+from recaffe.operators.registry import USER_DEFINITIONS, is_built_in, operator_type
 from recaffe.operators.spec import FLOAT32, Array, DType, Spec
 
 # What a layer's kernel can take in after it, if it takes no epilogue.
@@ -144,6 +144,7 @@ class Engine:
 
         def register(lower: L) -> L:
             self.kernels |= dict.fromkeys(map(operator_type, types), KernelDef(self, lower, **abilities))
+            USER_DEFINITIONS.extend(() if is_built_in(lower) else types)
             return lower
 
         return register

@@ -48,6 +48,8 @@ class Metric(NamedTuple):
 
 @dataclass(frozen=True)
 class Case:
+    """One operator with its inputs, and what its outputs should be."""
+
     name: str
     preset: str
     operator: OperatorDef
@@ -104,6 +106,7 @@ class _Entry:
 
 
 def read_cases(path: FilePath, encoding: str | None = None) -> list[Case]:
+    """The cases of a JSON file. A fault in it is a `FormatError` that names the case and the key."""
     top, cases = _Entry(read_json(path, encoding), str(path)), []
     for index, item in enumerate(top.get("cases", list, "a list")):
         name = _Entry(item, f"{path}, case #{index}").get("name", str, "a string")

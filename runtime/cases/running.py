@@ -21,6 +21,8 @@ _BENCH_MS = 300
 
 @dataclass
 class Outcome:
+    """How a case went. `fault` is None if it passed, and `report` is None unless it was timed."""
+
     name: str
     operator: str
     primary: bool
@@ -32,6 +34,7 @@ class Outcome:
 
 
 def run_case(case: Case, bench: bool = False) -> Outcome:
+    """Check a case against its stored values or the reference. With `bench`, time it if it passes."""
     outcome = Outcome(case.name, case.operator.type, case.primary)
     try:
         workspace = _check(case, outcome)

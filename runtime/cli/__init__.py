@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from recaffe.proto import RecaffeError
 from recaffe.runtime.cli import bench, cases, compare, draw, export, inspect, optimize, run, warmup
+from recaffe.runtime.plugins import load_plugin
 from recaffe.runtime.tools.text import printable
 from recaffe.runtime.version import VERSION
 
@@ -31,6 +32,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         )
         command.set_defaults(execute=module.execute, parser=command)
         module.configure(command)
+        what = "first run this Python file, which defines operators, kernels or passes"
+        command.add_argument("--plugin", action="append", default=[], metavar="FILE.py", help=what)
     options, rest = parser.parse_known_args(argv)
     if rest:  # files may come after options, which only a command's own parser can sort out
         words = list(sys.argv[1:] if argv is None else argv)
@@ -40,6 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
+            options.plugins = list(map(load_plugin, options.plugin))
             return int(options.execute(options))
     except RecaffeError as error:
         _say(f"error: {error}")

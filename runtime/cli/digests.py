@@ -53,6 +53,7 @@ def _digest(options: argparse.Namespace, model: ModelFiles, job: Job) -> str:
     ]
     # Later options count only when they are used, so that stored digests still hold.
     parts += [flag for flag in ("alpha", "nhwc", "uint8") if getattr(options, flag)]
+    parts += [hashlib.sha256(plugin.source).hexdigest() for plugin in options.plugins]
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]
 
 

@@ -89,7 +89,7 @@ def _records(job: Job, paths: Sequence[str], options: argparse.Namespace) -> Gen
     if options.scheduler:
         from recaffe.runtime.jobs.cluster import run_on_cluster  # it needs an extra
 
-        yield from run_on_cluster(job, paths, options.batch, options.scheduler)
+        yield from run_on_cluster(job, paths, options.batch, options.scheduler, options.plugins)
     else:
         yield from job.run(paths, options.batch)
 

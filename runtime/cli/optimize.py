@@ -14,7 +14,7 @@ from recaffe.proto import NetDef, save_net
 from recaffe.proto.atomic_write import file_errors
 from recaffe.runtime.cli import common, feeds, models, outputs
 from recaffe.runtime.graph.devices import parse_device
-from recaffe.runtime.optimization import DEFAULT_PASSES, PASSES, optimize_model, set_device
+from recaffe.runtime.optimization import DEFAULT_PASSES, PASSES, USER_PASSES, optimize_model, set_device
 from recaffe.runtime.tools.text import printable
 
 
@@ -28,7 +28,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="where to write init_net.pb and predict_net.pb",
     )
     parser.add_argument(
-        "--passes", metavar="A,B", help=f"from {', '.join(PASSES)}; by default all but decompose"
+        "--passes",
+        metavar="A,B",
+        help=f"from {', '.join(PASSES)} and a plugin's; by default all but decompose",
     )
     parser.add_argument(
         "--keep", action="append", default=[], metavar="BLOB", help="a blob that must keep its name and value"
@@ -55,7 +57,11 @@ def execute(options: argparse.Namespace) -> int:
     if options.set_device:
         device = None if options.set_device == "none" else parse_device(options.set_device)
         init, net = set_device(init, device), set_device(net, device)
-    passes = DEFAULT_PASSES if options.passes is None else options.passes.replace(",", " ").split()
+    passes = (
+        [*DEFAULT_PASSES, *USER_PASSES]
+        if options.passes is None
+        else options.passes.replace(",", " ").split()
+    )
     specs = models.input_specs(model, options.shape) if options.shape else {}
     result = optimize_model(init, net, passes, options.keep, inputs=specs, lossy=options.lossy)
     with file_errors("make the folder", options.output):

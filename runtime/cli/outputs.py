@@ -19,7 +19,11 @@ def check_targets(
     paths = [path for path in targets if path]
     if len({os.path.realpath(path) for path in paths}) < len(paths):
         options.parser.error("each output needs a file of its own")
-    sources = [path for path in (options.init, options.predict, *reads) if path and os.path.exists(path)]
+    sources = [
+        path
+        for path in (options.init, options.predict, *options.plugin, *reads)
+        if path and os.path.exists(path)
+    ]
     for path in paths:
         if os.path.isdir(path):
             raise FormatError(f"cannot write {path}: it is a folder")

@@ -93,8 +93,8 @@ class Judge:
         return Comparison(
             against=self._against,
             agrees=not first and not any(count_not_finite(y.array) for y in self._trace.outputs),
-            first_difference=first and rows[first],
-            first_not_finite=faulty and rows[faulty],
+            first_difference=rows[first] if first else None,
+            first_not_finite=rows[faulty] if faulty else None,
             findings=[
                 *(self._difference(first) if first else self._agreement(list(rows.values()))),
                 *(self._not_finite(faulty) if faulty else ()),

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from recaffe.operators import operator_type
+from recaffe.operators.registry import USER_DEFINITIONS
 from recaffe.proto import DeviceError, DeviceOption, RecaffeError, caffe2_pb2
 
 CPU, CUDA, HIP = caffe2_pb2.PROTO_CPU, caffe2_pb2.PROTO_CUDA, caffe2_pb2.PROTO_HIP
@@ -68,8 +69,8 @@ def forced_engine() -> str | None:
 
 
 def settings_key(preferences: EnginePreferences) -> str:
-    """Differs whenever the same net might be placed differently."""
-    return f"{preferences} {forced_engine()} {os.environ.get('RECAFFE_GPU')}"
+    """Differs whenever the same net might be compiled differently."""
+    return f"{preferences} {forced_engine()} {os.environ.get('RECAFFE_GPU')} {len(USER_DEFINITIONS)}"
 
 
 def _checked(preferences: EnginesByDevice) -> dict[int, list[str]]:

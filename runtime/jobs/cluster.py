@@ -11,6 +11,7 @@ from typing import Any
 from recaffe.proto import RecaffeError
 from recaffe.proto.errors import optional_module
 from recaffe.runtime.jobs.job import File, Job, Record, batches
+from recaffe.runtime.plugins import Plugin
 
 distributed = optional_module("distributed", "dask")
 
@@ -20,8 +21,8 @@ _PATIENCE_S = 2
 class _Resident(distributed.WorkerPlugin):  # type: ignore[name-defined, misc]
     """Each worker unpickles this once, which loads the model. So do workers that join or restart later."""
 
-    def __init__(self, job: Job) -> None:
-        self.job = job
+    def __init__(self, job: Job, plugins: Sequence[Plugin]) -> None:
+        self.plugins, self.job = plugins, job  # in the order in which they are unpickled
 
 
 def _run_batch(name: str, files: Sequence[File]) -> list[Record]:
@@ -29,7 +30,9 @@ def _run_batch(name: str, files: Sequence[File]) -> list[Record]:
     return job.run_batch(files)
 
 
-def run_on_cluster(job: Job, paths: Sequence[str], batch: int, scheduler: str) -> Iterator[Record]:
+def run_on_cluster(
+    job: Job, paths: Sequence[str], batch: int, scheduler: str, plugins: Sequence[Plugin] = ()
+) -> Iterator[Record]:
     """A record for each file, as they finish. Dask gives a lost worker's tasks to another."""
     try:
         client = distributed.Client(scheduler, set_as_default=False)
@@ -38,7 +41,7 @@ def run_on_cluster(job: Job, paths: Sequence[str], batch: int, scheduler: str) -
     name = f"recaffe-{uuid.uuid4().hex}"
     with client:
         try:
-            client.register_plugin(_Resident(job), name=name)
+            client.register_plugin(_Resident(job, plugins), name=name)
         except Exception as error:  # whatever the scheduler or a worker raised
             raise RecaffeError(
                 f"the cluster cannot load the model; its scheduler and workers need recaffe: {error!r}"

@@ -42,9 +42,11 @@ class Journal:
                 pending.publish()
 
     def has(self, name: str) -> bool:
+        """Whether this input had a result when the file was opened."""
         return os.path.abspath(name) in self._done
 
     def add(self, record: Record) -> None:
+        """Append a line, at once."""
         with file_errors("write", self._path), self._path.open("ab") as file:
             file.write(json.dumps({"job": self._key, **record}).encode() + b"\n")
 

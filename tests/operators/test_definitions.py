@@ -67,5 +67,3 @@ class Cubed(Operator):
 def test_a_users_operator_runs_and_has_a_gradient():
     assert run("Cubed", np.float16([2]), gain=0.5, engine="NUMBA").tobytes() == np.float16(4).tobytes()
     assert check_gradients([op("Cubed", "x", "y", gain=0.5)], {"x": X}, ["y"]) == ["x"]
-    with pytest.raises(RuntimeError, match="already registered"):
-        operator("x -> y")(Cubed)
