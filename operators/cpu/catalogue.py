@@ -3,7 +3,15 @@
 import itertools
 import sys
 
-from recaffe.operators.cpu import elementwise, gemm, image, quantized_embeddings, reductions, softmax
+from recaffe.operators.cpu import (
+    counting,
+    elementwise,
+    gemm,
+    image,
+    quantized_embeddings,
+    reductions,
+    softmax,
+)
 from recaffe.operators.cpu.conv import depthwise, transforms
 from recaffe.operators.cpu.conv.toom_cook import Method
 from recaffe.operators.cpu.int8 import depthwise as int8_depthwise
@@ -12,6 +20,7 @@ from recaffe.operators.cpu.int8 import product, staging, weights
 from recaffe.operators.cpu.int8 import winograd as int8_winograd
 from recaffe.operators.cpu.jit.compiler import Microkernel
 from recaffe.operators.cpu.roi import sampling
+from recaffe.operators.spec import FLOAT32, INT64
 
 
 def all_microkernels() -> list[Microkernel]:
@@ -21,6 +30,7 @@ def all_microkernels() -> list[Microkernel]:
         value for module in modules for value in vars(module).values() if isinstance(value, Microkernel)
     ]
     microkernels += map(gemm.gemm_microkernel, (False, True))
+    microkernels += map(counting.running_microkernel, (FLOAT32, INT64))
     microkernels += map(softmax.softmax_microkernel, (False, True))
     microkernels += map(image.gather_microkernel, (0, *range(2, elementwise.NARROW + 1)))
     narrow = itertools.product(range(2, elementwise.NARROW + 1), (False, True))

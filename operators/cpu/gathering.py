@@ -61,9 +61,10 @@ def _take(
 def gather(op: Gathering, ctx: LoweringContext) -> Sequence[Buffer] | None:
     """In the order in which x lies in memory, so that a transposed view need not be copied."""
     x, indices = ctx.inputs
-    if x.dtype.itemsize % 4 or indices.dtype not in (INT32, INT64):
-        return None
     axis = op.axis % x.ndim
+    row_bytes = x.dtype.itemsize * (math.prod(x.shape[axis + 1 :]) if x.is_dense else 1)
+    if (x.dtype.itemsize % 4 and row_bytes % 4) or indices.dtype not in (INT32, INT64):
+        return None
     order = range(x.ndim) if op.match_outer or x.is_dense else x.order
     picked = indices.shape[axis:] if op.match_outer else indices.shape
     x, at, number = dense(ctx, x.transpose(order)), order.index(axis), math.prod(picked)

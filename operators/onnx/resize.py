@@ -32,6 +32,12 @@ _ROUNDING: dict[str, Callable[[Array], Array]] = {
 }
 
 
+def cubic_weights(d: Array, a: float) -> Any:
+    """Keys' cubic with the coefficient a, at the distances d."""
+    near, far = ((a + 2) * d - (a + 3)) * d * d + 1, a * (d - 1) * (d - 2) ** 2
+    return np.select([d <= 1, d < 2], [near, far])
+
+
 class _Axis(NamedTuple):
     axis: int
     size: int
@@ -142,12 +148,8 @@ class OnnxResize(Operator):
         stretch = max(1 / each.scale, 1) if self.antialias else 1
         reach = math.ceil(stretch * (1 if self.mode == "linear" else 2))
         taps = np.floor(at) + np.arange(1 - reach, reach + 1)[:, None]
-        d, a = np.abs(taps - at) / stretch, self.cubic_coeff_a
-        if self.mode == "linear":
-            weights = np.maximum(1 - d, 0)
-        else:
-            near, far = ((a + 2) * d - (a + 3)) * d * d + 1, a * (d - 1) * (d - 2) ** 2
-            weights = np.select([d <= 1, d < 2], [near, far])
+        d = np.abs(taps - at) / stretch
+        weights = np.maximum(1 - d, 0) if self.mode == "linear" else cubic_weights(d, self.cubic_coeff_a)
         if self.exclude_outside:
             weights = weights * ((taps >= 0) & (taps < each.size))
         total = weights.sum(0)

@@ -179,7 +179,7 @@ class Range(NoGradient):
 
     def infer(self, *inputs: Spec) -> Spec:
         require(all(spec.size == 1 for spec in inputs), "each input must hold one value")
-        start, stop, step = self._bounds([spec.values()[0] for spec in inputs])
+        start, stop, step = self.bounds([spec.values()[0] for spec in inputs])
         require(step != 0, "step must not be 0")
         if inputs[0].dtype.kind in "iu":
             return inputs[0].like([max(-((start - stop) // step), 0)])
@@ -191,10 +191,10 @@ class Range(NoGradient):
         return inputs[0].like([max(count, 0)])
 
     def reference(self, *inputs: Array) -> Array:
-        start, _, step = self._bounds([x.item() for x in inputs])
+        start, _, step = self.bounds([x.item() for x in inputs])
         return np.asarray(start + step * np.arange(self.infer(*map(Spec.of, inputs)).size))
 
-    def _bounds(self, given: list[Any]) -> list[Any]:
+    def bounds(self, given: list[Any]) -> list[Any]:
         return [0, given[0], 1] if len(given) == 1 else [*given, 1][:3]
 
 

@@ -178,8 +178,8 @@ def _adds_a_like_tensor(node: Node) -> bool:
     """Whether a node after the anchor is unary, or a sum of exactly two tensors of one shape."""
     from recaffe.operators.mobile.int8 import Weighted  # which would bring in most families at start-up
 
-    if isinstance(node.op, Weighted):  # its terms have one shape, but each its own scale
-        return True
+    if isinstance(node.op, Weighted):  # each of its terms has its own scale
+        return bool(specs(node.inputs)[0].shape == specs(node.inputs)[1].shape)
     binary = node.op.type_name in ("Sum", "Add")
     return len(node.inputs) == 1 + binary and all(x.spec == node.inputs[0].spec for x in node.inputs)
 

@@ -33,7 +33,7 @@ class Constants:
         def make() -> Array:
             return function(weights.within(np.asarray(array_of(constant), order="C")), *settings)
 
-        key = constant, weights.shape, weights.strides, weights.offset, function, settings
+        key = constant, weights.spec, weights.strides, weights.offset, function, settings
         return Buffer.holding(self._cached(key, constant, make))
 
     def table(self, gpu: Device | None, function: Callable[..., Array], *settings: Hashable) -> Buffer:

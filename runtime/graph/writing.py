@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from recaffe.operators import Array, Operator
+from recaffe.operators.quantized import UINT8, integers, quantization_of
 from recaffe.proto import OperatorDef, OperatorError, make_argument
 from recaffe.proto.tensors import data_type
 from recaffe.runtime.graph.ir import Graph, Node, Value
@@ -61,6 +62,19 @@ def exact_fills(name: str, array: Array) -> list[OperatorDef]:
     part = f"{name}/part"
     if can_be_filled(array):
         return [fill_for(name, array)]
+    if found := quantization_of(array.dtype):
+        is_bytes, settings = (
+            found.storage == UINT8,
+            {"Y_scale": found.scale, "Y_zero_point": found.zero_point},
+        )
+        kind = "Int8GivenTensorFill" if is_bytes else "Int8GivenIntTensorFill"
+        values = array.tobytes() if is_bytes else integers(array)
+        return [operator_def(kind, [], [name], shape=array.shape, values=values, **settings)]
+    if array.dtype == np.int8:  # as bytes, since a list of integers would be ten times the size
+        return [
+            *exact_fills(part, array.view(UINT8)),
+            operator_def("Cast", [part], [name], to=data_type(array.dtype)),
+        ]
     if array.dtype == np.uint8:
         kind = "GivenTensorByteStringToUInt8Fill"
         return [operator_def(kind, [], [name], shape=array.shape, values=[array.tobytes()])]

@@ -77,10 +77,6 @@ def _while(
     )
 
 
-def _size(g: Reader, x: Known, axis: int) -> Known:
-    return g("Gather", g("Shape", x), ints(axis), wrap_indices=True)
-
-
 def _row(inner: Reader, owner: Reader, x: Known, index: Known, axis: int) -> Known:
     row = inner("Gather", inner.capture(x, owner), index, axis=axis)
     row.dtype = x.dtype
@@ -98,7 +94,7 @@ def _scan(
 
     def scanned(outer: Reader, given: Sequence[Known]) -> list[Known]:
         states, sequences = given[:-num_scan_inputs], given[-num_scan_inputs:]
-        count = _size(outer, sequences[0], axes[0])
+        count = outer.size(sequences[0], axes[0])
 
         def step(inner: Reader, t: Known, carried: Sequence[Known]) -> Sequence[Known]:
             back = inner("Sub", inner.capture(outer("Sub", count, ints(1)), outer), t)
@@ -115,7 +111,7 @@ def _scan(
         def each(inner: Reader, sample: Known, _: Sequence[Known]) -> Sequence[Known]:
             return [constant(True), *scanned(inner, [_row(inner, g, x, sample, 0) for x in batched])]
 
-        return _loop(g, _size(g, batched[0], 0), None, [], each)
+        return _loop(g, g.size(batched[0], 0), None, [], each)
     outputs, first = scanned(g, inputs), len(inputs) - num_scan_inputs
     for k, y in enumerate(outputs[first:]):
         if any(scan_output_directions[k : k + 1]):

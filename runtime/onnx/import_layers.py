@@ -43,7 +43,7 @@ def _gemm(
     if not is_float:
         return _integer_gemm(g, a, g("Transpose", b) if transB else b, c, alpha, beta, b.element)
     c = g.scaled(c, beta) if c and beta else None
-    if rank == 2 and not transB and b.array is None:
+    if rank == 2 and not transB and not b.is_weight:
         y = g("MatMul", a, b)
     else:
         width = b.size(0 if transB else 1)
@@ -75,7 +75,7 @@ def _unflattened(rows: Known) -> Any:
 def _matrix_product(g: Reader, a: Known, b: Known) -> Known:
     if not (a.is_float and b.is_float):
         return g("OnnxMatMul", a, b)
-    if b.array is not None and b.rank == 2:
+    if b.is_weight and b.rank == 2:
         return g("FC", a, g("Transpose", b), axis=a.rank - 1 if a.sizes and a.has_certain_rank else -1)
     ranks = [x.sizes and len(x.sizes) for x in (a, b)]
     if ranks in ([1, 1], [2, 2]):
@@ -168,13 +168,18 @@ def _kernel(w: Known) -> Ints:
     return [fixed_size(w, axis, "without kernel_shape it") for axis in range(2, w.rank)]
 
 
+def sliding_arguments(
+    g: Reader, x: Known, w: Known, *, auto_pad: str, group: int, **window: Ints
+) -> tuple[Known, dict[str, Any]]:
+    """The input and the arguments of a convolution."""
+    x, settings = _sliding(g, x, auto_pad, _Window.of(window.pop("kernel_shape", ()) or _kernel(w), **window))
+    return x, settings | {"group": group}
+
+
 @rule("Conv")
-def _convolution(
-    g: Reader, x: Known, w: Known, b: Known | None = None, *, auto_pad: str, group: int, **window: Ints
-) -> Known:
-    sliding = _Window.of(window.pop("kernel_shape", ()) or _kernel(w), **window)
-    x, settings = _sliding(g, x, auto_pad, sliding)
-    return g("Conv", x, w, b, group=group, **settings)
+def _convolution(g: Reader, x: Known, w: Known, b: Known | None = None, **window: Any) -> Known:
+    x, settings = sliding_arguments(g, x, w, **window)
+    return g("Conv", x, w, b, **settings)
 
 
 @rule("ConvTranspose")
@@ -292,6 +297,13 @@ def _layer_norm(
     dims = list(range(axis % x.rank + 1, x.rank))
     mean, std = (g.cast(g("ExpandDims", moment, dims=dims), np.float32) for moment in moments)
     return y, mean, g("Reciprocal", std)
+
+
+@rule("LpNormalization")
+def _unit_norm(g: Reader, x: Known, *, axis: int, p: int) -> Known:
+    require(p in (1, 2), f"p must be 1 or 2, got {p}")
+    norms = g(f"ReduceL{p}", x, axes=[axis])
+    return g("Div", x, g("Add", norms, g.cast(g("EQ", norms, constant(0, x.element)), x.element)))
 
 
 @rule("PRelu")

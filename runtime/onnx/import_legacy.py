@@ -11,8 +11,8 @@ from recaffe.runtime.onnx.reader import Known, Reader, constant, rule
 
 # The oldest that the rules read. Before it, onnx infers few shapes.
 OLDEST_OPSET = 6
-# They have no schema, so their rules state the defaults and the results' sizes.
-WITHDRAWN = ("Affine", "Crop", "ImageScaler")
+# They have no schema at that opset, so their rules state the defaults and the results' sizes.
+WITHDRAWN = ("Affine", "Crop", "ImageScaler", "Split-1", "Tile-1")
 
 
 def upgraded(node: NodeProto, opset: int) -> list[NodeProto]:
@@ -23,6 +23,8 @@ def upgraded(node: NodeProto, opset: int) -> list[NodeProto]:
     given = {entry.name: entry for entry in node.attribute if entry.name != "consumed_inputs"}
     changes: dict[str, Any] = {}
     inputs, before = list(node.input), []
+    if (kind == "Tile" and opset < OLDEST_OPSET) or (kind == "Split" and opset < 2 and len(inputs) > 1):
+        kind += "-1"
     if "is_test" in declared and "is_test" not in given:
         changes["is_test"] = 1  # exporters left it out
     elif kind == "Cast" and "to" in given and given["to"].s:
@@ -45,6 +47,22 @@ def upgraded(node: NodeProto, opset: int) -> list[NodeProto]:
 def _like(y: Known, x: Known) -> Known:
     y.dtype, y.sizes = x.dtype, x.sizes
     return y
+
+
+@rule("Tile-1")
+def _first_tile(g: Reader, x: Known, tiles: Known, axis: Known) -> Known:
+    """It repeats one axis, as Caffe2's does. Its settings are floats."""
+    y = g("Tile", x, *(g("FlattenToVec", g.cast(setting, np.int64)) for setting in (tiles, axis)))
+    y.dtype, y.sizes = x.dtype, x.sizes and (None,) * x.rank
+    return y
+
+
+@rule("Split-1")
+def _first_split(g: Reader, x: Known, split: Known, *, axis: int = 0) -> list[Known]:
+    parts = g.several("Split", len(g.outputs), x, g.cast(split, np.int64), axis=axis)
+    for y in parts:
+        y.dtype, y.sizes = x.dtype, x.sizes and (None,) * x.rank
+    return parts
 
 
 @rule("Affine")

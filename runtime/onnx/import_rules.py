@@ -8,6 +8,7 @@ import numpy as np
 
 from recaffe.operators import Array, require
 from recaffe.operators.math.reductions import REDUCERS
+from recaffe.operators.onnx.arithmetic import FUNCTIONS
 from recaffe.operators.onnx.forms import REDUCER_NAMES, distinct_axes
 from recaffe.runtime.onnx.files import numpy_type
 from recaffe.runtime.onnx.reader import RULES, Known, Reader, Rule, constant, fixed_size, ints, listed, rule
@@ -30,26 +31,30 @@ def _commuting(kind: str) -> Rule:
 
 
 _SAME = """
-    Acos And Asin Atan Ceil Cos Cosh Div Erf Exp Expand Floor Log Mish Not Or Range Reciprocal Sigmoid
-    Sign Sin Sinh Size Softplus Softsign Sqrt Sub Tan Tanh Xor
+    Acos And Asin Atan BitwiseAnd BitwiseOr BitwiseXor Ceil Cos Cosh Div Erf Exp Expand Floor Log Log1p Mish
+    Not Or Reciprocal Sigmoid Sign Sin Sinh Size Softplus Softsign Sqrt Sub Tan Tanh Xor
 """
 _COMPARISONS = dict(Equal="EQ", Less="LT", LessOrEqual="LE", Greater="GT", GreaterOrEqual="GE")
 
 RULES |= {name: _renamed(name) for name in _SAME.split()}
 RULES |= {name: _renamed(kind) for name, kind in _COMPARISONS.items()}
+RULES |= {name: _renamed(f"Onnx{name}") for name in FUNCTIONS}
 RULES |= {name: _with_alpha(name) for name in ("Elu", "LeakyRelu", "ThresholdedRelu")}
 RULES |= {
     "Abs": lambda g, x: g("Abs", x) if x.is_float else g("Mul", x, g("Sign", x)),
     "Add": _commuting("Add"),
+    "BitShift": lambda g, a, b, *, direction: g("OnnxBitShift", a, b, direction=direction),
+    "BitwiseNot": lambda g, x: g("BitwiseXor", x, constant(~np.zeros((), x.element))),
     "Cast": lambda g, x, *, to, saturate=1: g.cast(x, numpy_type(to)),
-    "CastLike": lambda g, x, like, *, saturate=1: g.cast(x, like.element),
     "Concat": lambda g, *parts, axis: g("Concat", *parts, axis=axis),
+    "CumProd": lambda g, x, axis, **form: g("OnnxCumulative", x, axis, reducer="Prod", **form),
+    "CumSum": lambda g, x, axis, **form: g("OnnxCumulative", x, axis, **form),
     "Flatten": lambda g, x, *, axis: g("Flatten", x, axis=axis),
     "Gather": lambda g, x, indices, *, axis: g("Gather", x, indices, axis=axis, wrap_indices=True),
     "Gelu": lambda g, x, *, approximate: g("Gelu", x, fast_gelu=approximate == "tanh"),
     "HardSigmoid": lambda g, x, *, alpha, beta: g("HardSigmoid", x, alpha=alpha, beta=beta),
-    "HardSwish": lambda g, x: g("Mul", x, g("HardSigmoid", x, alpha=1 / 6)),
     "Identity": lambda g, x: x,
+    "IsNaN": lambda g, x: g("NE", x, x),
     "Mean": lambda g, *terms: g.scaled(RULES["Sum"](g, *terms), 1 / len(terms)),
     "Mod": lambda g, a, b, *, fmod: g("OnnxMod", a, b, fmod=fmod),
     "Mul": _commuting("Mul"),
@@ -57,10 +62,9 @@ RULES |= {
     "Relu": lambda g, x: g("Relu", x) if x.is_float else _extreme("Max", g, x, constant(0, x.element)),
     "Selu": lambda g, x, *, alpha, gamma: g("Selu", x, alpha=alpha, scale=gamma),
     "Sum": lambda g, *terms: functools.reduce(functools.partial(g, "Add"), terms),
-    "Swish": lambda g, x, *, alpha: g("Mul", x, g("Sigmoid", g.scaled(x, alpha))),
     "Tile": _renamed("NumpyTile"),
     "Transpose": lambda g, x, *, perm=(): g("Transpose", x, axes=perm),
-    "Where": lambda g, condition, a, b: g("Where", *g.broadcast(condition, a, b)),
+    "Where": Reader.where,
 }
 
 
@@ -84,6 +88,24 @@ def _constant(g: Reader, **given: Any) -> Known:
 @rule("ConstantOfShape")
 def _constant_of_shape(g: Reader, shape: Known, *, value: Array | None = None) -> Known:
     return g("Expand", constant(np.float32(0) if value is None else value.reshape(())), shape)
+
+
+@rule("IsInf")
+def _is_infinite(g: Reader, x: Known, *, detect_negative: int, detect_positive: int) -> Known:
+    if not (detect_negative or detect_positive):
+        return g.full(x, False, bool)
+    signed = g("Abs", x) if detect_negative and detect_positive else x
+    return g("EQ", signed, constant(np.inf if detect_positive else -np.inf, x.element))
+
+
+@rule("Range")
+def _range(g: Reader, start: Known, stop: Known, step: Known) -> Known:
+    """Floats up to a size are counted in integers, so that the size stays a symbol."""
+    cast, settings = stop.producer, [_scalar(start), _scalar(step)]
+    is_size = cast and cast.op.type_name == "Cast" and cast.inputs[0].dtype == np.int64
+    if cast and is_size and all(n is not None and n % 1 == 0 and abs(n) < _FAR for n in settings):
+        return g.cast(g("Range", ints(settings[0]), cast.inputs[0], ints(settings[1])), start.element)  # type: ignore[arg-type]
+    return g("Range", start, stop, step)
 
 
 def _scalar(x: Known | None) -> float | None:
@@ -149,7 +171,8 @@ def _reduce(
 ) -> Known:
     chosen = listed(axes)
     # Caffe2's largest and smallest of nothing are 0.
-    same = kind in REDUCERS and x.is_float and not (kind in ("Max", "Min") and 0 in (x.sizes or ()))
+    is_filled = x.sizes is not None and all(map(x.size, chosen or range(x.rank)))
+    same = kind in REDUCERS and x.is_float and (is_filled or kind not in ("Max", "Min"))
     if same and chosen is not None and (chosen or not noop_with_empty_axes):
         return g(f"Reduce{kind}", x, axes=chosen, keepdims=keepdims)
     return g(
@@ -166,7 +189,7 @@ def _arg_extreme(
     if not select_last_index:
         return g(kind, x, axis=axis, keepdims=keepdims)
     backwards = g("OnnxSlice", x, *map(ints, ([-1], [_FIRST], [axis], [-1])))
-    last = g("Sub", g("Gather", g("Shape", x), ints(axis)), ints(1))
+    last = g("Sub", g.size(x, axis), ints(1))
     return g("Sub", last, g(kind, backwards, axis=axis, keepdims=keepdims))
 
 

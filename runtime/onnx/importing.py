@@ -2,15 +2,16 @@
 
 import functools
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
 from onnx import (
     AttributeProto,
+    FunctionProto,
     GraphProto,
     ModelProto,
     NodeProto,
@@ -19,22 +20,32 @@ from onnx import (
     ValueInfoProto,
     defs,
     helper,
-    inliner,
 )
 
-from recaffe.operators import Spec, require
+from recaffe.operators import NeedsData, Spec, require
 from recaffe.operators.tensor.shapes import Copy
 from recaffe.proto import FormatError, NetDef, OperatorError, RecaffeError
 from recaffe.runtime.graph.passes import remove_dead_operators
 from recaffe.runtime.graph.writing import exact_fills, write_operators
-from recaffe.runtime.onnx import import_control, import_layers, import_recurrent, import_rules  # noqa: F401  (they fill RULES)
+from recaffe.runtime.onnx import (  # noqa: F401  (they fill RULES)
+    import_control,
+    import_einsum,
+    import_indexing,
+    import_layers,
+    import_quantized,
+    import_random,
+    import_recurrent,
+    import_rules,
+)
 from recaffe.runtime.onnx.files import ModelSource, load_model, numpy_type, read_tensor
+from recaffe.runtime.onnx.functions import STANDARD, body_for, is_defined, kind_of, standard_function
 from recaffe.runtime.onnx.import_legacy import OLDEST_OPSET, WITHDRAWN, upgraded
+from recaffe.runtime.onnx.int8_layers import use_int8_layers
 from recaffe.runtime.onnx.obstacles import Obstacles
 from recaffe.runtime.onnx.reader import RULES, Known, Reader, Rule, constant
 
 _UNSTATED_OPSET = 7  # for a model that imports none
-_STANDARD = ("", "ai.onnx")
+_DEEPEST_CALL = 64
 _SETTING_SIZE = 256  # no larger constant affects a shape
 _FAULTS = (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, defs.SchemaError)
 
@@ -45,27 +56,23 @@ def from_onnx(model: ModelSource) -> tuple[NetDef, NetDef]:
     An UntranslatableError lists all that is in the way.
     """
     model, path = load_model(model)
-    source, opset = _plain_graph(model)
-    translation = _Translation(source, opset, path, Reader(source.name or "onnx", max(opset, OLDEST_OPSET)))
+    unstated = 1 if 0 < model.ir_version < 3 else _UNSTATED_OPSET  # opsets came with IR version 3
+    source, opset = model.graph, _opset(model, unstated)
+    scope = _Scope(path, {(f.domain, f.name, f.overload): f for f in model.functions}, opset, Obstacles())
+    translation = _Translation(source, scope, Reader(source.name or "onnx", max(opset, OLDEST_OPSET)))
     for node in source.node:
         translation.add(node)
-    translation.obstacles.check("cannot import the ONNX model")
+    scope.obstacles.check("cannot import the ONNX model")
     return translation.nets([output.name for output in source.output])
 
 
-def _plain_graph(model: ModelProto) -> tuple[GraphProto, int]:
-    """The graph with its functions written out, and its opset."""
-    unstated = 1 if 0 < model.ir_version < 3 else _UNSTATED_OPSET  # opsets came with IR version 3
-    opset = next((entry.version for entry in model.opset_import if entry.domain in _STANDARD), unstated)
+def _opset(source: ModelProto | FunctionProto, unstated: int) -> int:
+    opset = next((entry.version for entry in source.opset_import if entry.domain in STANDARD), unstated)
     if opset > defs.onnx_opset_version():
         raise FormatError(
             f"the model has opset {opset}, which onnx {onnx.__version__} does not know; upgrade that"
         )
-    try:
-        model = inliner.inline_local_functions(model) if model.functions else model
-    except (*_FAULTS, RuntimeError, ValueError) as error:
-        raise FormatError(f"onnx cannot write out the model's functions: {error}") from None
-    return model.graph, opset
+    return opset
 
 
 def declared_inputs(model: ModelSource) -> dict[str, Spec]:
@@ -129,24 +136,39 @@ def _checking() -> Iterator[None]:
         raise OperatorError(f"it is not valid: {str(error).splitlines()[0]}") from None
 
 
+class _Scope(NamedTuple):
+    """What a graph shares with its subgraphs."""
+
+    path: Path | None
+    functions: Mapping[tuple[str, str, str], FunctionProto]  # the model's own
+    opset: int
+    obstacles: Obstacles
+    depth: int = 0  # of calls
+
+    def own_function(self, node: NodeProto) -> FunctionProto | None:
+        return self.functions.get((node.domain, node.op_type, node.overload))
+
+    def lacking(self, nodes: Iterable[NodeProto]) -> Iterator[str]:
+        """The types of those that have no translation, and the same for the nodes of their subgraphs."""
+        for node in nodes:
+            if not ((kind := kind_of(node)) in RULES or self.own_function(node) or is_defined(kind)):
+                yield kind
+            for entry in node.attribute:
+                yield from self.lacking(entry.g.node)
+
+
 class _Translation:
-    """Of a model's graph, or with `outer` of one of its subgraphs."""
+    """Of a model's graph, or with `outer` of a subgraph or a function's body."""
 
     def __init__(
-        self,
-        source: GraphProto,
-        opset: int,
-        path: Path | None,
-        reader: Reader,
-        outer: "_Translation | None" = None,
+        self, source: GraphProto, scope: _Scope, reader: Reader, outer: "_Translation | None" = None
     ) -> None:
-        self.obstacles: Obstacles = outer.obstacles if outer else Obstacles()
-        self._reader, self._outer = reader, outer
-        self._opset, self._path = opset, path
+        self._scope, self._reader, self._outer = scope, reader, outer
+        self._opset = max(scope.opset, OLDEST_OPSET)
         self._values: dict[str, Known] = {}
         self._faults: dict[str, str] = {}  # of inputs and weights, to report for the nodes that read them
         self._context = onnx.checker.C.CheckerContext()
-        self._context.ir_version, self._context.opset_imports = onnx.IR_VERSION, {"": self._reader.opset}
+        self._context.ir_version, self._context.opset_imports = onnx.IR_VERSION, {"": self._opset}
         if source.sparse_initializer:
             raise FormatError("the model has sparse initializers, which are not read")
         entries: list[TensorProto | ValueInfoProto] = [*source.initializer, *(() if outer else _fed(source))]
@@ -158,23 +180,58 @@ class _Translation:
                     _describe(value, entry.type)
                 else:
                     self._values[entry.name] = constant(
-                        read_tensor(entry, path), name="" if outer else entry.name
+                        read_tensor(entry, scope.path), name="" if outer else entry.name
                     )
             except OperatorError as fault:
                 self._faults[entry.name] = str(fault)
 
     def add(self, node: NodeProto) -> None:
-        place = node.name or "".join(node.output[:1])
+        scope, kind, place = self._scope, kind_of(node), node.name or "".join(node.output[:1])
         results: Sequence[Known] = ()
-        if _has_rule(node):
-            with self.obstacles.noted(node.op_type, place), _checking():
-                *helpers, main = upgraded(node, self._opset) if self._opset <= OLDEST_OPSET else [node]
+        with scope.obstacles.noted(kind, place), _checking():
+            if function := scope.own_function(node):
+                results = self._call(node, function, scope.obstacles)
+            elif kind in RULES:
+                *helpers, main = upgraded(node, scope.opset) if scope.opset <= OLDEST_OPSET else [node]
                 for each in helpers:
                     self._name(each, self._translate(each))
                 results = self._translate(main)
-        for kind in _lacking(node):
-            self.obstacles.add(kind, place)
+            elif is_defined(kind):
+                results = self._expand(node)
+        for lacking in scope.lacking([node]):
+            scope.obstacles.add(lacking, place)
         self._name(node, results)
+
+    def _expand(self, node: NodeProto) -> Sequence[Known]:
+        """An operator that has no rule, but a definition. What stops that is reported as its own fault."""
+        inputs, obstacles = self._inputs(node), Obstacles()
+        is_standard = node.domain in STANDARD
+        types = self._infer(defs.get_schema(node.op_type, self._opset), node, inputs) if is_standard else {}
+        function = standard_function(
+            node, self._opset, lambda: [_type(x) if x else TypeProto() for x in inputs]
+        )
+        results = self._call(node, function, obstacles)
+        if obstacles and any(x and x.dtype is None for x in inputs):
+            raise NeedsData("the type of an input is not known")
+        obstacles.check("in its definition")
+        return _described(node, inputs, results, types)
+
+    def _call(self, node: NodeProto, function: FunctionProto, obstacles: Obstacles) -> list[Known]:
+        scope = self._scope
+        require(scope.depth < _DEEPEST_CALL, f"functions call themselves, or over {_DEEPEST_CALL} deep")
+        fits = len(node.input) <= len(function.input) and not any(node.output[len(function.output) :])
+        require(fits, f"its definition has {len(function.input)} inputs and {len(function.output)} outputs")
+        scope = scope._replace(
+            opset=_opset(function, scope.opset), obstacles=obstacles, depth=scope.depth + 1
+        )
+        inner = _Translation(GraphProto(), scope, self._reader, self)
+        inner._values |= {name: x for name, x in zip(function.input, self._inputs(node)) if x}
+        for each in body_for(function, node):
+            inner.add(each)
+        return [inner._read(own) if name else Known("") for own, name in zip(function.output, node.output)]
+
+    def _inputs(self, node: NodeProto) -> list[Known | None]:
+        return [self._read(name) if name else None for name in node.input]
 
     def _name(self, node: NodeProto, results: Sequence[Known]) -> None:
         for k, name in enumerate(node.output):
@@ -183,9 +240,9 @@ class _Translation:
             value.name = value.name or (name if self._outer is None else "")
 
     def _translate(self, node: NodeProto) -> Sequence[Known]:
-        inputs = [self._read(name) if name else None for name in node.input]
-        self._reader.outputs, function = node.output, RULES[node.op_type]
-        schema = None if node.op_type in WITHDRAWN else defs.get_schema(node.op_type, self._reader.opset)
+        inputs, function = self._inputs(node), RULES[node.op_type]
+        self._reader.outputs, self._reader.opset = node.output, self._opset
+        schema = None if node.op_type in WITHDRAWN else defs.get_schema(node.op_type, self._opset)
         attributes = {entry.name: self._attribute(entry) for entry in node.attribute}
         has_graphs = any(
             entry.type == entry.GRAPH for entry in node.attribute
@@ -195,10 +252,7 @@ class _Translation:
         made = function(self._reader, *positional, **keywords)
         results = [made] if isinstance(made, Known) else made
         require(not any(node.output[len(results) :]), f"only its first {len(results)} outputs are translated")
-        for name, value in zip(node.output, results):
-            if value.array is None and not value.name and value not in inputs:
-                _complete(value, types.get(name, TypeProto()))
-        return results
+        return _described(node, inputs, results, types)
 
     def _read(self, name: str) -> Known:
         if name not in self._values and self._outer:
@@ -210,10 +264,10 @@ class _Translation:
     def _attribute(self, entry: AttributeProto) -> Any:
         if entry.type == entry.GRAPH:
             return functools.partial(self._subgraph, entry.g)
-        return read_tensor(entry.t, self._path) if entry.type == entry.TENSOR else _plain(entry)
+        return read_tensor(entry.t, self._scope.path) if entry.type == entry.TENSOR else _plain(entry)
 
     def _subgraph(self, source: GraphProto, reader: Reader, inputs: Sequence[Known]) -> list[Known]:
-        inner, declared = _Translation(source, self._opset, self._path, reader, self), _fed(source)
+        inner, declared = _Translation(source, self._scope, reader, self), _fed(source)
         require(
             len(declared) == len(inputs), f"its graph should have {len(inputs)} inputs, got {len(declared)}"
         )
@@ -239,10 +293,7 @@ class _Translation:
         given = {name: x for name, x in zip(node.input, inputs) if x}
         if any(x.dtype is None for x in given.values()):
             return {}
-        types = {
-            name: helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(x.element), x.sizes)
-            for name, x in given.items()
-        }
+        types = {name: _type(x) for name, x in given.items()}
         small = {
             name: x.array
             for name, x in given.items()
@@ -254,6 +305,7 @@ class _Translation:
     def nets(self, outputs: list[str]) -> tuple[NetDef, NetDef]:
         graph = self._reader.graph
         graph.set_results(map(self._result, dict.fromkeys(outputs)))
+        use_int8_layers(self._reader)
         remove_dead_operators(graph)
         reads = dict.fromkeys(x for node in graph.nodes for x in node.inputs)
         weights = {x: x.array for x in reads if isinstance(x, Known) and x.array is not None}
@@ -277,17 +329,18 @@ class _Translation:
         return value
 
 
-def _has_rule(node: NodeProto) -> bool:
-    return node.domain in _STANDARD and node.op_type in RULES
+def _type(x: Known) -> TypeProto:
+    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(x.element), x.sizes)
 
 
-def _lacking(node: NodeProto) -> Iterator[str]:
-    """Its type if that has no rule, and the same for the nodes of its subgraphs."""
-    if not _has_rule(node):
-        yield node.op_type if node.domain in _STANDARD else f"{node.domain}.{node.op_type}"
-    for entry in node.attribute:
-        for inner in entry.g.node:
-            yield from _lacking(inner)
+def _described(
+    node: NodeProto, inputs: Sequence[Known | None], results: Sequence[Known], types: Mapping[str, TypeProto]
+) -> Sequence[Known]:
+    """A node's results, told what onnx inferred of those that are new."""
+    for name, value in zip(node.output, results):
+        if value.array is None and not value.name and value not in inputs:
+            _complete(value, types.get(name, TypeProto()))
+    return results
 
 
 def _plain(entry: AttributeProto) -> Any:
@@ -295,11 +348,16 @@ def _plain(entry: AttributeProto) -> Any:
     return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 
+@functools.cache
+def _parameters(function: Rule) -> list[inspect.Parameter]:
+    return list(inspect.signature(function).parameters.values())[1:]
+
+
 def _arguments(
     function: Rule, schema: Any, inputs: Sequence[Known | None], attributes: dict[str, Any]
 ) -> tuple[list[Known | None], dict[str, Any]]:
     """What to call a rule with. It need not take an attribute so long as that has its default value."""
-    parameters = list(inspect.signature(function).parameters.values())[1:]
+    parameters = _parameters(function)
     ports = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
     declared = schema.attributes if schema else {}
     defaults = {name: _plain(a.default_value) for name, a in declared.items() if a.default_value.name}

@@ -11,7 +11,7 @@ from recaffe.operators import Array, NeedsData, Operator, Spec, operator_type
 from recaffe.operators.math.matrix import FC
 from recaffe.operators.spec import DType, canonical_axis
 from recaffe.operators.tensor.shapes import Copy
-from recaffe.proto import DeviceOption, NetDef
+from recaffe.proto import DeviceOption, NetDef, OperatorDef
 from recaffe.proto.tensors import data_type
 from recaffe.runtime.graph.ir import Graph, Origin, Value
 from recaffe.runtime.graph.passes import remove_dead_operators
@@ -55,6 +55,14 @@ class Known(Value):
         """A value of unknown type is taken for a float."""
         return self.dtype is None or self.dtype.kind == "f"
 
+    @property
+    def is_weight(self) -> bool:
+        """Whether it is a constant, or one that is dequantized when the net is compiled."""
+        node = self.producer
+        if node and node.op.type_name == "OnnxDequantize":
+            return all(x.constant is not None for x in node.inputs)
+        return self.array is not None
+
     def size(self, axis: int) -> int | None:
         """The size of an axis, if that is fixed."""
         size = None if self.sizes is None else self.sizes[canonical_axis(axis, len(self.sizes))]
@@ -82,6 +90,7 @@ class Reader:
         self.outputs: Sequence[str] = ()  # of the ONNX node in hand
         self.prefix = f"{name}/" if outer else ""  # a branch's blobs are among the enclosing net's
         self.captured: dict[Known, Known] = {}  # the enclosing graph's values, each with its stand-in here
+        self._made: dict[tuple[str, Known], Known] = {}
         self._numbers: Iterator[int] = outer._numbers if outer else itertools.count()
 
     def inner(self, role: str) -> "Reader":
@@ -123,6 +132,12 @@ class Reader:
     def __call__(self, kind: str, /, *inputs: Known | None, **arguments: Any) -> Known:
         return self.several(kind, 1 + (kind in _WITH_SIDE_OUTPUT), *inputs, **arguments)[0]
 
+    def once(self, kind: str, x: Known) -> Known:
+        """An operator with no arguments, unless this graph has done it to x already."""
+        if (kind, x) not in self._made:
+            self._made[kind, x] = self(kind, x)
+        return self._made[kind, x]
+
     def several(self, kind: str, count: int, /, *inputs: Known | None, **arguments: Any) -> list[Known]:
         """Inputs and arguments that are None are left out."""
         given = [x for x in inputs if x is not None]
@@ -130,7 +145,8 @@ class Reader:
         if all(x.dtype is not None for x in given):
             op.signature.check_types([Spec((), x.element) for x in given], op.types)
         arrays = [x.array for x in given if x.array is not None]
-        if len(arrays) == len(given):
+        # Quantized weights stay as small as they are, for the layers that can use them so.
+        if len(arrays) == len(given) and not op.random and kind != "OnnxDequantize":
             specs = op.output_specs(list(map(Spec.of, arrays)))
             if specs[0].size <= _SMALL + sum(array.size for array in arrays):
                 return [constant(array) for array in op.compute(arrays, specs)[:count]]
@@ -143,6 +159,11 @@ class Reader:
         origin = Origin(self.graph.name, len(self.graph.nodes), op.type_name, "", (), (), DeviceOption())
         self.graph.add(op, inputs, outputs, origin)
         return outputs
+
+    def set_device(self, y: Known, device: DeviceOption) -> None:
+        """For the operator that gives y."""
+        assert y.producer is not None
+        y.producer.origin = replace(y.producer.origin, definition=OperatorDef(device_option=device))
 
     def checked(self, x: Known, axes: Collection[int] = ()) -> Known:
         """x, behind a check at run time of its rank and of the sizes that it is said to have on `axes`."""
@@ -161,6 +182,16 @@ class Reader:
 
     def scaled(self, x: Known, factor: float) -> Known:
         return x if factor == 1 else self("Scale", x, scale=factor)
+
+    def size(self, x: Known, axis: int) -> Known:
+        """That of an axis at run time."""
+        return self("Gather", self("Shape", x), ints(axis), wrap_indices=True)
+
+    def full(self, like: Known, value: float, dtype: Any) -> Known:
+        return self("Expand", constant(value, dtype), self("Shape", like))
+
+    def where(self, condition: Known, a: Known, b: Known) -> Known:
+        return self("Where", *self.broadcast(condition, a, b))
 
     def broadcast(self, *values: Known) -> list[Known]:
         """The values in one shape, for Caffe2's operators that need that."""

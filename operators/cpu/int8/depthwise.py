@@ -170,5 +170,5 @@ def convolve(ctx: LoweringContext, x: Buffer, window: Window, w: Buffer, bias: A
         out=out.params(ctx, row),
         sums=scratch(ctx, _PIXELS, _CHANNELS),
     )
-    launch(ctx, *calls, call)
+    launch(ctx, *calls, call, *out.finish(ctx, (row, count, 0, channels)))
     ctx.label = "int8 depthwise"

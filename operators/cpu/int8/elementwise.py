@@ -13,7 +13,7 @@ import numpy as np
 from recaffe.operators.backend.buffer import Buffer
 from recaffe.operators.backend.kernel import LoweringContext
 from recaffe.operators.cpu.elementwise import dense
-from recaffe.operators.cpu.int8.requantize import Addition, emit_addition
+from recaffe.operators.cpu.int8.requantize import ROUNDER, Addition, emit_addition
 from recaffe.operators.cpu.int8.vector import (
     BYTES,
     I8,
@@ -40,13 +40,12 @@ from recaffe.operators.quantized import UINT8, integers, quantization
 from recaffe.operators.registry import types_derived_from
 from recaffe.operators.spec import Array, DType, Spec
 
-_ROUNDER = 1.5 * 2**23  # adding it to a float32 leaves no room for a fraction
 PLANES = range(1, 5)  # the channels of a photo, which are interleaved as they are quantized
 
 
-def _emit_quantize(simd: Simd, x: Any, scale: Any, zero: Any) -> Any:
+def emit_quantize(simd: Simd, x: Any, scale: Any, zero: Any) -> Any:
     """NaN gives 0."""
-    b, rounder = simd.builder, simd.splat(_ROUNDER, STEP)
+    b, rounder = simd.builder, simd.splat(ROUNDER, STEP)
     rounded = b.fadd(b.fdiv(x, simd.splat(scale, STEP)), rounder)
     values = b.fadd(rounded, b.fsub(simd.splat(b.sitofp(zero, FLOAT), STEP), rounder))
     for comparison, bound in ((">", x.type(0.0)), ("<", x.type(255.0))):
@@ -60,7 +59,7 @@ def quantize_microkernel(planes: int) -> Microkernel:
     def interleave(simd: Simd, count: Any, x: Any, pitch: Any, scale: Any, zero: Any, y: Any) -> None:
         b = simd.builder
         floats = (simd.load(simd.at(x, b.mul(pitch, I64(k))), count, STEP) for k in range(planes))
-        parts = [_emit_quantize(simd, values, scale, zero) for values in floats]
+        parts = [emit_quantize(simd, values, scale, zero) for values in floats]
         whole, total = joined(simd, (parts * 4)[:4]), b.mul(count, I64(planes))
         for first in range(0, planes * STEP, STEP):
             lanes = [at % planes * STEP + at // planes for at in range(first, first + STEP)]
@@ -157,7 +156,7 @@ def dequantize(op: Any, ctx: LoweringContext) -> Sequence[Buffer]:
 @NUMBA.kernel(*types_derived_from(Weighted))
 def add(op: Weighted, ctx: LoweringContext) -> Sequence[Buffer] | None:
     a, b = ctx.inputs
-    if (rule := Addition.of(op, a.dtype, b.dtype)) is None:
+    if a.shape != b.shape or (rule := Addition.of(op, a.dtype, b.dtype)) is None:
         return None
     y, (first, count) = Buffer.new(a.shape, ctx.outputs[0].dtype), _tasks(ctx, a.size)
     launch(ctx, _add(count, Pointer(a, first), Pointer(b, first), rule, Pointer(y, first)))

@@ -16,16 +16,16 @@ from recaffe.operators.mobile.int8 import Product
 from recaffe.operators.nn.convolution import Conv, ConvTranspose
 from recaffe.operators.quantized import integers
 from recaffe.operators.registry import types_derived_from
-from recaffe.operators.spec import INT64, Array, as_matrix
+from recaffe.operators.spec import INT64, Array
 
 
-def _convolve(ctx: LoweringContext, op: Conv, bias: Array, out: Epilogue) -> None:
-    x, w = ctx.inputs[:2]
-    window = op.geometry(x.shape[1:-1], w.shape[1:-1])
-    filters = channels_last(w.reshaped(op.group, len(bias) // op.group, *w.shape[1:]))
-    if 1 < op.group == x.shape[-1] == len(bias):
+def convolve(
+    ctx: LoweringContext, x: Buffer, w: Buffer, window: Window, groups: int, bias: Array, out: Epilogue
+) -> None:
+    filters = channels_last(w.reshaped(groups, len(bias) // groups, *w.shape[1:]))
+    if 1 < groups == x.shape[-1] == len(bias):
         depthwise.convolve(ctx, x, window, w, bias, out)
-    elif (tile := winograd.best_tile(ctx, x, window, filters)) > 1:
+    elif not out.tail and (tile := winograd.best_tile(ctx, x, window, filters)) > 1:
         winograd.convolve(ctx, x, window, filters[0], bias, out, tile)
     else:
         product.convolve(ctx, x, window, filters, bias, out)
@@ -41,13 +41,12 @@ def _convolve_transposed(ctx: LoweringContext, op: ConvTranspose, bias: Array, o
         product.convolve(ctx, x, own, filters[:, *taps], bias, replace(out, y=out.y[:, *where]))
 
 
-def _connect_fully(ctx: LoweringContext, op: Any, bias: Array, out: Epilogue) -> None:
+def connect_fully(ctx: LoweringContext, x: Buffer, w: Buffer, bias: Array, out: Epilogue) -> None:
     """A convolution of one tap, along the rows."""
-    x, w = ctx.inputs[:2]
-    rows, depth = as_matrix(x.shape, op.axis)
+    depth = int(w.size) // len(bias)
+    rows = x.size // depth
     window = Window((rows,), (rows,), (1,), (1,), (1,), (0,))
     filters = channels_last(w.reshaped(1, len(bias), 1, depth))
-    out = replace(out, y=out.y.reshaped(rows, len(bias)))
     product.convolve(ctx, x.reshaped(1, rows, depth), window, filters, bias, out)
 
 
@@ -60,6 +59,10 @@ def layer(op: Any, ctx: LoweringContext) -> Sequence[Buffer] | None:
     out = Epilogue.of(ctx, op, op.rescale(x.dtype, w.dtype))
     if out is None or w.size // outputs * 255**2 + int(np.abs(bias).max()) >= 2**31:  # a sum could overflow
         return None
-    method: Any = _convolve if isinstance(op, Conv) else _connect_fully
-    (_convolve_transposed if isinstance(op, ConvTranspose) else method)(ctx, op, bias, out)
+    if isinstance(op, Conv):
+        convolve(ctx, x, w, op.geometry(x.shape[1:-1], w.shape[1:-1]), op.group, bias, out)
+    elif isinstance(op, ConvTranspose):
+        _convolve_transposed(ctx, op, bias, out)
+    else:
+        connect_fully(ctx, x, w, bias, out)
     return [out.y]

@@ -17,7 +17,7 @@ from recaffe.operators.symbolic import offsets
 
 
 @Microkernel
-def _copy_rows(count: int, width: int, x: Raw, size: int, x_rows: Ints, y: Raw, y_rows: Ints) -> None:
+def copy_rows(count: int, width: int, x: Raw, size: int, x_rows: Ints, y: Raw, y_rows: Ints) -> None:
     for row in range(count):
         for at in range(0, width, BYTES):
             source = x_rows[row] + at
@@ -39,7 +39,7 @@ def _copy(ctx: LoweringContext, x: Buffer, y: Buffer) -> None:
         y, x = (view.reshaped(*view.shape, 1) for view in (y, x))
     row, count = split_range(x.size // x.shape[-1], task_count(ctx, x.size / 8))
     x_rows, y_rows = (Pointer(ctx.compiler.table(offsets, b.shape[:-1], b.strides[:-1]), row) for b in (x, y))
-    launch(ctx, _copy_rows(count, x.shape[-1], x, x.block.nbytes - x.offset, x_rows, y, y_rows))
+    launch(ctx, copy_rows(count, x.shape[-1], x, x.block.nbytes - x.offset, x_rows, y, y_rows))
 
 
 def _gathered(ctx: LoweringContext, x: Buffer, axis: int) -> Buffer:

@@ -268,9 +268,8 @@ def convolve(
     # Where one window outgrows the cache, small tasks would each copy much the same band.
     cached = least(1, 2 * CACHE_BYTES / source.span)
     row_bytes = x.shape[-1] * w.dtype.itemsize * math.prod(window.stride) * cached
-    row, count, column, width = split_product(
-        ctx, out.y.size // out.y.shape[-1], row_bytes, PackedWeights(w.panels, w.groups, depth, w.outputs)
-    )
+    packed = PackedWeights(w.panels, w.groups, depth, w.outputs)
+    row, count, column, width = split_product(ctx, out.y.size // len(bias), row_bytes, packed, bool(out.tail))
     calls, data = source.staged(ctx, row, count)
     call = product_microkernel(w.dtype)(
         count=count,
@@ -293,5 +292,5 @@ def convolve(
         out=out.params(ctx, row, column),
         sums=scratch(ctx, TALLEST, PANEL),
     )
-    launch(ctx, *calls, call)
+    launch(ctx, *calls, call, *out.finish(ctx, (row, count, column, width * w.groups)))
     ctx.label = f"int8 product of {'int16' if w.dtype == INT16 else 'bytes'}"

@@ -3,9 +3,11 @@
 A product's `Rescale` rounds twice: first to the factor's power of two, then to a whole number. A fused
 multiply-add does the first rounding exactly, if it adds a float32 whose last bit is worth that power, and a
 shift of the result's bits does the second. Any other rescale is worked out in float64, as the reference does.
+ONNX's products have a float32 factor for each channel, and round once.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, get_type_hints
 
@@ -27,16 +29,33 @@ from recaffe.operators.cpu.int8.vector import (
     saturated,
     spread,
 )
+from recaffe.operators.cpu.jit.compiler import Invocation
 from recaffe.operators.cpu.jit.target import HAS_FMA
-from recaffe.operators.cpu.jit.vector import DOUBLE, FLOAT, I32, I64, Doubles, Int32s, Ints, Simd, instruction
+from recaffe.operators.cpu.jit.vector import (
+    DOUBLE,
+    FLOAT,
+    I32,
+    I64,
+    Doubles,
+    Floats,
+    Int32s,
+    Ints,
+    Simd,
+    instruction,
+)
 from recaffe.operators.cpu.launch import Pointer, row_offsets
+from recaffe.operators.cpu.loops import Loop
 from recaffe.operators.mobile.int8 import Weighted
+from recaffe.operators.onnx.quantization import EvenRescale
 from recaffe.operators.quantized import Rescale, quantization
 from recaffe.operators.registry import types_derived_from
-from recaffe.operators.spec import FLOAT64, INT32, Array, DType
+from recaffe.operators.spec import FLOAT32, FLOAT64, INT32, Array, DType
 
 # What a layer's kernel can take in after it.
 AFTER = ("|".join(types_derived_from(Weighted)), "Int8Relu")
+ROUNDER = 1.5 * 2**23  # adding it to a float32 leaves no room for a fraction
+# The ways in which `store_rows` can rescale. The last leaves the sums as they are.
+_EXACT, _FUSED, _BY_SIGN, _BY_CHANNEL, _NONE = range(5)
 
 
 class Rounding(NamedTuple):
@@ -91,7 +110,8 @@ class Output(NamedTuple):
     # Tables of 32-bit fields. As arguments, they would take up registers throughout the layer's own loops.
     rounding: Int32s
     addition: Int32s
-    method: int  # the place of its rescale in `store_rows`
+    factors: Floats
+    method: int
     residual: Raw
     residual_end: int  # how much of it can be read
 
@@ -101,12 +121,13 @@ class Epilogue:
     """Where sums go, and what happens to them on the way."""
 
     y: Buffer
-    rescale: Rescale
+    rescale: Rescale | EvenRescale | None  # without one, y takes the sums
     addition: Addition = field(default_factory=Addition)
     residual: Buffer | None = None
+    tail: Loop | None = None  # which each task runs over its own sums
 
     @classmethod
-    def of(cls, ctx: LoweringContext, op: Any, rescale: Rescale) -> "Epilogue | None":
+    def of(cls, ctx: LoweringContext, op: Any, rescale: Rescale | EvenRescale) -> "Epilogue | None":
         """With the parts that were fused after the operator. None if their scales are too extreme."""
         y = Buffer.new(ctx.outputs[0].shape, ctx.outputs[0].dtype)
         added = next((part for part in ctx.after if part.others), None)
@@ -121,17 +142,30 @@ class Epilogue:
 
     def params(self, ctx: LoweringContext, row: Any, column: Any = 0, rows: Buffer | None = None) -> Output:
         """For tasks that start at this row and column. `rows` says where those are, if not in y's order."""
-        y, residual, rounding = self.y, self.residual, Rounding.of(self.rescale)
+        y, residual, rescale = self.y, self.residual, self.rescale
+        method, rounding, exact, factors = _NONE, Rounding(0), y, y  # what is not used points at other memory
+        if isinstance(rescale, Rescale):
+            rounding, exact = Rounding.of(rescale), ctx.compiler.table(np.array, rescale, FLOAT64)
+            by_sign = rounding.addend != rounding.negative_addend
+            method = _EXACT if not rounding.shift else _BY_SIGN if by_sign else _FUSED
+        elif rescale:
+            base = int(np.float32(ROUNDER).view(INT32)) - rescale.zero
+            method, rounding = _BY_CHANNEL, Rounding(int(rescale.least), base=base)
+            factors = Buffer.holding(np.resize(rescale.factors.astype(FLOAT32), int(y.shape[-1]) + STEP))
         return Output(
             data=Pointer(y, column),
             rows=Pointer(rows or row_offsets(ctx, y), row),
-            rescale=ctx.compiler.table(np.array, self.rescale, FLOAT64),
+            rescale=exact,
             rounding=ctx.compiler.table(_words, rounding),
             addition=ctx.compiler.table(_words, self.addition),
-            method=0 if not rounding.shift else 1 if rounding.addend == rounding.negative_addend else 2,
+            factors=Pointer(factors, column),
+            method=method,
             residual=Pointer(residual, y.offset + column) if residual else y,
             residual_end=residual.size - y.offset - column if residual else 0,
         )
+
+    def finish(self, ctx: LoweringContext, tasks: Sequence[Any]) -> list[Invocation]:
+        return [self.tail.call(ctx, tasks)] if self.tail else []
 
 
 def _words(record: Rounding | Addition) -> Array:
@@ -167,6 +201,13 @@ def _rescaled(simd: Simd, sums: Any, table: Any) -> Any:
     return b.fptosi(simd.at_most(simd.at_least(total, total.type(0.0)), total.type(255.0)), sums.type)
 
 
+def _by_channel(simd: Simd, sums: Any, factors: Any, rule: Rounding) -> Any:
+    b = simd.builder
+    real = b.fmul(b.sitofp(sums, of(FLOAT, sums)), factors)
+    rounded = b.fadd(simd.at_least(real, real.type(-256.0)), real.type(ROUNDER))  # or more, if it is huge
+    return b.sub(b.bitcast(rounded, sums.type), spread(simd, rule.base, sums))
+
+
 def emit_addition(simd: Simd, first: Any, second: Any, rule: Any) -> Any:
     """From two vectors of int32 to bytes. Halves go away from zero."""
     b = simd.builder
@@ -189,22 +230,27 @@ def store_rows(
 ) -> None:
     """Finish `rows` rows of `count` sums, which belong at row `first` and this column of the output."""
     b = simd.builder
-    rescales = [
-        lambda values, rule: _rescaled(simd, values, out.rescale),
-        lambda values, rule: _rounded(simd, values, rule, False),
-        lambda values, rule: _rounded(simd, values, rule, True),
-    ]
-    adds = b.select(b.icmp_signed(">", out.residual_end, I64(0)), I64(len(rescales)), I64(0))
-    for case in cases(simd, b.add(out.method, adds), range(2 * len(rescales))):
+    adds = b.zext(b.icmp_signed(">", out.residual_end, I64(0)), I64)
+    for case in cases(simd, b.add(b.shl(out.method, I64(1)), adds), range(2 * _NONE + 1)):
+        method, has_residual = divmod(case, 2)
         rule, addition = _read(simd, Rounding, out.rounding), _read(simd, Addition, out.addition)
         with rolled_loop(simd, count, STEP) as c, rolled_loop(simd, rows) as row:
             start = simd.read(out.rows, b.add(first, row))
             with b.if_then(b.icmp_signed(">=", start, I64(0)), likely=True):
-                at = b.add(start, b.add(column, c))
+                at, left = b.add(start, b.add(column, c)), b.sub(count, c)
                 values = simd.load(simd.at(sums, b.add(b.mul(row, pitch), c)), None, STEP)
-                values = rescales[case % len(rescales)](values, rule)
-                if case >= len(rescales):
+                if method == _NONE:
+                    simd.store(simd.at(out.data, at), values, left)
+                    continue
+                if method == _BY_CHANNEL:
+                    factors = simd.load(simd.at(out.factors, b.add(column, c)), None, STEP)
+                    values = _by_channel(simd, values, factors, rule)
+                elif method == _EXACT:
+                    values = _rescaled(simd, values, out.rescale)
+                else:
+                    values = _rounded(simd, values, rule, method == _BY_SIGN)
+                if has_residual:
                     values = _with_residual(simd, values, rule.least, addition, out, at)
                 else:
                     values = saturated(simd, values, rule.least)
-                put_bytes(simd, simd.at(cast(simd, out.data, I8), at), values, b.sub(count, c))
+                put_bytes(simd, simd.at(cast(simd, out.data, I8), at), values, left)

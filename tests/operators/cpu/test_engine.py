@@ -3,9 +3,10 @@
 import collections
 import dataclasses
 
+import numpy as np
 import pytest
 from guarded import check_bounds
-from helpers import net, workspace_on
+from helpers import net, op, workspace_on
 from kernel_checks import assert_matches_the_reference, kernels_only
 from samples import samples, with_gradients
 
@@ -23,8 +24,11 @@ KERNELS = """
     Int8ConvTranspose Int8Dequantize Int8FC Int8FCRelu Int8Flatten Int8LeakyRelu Int8MaxPool Int8MaxPoolRelu
     Int8Quantize Int8Relu Int8Reshape Int8ResizeNearest Int8RoIAlign Int8Sigmoid Int8Slice Int8Sum Int8SumRelu
     Int8Transpose LRN LSTMUnit LSTMUnitGradient LayerNorm MatMul MaxPool MaxPoolGradient MergeDim NCHW2NHWC
-    NHWC2NCHW NegateGradient NumpyTile OnnxCheckShape OnnxLogSoftmax OnnxPad OnnxResize OnnxSlice OnnxSqueeze
-    OnnxUnsqueeze PadImage PrependDim ReduceBackMax ReduceBackMean ReduceBackMeanGradient ReduceBackSum
+    NHWC2NCHW NegateGradient NumpyTile OnnxCheckShape OnnxConvInteger OnnxCumulative OnnxDynamicQuantize
+    OnnxGatherElements OnnxGatherND OnnxGridSample OnnxInt8Add OnnxInt8Conv OnnxInt8ConvTranspose OnnxInt8FC
+    OnnxLogSoftmax OnnxMatMulInteger OnnxPad OnnxReduce OnnxResize OnnxScatterElements OnnxScatterND OnnxSlice
+    OnnxSqueeze OnnxUnsqueeze PadImage PrependDim Range
+    ReduceBackMax ReduceBackMean ReduceBackMeanGradient ReduceBackSum
     ReduceBackSumGradient ReduceFrontMax ReduceFrontMean ReduceFrontMeanGradient ReduceFrontSum
     ReduceFrontSumGradient ReduceL1 ReduceL2 ReduceMax ReduceMean ReduceMeanGradient ReduceMin ReduceSum
     ReduceSumGradient Reshape ResizeLike ResizeNearest RoIAlign RoIAlignGradient RoIAlignRotated RoIPool
@@ -47,7 +51,8 @@ GENERATED = """
     GeluGradient HardSigmoid HardSigmoidGradient IsNaN L1Distance L1DistanceGradient LE LT LayerNormGradient
     LeakyRelu LeakyReluGradient Log Log1p Log1pGradient Logit LogitGradient Max MaxGradient Mean Min
     MinGradient Mish MishGradient MomentumSGD MomentumSGDUpdate Mul MulGradient NE Negative Normalize
-    NormalizeGradient NormalizeL1 NormalizeL1Gradient Not Or PRelu PReluGradient Pow PowGradient RMSNorm
+    NormalizeGradient NormalizeL1 NormalizeL1Gradient Not OnnxDequantize OnnxExpm1
+    OnnxQuantize OnnxRound Or PRelu PReluGradient Pow PowGradient RMSNorm
     RMSNormGradient Reciprocal ReciprocalGradient Relu ReluGradient ReluN ReluNGradient ReplaceNaN RmsProp
     Rsqrt RsqrtGradient Scale Selu SeluGradient Sigmoid SigmoidGradient Sign Sin SinGradient SoftmaxGradient
     Softplus SoftplusGradient Softsign SoftsignGradient Sqr Sqrt SquaredL2Distance SquaredL2DistanceGradient
@@ -63,6 +68,9 @@ def is_left_to_the_reference(op, inputs):
         op.random
         or (op.type_name.startswith("Reduce") and "lengths" in ports)
         or (op.type_name == "OnnxResize" and (op.mode == "cubic" or op.antialias or op.crops))
+        or (op.type_name == "OnnxReduce" and op.reducer.startswith("Log"))
+        or (op.type_name == "OnnxGridSample" and op.mode != "linear")
+        or (op.type_name.startswith("OnnxScatter") and op.reduction != "none")
         or (op.type_name == "OnnxPad" and inputs[1].min() < 0)
         or (op.type_name == "TopK" and op(*inputs)[1].min() < 0)
         or (op.type_name == "ConstantFill" and (len(inputs) > 1 or op.input_as_shape))
@@ -96,7 +104,18 @@ def test_the_list_has_every_kernel():
     assert sorted(kind.type_name for kind in ours if kind.type_name in OPERATORS) == KERNELS
 
 
-@pytest.mark.parametrize("name", KERNELS + GENERATED)
+def test_a_range_up_to_a_size_has_a_kernel():
+    """One up to a number that is fed has no shape until it has run, so Range's sample cannot reach it."""
+    workspace = workspace_on("NUMBA", x=np.zeros(40, "f4"))
+    workspace.create_net(net(op("Shape", "x", "size"), op("Range", "size", "y"), outputs=["y"]))
+    for size in (300, 290, 3):
+        workspace.feed_blob("x", np.zeros(size, "f4"))
+        with kernels_only():
+            workspace.run_net("net")
+        assert workspace.fetch_blob("y").tolist() == list(range(size))
+
+
+@pytest.mark.parametrize("name", [name for name in KERNELS + GENERATED if name != "Range"])
 def test_a_kernel_runs_its_samples(name, uses, monkeypatch):
     """Within fences, so that a stray access at this vector width ends the process."""
     kernel, lowered = NUMBA.kernels[OPERATORS[name]] if name in KERNELS else NUMBA.elementwise, []

@@ -279,15 +279,13 @@ def test_a_large_constant_is_not_written_out():
 def test_all_obstacles_are_listed_at_once():
     source = model(
         "a = Det(x); b = Softmax<axis=1>(a); c = other.Thing(b); d = Dropout(c, , on);"
-        "y = If<then_branch = t () => (float e) { e = Trilu(d) },"
+        "y = If<then_branch = t () => (float e) { e = Det(d) },"
         "else_branch = f () => (float g) { g = Relu(d) }>(on)",
         on=np.bool_(True),
     )
     with pytest.raises(UntranslatableError) as caught:
         from_onnx(source)
-    assert "no translation for Det, If, Trilu, other.Thing; Dropout at 'd': training mode" in str(
-        caught.value
-    )
+    assert "no translation for Det, other.Thing; Dropout at 'd': training mode" in str(caught.value)
     assert "Softmax" not in caught.value.operators and not backend.is_compatible(source)
 
 

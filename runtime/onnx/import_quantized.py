@@ -1,0 +1,152 @@
+"""Import rules for quantized operators.
+
+A QLinear operator is its float twin between DequantizeLinear and QuantizeLinear, so it is defined as that.
+`int8_layers` then finds such layers, however the model spelled them.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from onnx import FunctionProto, NodeProto, helper
+
+from recaffe.operators import require
+from recaffe.operators.quantized import UINT8
+from recaffe.operators.spec import FLOAT32, DType
+from recaffe.runtime.onnx.files import numpy_type
+from recaffe.runtime.onnx.functions import DEFINITIONS, definition
+from recaffe.runtime.onnx.import_layers import sliding_arguments
+from recaffe.runtime.onnx.reader import RULES, Known, Reader, constant, rule
+
+_OPSET = 21  # of the definitions here
+
+RULES["DynamicQuantizeLinear"] = lambda g, x: g.several("OnnxDynamicQuantize", 3, x)
+
+
+def _zeros(g: Reader, scale: Known, dtype: DType) -> Known:
+    return g.full(scale, 0, dtype) if scale.array is None else constant(np.zeros_like(scale.array, dtype))
+
+
+@rule("QuantizeLinear")
+def _quantize(
+    g: Reader, x: Known, scale: Known, zero: Known | None = None, *, output_dtype: int = 0, saturate: int = 1,
+    axis: int = 1, block_size: int = 0,
+) -> Known:  # fmt: skip
+    zero = zero or _zeros(g, scale, numpy_type(output_dtype) if output_dtype else UINT8)
+    x, scale = (each if each.is_float else g.cast(each, FLOAT32) for each in (x, scale))
+    return g("OnnxQuantize", x, scale, zero, axis=axis, block_size=block_size)
+
+
+@rule("DequantizeLinear")
+def _dequantize(
+    g: Reader, x: Known, scale: Known, zero: Known | None = None, *, output_dtype: int = 0, axis: int = 1,
+    block_size: int = 0,
+) -> Known:  # fmt: skip
+    scale = g.cast(scale, numpy_type(output_dtype)) if output_dtype else scale
+    return g(
+        "OnnxDequantize", x, scale, zero or _zeros(g, scale, x.element), axis=axis, block_size=block_size
+    )
+
+
+def _zero_point(x: Known, zero: Known | None) -> Known:
+    """One value, if all are the same."""
+    values = set(zero.values() or ()) if zero else {0}
+    return zero if zero and len(values) != 1 else constant(values.pop(), x.element)
+
+
+@rule("MatMulInteger")
+def _integer_product(
+    g: Reader, a: Known, b: Known, a_zero: Known | None = None, b_zero: Known | None = None
+) -> Known:
+    a_zero, b_zero = _zero_point(a, a_zero), _zero_point(b, b_zero)
+    if b.array is None or b.rank != 2 or b_zero.array is None or b_zero.array.size == 1:
+        return g("OnnxMatMulInteger", a, b, a_zero, b_zero)
+    # The kernel takes one zero point. The columns' own come off afterwards, times each row's sum.
+    ones, none = constant(np.ones_like(b.array[:, :1])), constant(0, b.element)
+    y, sums = (g("OnnxMatMulInteger", a, w, a_zero, none) for w in (b, ones))
+    return g("Sub", y, g("Mul", sums, g.cast(b_zero, np.int32)))
+
+
+@rule("ConvInteger")
+def _integer_convolution(
+    g: Reader, x: Known, w: Known, x_zero: Known | None = None, w_zero: Known | None = None, **window: Any
+) -> Known:
+    zeros = _zero_point(x, x_zero), _zero_point(w, w_zero)
+    x, settings = sliding_arguments(g, x, w, **window)
+    return g("OnnxConvInteger", x, w, *zeros, **settings)
+
+
+class _Body:
+    """A definition under construction. It calls the node's inputs by their positions."""
+
+    def __init__(self, node: NodeProto, count: int = 0) -> None:
+        """Unless `count` is 0, the operator has that many inputs, of which the last may be left out."""
+        names = [f"input_{k}" for k in range(count or len(node.input))]
+        self.inputs = [name if any(node.input[k : k + 1]) else "" for k, name in enumerate(names)]
+        self.attributes = {entry.name: helper.get_attribute_value(entry) for entry in node.attribute}
+        self.function = FunctionProto(input=names, opset_import=[helper.make_opsetid("", _OPSET)])
+
+    def __call__(self, kind: str, *inputs: str, **attributes: Any) -> str:
+        self.function.output[:] = [f"{kind}_{len(self.function.node)}"]
+        self.function.node.append(helper.make_node(kind, inputs, self.function.output, **attributes))
+        return self.function.output[0]
+
+    def real(self, first: int, axis: int = 1) -> str:
+        """The tensor at this position, by the scale and zero point after it."""
+        return self("DequantizeLinear", *self.inputs[first : first + 3], axis=axis)
+
+    def bias(self, position: int) -> Sequence[str]:
+        """If there is one. It is in the units of the first two tensors' products."""
+        if not self.inputs[position]:
+            return []
+        unit = self("Mul", self.inputs[1], self.inputs[4])
+        return [self("DequantizeLinear", self.inputs[position], unit, axis=-1)]
+
+    def quantized(self, y: str, first: int) -> FunctionProto:
+        """The definition. It quantizes y by the scale and zero point at `first`, if there are any."""
+        if self.inputs[first]:
+            self("QuantizeLinear", y, *self.inputs[first : first + 2])
+        return self.function
+
+
+@definition("QLinearConv")
+def _linear_convolution(node: NodeProto) -> FunctionProto:
+    f = _Body(node, 9)
+    return f.quantized(f("Conv", f.real(0), f.real(3, 0), *f.bias(8), **f.attributes), 6)
+
+
+@definition("QLinearMatMul")
+def _linear_product(node: NodeProto) -> FunctionProto:
+    f = _Body(node, 8)
+    return f.quantized(f("MatMul", f.real(0, -2), f.real(3, -1)), 6)
+
+
+# The rest are ONNX Runtime's own, which its quantizer writes.
+
+
+@definition("com.microsoft.QGemm")
+def _linear_gemm(node: NodeProto) -> FunctionProto:
+    f = _Body(node, 9)
+    operands = f.real(0), f.real(3, 0 if f.attributes.get("transB") else 1), *f.bias(6)
+    return f.quantized(f("Gemm", *operands, beta=f.attributes.get("alpha"), **f.attributes), 7)
+
+
+@definition("com.microsoft.QLinearConcat")
+def _linear_concat(node: NodeProto) -> FunctionProto:
+    f = _Body(node)
+    return f.quantized(f("Concat", *map(f.real, range(2, len(f.inputs), 3)), **f.attributes), 0)
+
+
+def _linear(kind: str, operands: int, node: NodeProto) -> FunctionProto:
+    f = _Body(node, 3 * operands + 2)
+    require(not f.attributes.pop("channels_last", 0), "channels_last is not translated")
+    f.function.opset_import[0].version = _OPSET if f.attributes.pop("opset", _OPSET) >= 13 else 12
+    reals = [f("DequantizeLinear", *f.inputs[k : k + 3]) for k in range(0, 3 * operands, 3)]
+    return f.quantized(f(kind, *reals, **f.attributes), 3 * operands)
+
+
+_OPERANDS = dict(Add=2, Mul=2, AveragePool=1, GlobalAveragePool=1, LeakyRelu=1, Sigmoid=1, Softmax=1)
+DEFINITIONS |= {
+    f"com.microsoft.QLinear{kind}": functools.partial(_linear, kind, n) for kind, n in _OPERANDS.items()
+}
