@@ -6,8 +6,8 @@ from recaffe.operators.base import Operator
 from recaffe.operators.registry import operator
 from recaffe.operators.spec import Array, Spec, require, require_shape
 
-_LEAST_CURVATURE = 1e-4  # of the Hessian's determinant; a flatter peak stays at its pixel
-_LONGEST_STEP = 1.5  # in pixels: the edge of the 3 x 3 patch that the fit describes
+LEAST_CURVATURE = 1e-4  # of the Hessian's determinant; a flatter peak stays at its pixel
+LONGEST_STEP = 1.5  # in pixels: the edge of the 3 x 3 patch that the fit describes
 
 
 @operator("heatmaps boxes -> keypoints")
@@ -34,7 +34,7 @@ class HeatmapMaxKeypoint(Operator):
         count, keypoints, height, width = heatmaps.shape
         planes = heatmaps.reshape(count, keypoints, height * width)
         row, column = np.divmod(planes.argmax(2), width)
-        around = _neighbours(row, height)[:, :, :, None] * width + _neighbours(column, width)[:, :, None]
+        around = neighbours(row, height)[:, :, :, None] * width + neighbours(column, width)[:, :, None]
         patches = np.take_along_axis(planes, around.reshape(count, keypoints, 9), 2)
         dx, dy, peak = _fit_peak(np.moveaxis(patches, 2, 0).reshape(3, 3, count, keypoints))
         x1, y1, x2, y2 = boxes.T[..., None]
@@ -46,7 +46,7 @@ class HeatmapMaxKeypoint(Operator):
         return np.stack([x, y, peak, probability], 1)
 
 
-def _neighbours(at: Array, size: int) -> Array:
+def neighbours(at: Array, size: int) -> Array:
     """Each position with the one before and the one after, reflected at the edges."""
     return np.asarray(size - 1 - abs(size - 1 - abs(at[..., None] + [-1, 0, 1])))
 
@@ -58,6 +58,6 @@ def _fit_peak(f: Array) -> tuple[Array, Array, Array]:
     xy = (f[2, 2] - f[2, 0] - f[0, 2] + f[0, 0]) / 4
     determinant = xx * yy - xy * xy
     step = np.stack([xy * gy - yy * gx, xy * gx - xx * gy]) / determinant
-    step[:, abs(determinant) < _LEAST_CURVATURE] = 0
-    dx, dy = step / np.maximum(abs(step).max(0) / _LONGEST_STEP, 1)
+    step[:, abs(determinant) < LEAST_CURVATURE] = 0
+    dx, dy = step / np.maximum(abs(step).max(0) / LONGEST_STEP, 1)
     return dx, dy, f[1, 1] + gx * dx + gy * dy + (xx * dx * dx + yy * dy * dy) / 2 + xy * dx * dy

@@ -16,7 +16,7 @@ from recaffe.operators.spec import INT32, Array, Spec, require, require_in_range
 from recaffe.operators.tensor.shapes import Alias
 from recaffe.proto import OperatorError
 
-_LARGEST_GROWTH = math.log(1000 / 16)  # of a side, so that a wild delta cannot overflow
+LARGEST_GROWTH = math.log(1000 / 16)  # of a side, so that a wild delta cannot overflow
 
 
 class BoxOperator(Operator):
@@ -50,7 +50,7 @@ class Decoding(BoxOperator):
         extra = self.legacy_plus_one
         size = geometry.sizes(boxes, extra)
         centre = deltas[:2] * size + geometry.centres(boxes, extra)
-        size = np.exp(np.minimum(deltas[2:4], _LARGEST_GROWTH)) * size
+        size = np.exp(np.minimum(deltas[2:4], LARGEST_GROWTH)) * size
         if len(boxes) == UPRIGHT:
             return self._clipped(centre - 0.5 * size, centre + 0.5 * size - extra, image)
         angle = self._bounded(boxes[4:] + np.degrees(deltas[4:]))

@@ -49,7 +49,8 @@ class TopK(Operator):
     def infer(self, x: Spec, k: Spec | None = None) -> tuple[Spec, Spec, Spec]:
         require_one_value(k=k)
         count, axis = k.values()[0] if k else self.k, canonical_axis(self.axis, x.ndim)
-        require(count >= 1, f"k must be at least 1, got {count}")
+        least = 0 if k else 1  # a k that is worked out may be the number of boxes found
+        require(count >= least, f"k must be at least {least}, got {count}")
         y = x.like((*x.shape[:axis], count, *x.shape[axis + 1 :]))
         return y, Spec(y.shape, INT64), Spec((y.size,), INT64)
 
@@ -91,8 +92,8 @@ class TopK(Operator):
 def _largest(rows: Array, count: int) -> Array:
     """The positions of each row's `count` largest values, from left to right, found without sorting."""
     size = rows.shape[-1]
-    if count >= size:
-        return np.broadcast_to(np.arange(size), rows.shape)
+    if not 0 < count < size:
+        return np.broadcast_to(np.arange(size), rows.shape)[..., :count]
     least, is_nan = np.partition(rows, -count)[..., -count, None], np.isnan(rows)
     tied = (rows == least) | (is_nan & np.isnan(least))
     above = ((rows > least) | is_nan) & ~tied

@@ -35,9 +35,11 @@ class PackedInt8BGRANHWCToNCHWCStylizerPreprocess(Operator):
         y = x.transpose(0, 3, 1, 2)[:, :3].astype(FLOAT32, order="C")
         y -= mean.reshape(3, 1, 1)
         if self.noise_std:
-            pattern = np.random.RandomState(0).normal(0, self.noise_std, min(self.noise_size, y[0].size))
-            y += np.resize(pattern.astype(FLOAT32), y.shape[1:])
+            y += np.resize(self.noise(min(self.noise_size, y[0].size)), y.shape[1:])
         return y
+
+    def noise(self, count: int) -> Array:
+        return np.random.RandomState(0).normal(0, self.noise_std, count).astype(FLOAT32)
 
 
 @operator("x mean:float -> y")

@@ -1,4 +1,4 @@
-"""The export rule for a RecurrentNetwork whose step net is layers of the standard LSTM, GRU or RNN cell."""
+"""Export rules for recurrent nets. One that is not layers of the standard cells is left to become a Loop."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ from recaffe.operators.sequence.units import Unit
 from recaffe.runtime.graph.constants import array_of
 from recaffe.runtime.graph.ir import Node, Value
 from recaffe.runtime.host_ops.recurrent import RecurrentNetwork
-from recaffe.runtime.onnx.writer import Writer, constant, element_type, ints, number, rule, spec
+from recaffe.runtime.onnx.writer import Writer, constant, ints, number, rule, spec
 
 # For each of ONNX's gates, its place among Caffe2's.
 _GATES = {"LSTM": [0, 2, 1, 3], "GRU": [1, 0, 2], "RNN": [0]}
@@ -156,8 +156,7 @@ def _recurrent(g: Writer, op: RecurrentNetwork, *inputs: Value) -> list[Value]:
         sequences[layer.after[0]] = found[str(states[0]), 1] = every
         found |= {(str(name), -1): last for name, last in zip(states, lasts)}
     for alias, y in zip(op.aliases(), g.outputs):
-        fault = f"ONNX gives no cell state but the last, so the net should declare outputs without {y.name!r}"
-        require(alias in found or not y.is_needed, fault)
+        require(alias in found or not y.is_needed, "ONNX's layers give no cell state but the last")
     return [found.get(alias, y) for alias, y in zip(op.aliases(), g.outputs)]
 
 
@@ -188,7 +187,7 @@ def _layer(
     shape = g("Concat", ints([1]), g("Shape", x, start=1, end=2), ints(r.shape[1:]), axis=0)
     first = [g("Expand", state, shape) for state in initial]
     weights = (constant(array[None]) for array in (w, r, np.concatenate([wb, rb])))
-    lengths = lengths and g("Cast", g.reshaped(lengths, [-1]), to=element_type(np.int32))
+    lengths = lengths and g.cast(g.reshaped(lengths, [-1]), np.int32)
     every, *lasts = g.several(
         layer.kind, 1 + len(first), x, *weights, lengths, *first, hidden_size=r.shape[1], **layer.attributes
     )
@@ -196,10 +195,41 @@ def _layer(
     if lengths is None:
         return [every, *lasts]
     # Past the end of a sequence ONNX gives zeros, but its last state is from that end.
-    lengths = g.reshaped(g("Cast", lengths, to=element_type(np.int64)), [1, -1, 1])
+    lengths = g.reshaped(g.cast(lengths, np.int64), [1, -1, 1])
     steps, zero = g("Squeeze", g("Shape", x, end=1)), number(0, initial[0])
     if layer.drops:
         return [every, *(g("Where", g("Less", lengths, steps), zero, last) for last in lasts)]
     lasts = [g("Where", g("Equal", lengths, ints(0)), start, last) for start, last in zip(first, lasts)]
     is_within = g("Less", g.reshaped(g("Range", ints(0), steps, ints(1)), [-1, 1, 1]), lengths)
     return [g("Where", is_within, every, lasts[0]), *lasts]
+
+
+@rule("LSTMUnit", "GRUUnit")
+def _unit(g: Writer, op: Unit, *inputs: Value) -> list[Value]:
+    given, before = op.named(inputs), inputs[: op.state_count]
+    gates = g.several("Split", op.gate_count, given["gates"], axis=-1, num_outputs=op.gate_count)
+    new = g("Tanh", gates[-1])
+    if op.type_name == "GRUUnit":
+        after = [g("Add", new, g("Mul", g("Sigmoid", gates[1]), g("Sub", before[0], new)))]
+    else:
+        forgetting = g("Add", gates[1], number(op.forget_bias, before[0]))
+        i, f, o = (g("Sigmoid", gate) for gate in (gates[0], forgetting, gates[2]))
+        cell = g("Add", g("Mul", f, before[1]), g("Mul", i, new))
+        after = [g("Mul", o, g("Tanh", cell)), cell]
+    if not op.sequence_lengths:
+        return after
+    lengths = g.reshaped_to(g.cast(given["lengths"], np.int64), g("Shape", before[0], end=-1), [1])
+    is_active = g("Less", g.reshaped(g.cast(given["t"], np.int64), ()), lengths)
+    return [g("Where", is_active, y, number(0, x) if op.drop_states else x) for y, x in zip(after, before)]
+
+
+@rule("ReversePackedSegs", "VariableLengthSequencePadding")
+def _within_lengths(g: Writer, op: Any, x: Value, lengths: Value) -> Value:
+    ones = [1] * (spec(x).ndim - 2)
+    lengths = g.reshaped(g.cast(lengths, np.int64), [-1, *ones])
+    steps = g.reshaped(g("Range", 0, g.length(x), 1), [-1, 1, *ones])
+    is_within = g("Less", steps, lengths)
+    if op.type_name == "VariableLengthSequencePadding":
+        return g("Where", is_within, x, number(0, x))
+    sources = g("Where", is_within, g("Sub", g("Sub", lengths, 1), steps), steps)
+    return g("GatherElements", x, g("Expand", sources, g("Shape", x)))

@@ -1,80 +1,88 @@
 """From a Caffe2 model to an ONNX one."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
-from onnx import ModelProto, helper
+from onnx import ModelProto
 
 from recaffe.operators import Spec, require
-from recaffe.operators.tensor.fills import Fill
-from recaffe.proto import NetDef, NetSource, RecaffeError, WorkspaceError, load_net
+from recaffe.operators.detection.proposals import Decoding
+from recaffe.proto import NetDef, NetSource, WorkspaceError, load_net
 from recaffe.proto.errors import suggestion
-from recaffe.runtime.graph.constants import array_of
-from recaffe.runtime.graph.inference import infer_node
-from recaffe.runtime.graph.ir import Graph, Node, Value, specs
+from recaffe.runtime.graph.host import ControlFlow
+from recaffe.runtime.graph.ir import Graph, Node, Value
 from recaffe.runtime.graph.parsing import Parser, net_outputs
-from recaffe.runtime.graph.passes import remove_dead_operators
-from recaffe.runtime.graph.passes.decomposition import decompose
 from recaffe.runtime.graph.tensor import Tensor
-from recaffe.runtime.onnx import export_layers, export_recurrent, export_rules  # noqa: F401  (they fill RULES)
-from recaffe.runtime.onnx.obstacles import Obstacles
-from recaffe.runtime.onnx.writer import RULES, Sizes, Writer, constant, spec
+from recaffe.runtime.onnx import (  # noqa: F401  (they fill the tables of rules)
+    export_control,
+    export_detection,
+    export_forms,
+    export_int8,
+    export_layers,
+    export_recurrent,
+    export_rules,
+)
+from recaffe.runtime.onnx.probes import FIRST_VARIATION, ONE, ZERO, Axis
+from recaffe.runtime.onnx.steps import Body, Dims, End, as_model
+from recaffe.runtime.onnx.tidying import tidied
+from recaffe.runtime.onnx.translator import Translator, has_rule, prepare
+from recaffe.runtime.onnx.writer import dtype_of
 from recaffe.runtime.predictor import load_pair
 from recaffe.runtime.version import VERSION
 from recaffe.runtime.workspace import Workspace
 
-OPSET, _IR_VERSION = 21, 10
-_SHAPE_SIZE = 256  # no larger tensor is taken to be a shape
-# The batches to try besides the given one: smaller, larger, odd, and past the end of a slice.
-_BATCHES: tuple[Callable[[int], int], ...] = (
-    lambda n: 1,
-    lambda n: max(n // 2, 1),
-    lambda n: 2 * max(n, 1),
-    lambda n: 2 * n + 1,
-    lambda n: 1024 * max(n, 1),
+# For some inputs, a name for each axis that is free and a number for each of the others.
+InputDims = Mapping[str, Sequence[int | str]]
+# Axes that change together: an input, one of its axes, and the name to declare.
+_Group = list[tuple[Value, int, str]]
+
+# The batches to try besides the given one: larger, odd, past the end of a slice, and smaller.
+_BATCHES: tuple[Callable[[int, str], int], ...] = (
+    lambda n, _: 2 * max(n, 1),
+    lambda n, _: 2 * n + 1,
+    lambda n, _: 1024 * max(n, 1),
+    lambda n, _: max(n // 2, 1),
+    lambda n, _: 1,
 )
-# The spec of each value, for one batch.
-Probe = dict[Value, Spec]
+# The same for images. All but the odd one keep a side a multiple of a pyramid's stride.
+_SIDES: tuple[Callable[[int, str], int], ...] = (
+    lambda n, name: n * (2 if name.endswith("height") else 3),
+    lambda n, name: n * (3 if name.endswith("height") else 2) + 1,
+    lambda n, name: n * (16 if name.endswith("height") else 17),
+    lambda n, _: n // 2,
+)
 
 
-def to_onnx(init: NetSource, predict: NetSource, inputs: Mapping[str, Spec]) -> ModelProto:
-    """A model that takes `inputs`, with any first dimension if the net allows that.
+def to_onnx(
+    init: NetSource, predict: NetSource, inputs: Mapping[str, Spec], dims: InputDims | None = None
+) -> ModelProto:
+    """A model that takes `inputs`. What the init net gives becomes its weights.
 
-    What the init net gives becomes its weights. An UntranslatableError lists all that is in the way.
+    The batch size is free if the net allows that, and so is a detector's image size. `dims` says which sizes
+    are free instead, as in `{"data": [1, 3, "height", "width"]}`. An UntranslatableError lists all that is in
+    the way.
     """
     init, predict = load_pair(init, predict)
     weights = Workspace(device="cpu")
     weights.run_net_once(init)
-    return workspace_to_onnx(weights, predict, inputs)
+    return workspace_to_onnx(weights, predict, inputs, dims)
 
 
-def workspace_to_onnx(weights: Workspace, predict: NetSource, inputs: Mapping[str, Spec]) -> ModelProto:
+def workspace_to_onnx(
+    weights: Workspace, predict: NetSource, inputs: Mapping[str, Spec], dims: InputDims | None = None
+) -> ModelProto:
     """`to_onnx` with the weights that a workspace holds, such as one in which the net was trained."""
     net = load_net(predict)
-    graph = _graph(net)
-    fed = _bind_inputs(graph, net, weights, inputs)
-    for free in dict.fromkeys([tuple(fed), tuple(fed)[:1], ()]):
-        probes = _probes(graph, fed, free)
-        writer, obstacles, serves_all = _translation(graph, probes)
-        if serves_all and len(probes) > 1:
-            break
-    obstacles.check(f"cannot export net {net.name!r} to ONNX")
-
-    model = ModelProto(ir_version=_IR_VERSION, producer_name="recaffe", producer_version=VERSION)
-    model.opset_import.append(helper.make_opsetid("", OPSET))
-    model.graph.name = net.name or "net"
-    writer.write(model.graph, *_declarations(fed, graph.results, probes))
-    return model
-
-
-def _graph(net: NetDef) -> Graph:
     graph = Parser(editing=True).parse(net)
-    graph.set_results(_outputs(net, graph))
+    prepare(graph, _outputs(net, graph))
     require(graph.results, f"net {net.name!r} computes no outputs")
-    graph.sweep(lambda graph, node: node.op.type_name not in RULES and decompose(graph, node))
-    remove_dead_operators(graph)
-    return graph
+    fed = _bind_inputs(graph, net, weights, inputs)
+    translator, names = _most_general(graph, fed) if dims is None else _as_asked(graph, fed, dims)
+    translator.obstacles.check(f"cannot export net {net.name!r} to ONNX")
+    model = as_model(tidied(_declared(translator, graph, list(fed), names)), net.name or "net")
+    model.producer_name, model.producer_version = "recaffe", VERSION
+    return model
 
 
 def _outputs(net: NetDef, graph: Graph) -> list[Value]:
@@ -100,7 +108,7 @@ def _bind_inputs(
             array = weights.fetch_blob(name) if weights.has_blob(name) else None
             if isinstance(array, np.ndarray):
                 value.spec, value.constant = Spec.of(array), Tensor(array)
-            elif value.is_result or any(node.op.type_name in RULES for node in value.uses):
+            elif value.is_result or any(_is_sure_to_read(node, name) for node in value.uses):
                 unknown.append(name)
     if unknown:
         listed = ", ".join(unknown[:8]) + ", ..." * (len(unknown) > 8)
@@ -108,140 +116,136 @@ def _bind_inputs(
     return {read.get(name, Value(name)): given.like() for name, given in inputs.items()}
 
 
-def _probes(graph: Graph, fed: Mapping[Value, Spec], free: Sequence[Value]) -> list[Probe]:
-    """The specs for the given inputs, and then for the other batches of `free` that the net takes."""
-    found = {tuple(fed.values()): _infer(graph, fed)}
-    for batch in _BATCHES:
-        changed = {x: fed[x].like([batch(fed[x].shape[0]), *fed[x].shape[1:]]) for x in free if fed[x].ndim}
-        if (key := tuple({**fed, **changed}.values())) not in found:
-            with suppress(RecaffeError):
-                found[key] = _infer(graph, {**fed, **changed})
-    given, *others = found.values()
-    return [given, *(probe for probe in others if probe.keys() >= given.keys())]
+def _is_sure_to_read(node: Node, name: str) -> bool:
+    """Control flow also lists the blobs that it may overwrite, and its rule tells if it misses one."""
+    return has_rule(node) and not (
+        isinstance(node.op, ControlFlow) and name in (y.name for y in node.outputs)
+    )
 
 
-def _sizes(probes: Sequence[Probe], value: Value) -> list[tuple[int, ...]]:
-    """For each axis of a value, its size in each probe."""
-    return list(zip(*(probe[value].shape for probe in probes)))
+# The name of each free axis of an input.
+_Names = dict[tuple[Value, int], str]
 
 
-def _translation(graph: Graph, probes: Sequence[Probe]) -> tuple[Writer, Obstacles, bool]:
-    """The nodes for the last probe, what is in their way, and whether they serve all the probes.
-
-    A rule may build in a size that follows the batch. Then it writes other nodes for another batch.
-    """
-    sizes = {x: tuple(n[0] if len(set(n)) == 1 else None for n in _sizes(probes, x)) for x in probes[0]}
-    obstacles, outlines = Obstacles(), set()
-    # A batch of one is taken for a broadcast axis, which the nodes for a larger one cover.
-    plural = [
-        p
-        for p in probes
-        if all(n > 1 for x in graph.inputs if None in sizes.get(x, ()) for n in p[x].shape[:1])
-    ]
-    with _fixing_side_outputs(graph, probes):
-        for probe in [probes[0], *(p for p in plural if p is not probes[0])]:
-            for value, known in probe.items():
-                value.spec = known
-            writer = _written(graph, sizes, obstacles)
-            if any(probe is p for p in plural):
-                outlines.add(writer.outline())
-            if obstacles:
-                break
-    return writer, obstacles, not obstacles and len(outlines) == 1
-
-
-@contextmanager
-def _fixing_side_outputs(graph: Graph, probes: Sequence[Probe]) -> Iterator[None]:
-    """A side output such as Concat's sizes has no counterpart, but may be the same for any batch."""
-    sides = [y for node in graph.nodes for y in node.outputs[1:] if y in probes[0] and y.constant is None]
-    for value in sides:
-        first, *others = (probe[value].data for probe in probes)
-        if first is not None and all(other is not None and np.array_equal(first, other) for other in others):
-            value.constant = Tensor(first)
-    yield
-    for value in sides:
-        value.constant = None
-
-
-def _written(graph: Graph, sizes: Mapping[Value, Sizes], obstacles: Obstacles) -> Writer:
-    writer = Writer(sizes)
-    for node in graph.nodes:
-        _translate(writer, node, obstacles)
+def _translated(translator: Translator, graph: Graph) -> Translator:
     for value in graph.results:
-        with obstacles.noted(value.producer.origin.type if value.producer else "", value.name):
-            spec(value)  # ONNX must be told each output's rank
-    return writer
-
-
-def _infer(graph: Graph, fed: Mapping[Value, Spec]) -> Probe:
-    for value, given in fed.items():
-        value.spec = given
-    for node in graph.nodes:
-        if any(value.constant is None for value in node.outputs) and infer_node(graph, node):
-            _evaluate(node)
-    values = [*fed, *graph.inputs, *(value for node in graph.nodes for value in node.outputs)]
-    return {value: value.spec for value in values if value.spec}
-
-
-def _evaluate(node: Node) -> None:
-    """Work out now what follows from weights alone, and arithmetic on shapes."""
-    arrays = [given.data for given in specs(node.inputs) if given.data is not None]
-    if not node.is_pure or len(arrays) < len(node.inputs):
-        return
-    is_constant = all(value.constant is not None for value in node.inputs)
-    if is_constant or all(output.size <= _SHAPE_SIZE for output in specs(node.outputs)):
-        with node.origin.error_context():
-            for value, array in zip(node.outputs, node.op(*arrays)):
-                value.spec, value.constant = Spec.of(array), Tensor(array) if is_constant else None
-
-
-def _translate(writer: Writer, node: Node, obstacles: Obstacles) -> None:
-    wanted = [value for value in node.outputs if value.is_needed and value.constant is None]
-    place = node.outputs[0].name if node.outputs else node.origin.name
-    for value in node.outputs:
         if value.constant is not None:
-            writer.bind(value, constant(array_of(value.constant)))
-    if not wanted and not node.op.has_effects:
-        return
-    if node.op.type_name not in RULES:
-        for kind in _lacking(node):
-            obstacles.add(kind, place)
-        return
-    with obstacles.noted(node.origin.type, place):
-        writer.outputs = node.outputs
-        results = RULES[node.op.type_name](writer, node.op, *node.inputs)
-        translated = dict(zip(node.outputs, [results] if isinstance(results, Value) else results))
-        for value in wanted:
-            require(value in translated, f"ONNX has nothing like its output {value.name!r}")
-            writer.bind(value, translated[value])
+            translator.probes.record_constant(value)
+    translator.add_all(graph)
+    for value in graph.results:
+        with translator.obstacles.noted(value.producer.origin.type if value.producer else "", value.name):
+            dtype_of(value)  # which ONNX must be told
+    return translator
 
 
-def _lacking(node: Node) -> Iterator[str]:
-    """Its type if that has no rule, and the same for the operators of its sub-nets."""
-    if node.op.type_name not in RULES and not (
-        isinstance(node.op, Fill) and node.is_pure and not node.inputs
-    ):
-        yield node.origin.type
-    for body in node.bodies.values():
-        for inner in body.nodes:
-            yield from _lacking(inner)
+def _as_asked(graph: Graph, fed: Mapping[Value, Spec], dims: InputDims) -> tuple[Translator, _Names]:
+    translator, names = Translator(0), _Names()
+    probes, known = translator.probes, [value.name for value in fed]
+    for name in dims.keys() - known:
+        raise WorkspaceError(f"dims are given for {name!r}, which is not an input{suggestion(name, known)}")
+    free = {size: probes.unknown() for sizes in dims.values() for size in sizes if isinstance(size, str)}
+    for value, spec in fed.items():
+        sizes = dims.get(value.name, spec.shape)
+        if len(sizes) != spec.ndim or any(n != m and n not in free for n, m in zip(sizes, spec.shape)):
+            raise WorkspaceError(
+                f"the dims of {value.name!r}, {list(sizes)}, do not fit its shape {spec.shape}"
+            )
+        probes.assume(value, spec.dtype, [free[n] if isinstance(n, str) else probes.fixed(n) for n in sizes])
+        names |= {(value, axis): size for axis, size in enumerate(sizes) if isinstance(size, str)}
+    return _translated(translator, graph), names
 
 
-Dimensions = dict[Value, list[int | str | None]]
+def _most_general(graph: Graph, fed: Mapping[Value, Spec]) -> tuple[Translator, _Names]:
+    """Fix more and more sizes, until the net takes others for the rest and one translation serves all."""
+    for batches, sides in _candidates(graph, fed):
+        variations = [_variations(fed, batches, _BATCHES), _variations(fed, sides, _SIDES)]
+        translator = Translator(sum(map(len, variations)))
+        for value, spec in fed.items():
+            others = (each[value] for each in itertools.chain(*variations))
+            translator.probes.record(value, [*[spec] * FIRST_VARIATION, *others])
+        _translated(translator, graph)
+        if _is_general(translator, graph, *map(len, variations)):
+            break
+    return translator, {(value, axis): name for value, axis, name in (*batches, *sides)}
 
 
-def _declarations(
-    fed: Iterable[Value], results: list[Value], probes: Sequence[Probe]
-) -> tuple[Dimensions, Dimensions]:
-    """Free inputs get a symbol each, as nothing says that they share a batch."""
-    free = [value for value in fed if len({probe[value] for probe in probes}) > 1]
-    symbols = {value: f"{value.name}_batch" if k else "batch" for k, value in enumerate(free)}
-    batches = _sizes(probes, free[0])[0] if len(free) == 1 else None
+def _is_general(translator: Translator, graph: Graph, batches: int, sides: int) -> bool:
+    """Whether a translation that was tried with so many other batches and image sizes serves them."""
+    taken, first_side = set(translator.probes.taken()), FIRST_VARIATION + batches
+    if translator.obstacles or translator.unserved & taken:
+        return False
+    # A net with an FC may take an image that is a pixel larger, but not the first, which is twice as high.
+    if sides and first_side not in taken:
+        return False
+    # The length of an input such as a list of axes may decide a rank, which ONNX should be told.
+    has_ranks = all(y in translator.probes.specs or y in translator.highest_ranks for y in graph.results)
+    return not batches or (has_ranks and not taken.isdisjoint(range(FIRST_VARIATION, first_side)))
 
-    def declared(value: Value) -> list[int | str | None]:
-        axes = _sizes(probes, value)
+
+def _candidates(graph: Graph, fed: Mapping[Value, Spec]) -> Iterator[tuple[_Group, _Group]]:
+    """The batch axes and the image axes to leave free, from most to none.
+
+    Each input gets names of its own, as nothing says that they share their sizes.
+    """
+    batched = [value for value, spec in fed.items() if spec.ndim]
+    batches = [(value, 0, f"{value.name}_batch" if k else "batch") for k, value in enumerate(batched)]
+    images = [value for value, spec in fed.items() if spec.ndim == 4] if _is_told_its_size(graph) else []
+    sides = [
+        (value, axis, f"{value.name}_{side}" if k else side)
+        for k, value in enumerate(images)
+        for axis, side in enumerate(("height", "width"), 2 - (fed[value].shape[3] <= 4 < fed[value].shape[1]))
+    ]
+    for side_count in dict.fromkeys([len(sides), 0]):
+        for batch_count in dict.fromkeys([len(batches), 1, 0]):
+            yield batches[:batch_count], sides[:side_count]
+
+
+def _is_told_its_size(graph: Graph) -> bool:
+    """A detector with its `im_info` among the weights would clip all boxes to that one size."""
+    names = image_infos(graph)
+    return bool(names) and not any(x.name in names and x.constant is not None for x in graph.inputs)
+
+
+def image_infos(graph: Graph) -> list[str]:
+    """The blobs from which a detector reads the height, width and scale of its images."""
+    own = (node.inputs[2].name for node in graph.nodes if isinstance(node.op, Decoding))
+    inner = (name for node in graph.nodes for body in node.bodies.values() for name in image_infos(body))
+    return list(dict.fromkeys([*own, *inner]))
+
+
+def _variations(
+    fed: Mapping[Value, Spec], group: _Group, changes: Sequence[Callable[[int, str], int]]
+) -> list[dict[Value, Spec]]:
+    found = {tuple(fed.values()): dict(fed)}
+    for change in changes:
+        shapes = {value: list(spec.shape) for value, spec in fed.items()}
+        for value, axis, name in group:
+            shapes[value][axis] = change(shapes[value][axis], name)
+        varied = {value: fed[value].like(shape) for value, shape in shapes.items()}
+        found.setdefault(tuple(varied.values()), varied)
+    return list(found.values())[1:]
+
+
+def _declared(translator: Translator, graph: Graph, fed: list[Value], names: _Names) -> Body:
+    """An output's size has the name of an input's if it follows that one and no other."""
+    probes, g = translator.probes, translator.g
+
+    def axes(value: Value, skipped: Sequence[int] = (ONE, ZERO)) -> list[Axis]:
         return [
-            n[0] if len(set(n)) == 1 else symbols.get(value, "batch" if n == batches else None) for n in axes
+            tuple(axis[k] for k in probes.taken() if k not in skipped) for axis in probes.axes(value) or ()
         ]
 
-    return {x: declared(x) for x in fed}, {y: declared(y) for y in results}
+    def name_of(axis: Axis) -> str | None:
+        found = {name for (value, k), name in names.items() if axes(value)[k] == axis}
+        return found.pop() if len(found) == 1 else None
+
+    def dims(value: Value) -> Dims | None:
+        if value not in probes.specs:
+            return [None] * translator.highest_ranks[value] if value in translator.highest_ranks else None
+        symbols = (names.get((value, k)) or name_of(axis) for k, axis in enumerate(axes(value)))
+        return [n[0] if len(set(n)) == 1 else symbol for n, symbol in zip(axes(value, ()), symbols)]
+
+    inputs, outputs = (
+        [End(g.stand_in(x), x.element_type, dims(x)) for x in side] for side in (fed, graph.results)
+    )
+    return Body(inputs, g.steps, outputs)

@@ -83,7 +83,7 @@ def quantization(x):
         "OnnxInt8ConvTranspose", image, quantized(3, 2, 2, 2), w_scales=scales, stride=2, **output
     )
     yield inference("OnnxInt8FC", image, quantized(7, 60), **output)
-    yield inference("OnnxInt8Add", image, image[:, ::-1], Y_scale=0.5, Y_zero_point=3)
+    yield inference("OnnxInt8Add", image, image[:, ::-1], Y_scale=0.47, Y_zero_point=3)
 
 
 def quantized(*shape):

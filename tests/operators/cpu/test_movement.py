@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from guarded import check_bounds
-from helpers import net, normal, op, run, workspace_on
+from helpers import ENGINES, net, normal, op, run, workspace_on
 from kernel_checks import agree, nets_agree
 
 from recaffe.proto import OperatorError
@@ -38,6 +38,13 @@ def test_ranking_with_ties_and_nan(threads, shape, axis, k):
     agree("TopK", x, k=k, axis=axis, outputs=3, tolerance=0)
     agree("ArgMax", x, axis=axis)
     agree("ArgMin", x, axis=axis, keepdims=0)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_k_that_is_fed_may_be_zero(engine):
+    blobs = workspace_on(engine, x=normal(2, 5), k=np.int64([0]))
+    blobs.run_net_once(net(op("TopK", "x k", "y indices")))
+    assert blobs.fetch_blob("y").shape == blobs.fetch_blob("indices").shape == (2, 0)
 
 
 @pytest.mark.parametrize("group", [2, 3, 4, 5, 30, 60])

@@ -4,10 +4,9 @@ import json
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 from helpers import assert_close, kernels, net, normal, op, positive, workspace_on
-from onnx import helper
+from onnx_checks import check, dimensions, exported, fills, in_onnx_runtime, loaded, results, session
 from samples import sample, samples
 
 from recaffe.operators import OPERATORS, Spec
@@ -15,48 +14,8 @@ from recaffe.operators.math.reductions import Reduction
 from recaffe.proto import NetDef, RecaffeError, save_net
 from recaffe.runtime.cli import main
 from recaffe.runtime.graph.parsing import parse_operator
-from recaffe.runtime.graph.writing import fill_for
 from recaffe.runtime.onnx import UntranslatableError, declared_inputs, from_onnx, to_onnx, workspace_to_onnx
 from recaffe.runtime.onnx.writer import RULES
-
-
-def in_onnx_runtime(model, feeds):
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 3
-    return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feeds)
-
-
-def loaded(init, predict, feeds, engine="REFERENCE"):
-    workspace = workspace_on(engine)
-    workspace.run_net_once(init)
-    for name, x in feeds.items():
-        workspace.feed_blob(name, x)
-    workspace.create_net(predict)
-    workspace.run_net(predict.name)
-    return workspace
-
-
-def results(init, predict, feeds):
-    return list(map(loaded(init, predict, feeds).fetch_blob, predict.external_output))
-
-
-def fills(**weights):
-    return net(*map(fill_for, weights, weights.values()), name="init")
-
-
-def check(init, predict, feeds, *other_feeds):
-    model = to_onnx(init, predict, {name: Spec.of(x) for name, x in feeds.items()})
-    onnx.checker.check_model(model, full_check=True)
-    runners = [lambda given: results(*from_onnx(model), given), lambda given: in_onnx_runtime(model, given)]
-    if any(n.op_type == "LRN" and helper.get_node_attr_value(n, "size") % 2 == 0 for n in model.graph.node):
-        runners.pop()  # ONNX Runtime has only odd sizes
-    for given in (feeds, *other_feeds):
-        expected = results(init, predict, given)
-        for outputs in (run(given) for run in runners):
-            for got, want in zip(outputs, expected, strict=True):
-                assert got.dtype == want.dtype
-                assert_close(got, want, 1e-4)
-    return model
 
 
 def more_samples():
@@ -69,11 +28,24 @@ def more_samples():
     yield sample("Sub", x, normal(4, 7), broadcast=1, axis=1)
     yield sample("Div", x, positive(8), broadcast=1, axis_str="W")
     yield sample("FC", x, normal(5, 7, 8), normal(1, 5), axis=2)
+    yield sample("FC", x, normal(5, 8), normal(5), axis=3)
+    yield sample("FCTransposed", x, normal(8, 5), axis=-1)
     yield sample("Softmax", x, axis=2)
+    yield sample("OnnxCumulative", x, np.int64(-2), reducer="Prod")
+    yield sample("OnnxCumulative", x, np.int64([0]), reducer="Prod", exclusive=1, reverse=1)
+    for direction in ("LEFT", "RIGHT"):
+        yield sample(
+            "OnnxBitShift", np.int16([[-9], [300], [-1]]), np.int16([0, 2, 9, 70]), direction=direction
+        )
+    yield sample("OnnxQuantize", x, positive(4, 1, 8) / 50, np.full((4, 1, 8), 9, "u1"))
+    yield sample("OnnxDequantize", np.int8(9 * x), positive(7, 1), np.full((7, 1), -3, "i1"))
     yield sample("RoIPool", x, np.float32([[1, 0, 1, 5, 6], [0, 2, 2, 3, 7]]), pooled_h=2, pooled_w=3)
 
 
 SAMPLES = [s for s in (*samples(3), *more_samples()) if OPERATORS[s.definition.type].type_name in RULES]
+QUANTIZED = {s.definition.type for s in SAMPLES if "Int8" in s.definition.type}  # in their own file
+RANDOM = {"UniformFill", "GaussianFill"}
+SAMPLES = [s for s in SAMPLES if s.definition.type not in QUANTIZED | RANDOM]
 NAMES = [f"{each.definition.type}-{index}" for index, each in enumerate(SAMPLES)]
 
 
@@ -84,13 +56,13 @@ def refusal(each):
     reasons = {
         "it is training": kind in ("Dropout", "SpatialBN") and not op.is_test,
         "take no lengths": isinstance(op, Reduction) and len(inputs) > 1,
-        "depend on the data": given.get("input_as_shape"),
+        "rotated boxes": given.get("rotated") or (kind == "GenerateProposals" and inputs[3].shape[1] == 5),
+        "give no indices": kind == "MaxPoolWithIndex" and op.global_pooling,
         "no match_outer": given.get("match_outer"),
         "a spatial axis": kind == "InstanceNorm" and inputs[0].ndim == 2,
         "max mode": kind == "RoIAlign" and op.mode == "max",
         "one sampling ratio": "sampling_ratio_h" in given,
         "own convention": kind == "RoIPool" and "rounding" in given,
-        "larger than the axis": kind == "TopK" and (op.k or inputs[1].item()) > inputs[0].shape[op.axis],
         "type string": any(x.dtype == object for x in inputs),
     }
     return next((reason for reason, holds in reasons.items() if holds), None)
@@ -111,7 +83,36 @@ def test_each_operator_goes_there_and_back(each):
 
 
 def test_every_rule_is_tried():
-    assert set(RULES) == {OPERATORS[s.definition.type].type_name for s in SAMPLES if not refusal(s)}
+    """Those for loops are tried in test_loops.py and test_export_control.py."""
+    tried = {OPERATORS[s.definition.type].type_name for s in SAMPLES if not refusal(s)}
+    assert {kind for kind in RULES if kind in OPERATORS} == tried | {"RecurrentNetwork", *QUANTIZED, *RANDOM}
+
+
+@pytest.mark.parametrize(
+    ("kind", "arguments", "mean", "deviation"),
+    [("UniformFill", dict(min=2.0, max=8.0), 5, 3**0.5), ("GaussianFill", dict(mean=-1.0, std=3.0), -1, 3)],
+)
+def test_random_values_are_drawn_in_each_run(kind, arguments, mean, deviation):
+    predict = net(
+        op(kind, "x", "y", extra_shape=[100], **arguments), op(kind, "", "z", shape=[2]), outputs=["y", "z"]
+    )
+    predict.op[0].device_option.random_seed = 7
+    model = exported(NetDef(), predict, {"x": normal(1, 2)})
+    runtime, feeds = session(model), {"x": normal(50, 2)}
+    (y, z), (second, _) = (runtime.run(None, feeds) for _ in range(2))
+    assert (y.shape, z.shape) == ((50, 2, 100), (2,)) and (y != second).any()
+    limit = 5 * deviation / 100  # five standard errors of 10,000 draws
+    assert abs(y.mean() - mean) < limit and abs(y.std() - deviation) < limit
+    again = exported(*from_onnx(model), feeds)
+    assert np.array_equal(in_onnx_runtime(again, feeds)[0], y)
+
+
+@pytest.mark.parametrize(("kind", "function"), [("Log1p", np.log1p), ("OnnxExpm1", np.expm1)])
+def test_functions_that_are_spelled_out_keep_their_digits(kind, function):
+    x = np.float32([0, 1e-20, -3e-8, 2e-5, -0.3, -1, 7, 80, np.inf])
+    (y,) = in_onnx_runtime(exported(NetDef(), net(op(kind, "x", "y")), {"x": x}), {"x": x})
+    with np.errstate(divide="ignore"):
+        np.testing.assert_allclose(y, function(x), 1e-6)
 
 
 def classifier():
@@ -139,12 +140,6 @@ def classifier():
         outputs=["prob", "scores"],
     )
     return fills(data=normal(1), **weights), predict
-
-
-def dimensions(declared):
-    return {
-        end.name: [d.dim_param or d.dim_value for d in end.type.tensor_type.shape.dim] for end in declared
-    }
 
 
 def test_the_batch_is_left_free():
@@ -183,9 +178,71 @@ def test_a_slice_that_hides_the_batch_does_not_fix_later_sizes(shape, batch):
     ],
     ids=lambda last: last.type,
 )
-def test_a_batch_that_the_nodes_depend_on_is_fixed(last):
+def test_a_free_size_may_be_on_any_axis(last):
+    predict = net(op("Transpose", "x", "t", axes=[3, 1, 2, 0]), last, outputs=["y"])
+    model = check(NetDef(), predict, *({"x": normal(n, 2, 4, 1)} for n in (4, 2, 7)))
+    assert dimensions(model.graph.input) == {"x": ["batch", 2, 4, 1]}
+
+
+def test_a_batch_that_the_nodes_depend_on_is_fixed():
+    last = op("MaxPool", "t", "y", kernel=2, stride=2, dilation=2, legacy_pad=2)
     predict = net(op("Transpose", "x", "t", axes=[3, 1, 2, 0]), last, outputs=["y"])
     assert dimensions(check(NetDef(), predict, {"x": normal(4, 2, 4, 1)}).graph.input) == {"x": [4, 2, 4, 1]}
+    with pytest.raises(UntranslatableError, match="MaxPool at 'y': it needs a size that is free"):
+        to_onnx(NetDef(), predict, {"x": Spec((4, 2, 4, 1))}, {"x": ["n", 2, 4, 1]})
+
+
+@pytest.mark.parametrize("order", ["NCHW", "NHWC"])
+@pytest.mark.parametrize(
+    ("kind", "arguments"),
+    [
+        ("MaxPool", dict(kernel=3, stride=2, legacy_pad=3)),
+        ("MaxPool", dict(kernel=2, stride=2, pad=1, legacy_pad=3)),
+        ("AveragePool", dict(kernel=3, stride=3, pad=1, legacy_pad=3)),
+        ("AveragePool", dict(kernel=3, stride=2, pad=1, legacy_pad=3, count_include_pad=1)),
+        ("AveragePool", dict(kernel=3, stride=2, legacy_pad=2)),
+        ("Conv", dict(stride=2, legacy_pad=2)),
+        ("Conv", dict(dilation=2, legacy_pad=2)),
+        ("Conv", dict(stride=2, legacy_pad=1)),
+        ("ChannelShuffle", dict(group=2)),
+    ],
+)
+def test_the_sizes_that_are_named_are_free(kind, arguments, order):
+    def laid_out(*shape):
+        return shape if order == "NCHW" else (shape[0], *shape[2:], shape[1])
+
+    predict = net(op(kind, "x w" if kind == "Conv" else "x", "y", order=order, **arguments), outputs=["y"])
+    feeds = ({"x": normal(*laid_out(n, 4, 5 + n, 12 - n))} for n in (1, 2, 3))
+    dims = {"x": list(laid_out("n", 4, "h", "w"))}
+    model = check(fills(w=normal(*laid_out(2, 4, 3, 3))), predict, *feeds, dims=dims)
+    assert dimensions(model.graph.input) == dims and dimensions(model.graph.output)["y"][0] == "n"
+
+
+@pytest.mark.parametrize(
+    ("dims", "fault"),
+    [
+        ({"date": ["n", 3, 8, 8]}, "not an input .did you mean 'data'"),
+        ({"data": ["n", 3, 8]}, "do not fit its shape"),
+        ({"data": ["n", 3, 8, 9]}, "do not fit its shape"),
+    ],
+)
+def test_wrong_dims_are_explained(dims, fault):
+    with pytest.raises(RecaffeError, match=fault):
+        to_onnx(*classifier(), {"data": Spec((1, 3, 8, 8))}, dims)
+
+
+def test_transposes_between_nhwc_layers_cancel():
+    predict = net(
+        op("Conv", "x w", "a", kernel=3, pad=1, order="NHWC"),
+        op("Relu", "a", "a"),
+        op("Conv", "a w", "b", kernel=3, pad=1, order="NHWC"),
+        op("Sum", "a b", "b"),
+        op("Concat", "a b", "c sizes", order="NHWC"),
+        op("MaxPool", "c", "y", kernel=2, order="NHWC"),
+        outputs=["y"],
+    )
+    model = check(fills(w=normal(3, 3, 3, 3)), predict, {"x": normal(2, 5, 6, 3)})
+    assert [node.op_type for node in model.graph.node].count("Transpose") == 2
 
 
 def test_weights_that_are_fed_keep_their_size():
@@ -265,9 +322,7 @@ def test_all_obstacles_are_listed_at_once():
     )
     with pytest.raises(UntranslatableError) as caught:
         to_onnx(NetDef(), predict, {"x": Spec((1, 2))})
-    assert "no translation for Enigma, If, Mystery, Riddle; Dropout at 'a': it is training" in str(
-        caught.value
-    )
+    assert "no translation for Enigma, Mystery, Riddle; Dropout at 'a': it is training" in str(caught.value)
     assert "Softmax" not in caught.value.operators
 
 
@@ -327,3 +382,39 @@ def test_the_command_fails_when_onnx_runtime_disagrees(export, monkeypatch):
 def test_the_command_explains_mistakes(export):
     assert "as in --shape data=" in export(status=1)
     assert "would replace the model" in export("--shape", "1,3,8,8", output="init.pb", status=1)
+
+
+def test_optimize_writes_an_onnx_file(export, tmp_path):
+    first, second = str(tmp_path / "first.onnx"), str(tmp_path / "second.ONNX")
+    nets = [str(tmp_path / name) for name in ("init.pb", "predict.pb")]
+    assert main(["optimize", *nets, "--shape", "1,3,8,8", "--output", first]) == 0
+    assert main(["optimize", first, "--output", second]) == 0
+    assert (
+        main(["optimize", first, "--output", second])
+        == main(["optimize", first, "--output", first, "--force"])
+        == 1
+    )
+    feeds = {"data": normal(3, 3, 8, 8)}
+    for model in (onnx.load(path, "protobuf") for path in (first, second)):
+        assert "BatchNormalization" not in {node.op_type for node in model.graph.node}
+        assert dimensions(model.graph.input) == {"data": ["batch", 3, 8, 8]}
+        for got, want in zip(in_onnx_runtime(model, feeds), results(*classifier(), feeds), strict=True):
+            assert_close(got, want, 1e-4)
+
+
+def test_the_command_keeps_what_an_onnx_file_leaves_free(tmp_path, capsys):
+    dims = {"x": ["n", 2, "h", "w"]}
+    predict = net(op("MaxPool", "x", "y", kernel=3), outputs=["y"])
+    onnx.save(to_onnx(NetDef(), predict, {"x": Spec((1, 2, 4, 4))}, dims), tmp_path / "a.onnx")
+    command = ["export", str(tmp_path / "a.onnx"), "--output", str(tmp_path / "b.onnx"), "--force"]
+    for more, note in (([], "does not run with 1 for n and h and w"), (["--shape", "3,2,5,6"], "by 0 of")):
+        assert main([*command, *more]) == 0 and note in capsys.readouterr().out
+        assert dimensions(onnx.load(tmp_path / "b.onnx").graph.input) == dims
+
+
+def test_the_command_keeps_a_rank_that_only_the_file_tells(tmp_path):
+    text = """<ir_version: 10, opset_import: ["": 21]>
+        g (float[6] x, int64[n] shape) => (float[a, b] y) { y = Reshape(x, shape) }"""
+    onnx.save(onnx.parser.parse_model(text), tmp_path / "a.onnx")
+    assert main(["export", str(tmp_path / "a.onnx"), "--output", str(tmp_path / "b.onnx"), "--no-check"]) == 0
+    assert dimensions(onnx.load(tmp_path / "b.onnx").graph.output) == {"y": [0, 0]}

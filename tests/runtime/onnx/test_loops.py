@@ -4,12 +4,13 @@ import numpy as np
 import onnxruntime
 import pytest
 from helpers import ENGINES, assert_close, normal, workspace_on
-from onnx import helper, parser
+from onnx import checker, helper, parser
+from onnx_checks import dimensions, in_onnx_runtime
 
 from caffe2.python import gru_cell, rnn_cell
 from caffe2.python.model_helper import ModelHelper
 from recaffe.operators import Spec
-from recaffe.runtime.onnx import UntranslatableError, from_onnx, workspace_to_onnx
+from recaffe.runtime.onnx import from_onnx, to_onnx, workspace_to_onnx
 
 LENGTHS = np.int32([4, 1, 3])
 
@@ -17,6 +18,12 @@ LENGTHS = np.int32([4, 1, 3])
 def agrees_with_onnx_runtime(model, *feeds, engines=("REFERENCE",)):
     init, predict = from_onnx(model)
     session = onnxruntime.InferenceSession(model.SerializeToString())
+    specs = {name: Spec.of(x) for name, x in feeds[0].items()}
+    again = to_onnx(init, predict, specs, dimensions(model.graph.input))
+    checker.check_model(again, full_check=True)
+    for feed in feeds:
+        for got, want in zip(in_onnx_runtime(again, feed), session.run(None, feed), strict=True):
+            assert_close(got, want, 2e-5)
     for engine in engines:
         blobs = workspace_on(engine)
         blobs.run_net_once(init)
@@ -125,6 +132,10 @@ def exported(layer, lengths, declared=slice(0, 2), **arguments):
 def test_the_standard_cells_export_as_onnxs_layers(kind, layer, arguments, lengths, drops):
     definition, blobs, model = exported(layer, lengths, drop_states=drops, **arguments)
     assert [node.op_type for node in model.graph.node].count(kind) == 2
+    gives_the_same(definition, blobs, model, lengths)
+
+
+def gives_the_same(definition, blobs, model, lengths):
     feeds = {"x": normal(6, 3, 2)} | ({"n": np.int32([6, 0, 3])} if lengths else {})
     for name, value in feeds.items():
         blobs.feed_blob(name, value)
@@ -134,8 +145,10 @@ def test_the_standard_cells_export_as_onnxs_layers(kind, layer, arguments, lengt
         assert_close(got, blobs.fetch_blob(name), 2e-5, name)
 
 
-def test_what_onnxs_layers_cannot_do_is_refused():
-    with pytest.raises(UntranslatableError, match="not made of plain LSTM"):
-        exported(rnn_cell.MILSTM, None)
-    with pytest.raises(UntranslatableError, match="no cell state but the last"):
-        exported(rnn_cell.LSTM, None, slice(0, 3))
+@pytest.mark.parametrize(("lengths", "drops"), [(None, False), ("n", False), ("n", True)])
+@pytest.mark.parametrize(("layer", "outputs"), [(rnn_cell.MILSTM, 2), (rnn_cell.LSTM, 3)])
+def test_what_onnxs_layers_cannot_do_is_a_loop(layer, outputs, lengths, drops):
+    """They have no other cells, and give no cell state but the last."""
+    definition, blobs, model = exported(layer, lengths, slice(0, outputs), drop_states=drops)
+    assert {"Loop", "LSTM"} & {node.op_type for node in model.graph.node} == {"Loop"}
+    gives_the_same(definition, blobs, model, lengths)
