@@ -102,7 +102,7 @@ class Device(Protocol):
         """A view that begins `start` bytes into an array."""
 
     def new_flag(self) -> tuple[DeviceArray, Array]:
-        """One int32 that kernels and the host both see, with no copy."""
+        """One int32 that kernels and the host both see, with no copy. It starts as 0."""
 
     def copy(self, array: Any) -> DeviceArray:
         """A copy of an array on any GPU, ours or a DLPack one, made without the host."""

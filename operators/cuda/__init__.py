@@ -7,6 +7,7 @@ from recaffe.operators.cuda import (  # noqa: F401
     normalization,
     pooling,
     roi,
+    roi_gradient,
     softmax,
     training,
 )

@@ -14,9 +14,11 @@ import numpy as np
 from cuda.bindings import nvjitlink
 from numba import cuda, types
 from numba.cuda import dispatcher
+from numba.cuda.np.numpy_support import carray
 
 from recaffe.operators.backend.device import Address
-from recaffe.operators.cuda.scalars import device_function, narrow
+from recaffe.operators.cuda.cooperative import Teamwork
+from recaffe.operators.cuda.scalars import Pointer, device_function, narrow
 from recaffe.operators.cuda.templates import Grid, Kernel
 
 Capability = tuple[int, int]
@@ -39,6 +41,31 @@ def _barrier() -> None:
     cuda.syncthreads()
 
 
+@device_function
+def _own(shared: Pointer, block: int, size: int) -> Pointer:
+    return shared
+
+
+@device_function
+def _signal(counters: Pointer, index: int) -> None:
+    cuda.syncthreads()
+    if cuda.threadIdx.x == 0:
+        cuda.threadfence()
+        cuda.atomic.add(carray(counters, index + 1), index, 1)
+
+
+@device_function
+def _wait(counters: Pointer, index: int, count: int) -> None:
+    if cuda.threadIdx.x == 0:
+        while cuda.atomic.add(carray(counters, index + 1), index, 0) < count:  # a load could stay in a cache
+            cuda.nanosleep(100)
+        cuda.threadfence()
+    cuda.syncthreads()
+
+
+_GRID = Grid(_blocks, _threads, _barrier, Teamwork(_own, _signal, _wait))
+
+
 def type_of(argument: Any) -> Any:
     """The numba type of a launch argument."""
     if isinstance(argument, Address):
@@ -53,11 +80,15 @@ def _compiling_for(capability: Capability) -> Iterator[None]:
     """Work around two things in numba-cuda 0.30, for as long as a compilation lasts.
 
     It asks the driver which GPU a helper function is for, and it looks for a name that NumPy 2.5 dropped.
+    Other threads may be compiling kernels of their own, and still get the driver's answer.
     """
     with _compiling:
         ask_the_driver, lacks_name = dispatcher.get_current_device, "row_stack" not in vars(np)
+        target, thread = SimpleNamespace(compute_capability=capability), threading.get_ident()
         try:
-            dispatcher.get_current_device = lambda: SimpleNamespace(compute_capability=capability)
+            dispatcher.get_current_device = lambda: (
+                target if threading.get_ident() == thread else ask_the_driver()
+            )
             vars(np).setdefault("row_stack", np.vstack)
             yield
         finally:
@@ -68,7 +99,7 @@ def _compiling_for(capability: Capability) -> Iterator[None]:
 
 def compile_ptx(kernel: Kernel, arguments: tuple[Any, ...], capability: Capability) -> str:
     """PTX for arguments of these types. Its entry point has the kernel's name, which profilers show."""
-    body = device_function(kernel.build(Grid(_blocks, _threads, _barrier)))
+    body = device_function(kernel.build(_GRID))
 
     def function(block_count: int, given: tuple[Any, ...]) -> None:
         body(block_count, given, cuda.shared.array(0, types.float32))  # the launch gives its size

@@ -1,214 +1,308 @@
-"""Average RoIAlign and its gradient, in either order. A thread takes UNROLL channels of one bin or pixel."""
+"""Average RoIAlign, in either order.
+
+A block takes some channels of one box. It first sums each row of bins down the box's columns, which it reads
+in the order of memory, and keeps those sums in shared memory. Then it sums them across each bin. So a pixel
+is read once for each row of bins that covers it, however many samples there are. Where there are too few
+boxes to fill the GPU, a large one is divided into *shares*, and a small one leaves the blocks for those idle.
+"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from recaffe.operators.backend.buffer import Buffer
 from recaffe.operators.backend.kernel import LoweringContext
-from recaffe.operators.cuda.launch import CUDA, ENOUGH_THREADS, WARP, per_element, power_of_two
-from recaffe.operators.cuda.reductions import reduce_axes
-from recaffe.operators.cuda.roi_bins import Bins, Tables, kept_at, measure, span
+from recaffe.operators.cuda.launch import CUDA, Launch, per_element
+from recaffe.operators.cuda.roi_bins import Tables, is_supported, measure, pixel_at, span
 from recaffe.operators.cuda.scalars import (
-    MOST_ELEMENTS,
     UNROLL,
     ZERO,
     Coordinate,
     Pointer,
-    Real,
     along,
     coordinates,
     device_function,
-    f32,
+    divide,
     narrow,
     split,
-    u32,
     unrolled,
 )
-from recaffe.operators.cuda.templates import PerElement
+from recaffe.operators.cuda.templates import THREADS, Grid, Kernel, PerElement
+from recaffe.operators.cuda.tiles import BATCH, ENOUGH_BLOCKS, SECTOR, even_piece, padded, small_divisor
 from recaffe.operators.detection.roi import RoIAlign
-from recaffe.operators.spec import INT32, Shape
+from recaffe.operators.spec import Shape
+from recaffe.operators.symbolic import greatest, least
 
-_LEAST_TAPS = 16  # for each thread, where several share a bin
-_WORD = 32  # the boxes in one word of a mask
+# Shared memory has a total for each output and lane, and after that the sums down the columns.
+_TOTALS, _SUMS = BATCH, 4 * BATCH
+_SHARE = 4 * BATCH  # the fewest values that are worth a block
+_FAN_IN = 32  # the shares that one thread adds
 
 
 class Image(NamedTuple):
     values: Pointer
+    shape: Shape  # channels first
+    strides: Shape
+
+
+def image_of(op: RoIAlign, x: Buffer) -> Image:
+    return Image(x, op.to_nchw(x).shape, op.to_nchw(x).strides)
+
+
+@device_function
+def place(x: Image, image: int, channel: int, row: int, column: int) -> int:
+    return narrow(image * x.strides[0] + channel * x.strides[1] + row * x.strides[2] + column * x.strides[3])
+
+
+zeros = unrolled(lambda j: ZERO)
+add_weighted = unrolled(lambda j, sums, weight, x, at, offsets: sums[j] + weight * x[narrow(at + offsets[j])])
+
+
+class Sharing(NamedTuple):
+    most: int  # shares of a box
+    pixels: int  # of each bin, in a share
+
+
+@device_function
+def _shares(tables: Tables, sharing: Sharing, roi: int) -> tuple[int, int]:
+    """Into how many a box is divided down, and across."""
+    if sharing.most == 1:
+        return narrow(1), narrow(1)
+    height = max(split(tables.rows.extents[narrow(2 * roi)], tables.rows.bins)[0], narrow(1))
+    width = split(tables.columns.extents[narrow(2 * roi)], tables.columns.bins)[0]
+    wanted = max(min(split(height * width, sharing.pixels)[0], sharing.most), narrow(1))
+    return min(wanted, height), split(wanted, min(wanted, height))[0]
+
+
+class Blocking(NamedTuple):
+    """Each of these has axes for the channel and for the bin's row and column, and perhaps more."""
+
+    blocks: tuple[Coordinate, ...]  # also the box and the share
+    outputs: tuple[Coordinate, ...]  # of a block, in the order of memory
+    threads: tuple[Coordinate, ...]  # also the lane, where several sum across a bin
+    lines: int  # the columns whose sums fit in shared memory
+    channels_last: bool
+
+
+class Job(NamedTuple):
+    """What a block has to do."""
+
+    roi: int
+    channel: int
+    row: int  # of bins
+    column: int
     channels: int
-    strides: Shape  # channels first
-
-
-def _image(op: RoIAlign, x: Buffer, parts: int = 1) -> Image:
-    """With `parts`, each value is that many in a row."""
-    planes = op.to_nchw(x.reshaped(*x.shape[:4], parts)[..., 0])
-    return Image(x, planes.shape[1], planes.strides)
+    rows: int
+    columns: int
 
 
 @device_function
-def _place(x: Image, image: int, row: int, column: int) -> int:
-    return narrow(image * x.strides[0] + row * x.strides[2] + column * x.strides[3])
+def _job(blocking: Blocking, y: Image, block: int) -> Job:
+    blocks, (channels, rows, columns) = blocking.blocks, blocking.outputs
+    channel = narrow(along(block, blocks[0]) * channels.size.size)
+    row = narrow(along(block, blocks[1]) * rows.size.size)
+    column = narrow(along(block, blocks[2]) * columns.size.size)
+    return Job(
+        along(block, blocks[3]),
+        channel,
+        row,
+        column,
+        min(channels.size.size, narrow(y.shape[1] - channel)),
+        min(rows.size.size, narrow(y.shape[2] - row)),
+        min(columns.size.size, narrow(y.shape[3] - column)),
+    )
 
 
-# A thread's channels are `apart` apart, so that where channels are last, neighbours read neighbours.
-_offsets = unrolled(
-    lambda j, x, first, apart: narrow(min(narrow(first + j * apart), narrow(x.channels - 1)) * x.strides[1])
+class Strip(NamedTuple):
+    """Some of a box's columns. Each row of bins has a sum for each of them and each channel."""
+
+    first: int
+    width: int
+    sums: int
+    channels_last: bool
+
+
+def _offset(j: int, x: Image, tables: Tables, job: Job, strip: Strip, given: Any) -> int:
+    first, apart, minor, is_sparse = given
+    major, rest = divide(min(narrow(first + j * apart), narrow(strip.sums - 1)), minor)
+    line, channel = (major, rest) if strip.channels_last else (rest, major)
+    column = pixel_at(tables.columns, job.roi, is_sparse, narrow(strip.first + line))
+    return narrow(channel * x.strides[1] + column * x.strides[3])
+
+
+_offsets = unrolled(_offset)
+
+
+def _align(
+    x: Image, tables: Tables, job: Job, strip: Strip, taps: tuple[int, int], thread: int, shared: Pointer
+) -> None:
+    """Sums down the columns, UNROLL at a time. `taps` is this share's first in each bin, and its step."""
+    (images, rows, columns), roi, item = tables, job.roi, narrow(thread)
+    apart = small_divisor(narrow(strip.sums + UNROLL - 1) // UNROLL)
+    minor = small_divisor(job.channels if strip.channels_last else strip.width)
+    while item < narrow(apart.size * job.rows):
+        (row, first), start = divide(item, apart), place(x, images[roi], job.channel, 0, 0)
+        offsets = _offsets(
+            (x, tables, job, strip, (first, apart.size, minor, columns.extents[2 * roi + 1] != 0))
+        )
+        (line, count, kept), is_sparse = span(rows, roi, job.row + row), rows.extents[2 * roi + 1] != 0
+        sums, tap = zeros(()), taps[0]
+        while tap < count:
+            weight = rows.weights[narrow(kept + tap)]
+            at = narrow(start + pixel_at(rows, roi, is_sparse, narrow(line + tap)) * x.strides[2])
+            if weight != ZERO:  # so a NaN that the box does not touch stays out
+                sums = add_weighted((sums, weight, x.values, at, offsets))
+            tap = narrow(tap + taps[1])
+        for j in range(UNROLL):
+            if narrow(first + j * apart.size) < strip.sums:
+                shared[narrow(_TOTALS + padded(row * strip.sums + first + j * apart.size))] = sums[j]
+        item = narrow(item + THREADS)
+
+
+_channel_offsets = unrolled(
+    lambda j, first, apart, last, step: narrow(min(narrow(first + j * apart), last) * step)
 )
-_zeros = unrolled(lambda j: ZERO)
-_add_pixel = unrolled(lambda j, sums, weight, x, at, offsets: sums[j] + weight * x[narrow(at + offsets[j])])
-_add_sums = unrolled(lambda j, sums, others: sums[j] + others[j])
+_add_sums = unrolled(
+    lambda j, totals, weight, shared, at, offsets: (
+        totals[j] + weight * shared[narrow(_TOTALS + padded(at + offsets[j]))]
+    )
+)
 
 
 @device_function
-def _store(y: Image, at: int, first: int, apart: int, totals: Any) -> None:
+def _sum_across(
+    blocking: Blocking, tables: Tables, job: Job, strip: Strip, thread: int, shared: Pointer
+) -> None:
+    """Adds to the totals of UNROLL channels of one bin."""
+    axes, outputs, columns = blocking.threads, blocking.outputs, tables.columns
+    first, lane = along(thread, axes[0]), along(thread, axes[3])
+    row, column = along(thread, axes[1]), along(thread, axes[2])
+    apart, lanes, bins = axes[0].size.size, axes[3].size.size, narrow(axes[1].size.size * axes[2].size.size)
+    if thread >= narrow(apart * bins * lanes) or row >= job.rows or column >= job.columns:
+        return
+    channel_step, line_step = (narrow(1), job.channels) if strip.channels_last else (strip.width, narrow(1))
+    offsets, totals = _channel_offsets((first, apart, narrow(job.channels - 1), channel_step)), zeros(())
+    start, count, kept = span(columns, job.roi, job.column + column)
+    line = narrow(max(start, strip.first) + lane)
+    while line < min(narrow(start + count), narrow(strip.first + strip.width)):
+        weight = columns.weights[narrow(kept + line - start)]
+        if weight != ZERO:
+            at = narrow(row * strip.sums + (line - strip.first) * line_step)
+            totals = _add_sums((totals, weight, shared, at, offsets))
+        line = narrow(line + lanes)
+    at = narrow(
+        lane * bins * outputs[0].size.size + row * outputs[1].step.size + column * outputs[2].step.size
+    )
     for j in range(UNROLL):
-        if narrow(first + j * apart) < y.channels:
-            y.values[narrow(at + (first + j * apart) * y.strides[1])] = totals[j]
+        if narrow(first + j * apart) < job.channels:
+            shared[narrow(at + (first + j * apart) * outputs[0].step.size)] += totals[j]
+
+
+@device_function
+def _store(blocking: Blocking, job: Job, y: Image, image: int, thread: int, shared: Pointer) -> None:
+    (channels, rows, columns), i = blocking.outputs, narrow(thread)
+    count = narrow(channels.size.size * rows.size.size * columns.size.size)
+    while i < count:
+        channel, row, column = along(i, channels), along(i, rows), along(i, columns)
+        if channel < job.channels and row < job.rows and column < job.columns:
+            total = ZERO
+            for lane in range(blocking.threads[3].size.size):
+                total += shared[narrow(lane * count + i)]
+            y.values[place(y, image, job.channel + channel, job.row + row, job.column + column)] = total
+        i = narrow(i + THREADS)
+
+
+class _Align(Kernel):
+    """y has all the boxes' first shares, then their second ones, and so on."""
+
+    shared_floats = (_TOTALS + _SUMS + _SUMS // 32) // THREADS
+
+    def build(self, grid: Grid) -> Callable[..., None]:
+        (blocks, threads, barrier, _), sum_down = grid, self.body
+
+        def align(block_count: int, given: tuple[Any, ...], shared: Pointer) -> None:
+            blocking, sharing, tables, x, y = given
+            for block in blocks(block_count):
+                job, share = _job(blocking, y, block), along(block, blocking.blocks[4])
+                down, across = _shares(tables, sharing, job.roi)
+                if share >= down * across:
+                    continue
+                turn, tap = split(share, down)
+                line = narrow(span(tables.columns, job.roi, job.column)[0] + turn * blocking.lines)
+                last, count, _ = span(tables.columns, job.roi, job.column + job.columns - 1)
+                for thread in threads(THREADS):
+                    for j in range(UNROLL):
+                        shared[narrow(j * THREADS + thread)] = ZERO
+                while line < narrow(last + count):
+                    width = min(blocking.lines, narrow(last + count - line))
+                    strip = Strip(line, width, narrow(width * job.channels), blocking.channels_last != 0)
+                    for thread in threads(THREADS):
+                        sum_down(x, tables, job, strip, (tap, down), thread, shared)
+                    barrier()
+                    for thread in threads(THREADS):
+                        _sum_across(blocking, tables, job, strip, thread, shared)
+                    barrier()
+                    line = narrow(line + across * blocking.lines)
+                barrier()
+                for thread in threads(THREADS):
+                    _store(blocking, job, y, narrow(share * y.shape[0] + job.roi), thread, shared)
+
+        return align
+
+
+_aligning = _Align(_align)
 
 
 @PerElement
-def _align(i: int, axes: tuple[Coordinate, ...], x: Image, tables: Tables, y: Image) -> None:
-    """`axes` are the box, the first channel, the bin's row and column, and this thread's among the bin's."""
-    roi, first, a, b = along(i, axes[0]), along(i, axes[1]), along(i, axes[2]), along(i, axes[3])
-    lane_row, lane_column, apart = along(i, axes[4]), along(i, axes[5]), axes[1].size.size
-    (images, rows, columns), down, across = tables, axes[4].size.size, axes[5].size.size
-    (_, height, top), (_, width, left) = span(rows, roi, a), span(columns, roi, b)
-    image, offsets, totals, row = images[roi], _offsets((x, first, apart)), _zeros(()), lane_row
-    while row < height:
-        row_weight, start = (
-            rows.weights[narrow(top + row)],
-            _place(x, image, rows.pixels[narrow(top + row)], 0),
-        )
-        sums, column = _zeros(()), lane_column
-        while column < width:
-            weight = row_weight * columns.weights[narrow(left + column)]
-            at = narrow(start + columns.pixels[narrow(left + column)] * x.strides[3])
-            if weight != ZERO:  # so a NaN that the box does not touch stays out
-                sums = _add_pixel((sums, weight, x.values, at, offsets))
-            column = narrow(column + across)
-        totals, row = _add_sums((totals, sums)), narrow(row + down)
-    _store(y, narrow(_place(y, roi, a, b) + lane_row * across + lane_column), first, apart, totals)
+def _add_shares(
+    i: int, tables: Tables, sharing: Sharing, each: int, sizes: Shape, x: Pointer, y: Pointer
+) -> None:
+    """A value of x is already the sum of `each` shares. `sizes` are those of a share and of a box in it."""
+    turn, at = split(i, sizes[0])
+    (down, across), total = _shares(tables, sharing, split(at, sizes[1])[0]), ZERO
+    count = min(split(down * across + each - 1, each)[0] - turn * _FAN_IN, _FAN_IN)
+    for k in range(count):
+        total += x[narrow((turn * _FAN_IN + k) * sizes[0] + at)]
+    if count > 0:
+        y[i] = total
 
 
-def _lanes(tables: Tables, threads: int) -> tuple[int, int]:
-    """The rows and columns of threads that share a bin, where there are too few bins to fill the GPU."""
-    height, width = tables.rows.most_taps, tables.columns.most_taps
-    wanted = min(ENOUGH_THREADS // 2 // threads, height * width // _LEAST_TAPS)
-    across = max(1, min(power_of_two(wanted + 1) // 2, power_of_two(width), 4 * WARP))
-    return max(1, min(wanted // across, height)), across
-
-
-def _fits(op: RoIAlign, shape: Shape, boxes: int) -> bool:
-    """Whether it is the average, and the tables can be indexed in 32 bits."""
-    lines = shape[0] * shape[2] + shape[3]
-    taps = 2 * (sum(shape[2:]) + 2 * (op.pooled_h + op.pooled_w)) + lines // _WORD
-    return op.mode == "avg" and boxes * taps <= MOST_ELEMENTS // 4
+def _blocking(op: RoIAlign, shape: Shape, tables: Tables) -> tuple[Blocking, Sharing, int]:
+    """For an output of `shape`, channels first. The last result is the number of blocks."""
+    is_last = op.order == "NHWC"
+    channels = least(shape[1], 64 if is_last else 32)
+    apart = -(-channels // UNROLL)
+    columns = even_piece(op.pooled_w, THREADS // apart)
+    rows = even_piece(op.pooled_h, least(THREADS // (apart * columns), _SUMS // (channels * 2 * SECTOR)))
+    lanes = least(THREADS // (apart * rows * columns), greatest(tables.columns.most_taps // 4, 1))
+    counts = *(-(-whole // part) for whole, part in zip(shape[1:], (channels, rows, columns))), shape[0]
+    pixels, largest = _SHARE // (channels * rows * columns), tables.rows.most_taps * tables.columns.most_taps
+    pixels = greatest(pixels, 32)  # so that adding the shares costs little beside reading them
+    shares = greatest(least(ENOUGH_BLOCKS // math.prod(counts), largest // pixels), 1)
+    order = (1, 2, 0) if is_last else (0, 1, 2)
+    blocking = Blocking(
+        coordinates((*counts, shares), (4, 3, *order)),
+        coordinates((channels, rows, columns), order),
+        coordinates((apart, rows, columns, lanes), (*order, 3)),
+        _SUMS // (channels * rows) // SECTOR * SECTOR,
+        is_last,
+    )
+    return blocking, Sharing(shares, pixels), math.prod(counts) * shares
 
 
 @CUDA.kernel("RoIAlign", "RoiAlign")
 def roi_align(op: RoIAlign, ctx: LoweringContext) -> Sequence[Buffer] | None:
     (x, *boxes), shape = ctx.inputs, ctx.outputs[0].shape
-    if not _fits(op, op.to_nchw(x).shape, shape[0]):
+    if not is_supported(op, op.to_nchw(x).shape, shape[0]):
         return None
     tables = measure(op, ctx, op.to_nchw(x).shape, boxes, skip_gaps=True)
-    sizes = shape[0], -(-op.to_nchw(x).shape[1] // UNROLL), op.pooled_h, op.pooled_w
-    lanes = _lanes(tables, math.prod(sizes))
-    axes = coordinates((*sizes, *lanes), range(6) if op.order == "NCHW" else (0, 2, 3, 4, 5, 1))
-    parts = math.prod(lanes)
-    y = Buffer.new((*shape, parts))
-    per_element(ctx, _align, math.prod(sizes) * parts, axes, _image(op, x), tables, _image(op, y, parts))
-    return [(y if parts == 1 else reduce_axes(ctx, "Sum", y, [4])).reshaped(*shape)]
-
-
-class Readers(NamedTuple):
-    """What reads each line of pixels: the rows of an image, and then its columns."""
-
-    boxes: int
-    bins: Pointer  # for each box and line: its first bin that does, and the one after its last
-    words: int
-    masks: Pointer  # a bit for each box that does, for the rows of every image and then for the columns
-    batch: int
-
-
-@PerElement
-def _find_bins(i: int, tables: Tables, readers: Readers) -> None:
-    roi, line = split(i, tables.rows.size + tables.columns.size)
-    axis, pixel = (
-        (tables.rows, line) if line < tables.rows.size else (tables.columns, line - tables.rows.size)
+    blocking, sharing, blocks = _blocking(op, op.to_nchw(Buffer.new(shape)).shape, tables)
+    y, each = Buffer.new((sharing.most, *shape)), 1
+    ctx.launches.append(
+        Launch(_aligning, blocks, THREADS, (blocking, sharing, tables, image_of(op, x), image_of(op, y[0])))
     )
-    first = stop = 0
-    for index in range(axis.bins):
-        start, taps, kept = span(axis, roi, index)
-        if start <= pixel < start + taps and axis.weights[kept + pixel - start] != ZERO:
-            first, stop = first if stop else index, index + 1
-    readers.bins[2 * i], readers.bins[2 * i + 1] = first, stop
-
-
-@PerElement
-def _find_boxes(i: int, tables: Tables, readers: Readers) -> None:
-    height, width = tables.rows.size, tables.columns.size
-    word, line = split(i, readers.batch * height + width)
-    is_column = line >= readers.batch * height
-    image, line = (0, line - (readers.batch - 1) * height) if is_column else split(line, height)
-    bits = 0
-    for bit in range(_WORD):
-        roi = min(word * _WORD + bit, readers.boxes - 1)
-        reads = (readers.bins[2 * (roi * (height + width) + line) + 1] > 0) & (roi == word * _WORD + bit)
-        bits |= int(reads & (is_column | (tables.images[roi] == image))) << bit
-    readers.masks[i] = bits
-
-
-@device_function
-def _weight_of(axis: Bins, roi: int, index: int, pixel: int) -> Real:
-    return axis.weights[narrow(kept_at(axis, roi, index, pixel))]
-
-
-@PerElement
-def _spread(
-    i: int, axes: tuple[Coordinate, ...], dy: Image, tables: Tables, readers: Readers, dx: Image
-) -> None:
-    """Each pixel gathers from its boxes in order. Atomic adds would give other bits on each run."""
-    image, first, row, column = along(i, axes[0]), along(i, axes[1]), along(i, axes[2]), along(i, axes[3])
-    (_, rows, columns), apart, bins = tables, axes[1].size.size, readers.bins
-    offsets, totals = _offsets((dy, first, apart)), _zeros(())
-    for word in range(readers.words):
-        masks = word * (readers.batch * rows.size + columns.size)
-        bits = narrow(
-            readers.masks[narrow(masks + image * rows.size + row)]
-            & readers.masks[narrow(masks + readers.batch * rows.size + column)]
-        )
-        while bits:
-            lowest = narrow(bits & -bits)
-            roi = narrow(word * _WORD + (f32(u32(lowest)).view(np.int32) >> 23) - 127)  # from its exponent
-            down = narrow(2 * (roi * (rows.size + columns.size) + row))
-            across, bits = narrow(down + 2 * (rows.size - row + column)), narrow(bits ^ lowest)
-            a, bottom, left, right = bins[down], bins[down + 1], bins[across], bins[across + 1]
-            b = left
-            while a < bottom:  # one loop for both axes, since a warp's threads have other numbers of each
-                weight = _weight_of(rows, roi, a, row) * _weight_of(columns, roi, b, column)
-                if weight != ZERO:
-                    totals = _add_pixel((totals, weight, dy.values, _place(dy, roi, a, b), offsets))
-                a, b = (a, narrow(b + 1)) if narrow(b + 1) < right else (narrow(a + 1), left)
-    _store(dx, _place(dx, image, row, column), first, apart, totals)
-
-
-@CUDA.kernel("RoIAlignGradient")
-def roi_align_gradient(op: Any, ctx: LoweringContext) -> Sequence[Buffer] | None:
-    align, (_, rois, dy, *indices), dx = op.forward, ctx.inputs, Buffer.new(ctx.outputs[0].shape)
-    (batch, channels, height, width), count = (shape := align.to_nchw(dx).shape), rois.shape[0]
-    if not _fits(align, shape, count):
-        return None
-    tables, words = measure(align, ctx, shape, [rois, *indices], skip_gaps=False), -(-count // _WORD)
-    bins, masks = (
-        Buffer.new((count, height + width, 2), INT32),
-        Buffer.new((words, batch * height + width), INT32),
-    )
-    readers = Readers(count, bins, words, masks, batch)
-    per_element(ctx, _find_bins, count * (height + width), tables, readers)
-    per_element(ctx, _find_boxes, masks.size, tables, readers)
-    sizes = batch, -(-channels // UNROLL), height, width
-    axes = coordinates(sizes, range(4) if align.order == "NCHW" else (0, 2, 3, 1))
-    per_element(ctx, _spread, math.prod(sizes), axes, _image(align, dy), tables, readers, _image(align, dx))
-    return [dx]
+    while y.shape[0] > 1:
+        fewer = Buffer.new((-(-y.shape[0] // _FAN_IN), *shape))
+        per_element(ctx, _add_shares, fewer.size, tables, sharing, each, y.strides[:2], y, fewer)
+        y, each = fewer, each * _FAN_IN
+    return [y[0]]

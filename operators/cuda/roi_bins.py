@@ -1,7 +1,9 @@
 """The tables from which RoIAlign works.
 
 As on the CPU, a bin is (row weights) x (pixels) x (column weights). Each row and each column of bins has a
-span of pixels. Neighbouring spans share at most two, so bin b keeps its taps from (first pixel + 2 b) on.
+span of *lines*. Those are the image's rows or columns, unless a box is *sparse*: its samples are far apart,
+and a list gives the two pixels of each. Neighbouring spans share at most two lines, so bin b keeps its
+weights from (first line + 2 b) on.
 """
 
 import math
@@ -10,10 +12,11 @@ from typing import NamedTuple
 
 from recaffe.operators.backend.buffer import Buffer
 from recaffe.operators.backend.kernel import LoweringContext
-from recaffe.operators.cuda.launch import FLAG, per_element, power_of_two
+from recaffe.operators.cuda.launch import FLAG, per_element
 from recaffe.operators.cuda.scalars import (
     HALF,
     INFINITY,
+    MOST_ELEMENTS,
     ONE,
     ZERO,
     Pointer,
@@ -26,9 +29,12 @@ from recaffe.operators.cuda.scalars import (
 from recaffe.operators.cuda.templates import PerElement
 from recaffe.operators.detection.roi import RoIAlign
 from recaffe.operators.spec import INT32, Shape
+from recaffe.operators.symbolic import greatest, least, power_of_two
 
 # More samples along a box than float32 can number exactly are left to the reference.
 _MOST_SAMPLES = f32(1 << 22)
+# With fewer bins than this, threads share a bin. More would find nothing to do in a small box.
+_BUSY_THREADS = 1 << 14
 
 
 class Boxes(NamedTuple):
@@ -48,14 +54,16 @@ class Bins(NamedTuple):
     bins: int
     ratio: int
     corner: int  # where a box has its start along this axis
-    spans: Pointer  # for each box and bin: its first pixel, and its number of taps
-    pixels: Pointer  # for each tap
+    most_listed: int  # the lines of a sparse box
+    extents: Pointer  # for each box: its number of lines, and whether it is sparse
+    spans: Pointer  # for each box and bin: its first line, and its number of taps
+    pixels: Pointer  # for each line of a sparse box
     weights: Pointer
 
     @property
     def most_taps(self) -> int:
         """In a bin of a box that just covers the image."""
-        return min(-(-self.size // self.bins) + 1, 2 * self.ratio or self.size)
+        return least(-(-self.size // self.bins) + 1, 2 * self.ratio or self.size)  # type: ignore[no-any-return]
 
 
 class Tables(NamedTuple):
@@ -66,14 +74,20 @@ class Tables(NamedTuple):
 
 @device_function
 def span(axis: Bins, roi: int, index: int) -> tuple[int, int, int]:
-    """A bin's first pixel, its number of taps, and where those are kept."""
+    """A bin's first line, its number of taps, and where their weights are kept."""
     at = narrow(2 * (roi * axis.bins + index))
-    return axis.spans[at], axis.spans[at + 1], kept_at(axis, roi, index, axis.spans[at])
+    first = axis.spans[at]
+    return first, axis.spans[at + 1], kept_at(axis, roi, index, first)
 
 
 @device_function
-def kept_at(axis: Bins, roi: int, index: int, pixel: int) -> int:
-    return narrow(roi * (axis.size + 2 * axis.bins) + 2 * index + pixel)
+def kept_at(axis: Bins, roi: int, index: int, line: int) -> int:
+    return narrow(roi * (axis.size + 2 * axis.bins) + 2 * index + line)
+
+
+@device_function
+def pixel_at(axis: Bins, roi: int, is_sparse: bool, line: int) -> int:
+    return narrow(axis.pixels[narrow(roi * axis.most_listed + line)] if is_sparse else line)
 
 
 @device_function
@@ -120,9 +134,17 @@ def _weight(pixel: int, start: Real, step: Real, low: int, high: int, size: int)
     return total
 
 
+@device_function
+def _covered(start: Real, step: Real, low: int, high: int, size: int) -> tuple[int, int]:
+    """The first pixel that the samples from `low` to `high` read, and the number up to their last."""
+    if low == high:
+        return 0, 0
+    first = _sample(start, step, low, size)[0]
+    return first, min(_sample(start, step, high - 1, size)[0] + 2, size) - first
+
+
 @PerElement
-def _measure(i: int, lanes: int, boxes: Boxes, tables: Tables, skip_gaps: bool, flag: Pointer) -> None:
-    """With `skip_gaps`, samples that are far apart get two taps each. Otherwise every pixel has one."""
+def _measure(i: int, lanes: int, boxes: Boxes, tables: Tables, flag: Pointer) -> None:
     rest, lane = split(i, lanes)
     roi, index = split(rest, tables.rows.bins + tables.columns.bins)
     if index == lane == 0:
@@ -136,22 +158,35 @@ def _measure(i: int, lanes: int, boxes: Boxes, tables: Tables, skip_gaps: bool, 
     start, step, samples, valid = _grid(boxes, axis, roi)
     if not valid:
         flag[0] = 1
-    count, first, taps = int(samples) if valid else 0, 0, 0
-    low, high = index * count, (index + 1) * count
-    if count:
-        first = _sample(start, step, low, axis.size)[0]
-        taps = min(_sample(start, step, high - 1, axis.size)[0] + 2, axis.size) - first
-    sparse = skip_gaps and taps > 2 * count
-    taps = 2 * count if sparse else taps
+    count = int(samples) if valid else 0
+    low, high, lines = (
+        index * count,
+        (index + 1) * count,
+        _covered(start, step, 0, count * axis.bins, axis.size)[1],
+    )
+    sparse = 2 * count * axis.bins < min(lines, axis.most_listed + 1)
+    first, taps = (2 * low, 2 * count) if sparse else _covered(start, step, low, high, axis.size)
     if lane == 0:
         axis.spans[2 * (roi * axis.bins + index)], axis.spans[2 * (roi * axis.bins + index) + 1] = first, taps
-    for tap in range(lane, taps, lanes):
-        pixel, at = first + tap, kept_at(axis, roi, index, first) + tap
+        if index == 0:
+            axis.extents[2 * roi], axis.extents[2 * roi + 1] = (
+                2 * count * axis.bins if sparse else lines,
+                sparse,
+            )
+    for line in range(first + lane, first + taps, lanes):
+        pixel = line
         if sparse:
-            low, high = index * count + (tap >> 1), index * count + (tap >> 1) + 1
-            pixel = _sample(start, step, low, axis.size)[0] + (tap & 1)
-        axis.pixels[at] = min(pixel, axis.size - 1)
-        axis.weights[at] = _weight(pixel, start, step, low, high, axis.size) / samples
+            low, high = line >> 1, (line >> 1) + 1
+            pixel = _sample(start, step, low, axis.size)[0] + (line & 1)
+            axis.pixels[roi * axis.most_listed + line] = min(pixel, axis.size - 1)
+        weight = _weight(pixel, start, step, low, high, axis.size)
+        axis.weights[kept_at(axis, roi, index, line)] = weight / samples
+
+
+def is_supported(op: RoIAlign, shape: Shape, boxes: int) -> bool:
+    """Whether it is the average, and the tables for an image of `shape` can be indexed in 32 bits."""
+    taps = 2 * (sum(shape[2:]) + 2 * (op.pooled_h + op.pooled_w)) + (shape[0] * shape[2] + shape[3]) // 32
+    return op.mode == "avg" and boxes * taps <= MOST_ELEMENTS // 4
 
 
 def measure(
@@ -162,14 +197,14 @@ def measure(
     (count, pitch), axes = rois.shape, []
     corners = (1, 0) if op.box_order == "xyxy" else (0, 1)
     for size, bins, ratio, corner in zip(shape[2:], (op.pooled_h, op.pooled_w), op.ratios, corners):
-        spans, taps = Buffer.new((count, bins, 2), INT32), (count, size + 2 * bins)
-        axes.append(
-            Bins(size, bins, ratio, pitch - 4 + corner, spans, Buffer.new(taps, INT32), Buffer.new(taps))
-        )
+        listed = least(2 * ratio * bins, size) if skip_gaps else 0
+        extents, spans, pixels = (Buffer.new((count, n), INT32) for n in (2, 2 * bins, greatest(listed, 1)))
+        weights = Buffer.new((count, size + 2 * bins))
+        axes.append(Bins(size, bins, ratio, pitch - 4 + corner, listed, extents, spans, pixels, weights))
     images = (indices[0], 1) if indices else (rois, pitch if pitch == 5 else 0)
     boxes = Boxes(rois, pitch, op.spatial_scale, op.aligned, *images, shape[0])
-    tables = Tables(Buffer.new((count,), INT32), *axes)
-    lanes = power_of_two(max(axis.most_taps if skip_gaps else axis.size // axis.bins for axis in axes) // 2)
-    threads = count * (op.pooled_h + op.pooled_w) * lanes
-    per_element(ctx, _measure, threads, lanes, boxes, tables, skip_gaps, FLAG)
+    tables, bins = Tables(Buffer.new((count,), INT32), *axes), count * (op.pooled_h + op.pooled_w)
+    taps = greatest(*(axis.most_taps if skip_gaps else axis.size // axis.bins for axis in axes))
+    lanes = power_of_two(least(taps // 2, _BUSY_THREADS // bins))
+    per_element(ctx, _measure, bins * lanes, lanes, boxes, tables, FLAG)
     return tables

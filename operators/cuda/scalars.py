@@ -45,6 +45,7 @@ def unrolled(function: Callable[..., Any], count: int = UNROLL) -> Callable[[Any
         1: lambda a: (f(0, *a),),
         2: lambda a: (f(0, *a), f(1, *a)),
         4: lambda a: (f(0, *a), f(1, *a), f(2, *a), f(3, *a)),
+        6: lambda a: (f(0, *a), f(1, *a), f(2, *a), f(3, *a), f(4, *a), f(5, *a)),
         8: lambda a: (f(0, *a), f(1, *a), f(2, *a), f(3, *a), f(4, *a), f(5, *a), f(6, *a), f(7, *a)),
     }
     return device_function(forms[count])

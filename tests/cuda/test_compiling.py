@@ -30,11 +30,11 @@ def compiler():
 @pytest.fixture(scope="module")
 def launches(compiler):
     """One launch of each kernel for each set of argument types that the samples give it."""
-    seen, large = {}, {"x": normal(1, 1, 300, 300), "rois": np.float32([[0, 0, 9, 9]])}
+    seen, large = {}, {"x": normal(1, 1, 300, 300), "rois": np.float32([[0, 0, 9, 9]]), "one": normal(1)}
     jobs = [(with_gradients(each), each.feeds) for each in samples(3)]
-    jobs.append(
-        (net(op("RoIAlign", "x rois", "a"), op("ReduceMax", "x", "b"), op("ReduceSum", "x", "c")), large)
-    )
+    jobs.append((net(op("RoIAlign", "x rois", "a"), op("InstanceNorm", "x one one", "b")), large))
+    deep = {"x": normal(1, 16, 3, 3), "rois": large["rois"], "dy": normal(1, 16, 1, 1)}
+    jobs.append((net(op("RoIAlignGradient", "x rois dy", "dx")), deep))
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("RECAFFE_GPU", "emulate")
 

@@ -178,6 +178,7 @@ def test_random_boxes(seed):
         ("RoIAlign", np.float32([[0, 3, 1, 2, 2]]), "RoI 0, .*inverted"),
         ("LabelCrossEntropy", np.int64([0, 10**9]), r"labels\[1\] is 1000000000"),
         ("ReduceFrontSum", np.int32([1] * 17 + [3]), r"lengths\[17\] is 3"),
+        ("ReduceFrontSum", np.int32([1] * 17 + [-(2**27)]), r"lengths\[17\] is -"),  # times 18, it wraps
     ],
 )
 def test_a_bad_index_is_the_same_error_as_on_the_cpu(kind, second, cause):

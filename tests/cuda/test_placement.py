@@ -82,7 +82,8 @@ def test_an_array_comes_back_through_dlpack(gpu):
     assert (np.from_dlpack(workspace.FetchDLPack("z")) == X).all()
 
 
-def test_a_bad_id_and_lack_of_memory_leave_the_workspace_usable(gpu):
+def test_a_bad_id_and_lack_of_memory_leave_the_workspace_usable(gpu, monkeypatch):
+    monkeypatch.setattr(gpu, "capacity", 1 << 30, raising=False)  # an emulator's memory is the host's
     workspace.FeedBlob("x", X, GPU)
     with pytest.raises(DeviceError, match="no GPU 99; the ids are 0 to"):
         workspace.FeedBlob("x", -X, core.DeviceOption(caffe2_pb2.CUDA, 99))
