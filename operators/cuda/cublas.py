@@ -1,4 +1,4 @@
-"""The few calls to cuBLAS. CuPy's bindings to them are private."""
+"""The few calls to cuBLAS. CuPy's bindings to them are private. Lack of memory is a MemoryError here."""
 
 import ctypes
 import functools
@@ -18,6 +18,8 @@ _SIGNATURES = {
         *(c_void_p, *_MATRICES, c_int),
     ],
 }
+# ALLOC_FAILED, and NOT_INITIALIZED, which is what making a handle also gives on a full GPU.
+_LACK_OF_MEMORY = 3, 1
 # The addresses of 0 and 1, as factors of a product.
 _FACTORS = (ctypes.c_float * 2)(0, 1)
 ZERO, ONE = ctypes.addressof(_FACTORS), ctypes.addressof(_FACTORS) + 4
@@ -33,7 +35,8 @@ def library() -> Any:
 
     def check(status: Any, *_: Any) -> None:
         if status:
-            raise DeviceError(f"cuBLAS failed: {cublas.cublasGetStatusString(status).decode()}")
+            failure = MemoryError if status in _LACK_OF_MEMORY else DeviceError
+            raise failure(f"cuBLAS failed: {cublas.cublasGetStatusString(status).decode()}")
 
     for name, parameters in _SIGNATURES.items():
         function = getattr(cublas, name)

@@ -8,7 +8,7 @@ import threading
 import warnings
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from cuda.bindings import driver
@@ -24,36 +24,69 @@ with warnings.catch_warnings(action="ignore"):  # CuPy warns if it finds no driv
     import cupy
 
 _DEFAULT_STREAM = driver.CUstream(0)
+_NO_DEVICE = 100  # cudaErrorNoDevice
+
+T = TypeVar("T")
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
     """What a driver call gave, which comes after its status."""
+    if result[0] == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+        raise MemoryError("CUDA could not allocate")
     if result[0]:
-        raise DeviceError(f"CUDA failed: {driver.cuGetErrorString(result[0])[1].decode()}")
+        text = driver.cuGetErrorString(result[0])[1]  # none if the driver does not know the status
+        raise DeviceError(f"CUDA failed: {text.decode() if text else repr(result[0])}")
     return result[-1]
 
 
 @functools.cache
 def census() -> tuple[int, str]:
-    """The number of GPUs and, if there are none, CUDA's reason."""
+    """The number of GPUs and, if there are none, why. A driver that cannot be used is an error."""
+    runtime = cupy.cuda.runtime
     try:
-        return int(cupy.cuda.runtime.getDeviceCount()), ""
-    except cupy.cuda.runtime.CUDARuntimeError as error:
-        return 0, str(error)
+        return int(runtime.getDeviceCount()), ""
+    except runtime.CUDARuntimeError as error:
+        if not (supported := runtime.driverGetVersion()):
+            return 0, "no NVIDIA driver is installed"  # which CUDA reports as one that is too old
+        if error.status == _NO_DEVICE:
+            return 0, str(error)
+        versions = (
+            f"the driver is for CUDA {supported // 1000}.{supported % 1000 // 10}, and recaffe needs 13.0"
+        )
+        raise DeviceError(
+            f"CUDA does not start: {error} ({versions}); RECAFFE_GPU=cpu uses the CPU"
+        ) from None
 
 
 class _Context:
-    """Makes a GPU the calling thread's for a while, and leaves other libraries' choice as it was."""
+    """Makes a GPU the calling thread's for a while, and leaves other libraries' choice as it was.
+
+    Whatever the driver, CuPy or cuBLAS raise meanwhile becomes a DeviceError.
+    """
 
     def __init__(self, index: int) -> None:
-        _checked(driver.cuInit(0))
-        self._context = _checked(driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(index))))
+        self._name = f"cuda:{index}"
+        try:
+            _checked(driver.cuInit(0))
+            self._context = _checked(driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(index))))
+        except MemoryError as error:  # other processes have filled it
+            self._report(error)
 
     def __enter__(self) -> None:
         _checked(driver.cuCtxPushCurrent(self._context))
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         driver.cuCtxPopCurrent()
+        self._report(error)
+
+    def _report(self, error: BaseException | None) -> None:
+        if isinstance(error, MemoryError):
+            raise DeviceError(f"{self._name} is out of memory: {error}") from None
+        if isinstance(error, cupy.cuda.runtime.CUDARuntimeError | cupy.cuda.driver.CUDADriverError):
+            raise DeviceError(f"CUDA failed: {error}") from None
+
+
+_context = functools.cache(_Context)
 
 
 def _pointer(address: Address, arrays: Sequence[Any] = ()) -> int:
@@ -64,8 +97,8 @@ def _pointer(address: Address, arrays: Sequence[Any] = ()) -> int:
 class _Launch:
     """A kernel's parameters, a word each. A run fills in only those that change."""
 
-    def __init__(self, function: Any, dimensions: tuple[int, ...], parameters: list[Any]) -> None:
-        self._head, self._parameters = (function, *dimensions), parameters  # which keeps their memory
+    def __init__(self, head: tuple[Any, ...], parameters: list[Any], cooperative: bool) -> None:
+        self._parameters = parameters  # which keeps their memory
         self._words, self._slots, self._drawn = (ctypes.c_uint64 * len(parameters))(), [], []
         for k, leaf in enumerate(parameters):
             if callable(leaf):
@@ -77,7 +110,8 @@ class _Launch:
             else:
                 self._words[k] = _pointer(leaf)
         self._table = ctypes.addressof(self._words) + 8 * np.arange(len(parameters), dtype=np.int64)
-        self._table_address = self._table.ctypes.data
+        self._launch = driver.cuLaunchCooperativeKernel if cooperative else driver.cuLaunchKernel
+        self._arguments = *head, _DEFAULT_STREAM, self._table.ctypes.data, *[0] * (not cooperative)
 
     def __call__(self, arrays: Sequence[Any]) -> None:
         words = self._words
@@ -85,27 +119,34 @@ class _Launch:
             words[k] = arrays[slot].memory.ptr + offset
         for k, draw in self._drawn:
             words[k] = int(draw())
-        _checked(driver.cuLaunchKernel(*self._head, _DEFAULT_STREAM, self._table_address, 0))
+        _checked(self._launch(*self._arguments))
 
 
 class Hardware(Device):
     """Works on the default stream. A command is a function of a run's arrays."""
 
     def __init__(self, index: int) -> None:
-        self.index, self._current = index, _Context(index)
-        properties = cupy.cuda.runtime.getDeviceProperties(index)
+        self.index, self._current = index, _context(index)
+        with self._current:
+            properties = cupy.cuda.runtime.getDeviceProperties(index)
         self.name = f"cuda:{index} ({properties['name'].decode()})"
         self._capability = properties["major"], properties["minor"]
+        self._processors = properties["multiProcessorCount"]
         self._pool = cupy.cuda.MemoryPool()
         self._functions: dict[str, Any] = {}
         self._submitting = threading.Lock()  # threads share a launch's words, and cuBLAS's handle
 
     def empty(self, shape: Shape, dtype: DType) -> DeviceArray:
+        with self._current:
+            return DeviceArray(self, self._pool.malloc(math.prod(shape) * dtype.itemsize), shape, dtype)
+
+    def _with_room(self, work: Callable[..., T], *arguments: Any) -> T:
+        """For what allocates outside the pool, which may be keeping the memory that it needs."""
         try:
-            with self._current:
-                return DeviceArray(self, self._pool.malloc(math.prod(shape) * dtype.itemsize), shape, dtype)
-        except cupy.cuda.memory.OutOfMemoryError as error:
-            raise DeviceError(f"{self.name} is out of memory: {error}") from None
+            return work(*arguments)
+        except MemoryError:
+            self._pool.free_all_blocks()
+        return work(*arguments)
 
     def piece(self, array: DeviceArray, start: int, shape: Shape, dtype: DType) -> DeviceArray:
         return DeviceArray(self, array.memory + start if start else array.memory, shape, dtype)
@@ -113,7 +154,9 @@ class Hardware(Device):
     def new_flag(self) -> tuple[DeviceArray, Array]:
         with self._current:
             pinned = cupy.cuda.alloc_pinned_memory(INT32.itemsize)
-        return DeviceArray(self, pinned, (1,), INT32), np.frombuffer(pinned, INT32, 1)
+        seen = np.frombuffer(pinned, INT32, 1)
+        seen.fill(0)
+        return DeviceArray(self, pinned, (1,), INT32), seen
 
     def overwrite(self, target: DeviceArray, array: Array) -> None:
         array = np.ascontiguousarray(array)
@@ -133,7 +176,7 @@ class Hardware(Device):
 
     def copy(self, array: Any) -> DeviceArray:
         source = array.device.export(array) if isinstance(array, DeviceArray) else cupy.from_dlpack(array)
-        with source.device:
+        with _context(source.device.id):
             source = cupy.asarray(source, order="C")
             source.device.synchronize()
         target = self.empty(source.shape, source.dtype)
@@ -150,15 +193,20 @@ class Hardware(Device):
     def submit(self, commands: Sequence[Command], arrays: Sequence[Any]) -> None:
         with self._submitting, self._current:
             for command in commands:
-                command(arrays)
+                self._with_room(command, arrays)  # one that finds no memory has queued nothing
 
     def synchronize(self) -> None:
         with self._current:
             _checked(driver.cuStreamSynchronize(_DEFAULT_STREAM))
 
     def pack_launch(self, kernel: Kernel, blocks: int, threads: int, arguments: tuple[Any, ...]) -> Command:
-        dimensions = blocks, 1, 1, threads, 1, 1, 4 * threads * kernel.shared_floats
-        return _Launch(self._function(kernel, arguments), dimensions, [np.int32(blocks), *leaves(arguments)])
+        function, shared = self._function(kernel, arguments), 4 * threads * kernel.shared_floats
+        if kernel.cooperative:
+            with self._current:
+                each = _checked(driver.cuOccupancyMaxActiveBlocksPerMultiprocessor(function, threads, shared))
+            blocks = min(blocks, each * self._processors)
+        head = function, blocks, 1, 1, threads, 1, 1, shared
+        return _Launch(head, [np.int32(blocks), *leaves(arguments)], kernel.cooperative)
 
     def _function(self, kernel: Kernel, arguments: tuple[Any, ...]) -> Any:
         kinds = "".join("f" if callable(leaf) else leaf.dtype.str for leaf in leaves(arguments))
@@ -173,8 +221,11 @@ class Hardware(Device):
             folder = cache_folder("cuda", version("numba"), version("numba-cuda"), str(self._capability))
             code = cached_code(folder / f"{name}.cubin", compile_)
             with self._current:
-                module = _checked(driver.cuModuleLoadData(code))
-                self._functions[name] = _checked(driver.cuModuleGetFunction(module, kernel.name.encode()))
+                module = self._with_room(lambda: _checked(driver.cuModuleLoadData(code)))
+                # The driver may put off loading the code until now.
+                self._functions[name] = self._with_room(
+                    lambda: _checked(driver.cuModuleGetFunction(module, kernel.name.encode()))
+                )
         return self._functions[name]
 
     def pack_product(
