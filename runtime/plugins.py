@@ -27,7 +27,10 @@ class Plugin:
 
 def load_plugin(path: FilePath) -> Plugin:
     """Run a Python file as a module, for the operators, kernels and passes that it registers."""
-    return _loaded(os.fspath(path), read_file(path))
+    source, folder = read_file(path), os.path.dirname(os.path.abspath(path))
+    if folder not in sys.path:  # so that it can import the files beside it, as a script can
+        sys.path.append(folder)
+    return _loaded(os.fspath(path), source)
 
 
 def _loaded(path: str, source: bytes) -> Plugin:

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -46,6 +47,7 @@ def plugin(recaffe, monkeypatch):
     registry.load_families()
     for module, table in ((registry, "_types"), (registry, "_owners"), (NUMBA, "kernels")):
         monkeypatch.setattr(module, table, getattr(module, table).copy())
+    monkeypatch.setattr("sys.path", sys.path.copy())
     Path("my ops.py").write_text(PLUGIN)
     layers = op("Scale", "data", "a", scale=-3.0), op("Doubled", "a", "b"), op("Negative", "b", "y")
     save_net(net(*layers), "predict.pbtxt")
@@ -62,6 +64,13 @@ def test_each_command_takes_a_plugin(recaffe):
     for options, scale in (("", 3), ("--passes flip --force", 3), ("--passes remove_dead_ops --force", -3)):
         recaffe(f"optimize {model} --output out {options}")
         assert load_net("out/predict_net.pb").op[0].arg[0].f == scale
+
+
+def test_a_plugin_imports_the_files_beside_it(recaffe):
+    Path("more").mkdir()
+    Path("more/beside_the_plugin.py").write_text(PLUGIN)
+    Path("more/all.py").write_text("import beside_the_plugin")
+    assert "lacks: none" in recaffe(f"inspect {MODEL} --plugin more/all.py")
 
 
 def test_compare_finds_a_plugins_wrong_kernel(recaffe, capsys):
