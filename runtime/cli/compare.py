@@ -21,7 +21,7 @@ from recaffe.runtime.tools.text import printable, shape_text
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    models.add_model(parser)
+    models.add_model(parser, optional=True)  # after --against, its files are taken for words of that
     what = "reference (the default), cuda, onnxruntime, an .npz of saved blobs, or another model's files"
     parser.add_argument("--against", nargs="+", default=["reference"], metavar="X", help=what)
     what = "as a share of a layer's largest value; by default 1e-4, and 1e-2 after float16 or 8 bits"
@@ -37,14 +37,26 @@ def _tolerance(text: str) -> float:
     raise argparse.ArgumentTypeError(f"expected something like 1e-3, got {text!r}")
 
 
-def execute(options: argparse.Namespace) -> int:
-    against, *rest = options.against
-    if len(rest) > 1:
+def _other_side(options: argparse.Namespace) -> list[str]:
+    """The words of --against, less the model's files if those came after them."""
+    words: list[str] = options.against
+    count = 0 if options.init else 1 if loading.is_onnx(words[-1]) else 2
+    if len(words) <= count:
+        options.parser.error("name the model, as INIT and PREDICT or one .onnx file")
+    if count:
+        words, (options.init, options.predict, *_) = words[:-count], [*words[-count:], None]
+    if len(words) > 2:
         options.parser.error("--against takes one word or file, or the two files of a model")
+    return words
+
+
+def execute(options: argparse.Namespace) -> int:
+    first, *rest = _other_side(options)
     inspection = Inspection(model := models.read_model(options))
     models.refuse_files(model, options)
-    if rest or loading.is_onnx(against):
-        against = loading.read_model(against, next(iter(rest), None), options.encoding)
+    against: str | loading.ModelFiles = first
+    if rest or loading.is_onnx(first):
+        against = loading.read_model(first, next(iter(rest), None), options.encoding)
         models.refuse_files(against, options)
     inputs = feeds.given_specs(inspection, options.shape, feeds.read_inputs(options, inspection))
     common.use_threads(options)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from recaffe.operators import Array, Spec
-from recaffe.proto import NetDef, RecaffeError, WorkspaceError
+from recaffe.proto import DeviceError, NetDef, RecaffeError, WorkspaceError
 from recaffe.runtime.blob import feedable
 from recaffe.runtime.comparison.errors import COARSE_TOLERANCE, TOLERANCE, error_of, is_coarse
 from recaffe.runtime.comparison.matching import Pairs, match
@@ -17,6 +17,7 @@ from recaffe.runtime.comparison.saved import SavedBlobs, read_blobs
 from recaffe.runtime.comparison.traces import Trace, Write
 from recaffe.runtime.comparison.verdict import Comparison, Judge
 from recaffe.runtime.file_access import require_no_files
+from recaffe.runtime.graph.devices import gpu_count, gpu_mode
 from recaffe.runtime.jobs.conversion import Converter
 from recaffe.runtime.loading import ModelFiles, is_onnx, read_model
 from recaffe.runtime.predictor import by_name
@@ -72,6 +73,9 @@ def _other_side(against: Any, allow_files: bool) -> str | SavedBlobs | Inspectio
         return _inspected(against, allow_files)
     if against != "onnxruntime" and not _ENGINES.fullmatch(str(against)):
         raise RecaffeError(f"cannot compare against {str(against)!r}; choose {_CHOICES}")
+    if str(against).startswith("cuda") and not gpu_count():
+        cause = "RECAFFE_GPU=cpu hides it" if gpu_mode() else "it needs recaffe[cuda] and NVIDIA's driver"
+        raise DeviceError(f"there is no GPU to compare against: {cause}")
     return str(against)
 
 

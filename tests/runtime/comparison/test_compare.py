@@ -236,6 +236,7 @@ def test_an_onnx_file_runs_in_onnx_runtime_with_its_external_weights(tmp_path):
     ("against", "cause"),
     [
         ("refrence", "choose reference, cuda"),
+        ("cuda", "no GPU to compare against: RECAFFE_GPU=cpu"),
         ("init.pb", "two files of another model"),
         ("cut.npz", "not a whole .npz"),
         ("none.npz", "cannot read none.npz"),
@@ -244,13 +245,19 @@ def test_an_onnx_file_runs_in_onnx_runtime_with_its_external_weights(tmp_path):
         ("init.pb needy.pb", "in the other model, "),
     ],
 )
-def test_a_wrong_other_side_gets_one_line(recaffe, against, cause):
+def test_a_wrong_other_side_gets_one_line(recaffe, against, cause, monkeypatch):
+    monkeypatch.setenv("RECAFFE_GPU", "cpu")
     np.savez("other.npz", z=X)
     Path("cut.npz").write_bytes(Path("other.npz").read_bytes()[:-30])
     save_net(net(op("Save", "w", [], db="out", db_type="minidb")), "saving.pb")
     save_net(net(op("Add", "data more", "y")), "needy.pb")
     (message,) = recaffe(f"compare {MODEL} --input x.npy --against {against}", 1).splitlines()
     assert cause in message
+
+
+@pytest.mark.parametrize(("against", "name"), [("reference", "the reference"), (MODEL, "the other model")])
+def test_the_model_may_come_after_the_other_side(recaffe, against, name):
+    assert f"3 of 3 layers agree with {name}" in recaffe(f"compare --input x.npy --against {against} {MODEL}")
 
 
 def test_the_function_refuses_a_model_that_touches_files():
