@@ -106,8 +106,9 @@ class Net:
             self._store.create(name)
 
     def data_shapes(self) -> dict[str, Shape]:
-        """Those of the inputs that are data and not weights, as far as the graph shows that."""
-        data = data_inputs(self.graph.nodes, (y for y in self.graph.written.values() if not y.uses))
+        """Those of the inputs that are data, not weights or state, as far as the graph shows that."""
+        data = data_inputs(self.graph.nodes, unread_outputs(self.graph))
+        data = {x for x in data if x.name not in self.graph.written}
         blobs = filter(None, (self._store.find(x.name) for x in self.graph.inputs if x in data))
         return {blob.name: blob.spec().shape for blob in blobs}
 

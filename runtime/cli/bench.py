@@ -15,6 +15,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from recaffe.operators import Array
 from recaffe.proto.files import write_file
 from recaffe.runtime import reports
@@ -113,7 +115,12 @@ def _measure(
 ) -> BenchmarkReport:
     models.run_once(predictor, inputs, "--shape {}=1,3,224,224")
     report = predictor.workspace.benchmark(predictor.net.name, options.warmup, options.runs)
-    return replace(report, input_shapes=report.input_shapes | {name: x.shape for name, x in inputs.items()})
+    names = filter(predictor.workspace.has_blob, [*predictor.inputs, *inputs])
+    fed = {
+        name: np.shape(inputs[name] if name in inputs else predictor.workspace.fetch_blob(name))
+        for name in names
+    }
+    return replace(report, input_shapes=fed)
 
 
 def _show(report: BenchmarkReport, title: str) -> None:
