@@ -20,15 +20,20 @@ _NO_LAYERS = "has no layers; give the net's deploy.prototxt, not a solver's"
 _UNKNOWN_FIELD = re.compile(r'(\d+):\d+ : .*\.(\w+)" has no field named "(\w+)"')
 
 
-def parse_prototxt(data: bytes, label: str, encoding: str | None = None, types: Collection[str] = ()) -> Any:
+def parse_prototxt(
+    data: bytes, label: str, encoding: str | None = None, types: Collection[str] = (), partial: bool = False
+) -> Any:
     """A NetParameter. A field that Caffe lacks is an error, as it may change what a layer does.
 
     `types` are the known types of layer, so that the error can name another as the cause.
+    With `partial`, a net that has another type cannot run anyway, so its unknown fields are passed over.
     """
     text = as_text(data, label, "a Caffe 1 .prototxt", encoding)
     try:
         net = text_format.Merge(text, caffe1_pb2.NetParameter())
     except (text_format.ParseError, ValueError, OverflowError) as error:
+        if partial and (known := _known_fields(text)) and any(x.type not in types for x in known.layer):
+            return known
         fault = _why_unknown(text, str(error), types) or f"{error!s:.300}"
         raise FormatError(f"{label} is not a valid Caffe 1 .prototxt: {fault}") from None
     if not (net.layer or net.layers):
@@ -40,14 +45,19 @@ def unknown_layer(name: str, kind: str, types: Collection[str]) -> str:
     return f"layer {name!r} has the type {kind!r}, which recaffe cannot translate{suggestion(kind, types)}"
 
 
+def _known_fields(text: str) -> Any:
+    with contextlib.suppress(text_format.ParseError, ValueError, OverflowError, RecursionError):
+        return text_format.Merge(text, caffe1_pb2.NetParameter(), allow_unknown_field=True)
+    return None
+
+
 def _why_unknown(text: str, error: str, types: Collection[str]) -> str | None:
     if not (unknown := _UNKNOWN_FIELD.match(error)):
         return None
     line, message, field = unknown.groups()
     if (message, field) == ("V1LayerParameter", "layer"):
         return "it is in Caffe's first format; rewrite it with Caffe's upgrade_net_proto_text"
-    with contextlib.suppress(text_format.ParseError, ValueError, OverflowError, RecursionError):
-        net = text_format.Merge(text, caffe1_pb2.NetParameter(), allow_unknown_field=True)
+    if (net := _known_fields(text)) is not None:
         if not (net.layer or net.layers):
             return f"it {_NO_LAYERS}"
         for layer in net.layer:

@@ -10,6 +10,7 @@ from recaffe.operators.spec import FLOAT32, DType
 from recaffe.proto import NetDef, NetSource, WorkspaceError, load_net
 from recaffe.proto.files import is_binary, read_file
 from recaffe.proto.sniffing import Caffe1Error
+from recaffe.runtime.graph.parsing import foreign_type
 from recaffe.runtime.predictor import load_pair
 
 # A shape in which a size may be a name, or unknown.
@@ -37,6 +38,8 @@ class ModelFiles:
     inputs: tuple[str, ...] = ()
     sizes: dict[str, Sizes] = field(default_factory=dict)  # their shapes, with a name for each free size
     onnx: Any = None  # the path or the ONNX model that it was imported from
+    # Of a `partial` model, the types that have no translation, and how many there are of each.
+    lacking: dict[str, int] = field(default_factory=dict)
 
     @property
     def declared(self) -> dict[str, Spec]:
@@ -81,26 +84,32 @@ def is_onnx(source: Any) -> bool:
     return type(source).__name__ == "ModelProto"
 
 
-def read_model(first: Any, second: NetSource | None = None, encoding: str | None = None) -> ModelFiles:
-    """From an init net and a predict net, a Caffe 1 net and its weights, or an ONNX model alone."""
+def read_model(
+    first: Any, second: NetSource | None = None, encoding: str | None = None, partial: bool = False
+) -> ModelFiles:
+    """From an init net and a predict net, a Caffe 1 net and its weights, or an ONNX model alone.
+
+    With `partial`, whatever has no translation becomes an operator that can be shown but not run.
+    """
     if second is not None:
         for net, weights in ((first, second), (second, first)):
             if _is_caffemodel(weights):
-                return _from_caffe_1(_labelled(net), _labelled(weights), encoding)
+                return _from_caffe_1(_labelled(net), _labelled(weights), encoding, partial)
         try:
             init = load_net(first, encoding)
         except Caffe1Error as found:
             if is_binary(found.data):
                 raise
-            return _from_caffe_1((found.data, found.label), _labelled(second), encoding)
+            return _from_caffe_1((found.data, found.label), _labelled(second), encoding, partial)
         return ModelFiles(*load_pair(init, load_net(second, encoding)))
     if not (is_onnx(first) or isinstance(first, bytes)):
         raise WorkspaceError(
             "a model is an init net and a predict net, a .prototxt and a .caffemodel, or one .onnx file"
         )
-    from recaffe.runtime.onnx.importing import declared_types, from_onnx  # it needs an extra
+    from recaffe.runtime.onnx.importing import declared_types, from_onnx, partly_from_onnx  # an extra
 
-    return replace(_described(*from_onnx(first), *declared_types(first)), onnx=first)
+    init, predict, lacking = partly_from_onnx(first) if partial else (*from_onnx(first), {})
+    return replace(_described(init, predict, *declared_types(first)), onnx=first, lacking=lacking)
 
 
 def _is_caffemodel(source: Any) -> bool:
@@ -116,13 +125,16 @@ def _labelled(source: Any) -> tuple[bytes, str]:
 
 
 def _from_caffe_1(
-    prototxt: tuple[bytes, str], weights: tuple[bytes, str], encoding: str | None
+    prototxt: tuple[bytes, str], weights: tuple[bytes, str], encoding: str | None, partial: bool
 ) -> ModelFiles:
     from recaffe.proto.caffe1_files import parse_prototxt, parse_weights  # few runs need these
-    from recaffe.runtime.caffe1.rules import RULES
-    from recaffe.runtime.caffe1.translation import nets_of, translate
+    from recaffe.runtime.caffe1.rules import RULES, stand_in
+    from recaffe.runtime.caffe1.translation import lacking_types, nets_of, translate
 
-    result = translate(parse_prototxt(*prototxt, encoding, RULES), parse_weights(*weights))
+    net = parse_prototxt(*prototxt, encoding, RULES, partial)
+    kinds = lacking_types(net) if partial else {}
+    lacking = {foreign_type(kind, "caffe"): count for kind, count in kinds.items()}
+    result = translate(net, parse_weights(*weights), rules=RULES | {kind: stand_in(kind) for kind in kinds})
     shapes = {name: spec.shape if (spec := result.specs.get(name)) else None for name in result.outputs}
     inputs, outputs = ({name: (FLOAT32, x) for name, x in side.items()} for side in (result.inputs, shapes))
-    return _described(*nets_of(result), inputs, outputs)
+    return replace(_described(*nets_of(result), inputs, outputs), lacking=lacking)

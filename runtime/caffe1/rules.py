@@ -11,6 +11,7 @@ from recaffe.operators import require
 from recaffe.operators.layout import CAFFE_POOLING
 from recaffe.proto import TensorProto
 from recaffe.runtime.caffe1.layer import Layer
+from recaffe.runtime.graph.parsing import foreign_type
 
 Function = Callable[[Layer], str | None]
 
@@ -35,6 +36,16 @@ def rule(
         return function
 
     return register
+
+
+def stand_in(kind: str) -> Rule:
+    """For a type that has no rule: an operator that can be shown, with its weights, but cannot run."""
+
+    def add(layer: Layer) -> None:
+        weights = [layer.weight(f"_blob{k}", array) for k, array in enumerate(layer.blobs)]
+        layer.emit(foreign_type(kind, "caffe"), [*layer.bottoms, *weights], layer.tops or [layer.y], {})
+
+    return Rule(add, range(_MANY.stop), range(_MANY.stop), has_weights=True)
 
 
 # Data

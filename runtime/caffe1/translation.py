@@ -1,5 +1,6 @@
 """From a Caffe 1 net and its weights to operators and arrays."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -48,6 +49,12 @@ def translate(
         ends |= dict.fromkeys(written)
     result.outputs = list(ends)
     return result
+
+
+def lacking_types(net: Any) -> dict[str, int]:
+    """How many layers there are of each type that has no rule."""
+    kinds = (_type_of(each, RULES) for each in net.layer or net.layers if _is_included(each, net.state))
+    return Counter(kind for kind in kinds if kind not in RULES)
 
 
 def add_layer(result: Translation, rule: Rule, message: Any, blobs: Sequence[Array]) -> list[str]:

@@ -30,7 +30,7 @@ def execute(options: argparse.Namespace) -> int:
     if kind not in _KINDS:
         options.parser.error(f"--output should end in one of .{', .'.join(_KINDS)}")
     outputs.check_targets(options, [options.output])
-    inspection = Inspection(models.read_model(options))
+    inspection = Inspection(models.read_model(options, partial=True))
     hidden = () if options.weights else [value.name for value in inspection.weights]
     specs = feeds.given_specs(inspection, options.shape)
     picture = draw(inspection, specs, hidden=hidden, direction=options.direction)

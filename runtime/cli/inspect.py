@@ -14,6 +14,7 @@ from typing import Any
 from recaffe.operators import Spec
 from recaffe.runtime.cli import common, feeds, models
 from recaffe.runtime.tools.inspection import Inspection, ModelSummary, Sketch
+from recaffe.runtime.tools.signature import infer_types
 from recaffe.runtime.tools.text import printable, shape_text
 
 
@@ -25,13 +26,31 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> int:
-    inspection = Inspection(models.read_model(options))
-    summary = inspection.summary(feeds.given_specs(inspection, options.shape))
+    inspection = Inspection(models.read_model(options, partial=True))
+    summary = inspection.summary(given := feeds.given_specs(inspection, options.shape))
+    implied = _implied_inputs(inspection, summary, given)
+    summary = replace(summary, inputs=summary.inputs | implied)
     if options.json:
         common.print_json(_as_json(summary))
     else:
         _show(summary, options.layers)
+        if implied or None in summary.inputs.values():
+            print(f"Shapes need {'the init net, and ' * (not inspection.model.init)}--shape for each input.")
     return 1 if summary.missing else 0
+
+
+def _implied_inputs(
+    inspection: Inspection, summary: ModelSummary, given: Mapping[str, Spec]
+) -> dict[str, Sketch]:
+    """What its first layer shows of each input that has no shape, or a dummy that is of no use."""
+    names = [name for name in inspection.inputs if name not in given and name not in inspection.model.sizes]
+    types = infer_types(inspection.model.predict, inspection.filled, names) if names else {}
+    ranks = {name: len(x.shape) for name, x in summary.inputs.items() if x}
+    return {
+        name: Sketch(shape, dtype)
+        for name, (dtype, shape) in types.items()
+        if name in names and dtype and shape and len(shape) != ranks.get(name)
+    }
 
 
 def _as_json(summary: ModelSummary) -> dict[str, Any]:
@@ -72,8 +91,6 @@ def _show(summary: ModelSummary, layers: bool) -> None:
     print(f"FLOPs: {flops}{free}")
     print(f"Saved devices: {_counted(summary.devices)}")
     print(f"Operators that recaffe lacks: {_counted(summary.missing)}")
-    if None in summary.inputs.values():
-        print("Shapes need the init net, and --shape for each input.")
 
 
 def _shape(spec: Sketch | None) -> str:

@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from recaffe.operators import Array, Spec
-from recaffe.proto import NetDef, WorkspaceError, load_net
+from recaffe.proto import NetDef, OperatorError, WorkspaceError, load_net
 from recaffe.proto.errors import suggestion
 from recaffe.runtime import loading
 from recaffe.runtime.cli.common import add_encoding, add_threads_and_json, use_threads
@@ -36,13 +36,13 @@ def add_model(parser: argparse.ArgumentParser, optional: bool = False, alone: bo
     parser.set_defaults(alone=alone)
 
 
-def read_model(options: argparse.Namespace) -> ModelFiles:
+def read_model(options: argparse.Namespace, partial: bool = False) -> ModelFiles:
     if is_onnx(options.init) and options.predict:
         options.parser.error(f"an .onnx file is a whole model, so {options.predict} is one too many")
     if is_onnx(options.init):
-        return loading.read_model(options.init)
+        return loading.read_model(options.init, partial=partial)
     if options.predict:
-        return loading.read_model(options.init, options.predict, options.encoding)
+        return loading.read_model(options.init, options.predict, options.encoding, partial)
     if not options.alone:
         options.parser.error(
             "a model is two files, INIT and PREDICT (or .prototxt and .caffemodel), or one .onnx file"
@@ -119,4 +119,10 @@ def run_once(predictor: Predictor, inputs: Mapping[str, Array], hint: str) -> No
     for name in () if inputs else predictor.inputs:
         if not predictor.workspace.has_blob(name):
             raise WorkspaceError(f"blob {name!r} has no value; give it one, as in {hint.format(name)}")
-    predictor.run(inputs)
+    try:
+        predictor.run(inputs)
+    except OperatorError as error:
+        if inputs or not predictor.inputs:
+            raise
+        cure = f"give it a value, as in {hint.format(predictor.inputs[0])}"
+        raise OperatorError(f"{error}; the input is only the init net's dummy, so {cure}") from None

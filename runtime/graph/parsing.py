@@ -29,6 +29,11 @@ class Foreign(Operator):
         raise NeedsData
 
 
+def foreign_type(kind: str, source: str) -> str:
+    """A type for another format's operator, which will not be taken for one of ours."""
+    return f"{source}.{kind}" if kind in OPERATORS else kind
+
+
 class ForeignControlFlow(Foreign, ControlFlow):
     """The same for one with sub-nets, which may read and write any blob that they name."""
 

@@ -2,8 +2,9 @@
 
 import functools
 import inspect
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,6 +26,7 @@ from onnx import (
 from recaffe.operators import NeedsData, Spec, require
 from recaffe.operators.tensor.shapes import Copy
 from recaffe.proto import FormatError, NetDef, OperatorError, RecaffeError
+from recaffe.runtime.graph.parsing import Foreign, foreign_type
 from recaffe.runtime.graph.passes import remove_dead_operators
 from recaffe.runtime.graph.writing import exact_fills, write_operators
 from recaffe.runtime.onnx import (  # noqa: F401  (they fill RULES)
@@ -41,7 +43,7 @@ from recaffe.runtime.onnx.files import ModelSource, load_model, numpy_type, read
 from recaffe.runtime.onnx.functions import STANDARD, body_for, is_defined, kind_of, standard_function
 from recaffe.runtime.onnx.import_legacy import OLDEST_OPSET, WITHDRAWN, upgraded
 from recaffe.runtime.onnx.int8_layers import use_int8_layers
-from recaffe.runtime.onnx.obstacles import Obstacles
+from recaffe.runtime.onnx.obstacles import Obstacles, UntranslatableError
 from recaffe.runtime.onnx.reader import RULES, Known, Reader, Rule, constant
 
 _UNSTATED_OPSET = 7  # for a model that imports none
@@ -55,6 +57,23 @@ def from_onnx(model: ModelSource) -> tuple[NetDef, NetDef]:
 
     An UntranslatableError lists all that is in the way.
     """
+    translation, obstacles, outputs = _translated(model)
+    obstacles.check("cannot import the ONNX model")
+    return translation.nets(outputs)
+
+
+def partly_from_onnx(model: ModelSource) -> tuple[NetDef, NetDef, dict[str, int]]:
+    """The nets, with a stand-in for what has no translation, and how many of each type are in the way."""
+    translation, obstacles, outputs = _translated(model)
+    try:
+        obstacles.check("the model cannot run")
+    except UntranslatableError as error:
+        warnings.warn(str(error), stacklevel=2)
+    lacking = {foreign_type(kind, "onnx"): count for kind, count in obstacles.counts().items()}
+    return *translation.nets(outputs), lacking
+
+
+def _translated(model: ModelSource) -> tuple["_Translation", Obstacles, list[str]]:
     model, path = load_model(model)
     unstated = 1 if 0 < model.ir_version < 3 else _UNSTATED_OPSET  # opsets came with IR version 3
     source, opset = model.graph, _opset(model, unstated)
@@ -62,8 +81,7 @@ def from_onnx(model: ModelSource) -> tuple[NetDef, NetDef]:
     translation = _Translation(source, scope, Reader(source.name or "onnx", max(opset, OLDEST_OPSET)))
     for node in source.node:
         translation.add(node)
-    scope.obstacles.check("cannot import the ONNX model")
-    return translation.nets([output.name for output in source.output])
+    return translation, scope.obstacles, [output.name for output in source.output]
 
 
 def _opset(source: ModelProto | FunctionProto, unstated: int) -> int:
@@ -91,7 +109,9 @@ def declared_types(model: ModelSource) -> list[dict[str, tuple[Any, Any]]]:
     """For the inputs and then the outputs, each one's type and shape. A free size has its name, if any."""
 
     def declared(entry: ValueInfoProto) -> tuple[Any, Any]:
-        _describe(value := Known(entry.name), entry.type)
+        value = Known(entry.name)
+        with suppress(OperatorError):  # such as a sequence, which importing refuses
+            _describe(value, entry.type)
         return value.dtype, value.sizes
 
     graph = load_model(model)[0].graph
@@ -148,11 +168,11 @@ class _Scope(NamedTuple):
     def own_function(self, node: NodeProto) -> FunctionProto | None:
         return self.functions.get((node.domain, node.op_type, node.overload))
 
-    def lacking(self, nodes: Iterable[NodeProto]) -> Iterator[str]:
-        """The types of those that have no translation, and the same for the nodes of their subgraphs."""
+    def lacking(self, nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
+        """Those that have no translation, and the same for the nodes of their subgraphs."""
         for node in nodes:
             if not ((kind := kind_of(node)) in RULES or self.own_function(node) or is_defined(kind)):
-                yield kind
+                yield node
             for entry in node.attribute:
                 yield from self.lacking(entry.g.node)
 
@@ -166,6 +186,7 @@ class _Translation:
         self._scope, self._reader, self._outer = scope, reader, outer
         self._opset = max(scope.opset, OLDEST_OPSET)
         self._values: dict[str, Known] = {}
+        self._declared = {entry.name: entry.type for entry in (*source.value_info, *source.output)}
         self._faults: dict[str, str] = {}  # of inputs and weights, to report for the nodes that read them
         self._context = onnx.checker.C.CheckerContext()
         self._context.ir_version, self._context.opset_imports = onnx.IR_VERSION, {"": self._opset}
@@ -186,7 +207,7 @@ class _Translation:
                 self._faults[entry.name] = str(fault)
 
     def add(self, node: NodeProto) -> None:
-        scope, kind, place = self._scope, kind_of(node), node.name or "".join(node.output[:1])
+        scope, kind, place = self._scope, kind_of(node), _place(node)
         results: Sequence[Known] = ()
         with scope.obstacles.noted(kind, place), _checking():
             if function := scope.own_function(node):
@@ -199,8 +220,21 @@ class _Translation:
             elif is_defined(kind):
                 results = self._expand(node)
         for lacking in scope.lacking([node]):
-            scope.obstacles.add(lacking, place)
-        self._name(node, results)
+            scope.obstacles.add(kind_of(lacking), _place(lacking))
+        self._name(node, results or self._stand_in(node))
+
+    def _stand_in(self, node: NodeProto) -> list[Known]:
+        """An operator that can be shown but not run. What the model says of its outputs helps later rules."""
+        inputs = []
+        for name in _mentioned(node):
+            with suppress(OperatorError):
+                inputs.append(self._read(name))
+        members = {"type_name": foreign_type(kind_of(node), "onnx"), "has_effects": False}
+        outputs = self._reader.add(type("StandIn", (Foreign,), members)(), inputs, len(node.output))
+        for name, value in zip(node.output, outputs):
+            with suppress(OperatorError):
+                _describe(value, self._declared.get(name, TypeProto()))
+        return outputs
 
     def _expand(self, node: NodeProto) -> Sequence[Known]:
         """An operator that has no rule, but a definition. What stops that is reported as its own fault."""
@@ -327,6 +361,17 @@ class _Translation:
             (value,) = self._reader.add(Copy(), [value if value.array is None else constant(value.array)], 1)
             value.name = name
         return value
+
+
+def _place(node: NodeProto) -> str:
+    return node.name or "".join(node.output[:1])
+
+
+def _mentioned(node: NodeProto) -> Iterator[str]:
+    """Its inputs, and those of the nodes of its subgraphs."""
+    yield from filter(None, node.input)
+    for entry in node.attribute:
+        yield from (name for inner in entry.g.node for name in _mentioned(inner))
 
 
 def _type(x: Known) -> TypeProto:

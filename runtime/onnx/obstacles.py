@@ -1,6 +1,6 @@
 """Collecting all that stops a translation, so that it is reported at once."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -37,6 +37,10 @@ class Obstacles:
                 self.add(kind, place, str(unknown) or "its shapes depend on the data")
         except RecaffeError as refusal:
             self.add(kind, place, str(refusal))
+
+    def counts(self) -> dict[str, int]:
+        """How many operators of each kind are in the way."""
+        return Counter(kind for (kind, _), places in self._places.items() for _ in set(places))
 
     def check(self, heading: str) -> None:
         lacking = sorted(kind for kind, reason in self._places if not reason)

@@ -65,7 +65,7 @@ def draw(
         shown = (value for value in graph.inputs if value.name not in skipped)
         sources = {value: owner or add_blob(frame, value) for value in shown}
         for node in graph.nodes:
-            style = _LACKING_STYLE if isinstance(node.op, Foreign) else OPERATOR_STYLE
+            style = _LACKING_STYLE if _is_lacking(node, inspection) else OPERATOR_STYLE
             box = add(frame, operator_node and operator_node(node), _operator_label(node, sketches), style)
             for value in filter(sources.__contains__, dict.fromkeys(node.inputs)):
                 text = label(*_shape(sketches.get(value))) if value.producer and not blobs else '""'
@@ -82,6 +82,12 @@ def draw(
 
     add_graph(picture, inspection.graph, None)
     return picture
+
+
+def _is_lacking(node: Node, inspection: Inspection) -> bool:
+    """An ONNX operator may also be left untranslated only because it follows one that is lacking."""
+    lacking = inspection.model.lacking
+    return isinstance(node.op, Foreign) and (not lacking or node.origin.type in lacking)
 
 
 def _shape(sketch: Sketch | None) -> Iterator[str]:

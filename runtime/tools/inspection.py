@@ -143,7 +143,7 @@ class Inspection:
             layers=[_layer(node, weights, sketches) for node in graph.nodes],
             operators=dict(Counter(node.origin.type for node in nodes).most_common()),
             devices=Counter(_device_name(node.origin.device) for node in nodes),
-            missing=Counter(node.origin.type for node in lacking),
+            missing=self.model.lacking or Counter(node.origin.type for node in lacking),
             free_sizes=self.model.free_sizes(given),
             not_finite=self.not_finite(),
         )

@@ -148,7 +148,7 @@ def test_a_blobs_name_is_never_a_path_in_the_archive(recaffe):
 
 
 def test_running_out_of_memory_is_said(recaffe, monkeypatch):
-    def exhausted(options):
+    def exhausted(options, partial):
         raise MemoryError
 
     monkeypatch.setattr("recaffe.runtime.cli.models.read_model", exhausted)

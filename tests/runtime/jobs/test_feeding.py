@@ -1,6 +1,7 @@
 """Images, labels and shapes in the forms that a model takes, and what `run` says of its outputs."""
 
 import json
+import re
 
 import numpy as np
 import onnx
@@ -50,6 +51,9 @@ def test_a_net_shows_how_it_takes_an_image(fed, recaffe):
     save_net(net(op("PackedInt8BGRANHWCToNCHWCStylizerPreprocess", "data mean", "y")), "predict.pbtxt")
     assert_same(fed(MODEL), PIXELS[..., [2, 1, 0, 3]])
     assert "takes no mean" in recaffe(f"run {MODEL} --input photo.png --mean 128", 1)
+    save_net(net(fill_for("mean", np.zeros(3, "f4")), op("ConstantFill", [], "data", shape=[1])), "init.pb")
+    assert re.search(r"data +\?x\?x\?x4 +uint8", recaffe(f"inspect {MODEL}"))
+    assert "dummy, so give it a value, as in --shape data=" in recaffe(f"bench {MODEL}", 1)
     assert "1x3x8x8" in recaffe(f"inspect {MODEL} --shape 1,8,8,4")
 
 

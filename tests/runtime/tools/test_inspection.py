@@ -7,6 +7,7 @@ import os
 import re
 import shutil
 import subprocess
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 from urllib.parse import unquote
@@ -16,6 +17,7 @@ import onnx
 import pytest
 from commands import MODEL
 from helpers import net, op
+from recorded import caffe1
 
 from caffe2.python import core, net_drawer
 from recaffe.proto import FormatError, save_net
@@ -55,6 +57,45 @@ def test_inspect_lists_all_that_is_lacking_from_a_predict_net_alone(recaffe, cap
     assert (list(summary["inputs"]), list(summary["parameters"])) == (["image", "go"], ["w", "h"])
     assert summary["missing"] == {"Frobnicate": 2, "Cogitate": 1}
     assert summary["devices"] == {"CUDA:3": 1, "CPU": 4}
+
+
+def shown(line, capsys):
+    """What `inspect` says of a model that lacks operators, and the types that `draw` shows in red."""
+    assert main(f"draw {line} --output net.dot".split()) == 0
+    red = re.findall(r'label="(\S+) #.*c53030', Path("net.dot").read_text())
+    capsys.readouterr()
+    assert main(f"inspect {line} --json".split()) == 1
+    return json.loads(capsys.readouterr().out), red
+
+
+def test_an_onnx_model_with_unknown_operators_is_inspected_and_drawn(recaffe, capsys):
+    text = """<ir_version: 8, opset_import: ["": 17, "acme": 1]>
+    g (float[n, 3, 8, 8] x, bool go) => (float[n, 3] y, seq(float) all)
+    <float[2] w = {1, 2}, bool on = {1}, float rate = {0.5}> {
+        pooled = MaxPool<kernel_shape=[2, 2], strides=[2, 2]>(x)
+        a, b = acme.Frob<alpha=1.5>(pooled, w)
+        c = Softmax<axis=1>(a)
+        d = Dropout(pooled, rate, on)
+        y = If(go) <then_branch = t () => (float[n, 3] u) { u = acme.Frob(c) },
+                    else_branch = e () => (float[n, 3] v) { v = Relu(d) }>
+        all = acme.Relu(b)
+    }"""
+    onnx.save(onnx.parser.parse_model(text), "m.onnx")
+    summary, red = shown("m.onnx", capsys)
+    assert summary["missing"] == Counter(red) == {"acme.Frob": 2, "onnx.Dropout": 1, "acme.Relu": 1}
+    assert summary["layers"][0]["output"]["shape"] == ["n", 3, 4, 4]
+    assert summary["outputs"] == {"y": {"shape": ["n", 3], "dtype": "float32"}, "all": None}
+    assert summary["parameters"]["w"]["shape"] == [2]
+    assert "no translation for acme.Frob, acme.Relu" in recaffe("bench m.onnx", 1)
+
+
+def test_so_is_a_caffe_1_model(recaffe, capsys):
+    layers = caffe1.layer("Frob", "frob_param { a: 1 }", tops="a") + caffe1.layer("ReLU", "", "a", "a", "r")
+    line = " ".join(caffe1.write(".", layers + caffe1.layer("Sum", "", "a"), {"a": [np.ones(5, "f4")]}))
+    summary, red = shown(line, capsys)
+    assert summary["missing"] == Counter(red) == {"Frob": 1, "caffe.Sum": 1}
+    assert (summary["operators"]["Relu"], summary["parameter_count"]) == (1, 5)
+    assert "has the type 'Frob'" in recaffe(f"bench {line}", 1)
 
 
 def test_inspect_counts_the_weights_that_are_not_finite(recaffe):
