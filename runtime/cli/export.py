@@ -29,7 +29,7 @@ from recaffe.runtime.tools.text import shape_text
 from recaffe.runtime.workspace import Workspace
 
 _LARGEST_FILE = 2**31 - 1  # that protocol buffers can hold
-_TOLERANCE = 1e-4
+_TOLERANCE, _BYTE_TOLERANCE = 1e-4, 0.01  # a pixel may be rounded the other way
 _INEXACT = ("QuantizeLinear", "RandomNormalLike", "RandomUniformLike")
 
 _Dims = dict[str, list[int | str]]
@@ -54,7 +54,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         type=float,
         metavar="SHARE",
         help="how far an output may be off, as a share of its largest value; by default 1e-4, "
-        "and any amount for a quantized or random model",
+        "0.01 for bytes, and any amount for a quantized or random model",
     )
     parser.add_argument("--no-check", action="store_true", help="do not run it in ONNX Runtime")
     models.add_allow_files(parser)
@@ -86,9 +86,8 @@ def execute(options: argparse.Namespace) -> int:
     note = "" if options.no_check else "Not checked; for that, pip install onnxruntime."
     if not options.no_check and importlib.util.find_spec("onnxruntime"):
         errors, note = _check(options.output, inspection, workspace, given, inputs, ends["output"])
-    tolerance = _TOLERANCE if options.tolerance is None else options.tolerance
-    if errors and options.tolerance is None and _is_inexact(model.graph):
-        tolerance = np.inf
+    tolerance = _default_tolerance(model.graph) if options.tolerance is None else options.tolerance
+    if errors and options.tolerance is None and tolerance == np.inf:
         note += "\nRuntimes round to 8 bits and draw at random differently, so only --tolerance limits that."
     if options.json:
         shown = {name: error if np.isfinite(error) else None for name, error in errors.items()}
@@ -165,6 +164,15 @@ def _declared(ends: Any) -> _Dims:
         name: [d.dim_value if d.HasField("dim_value") else d.dim_param or "?" for d in shape]
         for name, shape in shapes
     }
+
+
+def _default_tolerance(graph: Any) -> float:
+    from onnx import TensorProto
+
+    if _is_inexact(graph):
+        return np.inf
+    gives_bytes = all(output.type.tensor_type.elem_type == TensorProto.UINT8 for output in graph.output)
+    return _BYTE_TOLERANCE if gives_bytes else _TOLERANCE
 
 
 def _is_inexact(graph: Any) -> bool:

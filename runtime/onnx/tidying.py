@@ -92,7 +92,7 @@ def _sink_transposes(step: Step, makers: _Makers) -> Iterator[Step]:
         and all(x in turned or _is_scalar(x) for x in step.inputs)
     ):
         axis = {"axis": order[step.attributes["axis"]]} if step.kind == "Concat" else {}
-        inner = Value(step.outputs[0].name)
+        inner = Value("")  # not the blob, whose axes are in another order
         yield Step(step.kind, inputs, [inner], step.attributes | axis)
         yield Step("Transpose", [inner], step.outputs, {"perm": list(order)})
     else:

@@ -243,6 +243,8 @@ def test_transposes_between_nhwc_layers_cancel():
     )
     model = check(fills(w=normal(3, 3, 3, 3)), predict, {"x": normal(2, 5, 6, 3)})
     assert [node.op_type for node in model.graph.node].count("Transpose") == 2
+    inner = dimensions(onnx.shape_inference.infer_shapes(model).graph.value_info)
+    assert all(inner[name][1:3] == [5, 6] for name in inner.keys() & set("abc"))  # or it is not that blob
 
 
 def test_weights_that_are_fed_keep_their_size():
@@ -377,6 +379,15 @@ def test_the_command_fails_when_onnx_runtime_disagrees(export, monkeypatch):
     monkeypatch.setitem(RULES, "Softmax", RULES["Sigmoid"])
     assert "ONNX Runtime's prob is off by more than 0.0001" in export("--shape", "1,3,8,8", status=1)
     assert '"errors": null' in export("--shape", "1,3,8,8", "--no-check", "--json")
+
+
+@pytest.mark.parametrize(("shift", "status"), [(1.0, 0), (9.0, 1)])
+def test_the_command_lets_a_byte_be_rounded_the_other_way(export, tmp_path, monkeypatch, shift, status):
+    scale = RULES["Scale"]
+    monkeypatch.setitem(RULES, "Scale", lambda g, op, x: g("Add", scale(g, op, x), shift))
+    predict = net(op("Scale", "data", "x", scale=240.0), op("Cast", "x", "y", to=6), outputs=["y"])
+    save_net(predict, tmp_path / "predict.pb")
+    assert ("off by more than 0.01" if status else "by 0.004") in export("--shape", "1,99", status=status)
 
 
 def test_the_command_explains_mistakes(export):
