@@ -20,6 +20,7 @@ _AWKWARD = frozenset([FLOAT16, np.dtype(np.uint64)])
 
 # Stands for a tensor while operators are being emitted. Only the emitter knows what it is.
 Handle = Any
+Rng = np.random.RandomState | None
 
 
 class GradientSlice(NamedTuple):
@@ -231,15 +232,13 @@ class Operator:
             require(extent < 2**59, f"an output of shape {spec.shape} is more than any memory holds")
         return specs
 
-    def __call__(self, *inputs: Array, rng: np.random.RandomState | None = None) -> tuple[Array, ...]:
+    def __call__(self, *inputs: Array, rng: Rng = None) -> tuple[Array, ...]:
         """Check the inputs and run the reference."""
         specs = self.output_specs([Spec.of(x) for x in inputs])
         require_memory(specs)
         return self.compute(inputs, specs, rng)
 
-    def compute(
-        self, inputs: Sequence[Array], specs: Sequence[Spec], rng: np.random.RandomState | None = None
-    ) -> tuple[Array, ...]:
+    def compute(self, inputs: Sequence[Array], specs: Sequence[Spec], rng: Rng = None) -> tuple[Array, ...]:
         """Run the reference on inputs that are already checked. An output may be a view of one."""
         if specs and all(spec.data is not None or not spec.size for spec in specs):
             return tuple(np.empty(s.shape, s.dtype) if s.data is None else s.data for s in specs)
@@ -280,6 +279,20 @@ class NoGradient(Operator):
 
     def gradient(self, g: Backward) -> Sequence[Handle | None]:
         return [None] * len(g.inputs)
+
+
+class SelfChecking(Operator):
+    """It runs other operators, which check and convert their own inputs."""
+
+    types, ports = "any", "inputs:any?* -> outputs?*"
+
+    def __call__(self, *inputs: Array, rng: Rng = None) -> tuple[Array, ...]:
+        raise NotImplementedError
+
+    def compute(self, inputs: Sequence[Array], specs: Sequence[Spec], rng: Rng = None) -> tuple[Array, ...]:
+        if specs and all(spec.data is not None for spec in specs):
+            return tuple(spec.array() for spec in specs)
+        return tuple(y.astype(s.dtype, copy=False).reshape(s.shape) for y, s in zip(self(*inputs), specs))
 
 
 @functools.cache

@@ -73,7 +73,7 @@ class Gradient(Operator):
         """The inputs by name, with zeros of the right shape for forward inputs that are not among them."""
         given = self.named(inputs)
         recovered = self.forward.recover_inputs({name: Spec.of(x) for name, x in given.items()})
-        return given | {name: np.broadcast_to(s.dtype.type(0), s.shape) for name, s in recovered.items()}
+        return given | {name: _zeros(spec, given.get("dy")) for name, spec in recovered.items()}
 
     def reference(self, *inputs: Array) -> tuple[Array, ...]:
         given = self.tensors(inputs)
@@ -165,6 +165,14 @@ def derive_gradients(forward: type[Operator], ports: str, name: str) -> list[typ
     if forward.second is None and forward.decompose is Operator.decompose:
         return [first]
     return [first, derive(SecondGradient, first, f"{name}Gradient", first_type=first)]
+
+
+def _zeros(spec: Spec, dy: Any) -> Any:
+    """Beside an expression they are one too, as an array would pin its sizes."""
+    is_expression = dy is not None and not isinstance(dy, np.ndarray | np.generic)
+    if is_expression and dy.shape == spec.shape:
+        return 0 * dy
+    return np.broadcast_to(spec.dtype.type(0), spec.shape)
 
 
 @functools.cache

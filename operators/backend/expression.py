@@ -247,6 +247,22 @@ def rewritten(roots: Sequence[Expression], rule: Callable[[Expression], Expressi
     return [new[root] for root in roots]
 
 
+def shortened(
+    values: Sequence[Expression], most: int, store: Callable[[Expression], Buffer]
+) -> list[Expression]:
+    """With each part that reads `most` tensors stored, so that any number of inputs takes short loops."""
+    reads: dict[Expression, set[Expression]] = {}
+
+    def rule(x: Expression) -> Expression:
+        own = {x} if x.name == "tensor" else set().union(*(reads[each] for each in x.operands))
+        if len(own) >= most:
+            own = {x := tensor(store(x))}
+        reads[x] = own
+        return x
+
+    return rewritten(values, rule)
+
+
 def formulas(op: Operator, inputs: Sequence[Expression], outputs: Sequence[Spec]) -> list[Expression]:
     """An element-wise operator's outputs. Each has the right size, but as in NumPy perhaps not the shape."""
     try:

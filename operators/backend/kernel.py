@@ -104,6 +104,7 @@ class KernelDef:
     engine: "Engine"
     lower: Lowering
     any_type: bool = False  # it is not limited to float32
+    takes_empty: bool = False  # inputs, that is. Its outputs never are.
     # The operator types that it can take in, in the order in which they would have run. "A|B" is either.
     before: Sequence[str] = ()
     after: Sequence[str] = ()
@@ -118,7 +119,9 @@ class KernelDef:
     def suits(self, inputs: Sequence[Spec], outputs: Sequence[Spec]) -> bool:
         """Whether it is for tensors of these sizes and types."""
         every = [*inputs, *outputs]
-        if not all(0 < spec.size <= self.engine.most_elements for spec in every):
+        if not all(spec.size <= self.engine.most_elements for spec in every):
+            return False
+        if not all(spec.size > 0 for spec in (outputs if self.takes_empty else every)):
             return False
         if any(quantization_of(spec.dtype) for spec in every):
             return self.engine.takes_quantized and all(
@@ -139,12 +142,13 @@ class Engine:
         self.kernels: dict[type[Operator], KernelDef] = {}
         self.elementwise: KernelDef | None = None  # for every operator that has a formula
 
-    def kernel(self, *types: str, **abilities: Any) -> Callable[[L], L]:
-        """Register a function as the kernel of the named operator types. See `KernelDef` for `abilities`."""
+    def kernel(self, *types: str | type[Operator], **abilities: Any) -> Callable[[L], L]:
+        """Register a function as the kernel of these operator types. See `KernelDef` for `abilities`."""
 
         def register(lower: L) -> L:
-            self.kernels |= dict.fromkeys(map(operator_type, types), KernelDef(self, lower, **abilities))
-            USER_DEFINITIONS.extend(() if is_built_in(lower) else types)
+            kinds = [operator_type(kind) if isinstance(kind, str) else kind for kind in types]
+            self.kernels |= dict.fromkeys(kinds, KernelDef(self, lower, **abilities))
+            USER_DEFINITIONS.extend(kind.type_name for kind in kinds if not is_built_in(lower))
             return lower
 
         return register

@@ -7,7 +7,7 @@ from recaffe.operators.backend.expression import (
     Expression,
     NotElementwise,
     formulas,
-    rewritten,
+    shortened,
     tensor,
     tensors_of,
 )
@@ -18,7 +18,7 @@ from recaffe.operators.cpu.launch import NUMBA
 from recaffe.operators.cpu.reductions import reduce_axes
 from recaffe.operators.spec import FLOAT32, Shape
 
-_MOST_TENSORS = 16  # in one loop, so that an operator with any number of inputs needs only a few short ones
+_MOST_TENSORS = 16  # in one loop
 
 
 def generate(op: Operator, ctx: LoweringContext) -> Sequence[Buffer]:
@@ -64,18 +64,8 @@ def _order(ctx: LoweringContext, values: Sequence[Expression]) -> Shape:
 
 def _ready(ctx: LoweringContext, values: Sequence[Expression], summed: set[object]) -> list[Expression]:
     """With their sums worked out, and as many of their parts as it takes to leave one short loop."""
-    reads: dict[Expression, set[Expression]] = {}
-
-    def rule(x: Expression) -> Expression:
-        if x.summed and x.summed.total.block not in summed:
-            terms, axes, total = x.summed
+    for terms, axes, total in (x.summed for x in tensors_of(values) if x.summed):
+        if total.block not in summed:
             summed.add(total.block)
             copy(ctx, reduce_axes(ctx, "Sum", _ready(ctx, [terms], summed)[0], axes), total)
-        own = {x} if x.name == "tensor" else set().union(*(reads[each] for each in x.operands))
-        if len(own) >= _MOST_TENSORS:
-            x = tensor(evaluate(ctx, Buffer.new(x.shape, x.dtype, x.order), x))
-            own = {x}
-        reads[x] = own
-        return x
-
-    return rewritten(values, rule)
+    return shortened(values, _MOST_TENSORS, lambda x: evaluate(ctx, Buffer.new(x.shape, x.dtype, x.order), x))

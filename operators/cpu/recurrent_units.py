@@ -26,7 +26,7 @@ from recaffe.operators.cpu.jit.vector import (
 from recaffe.operators.cpu.jit.vector_math import exp, tanh
 from recaffe.operators.cpu.launch import NUMBA, launch, split_range, task_count, task_grid
 from recaffe.operators.cpu.records import Matrix, rows_of
-from recaffe.operators.cpu.scan import WholeNumbers, kernel_of, number_at
+from recaffe.operators.cpu.scan import WholeNumbers, number_at
 from recaffe.operators.sequence.stepping import LSTMStep
 from recaffe.operators.sequence.units import Unit
 from recaffe.operators.spec import as_matrix
@@ -245,7 +245,7 @@ def unit(op: Unit, ctx: LoweringContext) -> Sequence[Buffer] | None:
     return outputs
 
 
-@kernel_of(LSTMStep, any_type=False)
+@NUMBA.kernel(LSTMStep)
 def lstm_step(op: LSTMStep, ctx: LoweringContext) -> Sequence[Buffer] | None:
     """A task has some columns of the state: it sums all four gates for those, and applies them."""
     given, (*states, sums) = op.named(ctx.inputs), (Buffer.new(spec.shape) for spec in ctx.outputs)

@@ -4,13 +4,13 @@ A body's launches refer to *windows*: blocks with no memory of their own. A laun
 after it, point each window at this step's row of a sequence, and the second jumps back while steps are left.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from llvmlite import ir
 
 from recaffe.operators.backend.buffer import Buffer
-from recaffe.operators.backend.kernel import KernelDef, Lowering, LoweringContext
+from recaffe.operators.backend.kernel import LoweringContext
 from recaffe.operators.backend.loop import Window
 from recaffe.operators.base import Operator
 from recaffe.operators.cpu.elementwise import copy
@@ -106,27 +106,17 @@ def number_at(numbers: WholeNumbers, index: int) -> Any:
     return numbers.data[index] + 0
 
 
-def kernel_of(*kinds: type[Operator], any_type: bool = True) -> Callable[[Lowering], Lowering]:
-    """`NUMBA.kernel` for operators that are not registered."""
-
-    def register(lower: Lowering) -> Lowering:
-        NUMBA.kernels |= dict.fromkeys(kinds, KernelDef(NUMBA, lower, any_type=any_type))
-        return lower
-
-    return register
-
-
 def _numbered(count: int, dtype: DType) -> Array:
     return arange(count).astype(dtype)  # type: ignore[no-any-return]
 
 
-@kernel_of(Timesteps, Trips)
+@NUMBA.kernel(Timesteps, Trips, any_type=True)
 def timesteps(op: Operator, ctx: LoweringContext) -> Sequence[Buffer]:
     (spec,) = ctx.outputs
     return [ctx.compiler.table(_numbered, spec.shape[0], spec.dtype).reshaped(*spec.shape)]
 
 
-@kernel_of(InitialState)
+@NUMBA.kernel(InitialState, any_type=True)
 def initial_state(op: Operator, ctx: LoweringContext) -> Sequence[Buffer]:
     state, shape = ctx.inputs[0], ctx.outputs[0].shape
     if state.ndim > 1:
@@ -134,7 +124,7 @@ def initial_state(op: Operator, ctx: LoweringContext) -> Sequence[Buffer]:
     return [copy(ctx, state.broadcast_to(shape), Buffer.new(shape, state.dtype))]
 
 
-@kernel_of(Windows)
+@NUMBA.kernel(Windows, any_type=True)
 def windows(op: Windows, ctx: LoweringContext) -> Sequence[Buffer] | None:
     x = ctx.inputs[0]
     if x.dtype != FLOAT32 and (op.size > 1 or op.offset):  # other kernels take indices to be dense
@@ -142,7 +132,7 @@ def windows(op: Windows, ctx: LoweringContext) -> Sequence[Buffer] | None:
     return [x.view(ctx.outputs[0].shape, (x.strides[0], *x.strides), op.offset * x.strides[0])]
 
 
-@kernel_of(EndToEnd)
+@NUMBA.kernel(EndToEnd, any_type=True)
 def end_to_end(op: Operator, ctx: LoweringContext) -> Sequence[Buffer] | None:
     y = ctx.inputs[0].reshape(ctx.outputs[0].shape)
     return [y] if y else None
@@ -156,7 +146,7 @@ def _check_lengths(count: int, lengths: WholeNumbers, steps: int) -> bool:
     return wrong > 0
 
 
-@kernel_of(CheckedLengths)
+@NUMBA.kernel(CheckedLengths, any_type=True)
 def checked_lengths(op: Operator, ctx: LoweringContext) -> Sequence[Buffer] | None:
     lengths, steps = ctx.inputs
     if (numbers := WholeNumbers.of(lengths)) is None:

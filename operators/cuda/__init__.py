@@ -2,14 +2,23 @@
 
 from recaffe.operators.cuda import (  # noqa: F401
     convolution,
+    dropout,
     instance_norm,
+    layer_norms,
+    losses,
+    lrn,
     movement,
     normalization,
+    pixels,
     pooling,
+    products,
+    recurrent,
     roi,
     roi_gradient,
+    row_updates,
+    segments,
     softmax,
-    training,
+    updates,
 )
 from recaffe.operators.cuda.launch import CUDA
 

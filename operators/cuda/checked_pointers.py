@@ -11,6 +11,7 @@ import operator
 from typing import Any
 
 import numba
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -41,6 +42,20 @@ class CheckedPointer:
     def __init__(self, array: Array, number: int = 0) -> None:
         self.array, self.address, self.length, self.number = array, array.ctypes.data, array.size, number
         self._numba_type_ = _PointerType(numba.from_dtype(array.dtype))
+
+    def __getitem__(self, indices: Any) -> Any:
+        """For a kernel that runs in NumPy, which does all its threads' accesses at once."""
+        return self.array[_not_negative(indices)]
+
+    def __setitem__(self, indices: Any, values: Any) -> None:
+        indices, values = np.broadcast_arrays(_not_negative(indices), values)
+        self.array[indices] = values
+
+
+def _not_negative(indices: Any) -> Any:
+    if np.min(indices, initial=0) < 0:
+        raise IndexError("a kernel's index is out of bounds")
+    return indices
 
 
 @register_model(_PointerType)

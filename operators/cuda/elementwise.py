@@ -1,176 +1,167 @@
-"""Element-by-element operators and their gradients."""
+"""Evaluating expressions, and the one kernel of all element-wise operators, made from their references."""
 
-import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-import numpy as np
-
 from recaffe.operators.backend.buffer import Buffer
-from recaffe.operators.backend.kernel import LoweringContext
-from recaffe.operators.cuda.launch import CUDA, fill, mapped
-from recaffe.operators.cuda.movement import dense
-from recaffe.operators.cuda.reductions import sum_to
-from recaffe.operators.cuda.scalars import (
-    ONE,
-    ZERO,
-    Coordinate,
-    Pointer,
-    Real,
-    along,
-    at_least,
-    device_function,
+from recaffe.operators.backend.expression import (
+    Expression,
+    Sum,
+    formulas,
+    rewritten,
+    shortened,
+    tensor,
+    tensors_of,
 )
-from recaffe.operators.cuda.templates import Map
-from recaffe.operators.layout import Ordered
-from recaffe.operators.spec import Shape
+from recaffe.operators.backend.kernel import KernelDef, LoweringContext
+from recaffe.operators.base import Operator, as_tuple
+from recaffe.operators.cuda.generated import elementwise_kernel, reducing_kernel
+from recaffe.operators.cuda.launch import CUDA, FLAG, Groups, Launch, per_group
+from recaffe.operators.cuda.scalars import UNROLL
+from recaffe.operators.cuda.source import Source, Target, is_stored, placeholders
+from recaffe.operators.cuda.templates import THREADS
+from recaffe.operators.spec import FLOAT32, Shape, Spec, broadcast_shapes
+from recaffe.operators.symbolic import power_of_two
 
-# Each is a function of three values. The compiler drops the loads of those that it ignores.
-FUNCTIONS: dict[str, Callable[[Real, Real, Real], Real]] = {
-    "Add": lambda a, b, c: a + b,
-    "Sub": lambda a, b, c: a - b,
-    "Mul": lambda a, b, c: a * b,
-    "Div": lambda a, b, c: a / b,
-    "Affine": lambda a, b, c: a * b + c,
-    "Where": lambda a, b, c: b if a > ZERO else b * c,
-    "Sigmoid": lambda a, b, c: ONE / (ONE + math.exp(-a)),
-    "Tanh": lambda a, b, c: math.tanh(a),
-    "Exp": lambda a, b, c: math.exp(a),
-    "Log": lambda a, b, c: math.log(a),
-    "Sqrt": lambda a, b, c: math.sqrt(a),
-    "Rsqrt": lambda a, b, c: ONE / math.sqrt(a),
-    "ReluGradient": lambda y, dy, c: dy if y > ZERO else ZERO,
-    "SigmoidGradient": lambda y, dy, c: dy * y * (ONE - y),
-    "TanhGradient": lambda y, dy, c: dy * (ONE - y * y),
-    "DivisorGradient": lambda dy, y, b: -dy * y / b,
-    "SlopeGradient": lambda x, dy, c: ZERO if x > ZERO else x * dy,
-}
-
-# A tensor, and which of its values an output reads.
-Operand = tuple[Pointer, Coordinate]
+_MOST_TENSORS, _MOST_TARGETS = 24, 8  # of one launch
+_MOST_SUMS = 2  # of one launch; more would not fit a large block's registers
 
 
-@functools.cache
-def _mapping(name: str) -> Map:
-    function = device_function(FUNCTIONS[name])
-
-    def apply(i: int, a: Operand, b: Operand, c: Operand, floor: Real) -> tuple[int, Real]:
-        return i, at_least(function(a[0][along(i, a[1])], b[0][along(i, b[1])], c[0][along(i, c[1])]), floor)
-
-    return Map(apply, name)
+def evaluate(ctx: LoweringContext, y: Buffer, value: Expression) -> Buffer:
+    """Write an expression, which is broadcast to y's shape."""
+    evaluate_all(ctx, [(y, value)])
+    return y
 
 
-def _operand(ctx: LoweringContext, x: Buffer | float, shape: Shape) -> Operand:
-    x = x if isinstance(x, Buffer) else ctx.compiler.table(np.full, (), np.float32(x))
-    spread = x.broadcast_to(shape)
-    varying = [axis for axis, stride in enumerate(spread.strides) if stride] or [len(shape)]
-    if x.size == math.prod(shape) or x.size != math.prod(shape[varying[0] : varying[-1] + 1]):
-        return dense(ctx, spread), Coordinate.of(1, spread.size)
-    return x, Coordinate.of(math.prod(shape[varying[-1] + 1 :]), x.size)
+def evaluate_all(ctx: LoweringContext, stores: Sequence[tuple[Target, Expression]]) -> None:
+    """In one pass. The buffers have one shape, and all values are broadcast to that."""
+    targets, values = [y for y, _ in stores], _ready(ctx, [value for _, value in stores])
+    first = next((y for y in targets if isinstance(y, Buffer)), Buffer.new(values[0].shape))
+    if not first.size:
+        return
+    source, given = Source(), placeholders([value.dtype for value in values])
+    source.define("values", first.shape, [first.order], returns=values)
+    source.define("store", first.shape, [first.order], stores=list(zip(targets, given)), takes_tuple=True)
+    streams = sum(x.shape == first.shape and not x.source.is_broadcast for x in tensors_of(values))
+    kernel = elementwise_kernel(source.text, max(1, UNROLL // power_of_two(max(streams, len(values)))))
+    blocks = -(-first.size // (THREADS * kernel.unroll))
+    ctx.launches.append(Launch(kernel, blocks, THREADS, (first.size, tuple(source.arguments))))
 
 
-def apply(
-    ctx: LoweringContext, name: str, shape: Shape, *operands: Buffer | float, floor: float = -math.inf
-) -> Buffer:
-    """max(FUNCTIONS[name](*operands), floor), with the operands broadcast to `shape`."""
-    given = [_operand(ctx, x, shape) for x in operands]
-    return mapped(ctx, _mapping(name), Buffer.new(shape), *(given * 3)[:3], floor)
+def stored(ctx: LoweringContext, value: Expression, faults: Iterable[Expression] = ()) -> Buffer:
+    """A dense buffer of its values. Where a fault is true, the kernel declines."""
+    checks: list[tuple[Target, Expression]] = [(FLAG, fault) for fault in faults]
+    if is_stored(value) and not checks:
+        return _ready(ctx, [value])[0].source  # type: ignore[no-any-return]
+    evaluate_all(ctx, [(y := Buffer.new(value.shape, value.dtype), value), *checks])
+    return y
 
 
-def _finish(ctx: LoweringContext, name: str, *operands: Buffer | float) -> Sequence[Buffer]:
-    return [apply(ctx, name, ctx.outputs[0].shape, *operands, floor=ctx.floor(ctx.after))]
+def decline_where(ctx: LoweringContext, fault: Expression) -> None:
+    evaluate_all(ctx, [(FLAG, fault)])
 
 
-def per_channel(op: Ordered, values: Buffer, ndim: int) -> Buffer:
-    return values.reshaped() if values.size == 1 else values.reshaped(*op.channel_shape(values.size, ndim))
+def reduced(
+    ctx: LoweringContext,
+    terms: Sequence[Any],
+    axes: Iterable[int],
+    then: Callable[..., Any] = lambda *totals: totals,
+    maximum: bool = False,
+) -> list[Any]:
+    """The sums or maxima of one or two terms over `axes`, which are kept; or what `then` makes of those."""
+    axes, values = tuple(axes), as_tuple(then(*placeholders([FLOAT32] * len(terms))))
+    shape = Spec(broadcast_shapes(terms[0].shape, terms[-1].shape)).without(axes, True).shape
+    outputs = [Buffer.new(shape, value.dtype) for value in values]
+    _reduce(ctx, terms, axes, list(zip(outputs, _ready(ctx, values))), maximum)
+    return list(map(tensor, outputs))
 
 
-@CUDA.kernel(
-    "Sigmoid", "Tanh", "Exp", "Log", "Sqrt", "Rsqrt", "ReluGradient", "SigmoidGradient", "TanhGradient"
-)
-def function(op: Any, ctx: LoweringContext) -> Sequence[Buffer]:
-    return _finish(ctx, op.type_name, *ctx.inputs)
+def _reduce(
+    ctx: LoweringContext,
+    terms: Sequence[Expression],
+    axes: Shape,
+    stores: Sequence[tuple[Buffer, Expression]],
+    maximum: bool = False,
+) -> None:
+    shape, source, y = broadcast_shapes(terms[0].shape, terms[-1].shape), Source(), stores[0][0]
+    kept = [axis for axis in range(len(shape)) if axis not in axes]
+    source.define("terms", shape, [kept, sorted(axes)], returns=_ready(ctx, terms))
+    source.define("finish", y.shape, [range(y.ndim)], stores=stores, takes_tuple=True)
+    length, inner = math.prod(shape[axis] for axis in axes), math.prod(shape[max(axes, default=-1) + 1 :])
+    kernel = reducing_kernel(source.text, len(terms), maximum)
+    # The template passes its `y` as floats, though with nothing to emit it never uses it.
+    per_group(ctx, kernel, Groups(y.size, length, inner), Buffer.new((1,)), *source.arguments)
 
 
-@CUDA.kernel("Relu")
-def relu(op: Any, ctx: LoweringContext) -> Sequence[Buffer]:
-    return [apply(ctx, "Mul", ctx.outputs[0].shape, ctx.inputs[0], 1.0, floor=0.0)]
+def _ready(ctx: LoweringContext, values: Sequence[Expression]) -> list[Expression]:
+    """With their sums worked out, and as many of their parts as it takes to leave one short kernel."""
+    while sums := _innermost_sums(ctx, values):
+        alike = [
+            each for each in sums if (each.terms.shape, each.axes) == (sums[0].terms.shape, sums[0].axes)
+        ]
+        terms, axes, totals = zip(*alike[:_MOST_SUMS])
+        _reduce(ctx, terms, axes[0], list(zip(totals, placeholders([FLOAT32] * len(terms)))))
+    return shortened(values, _MOST_TENSORS, lambda x: evaluate(ctx, Buffer.new(x.shape, x.dtype), x))
 
 
-@CUDA.kernel("Sqr", "Negative")
-def product(op: Any, ctx: LoweringContext) -> Sequence[Buffer]:
-    return _finish(ctx, "Mul", ctx.inputs[0], ctx.inputs[0] if op.type_name == "Sqr" else -1.0)
+def _innermost_sums(ctx: LoweringContext, values: Sequence[Expression]) -> list[Sum]:
+    """Those that no launch has written, and that wait for no other."""
+    found, waiting = list[Sum](), _sums_in(values)
+    written = {block for launch in ctx.launches for block in launch.blocks()} if waiting else set()
+    seen = set(written)
+    while waiting:
+        if (each := waiting.pop()).total.block not in seen:
+            seen.add(each.total.block)
+            inner = [other for other in _sums_in([each.terms]) if other.total.block not in written]
+            found, waiting = found + [each] * (not inner), waiting + inner
+    return found[::-1]
 
 
-@CUDA.kernel("Scale", after=["Relu"])
-def scale(op: Any, ctx: LoweringContext) -> Sequence[Buffer]:
-    return _finish(ctx, "Affine", ctx.inputs[0], op.scale, op.shift)
+def _sums_in(values: Sequence[Expression]) -> list[Sum]:
+    return [x.summed for x in tensors_of(values) if x.summed]
 
 
-@CUDA.kernel("AffineChannel", after=["Relu"])
-def affine_channel(op: Ordered, ctx: LoweringContext) -> Sequence[Buffer]:
-    x, *parameters = ctx.inputs
-    return _finish(ctx, "Affine", x, *(per_channel(op, values, x.ndim) for values in parameters))
+def write_outputs(
+    ctx: LoweringContext, values: Sequence[Any], faults: Sequence[Expression] = ()
+) -> list[Buffer]:
+    """Compute those that are wanted. All that have one shape share a pass, as do faults of one value.
+
+    Each is broadcast to its output's shape, unless it has the size of that already.
+    """
+    specs, wanted = ctx.outputs[: len(values)], [k for k, is_wanted in enumerate(ctx.wanted) if is_wanted]
+    outputs = [Buffer.new(x.shape if x.size == y.size else y.shape, y.dtype) for x, y in zip(values, specs)]
+    waiting = dict(zip(wanted, _ready(ctx, [values[k].astype(specs[k].dtype) for k in wanted])))
+    for k in wanted:
+        if is_stored(waiting[k]) and waiting[k].shape == outputs[k].shape:
+            outputs[k] = waiting.pop(k).source
+    checks: list[tuple[Target, Expression]] = [(FLAG, fault) for fault in faults]
+    while waiting or checks:
+        group = [k for k in waiting if outputs[k].shape == outputs[next(iter(waiting))].shape]
+        evaluate_all(ctx, [*((outputs[k], waiting.pop(k)) for k in group[:_MOST_TARGETS]), *checks])
+        checks = []
+    return [y.reshaped(*spec.shape) for y, spec in zip(outputs, specs)]
 
 
-@CUDA.kernel("AffineChannelGradient")
-def affine_channel_gradient(op: Any, ctx: LoweringContext) -> Sequence[Buffer]:
-    given = op.named(ctx.inputs)
-    dy, gain = given["dy"], per_channel(op.forward, given["scale"], given["dy"].ndim)
-    terms = [apply(ctx, "Mul", dy.shape, dy, given["x"]), dy] if "x" in given else []
-    sums = [sum_to(ctx, term, gain.shape).reshaped(*given["scale"].shape) for term in terms]
-    return [apply(ctx, "Mul", dy.shape, dy, gain), *sums]
+def with_epilogue(ctx: LoweringContext, value: Any) -> Any:
+    """The operator's first output, which may have its axes split, after whatever was fused behind it."""
+    if ctx.epilogue is None:
+        return value
+    unwritten = Buffer.new(ctx.outputs[0].shape)
+    whole = ctx.epilogue(tensor(unwritten)).reshape(value.shape)
+    return rewritten(
+        [whole], lambda x: value if x.name == "tensor" and x.source.block is unwritten.block else x
+    )[0]
 
 
-@CUDA.kernel("LeakyRelu", "PRelu")
-def leaky(op: Any, ctx: LoweringContext) -> Sequence[Buffer]:
-    x, *slope = ctx.inputs
-    return _finish(ctx, "Where", x, x, per_channel(op, slope[0], x.ndim) if slope else op.alpha)
+def finish(ctx: LoweringContext, sums: Buffer, value: Expression) -> Buffer:
+    """The pass after a product, if it needs one. `value` is its first output, in terms of `sums`."""
+    value = with_epilogue(ctx, value)
+    return evaluate(ctx, sums, value) if sums.is_dense and not is_stored(value) else stored(ctx, value)
 
 
-@CUDA.kernel("LeakyReluGradient")
-def leaky_gradient(op: Any, ctx: LoweringContext) -> Sequence[Buffer]:
-    return _finish(ctx, "Where", *ctx.inputs, op.forward.alpha)
+def generate(op: Operator, ctx: LoweringContext) -> Sequence[Buffer]:
+    return write_outputs(ctx, formulas(op, list(map(ctx.expression, ctx.inputs)), ctx.outputs))
 
 
-@CUDA.kernel("PReluGradient")
-def prelu_gradient(op: Any, ctx: LoweringContext) -> Sequence[Buffer]:
-    _, dy, x, given = ctx.inputs
-    slope = per_channel(op.forward, given, x.ndim)
-    dslope = sum_to(ctx, apply(ctx, "SlopeGradient", x.shape, x, dy), slope.shape)
-    return [apply(ctx, "Where", x.shape, x, dy, slope), dslope.reshaped(*given.shape)]
-
-
-@CUDA.kernel("Add", "Sub", "Mul", "Div", after=["Relu"])
-def arithmetic(op: Any, ctx: LoweringContext) -> Sequence[Buffer]:
-    a, b = ctx.inputs
-    return _finish(ctx, op.type_name, a, b.reshaped(*op.aligned(a.shape, b.shape)))
-
-
-@CUDA.kernel("AddGradient", "SubGradient", "MulGradient", "DivGradient")
-def arithmetic_gradient(op: Any, ctx: LoweringContext) -> Sequence[Buffer] | None:
-    (dy, a, given), kind = ctx.inputs[:3], op.forward.type_name
-    if kind == "Div" and len(ctx.inputs) == 3:  # the older form, which has other inputs
-        return None
-    b = given.reshaped(*op.forward.aligned(a.shape, given.shape))
-    da = apply(ctx, kind, dy.shape, dy, b) if kind in ("Mul", "Div") else dy
-    if kind == "Div":
-        db = apply(ctx, "DivisorGradient", dy.shape, dy, ctx.inputs[3], b)
-    else:
-        db = dy if kind == "Add" else apply(ctx, "Mul", dy.shape, dy, a if kind == "Mul" else -1.0)
-    return [sum_to(ctx, da, a.shape), sum_to(ctx, db, b.shape).reshaped(*given.shape)]
-
-
-@CUDA.kernel("Sum", after=["Relu"])
-def add_all(op: Any, ctx: LoweringContext) -> Sequence[Buffer]:
-    total, *terms = ctx.inputs
-    for term in terms[:-1]:
-        total = apply(ctx, "Add", total.shape, total, term)
-    return _finish(ctx, "Add", total, terms[-1] if terms else 0.0)
-
-
-@CUDA.kernel("ConstantFill", "ZerosLike")
-def constant(op: Any, ctx: LoweringContext) -> Sequence[Buffer] | None:
-    value = float(getattr(op, "value", None) or 0)
-    return None if len(ctx.inputs) > 1 else [fill(ctx, Buffer.new(ctx.outputs[0].shape), value)]
+CUDA.elementwise = KernelDef(CUDA, generate, any_type=True)

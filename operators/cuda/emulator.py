@@ -75,6 +75,7 @@ class Emulator(Device):
         self.capacity, self.used = 8 << 30, 0
         self.allocations = self.launches = self.uploaded = self.downloaded = 0
         self.resident_blocks = 108 * 3  # of a cooperative kernel, as on an A100
+        self.uses_numpy = True  # for generated kernels, which are too many to compile
         self._traffic: list[Traffic] | None = None
 
     @contextmanager
@@ -163,7 +164,11 @@ class Emulator(Device):
             counted = recording(traffic, item_sizes)
         with _running, counted:
             self.launches += 1
-            _compiled(kernel)(blocks, arguments, shared)
+            if kernel.on_arrays and self.uses_numpy and self._traffic is None:
+                with np.errstate(all="ignore"):
+                    kernel.on_arrays(blocks, arguments)
+            else:
+                _compiled(kernel)(blocks, arguments, shared)
 
     def pack_product(
         self, sizes: Sequence[int], a: Matrices, b: Matrices, c: Matrices, accumulate: bool

@@ -1,49 +1,44 @@
-"""Copies between layouts, and the operators that only move values."""
+"""Copies between layouts, and the operators that only move values or fill."""
 
+import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from recaffe.operators.backend.buffer import Buffer, merged
+from recaffe.operators.backend.buffer import Buffer
+from recaffe.operators.backend.expression import number, tensor
 from recaffe.operators.backend.kernel import LoweringContext
 from recaffe.operators.base import Operator
-from recaffe.operators.cuda.launch import CUDA, mapped, per_element
-from recaffe.operators.cuda.scalars import ZERO, Divisor, Pointer, Real, divide, narrow, split
-from recaffe.operators.cuda.templates import Map, PerElement
+from recaffe.operators.cuda.elementwise import evaluate, stored
+from recaffe.operators.cuda.launch import CUDA
 from recaffe.operators.layout import Ordered
 from recaffe.operators.mobile.int8 import Int8
 from recaffe.operators.registry import load_families, operator_type, types_derived_from
-from recaffe.operators.spec import INT32, Array, Shape
+from recaffe.operators.spec import FLOAT32, INT64, Shape
 from recaffe.operators.tensor.permutations import Permutation
 from recaffe.operators.tensor.shapes import Concat, Split, View
+from recaffe.operators.tensor.slicing import Tiling
 
-_RANK = 4  # of one launch of a copy, once axes that can be joined have been
 
-
-@Map
-def _copy(i: int, x: Pointer, sizes: tuple[Divisor, ...], reads: Shape, writes: Shape) -> tuple[int, Real]:
-    rest, d = divide(i, sizes[2])
-    rest, c = divide(rest, sizes[1])
-    a, b = divide(rest, sizes[0])
-    value = x[narrow(a * reads[0] + b * reads[1] + c * reads[2] + d * reads[3])]
-    return a * writes[0] + b * writes[1] + c * writes[2] + d * writes[3], value
+def as_bits(x: Buffer) -> Buffer:
+    """Kernels have no type for other floats, but can move them."""
+    is_plain = x.dtype == FLOAT32 or x.dtype.kind != "f"
+    return x if is_plain else replace(x, dtype=np.dtype(f"u{x.dtype.itemsize}"))
 
 
 def copy(ctx: LoweringContext, x: Buffer, y: Buffer) -> Buffer:
     """Copy between any two layouts. It writes y straight through, as the cache mends only scattered reads."""
-    target, source = merged(y, x)
-    for index in np.ndindex(source.shape[:-_RANK]) if y.size else ():
-        a, b = (
-            view[index].reshaped(*[1] * (_RANK - view.ndim), *view.shape[-_RANK:])
-            for view in (source, target)
-        )
-        mapped(ctx, _copy, b, a, tuple(map(Divisor.of, a.shape[1:])), a.strides, b.strides)
+    evaluate(ctx, as_bits(y), tensor(as_bits(x)))
     return y
 
 
+CUDA.copy = copy
+
+
 def dense(ctx: LoweringContext, x: Buffer) -> Buffer:
-    return x if x.is_dense else copy(ctx, x, Buffer.new(x.shape))
+    return x if x.is_dense else copy(ctx, x, Buffer.new(x.shape, x.dtype))
 
 
 def planes(ctx: LoweringContext, op: Ordered, x: Buffer) -> Buffer:
@@ -76,87 +71,76 @@ def view(op: View, ctx: LoweringContext) -> Sequence[Buffer]:
     return [ctx.inputs[0].reshaped(*ctx.outputs[0].shape)]
 
 
-@CUDA.kernel(*_unquantized(Permutation))
+@CUDA.kernel(*_unquantized(Permutation), any_type=True)
 def permute(op: Permutation, ctx: LoweringContext) -> Sequence[Buffer]:
     return [dense(ctx, ctx.inputs[0].transpose(op.permutation(ctx.inputs[0].ndim)))]
 
 
-@CUDA.kernel("Concat")
+@CUDA.kernel("Concat", any_type=True, takes_empty=True)
 def concat(op: Concat, ctx: LoweringContext) -> Sequence[Buffer]:
-    y = Buffer.new(ctx.outputs[0].shape)
+    y = Buffer.new(ctx.outputs[0].shape, ctx.outputs[0].dtype)
     for part, piece in zip(ctx.inputs, op.pieces(y, [part.spec for part in ctx.inputs])):
         copy(ctx, part, piece)
     return [y]
 
 
-@CUDA.kernel("Split")
+@CUDA.kernel("Split", any_type=True)
 def split_up(op: Split, ctx: LoweringContext) -> Sequence[Buffer]:
-    return [copy(ctx, piece, Buffer.new(piece.shape)) for piece in op.pieces(ctx.inputs[0], ctx.outputs)]
+    return [dense(ctx, piece) for piece in op.pieces(ctx.inputs[0], ctx.outputs)]
+
+
+@CUDA.kernel("Slice", "OnnxSlice", any_type=True)
+def crop(op: Any, ctx: LoweringContext) -> Sequence[Buffer]:
+    x, settings = ctx.inputs[0], map(ctx.setting, range(1, len(ctx.inputs)))
+    return [dense(ctx, x[op.window(x.shape, *settings)])]
+
+
+@CUDA.kernel("SliceGradient")
+def crop_gradient(op: Any, ctx: LoweringContext) -> Sequence[Buffer]:
+    dx, settings = zeros(ctx, ctx.outputs[0].shape), map(ctx.setting, range(1, len(ctx.inputs) - 1))
+    copy(ctx, ctx.inputs[-1], dx[op.forward.window(dx.shape, *settings)])
+    return [dx]
+
+
+@CUDA.kernel("Expand", any_type=True)
+def expand(op: Any, ctx: LoweringContext) -> Sequence[Buffer]:
+    return [dense(ctx, ctx.inputs[0].broadcast_to(ctx.outputs[0].shape))]
+
+
+def _by_tiles(whole: Buffer, tile: Shape) -> Buffer:
+    """With each axis as two: which tile, and where in that."""
+    return whole.reshaped(*itertools.chain(*((size // n, n) for size, n in zip(whole.shape, tile))))
+
+
+@CUDA.kernel("Tile", "NumpyTile", any_type=True)
+def tile(op: Tiling, ctx: LoweringContext) -> Sequence[Buffer]:
+    x, y = ctx.inputs[0], Buffer.new(ctx.outputs[0].shape, ctx.outputs[0].dtype)
+    copy(ctx, _by_tiles(x, x.shape), _by_tiles(y, x.shape))
+    return [y]
+
+
+@CUDA.kernel("TileGradient", "NumpyTileGradient")
+def tile_gradient(op: Any, ctx: LoweringContext) -> Sequence[Buffer]:
+    dy, shape = op.named(ctx.inputs)["dy"], ctx.outputs[0].shape
+    return [stored(ctx, tensor(_by_tiles(dy, shape)).sum(tuple(range(0, 2 * dy.ndim, 2))))]
 
 
 @CUDA.kernel("ChannelShuffle", "ChannelShuffleGradient")
 def channel_shuffle(op: Any, ctx: LoweringContext) -> Sequence[Buffer]:
     shuffle, (x,) = forward_of(op), ctx.inputs
-    groups, y = (
-        shuffle.group if op is shuffle else shuffle.split(x.spec)[1] // shuffle.group,
-        Buffer.new(x.shape),
-    )
-    copy(ctx, *shuffle.interleaving(x, y, groups))
+    groups = shuffle.group if op is shuffle else shuffle.split(x.spec)[1] // shuffle.group
+    copy(ctx, *shuffle.interleaving(x, y := Buffer.new(x.shape), groups))
     return [y]
 
 
-@PerElement
-def _select(
-    i: int, x: Pointer, size: Shape, rows: Pointer, columns: Pointer, out: Shape, value: Real, y: Pointer
-) -> None:
-    rest, column = split(i, out[1])
-    plane, row = split(rest, out[0])
-    inside = rows[row] >= 0 and columns[column] >= 0
-    y[i] = x[(plane * size[0] + rows[row]) * size[1] + columns[column]] if inside else value
+def zeros(ctx: LoweringContext, shape: Shape) -> Buffer:
+    return evaluate(ctx, Buffer.new(shape), number(0))
 
 
-@PerElement
-def _collect(
-    i: int, dy: Pointer, out: Shape, rows: Pointer, columns: Pointer, size: Shape, dx: Pointer
-) -> None:
-    rest, column = split(i, size[1])
-    plane, row = split(rest, size[0])
-    total = ZERO
-    for a in range(rows[row], rows[row + 1]):
-        for b in range(columns[column], columns[column + 1]):
-            total += dy[(plane * out[0] + rows[a]) * out[1] + columns[b]]
-    dx[i] = total
-
-
-def _readers(sources: Array, size: int) -> Array:
-    """For each input position, where in this same table its list of output positions starts; then the
-    lists.
-    """
-    order = np.argsort(sources, kind="stable")
-    return np.concatenate([np.searchsorted(sources[order], np.arange(size + 1)) + size + 1, order]).astype(
-        INT32
-    )
-
-
-_SELECTIONS = ("PadImage", "ResizeNearest", "UpsampleNearest")
-
-
-@CUDA.kernel(*_SELECTIONS)
-def select_pixels(op: Any, ctx: LoweringContext) -> Sequence[Buffer] | None:
-    if len(ctx.inputs) > 1:
+@CUDA.kernel("ConstantFill", "ZerosLike", any_type=True, takes_empty=True)
+def constant(op: Any, ctx: LoweringContext) -> Sequence[Buffer] | None:
+    shape, dtype = ctx.outputs[0].shape, ctx.outputs[0].dtype
+    if len(ctx.inputs) > 1 or not (dtype == FLOAT32 or np.can_cast(dtype, INT64)):
         return None
-    x, y = planes(ctx, op, ctx.inputs[0]), new_planes(op, ctx)
-    tables = [Buffer.holding(sources.astype(INT32)) for sources in op.sources(x.shape[2:])]
-    per_element(ctx, _select, y.size, x, x.shape[2:], *tables, y.shape[2:], getattr(op, "value", 0.0), y)
-    return [from_planes(ctx, op, y)]
-
-
-@CUDA.kernel(*(f"{name}Gradient" for name in _SELECTIONS))
-def collect_pixels(op: Any, ctx: LoweringContext) -> Sequence[Buffer] | None:
-    given = op.named(ctx.inputs)
-    if "scales" in given:
-        return None
-    dy, dx = planes(ctx, op.forward, given["dy"]), new_planes(op.forward, ctx)
-    tables = [Buffer.holding(_readers(*pair)) for pair in zip(op.forward.sources(dx.shape[2:]), dx.shape[2:])]
-    per_element(ctx, _collect, dx.size, dy, dy.shape[2:], *tables, dx.shape[2:], dx)
-    return [from_planes(ctx, op.forward, dx)]
+    value = np.asarray(getattr(op, "value", None) or 0).astype(dtype)
+    return [evaluate(ctx, Buffer.new(shape, dtype), number(value, dtype))]

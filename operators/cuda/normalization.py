@@ -10,9 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from recaffe.operators import arrays
 from recaffe.operators.backend.buffer import Buffer
+from recaffe.operators.backend.expression import tensor
 from recaffe.operators.backend.kernel import ADDED_THEN_RELU, LoweringContext
-from recaffe.operators.cuda.elementwise import apply, per_channel
+from recaffe.operators.cuda.elementwise import stored, write_outputs
 from recaffe.operators.cuda.launch import (
     CUDA,
     Groups,
@@ -156,7 +158,7 @@ def _grouped(op: InstanceNorm | SpatialBN, x: Buffer) -> tuple[Groups, Planes, S
 
 
 def _rstd(op: SpatialBN, ctx: LoweringContext, variance: Buffer) -> Buffer:
-    return apply(ctx, "Rsqrt", variance.shape, apply(ctx, "Add", variance.shape, variance, op.epsilon))
+    return stored(ctx, 1 / np.sqrt(tensor(variance) + op.epsilon))
 
 
 @CUDA.kernel("SpatialBN", after=ADDED_THEN_RELU)
@@ -201,9 +203,10 @@ def _gradients(op: Any, ctx: LoweringContext, given: dict[str, Buffer]) -> list[
 
 def _fixed_gradients(op: SpatialBN, ctx: LoweringContext, given: dict[str, Buffer]) -> list[Buffer]:
     """For statistics that were given, and so do not depend on x."""
-    x, dy = given["x"], given["dy"]
-    mean, variance, scale = (per_channel(op, given[name], x.ndim) for name in ("mean", "var", "scale"))
-    rstd = _rstd(op, ctx, variance)
-    pull = sum_to(ctx, apply(ctx, "Mul", x.shape, apply(ctx, "Sub", x.shape, x, mean), dy), mean.shape)
-    dx = apply(ctx, "Mul", x.shape, dy, apply(ctx, "Mul", mean.shape, rstd, scale))
-    return [dx, apply(ctx, "Mul", mean.shape, pull, rstd), sum_to(ctx, dy, mean.shape)]
+    x, dy = tensor(given["x"]), tensor(given["dy"])
+    shape = op.channel_shape(given["mean"].size, x.ndim)
+    mean, variance, scale = (tensor(given[name].reshaped(*shape)) for name in ("mean", "var", "scale"))
+    rstd = 1 / np.sqrt(variance + op.epsilon)
+    return write_outputs(
+        ctx, [dy * scale * rstd, arrays.sum_to(dy * (x - mean) * rstd, shape), arrays.sum_to(dy, shape)]
+    )

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from recaffe.operators.backend.buffer import Buffer
+from recaffe.operators.backend.expression import tensor
 from recaffe.operators.backend.kernel import LoweringContext
-from recaffe.operators.cuda.elementwise import apply
+from recaffe.operators.cuda.elementwise import evaluate
 from recaffe.operators.cuda.launch import CUDA, per_element
 from recaffe.operators.cuda.movement import from_planes, new_planes, planes
 from recaffe.operators.cuda.reductions import reduce_axes
@@ -83,9 +84,9 @@ def pool_gradient(op: Any, ctx: LoweringContext) -> Sequence[Buffer] | None:
     pooling, shape = op.forward, ctx.outputs[0].shape
     window = pooling.geometry(pooling.split(ctx.outputs[0])[2])
     if isinstance(pooling, AveragePool) and pooling.is_whole_image(window):
-        return [apply(ctx, "Mul", shape, ctx.inputs[2], 1 / math.prod(window.size))]
+        return [evaluate(ctx, Buffer.new(shape), tensor(ctx.inputs[2]) / math.prod(window.size))]
     if (axes := axes_of(window)) is None:
         return None
-    (x, y, dy), dx = (planes(ctx, pooling, tensor) for tensor in ctx.inputs), new_planes(pooling, ctx)
+    (x, y, dy), dx = (planes(ctx, pooling, each) for each in ctx.inputs), new_planes(pooling, ctx)
     per_element(ctx, _unpool, dx.size, x, y, dy, *axes, *_averaging(pooling, window, x), dx)
     return [from_planes(ctx, pooling, dx)]

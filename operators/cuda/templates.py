@@ -40,6 +40,8 @@ class Kernel:
 
     most_threads = THREADS
     shared_floats = 0  # for each thread
+    # Does a launch in NumPy, from the number of blocks and the arguments. It spares the emulator compiling.
+    on_arrays: Any = None
     cooperative = False  # its blocks wait for each other, so it gets no more than can run at once
 
     def __init__(self, body: Body, *variant: object) -> None:
@@ -69,13 +71,13 @@ class PerElement(Kernel):
         return per_element
 
 
-def _batched(body: Body) -> Callable[[Any], Any]:
-    """Calls the body for UNROLL indices. Those past the last repeat it, so no branch parts the loads."""
+def batched(body: Body, count: int = UNROLL) -> Callable[[Any], Any]:
+    """Calls the body for `count` indices. Those past the last repeat it, so no branch parts the loads."""
 
     def one(j: int, first: int, step: int, last: int, before: Any, arguments: Any) -> Any:
         return body(*before, min(narrow(first + j * step), narrow(last)), *arguments)
 
-    return unrolled(one)
+    return unrolled(one, count)
 
 
 @device_function
@@ -92,7 +94,7 @@ class Map(Kernel):
     """
 
     def build(self, grid: Grid) -> Callable[..., None]:
-        outputs, (blocks, threads, *_) = _batched(self.body), grid
+        outputs, (blocks, threads, *_) = batched(self.body), grid
 
         def map_(block_count: int, given: tuple[int, Pointer, tuple[Any, ...]], shared: Pointer) -> None:
             count, y, arguments = given
@@ -143,7 +145,7 @@ def _add(a: Real, b: Real) -> Real:
 
 
 @device_function
-def _add_compensated(running: tuple[Real, Real], term: Real) -> tuple[Real, Real]:
+def add_compensated(running: tuple[Real, Real], term: Real) -> tuple[Real, Real]:
     """Kahan's sum, which keeps long sums accurate without float64."""
     total, term = running[0], term - running[1]
     result = total + term
@@ -177,7 +179,7 @@ class PerGroup(Kernel):
         super().__init__(body, *variant)
         self.finish, self.emit, self.shared_floats = finish, emit, width
         self._nothing = -INFINITY if maximum else ZERO
-        self._combine, self._accumulate = (larger, _keep_larger) if maximum else (_add, _add_compensated)
+        self._combine, self._accumulate = (larger, _keep_larger) if maximum else (_add, add_compensated)
 
     def build(self, grid: Grid) -> Callable[..., None]:
         (blocks, threads, barrier, _), (hand_on, from_partials) = grid, self._handing_on()
@@ -213,7 +215,7 @@ class PerGroup(Kernel):
             self._combine,
             self._accumulate,
         )
-        batch, start = _batched(body), unrolled(lambda s, value: (value, ZERO), width)
+        batch, start = batched(body), unrolled(lambda s, value: (value, ZERO), width)
         counted = unrolled(
             lambda j, terms, s, k, step, last: (
                 terms[j][s] if narrow(k + j * step) <= narrow(last) else nothing
@@ -286,7 +288,7 @@ class PerGroup(Kernel):
         """A function that writes one thread's outputs, starting with those whose inputs it read last."""
         if self.emit is None:
             return device_function(lambda tiling, block, thread, y, arguments: None)
-        outputs = _batched(self.emit)
+        outputs = batched(self.emit)
 
         def emit(tiling: Tiling, block: int, thread: int, y: Pointer, arguments: Any) -> None:
             (group, part, lane), lanes, last = (

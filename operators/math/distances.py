@@ -29,7 +29,7 @@ class RowComparison(Operator):
         require_shape("b", b, a.shape)
         return a.like(a.shape[:1] or [1])
 
-    def reference(self, a: Array, b: Array) -> Array:
+    def reference(self, a: Array, b: Array) -> Any:
         return self.compare(_rows(a), _rows(b))
 
     def backward(self, a: Array, b: Array, dy: Array) -> tuple[Array, ...]:

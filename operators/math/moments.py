@@ -104,11 +104,11 @@ class SumReduceLike(Operator):
     order: str = "NCHW"
 
     def infer(self, x: Spec, like: Spec) -> Spec:
-        self._aligned(x.shape, like.shape)
+        self.aligned(x.shape, like.shape)
         return x.like(like.shape)
 
     def reference(self, x: Array, like: Array) -> Array:
-        return sum_to(x, self._aligned(x.shape, like.shape))
+        return sum_to(x, self.aligned(x.shape, like.shape))
 
-    def _aligned(self, x: Shape, like: Shape) -> Shape:
+    def aligned(self, x: Shape, like: Shape) -> Shape:
         return Binary(**self.arguments()).replace(broadcast=True).aligned(x, like)

@@ -1,6 +1,7 @@
 """Losses, and how well a classifier does."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -105,20 +106,24 @@ class LogitLoss(Operator):
         require_shape("weights", weights or x, x.shape)
         return x.like(x.shape[:-1])
 
+    def costs(self, x: Array, targets: Array, weights: Array | float = 1.0) -> Any:
+        down, up = self.pulls(targets)
+        return (_times(down, np.logaddexp(x, 0)) + _times(up, np.logaddexp(-x, 0))) * weights
+
+    def slopes(self, x: Array, targets: Array, weights: Array | float = 1.0) -> Any:
+        down, up = self.pulls(targets)
+        return (down / (1 + np.exp(-x)) - up / (1 + np.exp(x))) * weights
+
     def reference(self, x: Array, targets: Array, weights: Array | float = 1.0) -> Array:
-        (down, up), x = self.pulls(wide(targets)), wide(x)
-        costs = _times(down, np.logaddexp(0, x)) + _times(up, np.logaddexp(0, -x))
-        return np.asarray(np.atleast_1d(costs * weights).sum(-1) / _width(x))
+        return np.asarray(np.atleast_1d(self.costs(wide(x), wide(targets), weights)).sum(-1) / _width(x))
 
     def backward(self, x: Array, targets: Array, dy: Array, weights: Array | float = 1.0) -> Array:
-        (down, up), x = self.pulls(wide(targets)), wide(x)
-        slopes = down / (1 + np.exp(-x)) - up / (1 + np.exp(x))
-        return np.asarray(slopes * weights * dy[..., None] / _width(x))
+        return np.asarray(self.slopes(wide(x), wide(targets), weights) * dy[..., None] / _width(x))
 
 
 def _times(factor: Array | float, cost: Array) -> Array:
     """An infinite logit on the right side of its target costs nothing."""
-    return np.where((factor == 0) & np.isinf(cost), 0, factor * cost)
+    return np.where((cost == np.inf) & (factor == 0), 0, factor * cost)
 
 
 def _width(x: Array) -> int:

@@ -1,7 +1,7 @@
 """The gates of one step of an LSTM or a GRU."""
 
-from collections.abc import Sequence
-from typing import ClassVar
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -13,8 +13,8 @@ from recaffe.operators.spec import Array, Spec, as_matrix, require, require_shap
 from recaffe.operators.tensor.shapes import grads_or_zeros
 
 
-def sigmoid(x: Array) -> Array:
-    return np.asarray(1 / (1 + np.exp(-x)))
+def sigmoid(x: Array) -> Any:
+    return 1 / (1 + np.exp(-x))
 
 
 class Unit(Operator):
@@ -51,12 +51,20 @@ class Unit(Operator):
     def reference(self, *inputs: Array) -> tuple[Array, ...]:
         given = self.named(inputs)
         lengths, t, gates = given.pop("lengths", None), given.pop("t").item(), given.pop("gates")
-        active, ended = self.outcomes(np.split(gates, self.gate_count, -1), **given)
         is_active = True if lengths is None else t < lengths.reshape(*gates.shape[:-1], 1)
-        return tuple(np.where(is_active, y, 0 if self.drop_states else x) for y, x in zip(active, ended))
+        pieces = self.pieces(is_active, np.split(gates, self.gate_count, -1), given)
+        pieces = [np.broadcast_to(y, given["h_prev"].shape).astype(gates.dtype) for y in pieces]
+        states, slopes = pieces[: self.state_count], pieces[self.state_count :]
+        return (*states, np.concatenate(slopes, -1)) if slopes else tuple(states)
 
-    def outcomes(self, gates: list[Array], **given: Array) -> tuple[Sequence[Array], Sequence[Array | int]]:
-        """The outputs for a sequence that goes on, and for one that has ended."""
+    def pieces(self, is_active: Any, gates: list[Array], given: Mapping[str, Array]) -> list[Any]:
+        """The states, and then for a gradient that of each gate. It works on expressions too."""
+        active, ended = self.outcomes(gates, **given)
+        kept: list[Any] = [*([] if self.drop_states else ended), *[0] * len(active)]
+        return [np.where(is_active, y, x) for y, x in zip(active, kept)]
+
+    def outcomes(self, gates: list[Array], **given: Array) -> tuple[Sequence[Array | int], Sequence[Array]]:
+        """The pieces for a sequence that goes on, and the states for one that has ended."""
         raise NotImplementedError
 
 
@@ -90,12 +98,11 @@ class LSTMUnit(_LSTMGates):
 class LSTMUnitGradient(_LSTMGates):
     """The gradient of LSTMUnit."""
 
-    def outcomes(self, gates: list[Array], **given: Array) -> tuple[Sequence[Array], Sequence[Array | int]]:
+    def outcomes(self, gates: list[Array], **given: Array) -> tuple[Sequence[Array | int], Sequence[Array]]:
         (i, f, o, g), squashed, dh = self.opened(gates), np.tanh(given["c"]), given["dh"]
         dc = given["dc"] + dh * o * (1 - squashed**2)
         slopes = [dc * g * i * (1 - i), dc * given["c_prev"] * f * (1 - f), dh * squashed * o * (1 - o)]
-        dgates = np.concatenate([*slopes, dc * i * (1 - g**2)], -1)
-        return (np.zeros_like(dh), dc * f, dgates), (dh, given["dc"], 0)
+        return (0, dc * f, *slopes, dc * i * (1 - g**2)), (dh, given["dc"])
 
 
 @operator("h_prev gates lengths:int? t:int -> h")
@@ -121,7 +128,7 @@ class GRUUnitGradient(Unit):
 
     gate_count, state_count = 3, 1
 
-    def outcomes(self, gates: list[Array], **given: Array) -> tuple[Sequence[Array], Sequence[Array | int]]:
+    def outcomes(self, gates: list[Array], **given: Array) -> tuple[Sequence[Array | int], Sequence[Array]]:
         u, new, dh = sigmoid(gates[1]), np.tanh(gates[2]), given["dh"]
-        slopes = [np.zeros_like(dh), dh * (given["h_prev"] - new) * u * (1 - u), dh * (1 - u) * (1 - new**2)]
-        return (dh * u, np.concatenate(slopes, -1)), (dh, 0)
+        slopes = [dh * (given["h_prev"] - new) * u * (1 - u), dh * (1 - u) * (1 - new**2)]
+        return (dh * u, 0, *slopes), [dh]

@@ -19,6 +19,11 @@ class RowUpdate(Operator):
     # The inputs that its leading outputs replace, in the outputs' order.
     tables: ClassVar[tuple[int, ...]]
 
+    @property
+    def indexed_tables(self) -> tuple[int, ...]:
+        """An update may overwrite its gradient too, whose rows are not those at the indices."""
+        return tuple(k for k in self.tables if self.signature.inputs[k].name != "grad")
+
     def update(self, *inputs: Any, **_: Any) -> None:
         """Edit the tables in place. Indices are checked first, so that a failure changes nothing."""
         raise NotImplementedError

@@ -10,7 +10,7 @@ from recaffe.operators.checks import require_one_shape
 from recaffe.operators.math.binary import Sum
 from recaffe.operators.registry import operator
 from recaffe.operators.spec import Array, Spec, require
-from recaffe.operators.tensor.shapes import Copy
+from recaffe.operators.tensor.shapes import Concat, Copy, Split
 
 
 class AmongReplicas(NoGradient):
@@ -24,6 +24,10 @@ class AmongReplicas(NoGradient):
 
     def output_shape(self, x: Spec, replicas: int) -> Sequence[Any]:
         return x.shape
+
+    def shares(self, g: Emitter, xs: Sequence[Handle]) -> Sequence[Handle]:
+        """Emit operators that give what each replica is to get a copy of."""
+        return [g(Sum(), *xs)] * len(xs)
 
 
 class FromRoot(AmongReplicas):
@@ -61,6 +65,9 @@ class NCCLBroadcast(FromRoot):
     def reference(self, *xs: Array) -> tuple[Array, ...]:
         return (xs[self.root],) * len(xs)
 
+    def shares(self, g: Emitter, xs: Sequence[Handle]) -> Sequence[Handle]:
+        return [xs[self.root]] * len(xs)
+
 
 @operator("x* -> y*")
 class NCCLAllGather(AmongReplicas):
@@ -71,6 +78,9 @@ class NCCLAllGather(AmongReplicas):
 
     def reference(self, *xs: Array) -> tuple[Array, ...]:
         return (np.stack(xs),) * len(xs)
+
+    def shares(self, g: Emitter, xs: Sequence[Handle]) -> Sequence[Handle]:
+        return [g(Concat(axis=0, add_axis=True), *xs)] * len(xs)
 
 
 @operator("x* -> y*")
@@ -83,3 +93,6 @@ class NCCLReduceScatter(AmongReplicas):
 
     def reference(self, *xs: Array) -> tuple[Array, ...]:
         return tuple(sum(xs[1:], xs[0]))
+
+    def shares(self, g: Emitter, xs: Sequence[Handle]) -> Sequence[Handle]:
+        return g.emit(Split(axis=0, add_axis=True, parts=len(xs)), g(Sum(), *xs), outputs=len(xs))

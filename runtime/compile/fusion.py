@@ -121,10 +121,26 @@ class _Fuser:
         return self.groups.pop(chain.anchor).nodes if suits else []
 
     def _take(self, node: Node | None, anchor: Node, names: str) -> bool:
-        if node not in self._kernels or node not in self.groups or node.op.type_name not in names.split("|"):
+        if node is None or node not in self._kernels or node.op.type_name not in names.split("|"):
             return False
-        free = self._goes_with(node, anchor) and len(self.groups[node].nodes) == len(node.outputs) == 1
-        return free and bool(self.groups.pop(node))
+        if len(node.outputs) > 1 or not self._goes_with(node, anchor):
+            return False
+        if node in self.groups:
+            return len(self.groups[node].nodes) == 1 and bool(self.groups.pop(node))
+        return self._take_from_chain(node)
+
+    def _take_from_chain(self, node: Node) -> bool:
+        """Leave a chain to start after one of its first nodes."""
+        chain = self._chains.get(node)
+        if (
+            chain is None
+            or chain.anchor not in self.groups
+            or any(x.producer in chain.prologue for x in node.inputs)
+        ):
+            return False
+        chain.prologue.remove(node)
+        del self._chains[node]
+        return True
 
     def extend_after(self, group: Group) -> None:
         anchor, kernel = group.anchor, self._kernels[group.anchor]

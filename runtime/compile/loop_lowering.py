@@ -9,7 +9,7 @@ from recaffe.operators.backend.kernel import LoweringContext
 from recaffe.operators.backend.loop import Window
 from recaffe.operators.tensor.shapes import Copy
 from recaffe.runtime.compile.fusion import Group
-from recaffe.runtime.compile.lowering import Lowerer
+from recaffe.runtime.compile.lowering import Lowerer, placed
 from recaffe.runtime.compile.steps import Mode, Step, Work
 from recaffe.runtime.graph.ir import Node, Value, specs
 from recaffe.runtime.graph.passes import prepare_for_kernels
@@ -52,13 +52,16 @@ class LoopLowerer(Lowerer):
         ends = specs([*node.inputs, *node.outputs, *scan.following])
         is_plain = all(spec.size > 0 and spec.dtype.kind in "fiub" for spec in ends)
         is_entered = scan.is_entered or not scan.condition
-        return bool(self._selector.cpu and node.origin.engine != REFERENCE and is_plain and is_entered)
+        return bool(
+            self._selector.engine(node.origin.gpu)
+            and node.origin.engine != REFERENCE
+            and is_plain
+            and is_entered
+        )
 
     def _add_loop(self, node: Node, scan: Scan) -> None:
-        from recaffe.operators.cpu.scan import begin, repeat  # LLVM takes a while to import
-
-        self._origin, self._gpu = node.origin, None
-        given = dict(zip(scan.body.inputs, (self._buffer(value, None) for value in node.inputs)))
+        self._origin, self._gpu = node.origin, (gpu := node.origin.gpu)
+        given = dict(zip(scan.body.inputs, (self._buffer(value, gpu) for value in node.inputs)))
         shared = {given[value].block for value in scan.inputs_of(Role.SHARED)}
         stacked = [value for role, value in scan.writes if role is Role.STACK]
         loop = self._loop = _Loop(self._bare_context(), shared, stacked)
@@ -69,19 +72,32 @@ class LoopLowerer(Lowerer):
         prepare_for_kernels(scan.body)
         scan.body.sweep(fuse_lstm_step)
         self._add_nodes(scan.body)
-        self._origin, self._gpu, ending = node.origin, None, self._bare_context()
+        self._origin, self._gpu, ending = node.origin, gpu, self._bare_context()
         self._keep(loop, ending, self._steps[start + 1 :], {buffer.block for buffer in given.values()})
-        counter = begin(loop.before, loop.windows)
-        self._steps[start].scratch_bytes = loop.before.scratch_bytes
-        launches = sum(len(step.launches) for step in self._steps[start + 1 :] if step.mode == Mode.COMPILED)
         steps = 1 if scan.condition else given[scan.body.inputs[0]].shape[0]
         until = loop.views[scan.following[scan.condition]] if scan.condition else steps
-        repeat(ending, counter, loop.windows, until, 1 + launches + len(ending.launches))
+        self._repeat(loop, ending, until, self._steps[start + 1 :])
+        self._steps[start].scratch_bytes = loop.before.scratch_bytes
         outputs = [self._output(loop, ending, scan, role, value) for role, value in scan.writes]
         last = replace(self._control_step(node, ending), outputs=outputs, trips=steps)
-        self._steps.append(replace(last, repeats=len(self._steps) - start))
+        self._steps.append(placed(replace(last, repeats=len(self._steps) - start)))
+        placed(self._steps[start])
         for value, buffer in zip(node.outputs, outputs):
-            self._buffers[value], self._stored[value] = {None: buffer}, (len(self._steps) - 1, buffer)
+            self._buffers[value], self._stored[value] = {gpu: buffer}, (len(self._steps) - 1, buffer)
+
+    def _repeat(self, loop: _Loop, ending: LoweringContext, until: Any, body: Sequence[Step]) -> None:
+        """Add what points the windows at the first step's rows, and what moves them on and jumps back."""
+        if self._gpu:
+            from recaffe.operators.cuda.launch import Loop
+
+            for ctx in (loop.before, ending):
+                ctx.launches.append(Loop(tuple(loop.windows), until))
+        else:
+            from recaffe.operators.cpu.scan import begin, repeat  # LLVM takes a while to import
+
+            counter = begin(loop.before, loop.windows)
+            launches = sum(len(step.launches) for step in body if step.mode == Mode.COMPILED)
+            repeat(ending, counter, loop.windows, until, 1 + launches + len(ending.launches))
 
     def _enter(self, loop: _Loop, node: Node, scan: Scan, given: dict[Value, Buffer]) -> None:
         """Give the body its inputs, and make room for what it hands on."""
@@ -105,16 +121,14 @@ class LoopLowerer(Lowerer):
                 )
                 view = _window(loop.rows[after], first.block)
                 loop.windows.append(Window(view, loop.rows[after], after not in stacked, first))
-            self._buffers[inner] = {None: buffer if role is Role.SHARED else loop.windows[-1].view}
+            self._buffers[inner] = {self._gpu: buffer if role is Role.SHARED else loop.windows[-1].view}
 
     def _keep(self, loop: _Loop, ctx: LoweringContext, body: Sequence[Step], outer: set[Block]) -> None:
         """Have each value that outlives its step written straight to its row, or else copied there."""
-        made = {
-            y.block for step in body if step.mode == Mode.COMPILED and step.launches for y in step.outputs
-        }
-        made -= {*outer, *(y.block for step in body if step.mode != Mode.COMPILED for y in step.outputs)}
+        made = {y.block for step in body if step.mode == self._mode and step.launches for y in step.outputs}
+        made -= {*outer, *(y.block for step in body if step.mode != self._mode for y in step.outputs)}
         for value, rows in loop.rows.items():
-            buffer = self._buffer(value, None)
+            buffer = self._buffer(value, self._gpu)
             block = buffer.block
             is_whole = (
                 block in made and not block.windows and buffer.is_dense and buffer.spec.nbytes == block.nbytes
@@ -129,12 +143,13 @@ class LoopLowerer(Lowerer):
     def _output(self, loop: _Loop, ctx: LoweringContext, scan: Scan, role: Role, value: Value) -> Buffer:
         if role is Role.STACK:
             return _in_order(loop.rows[value], scan.reverse)
-        last = loop.views.get(scan.following.get(value, value)) or self._buffer(value, None)
+        last = loop.views.get(scan.following.get(value, value)) or self._buffer(value, self._gpu)
         return self._copy(ctx, last, Buffer.new(last.shape, last.dtype))
 
     def _copy(self, ctx: LoweringContext, x: Buffer, y: Buffer) -> Buffer:
-        assert self._selector.cpu and self._selector.cpu.copy
-        self._selector.cpu.copy(ctx, x, y)
+        engine = self._selector.engine(self._gpu)
+        assert engine and engine.copy
+        engine.copy(ctx, x, y)
         return y
 
     def _bare_context(self) -> LoweringContext:
@@ -142,8 +157,11 @@ class LoopLowerer(Lowerer):
         return LoweringContext(self, [], [], [], no_output)
 
     def _control_step(self, node: Node, ctx: LoweringContext) -> Step:
-        work = Work.of(Group(replace(node, op=_Looping(), bodies={})))
-        return Step(work, [], [], Mode.COMPILED, "NUMBA loop", ctx.launches, ctx.scratch_bytes)
+        work, label = (
+            Work.of(Group(replace(node, op=_Looping(), bodies={}))),
+            "CUDA loop" if self._gpu else "NUMBA loop",
+        )
+        return Step(work, [], [], self._mode, label, ctx.launches, ctx.scratch_bytes, self._gpu)
 
 
 class _Looping(Copy):

@@ -148,7 +148,7 @@ class Lowerer:
         pinned(list(vars(group.anchor.op).values()))  # a pass may have put sizes in its arguments
         outputs, gpu = [Buffer.new(spec.shape, spec.dtype) for spec in specs(group.outputs)], self._origin.gpu
         if gpu and group.anchor.is_pure and not any(y.size or y.dtype.hasobject for y in outputs):
-            return _placed(Step(Work.of(group), [], outputs, Mode.GPU, "CUDA nothing to do", gpu=gpu))
+            return placed(Step(Work.of(group), [], outputs, Mode.GPU, "CUDA nothing to do", gpu=gpu))
         return Step(Work.of(group), [self._buffer(value, None) for value in group.inputs], outputs)
 
     def _lower(self, group: Group, kernel: KernelDef) -> Step | None:
@@ -162,8 +162,8 @@ class Lowerer:
         if buffers is None:
             return None
         label = f"{kernel.engine.name} {ctx.label or ('kernel' if ctx.launches else 'view')}"
-        outputs, mode = list(buffers[: len(group.outputs)]), Mode.GPU if self._gpu else Mode.COMPILED
-        return _placed(
+        outputs, mode = list(buffers[: len(group.outputs)]), self._mode
+        return placed(
             Step(Work.of(group), inputs, outputs, mode, label, ctx.launches, ctx.scratch_bytes, self._gpu)
         )
 
@@ -218,25 +218,25 @@ class Lowerer:
         self._origin = self._leaders.get(value, value.producer.origin)
         buffer = self._buffer(value, None if specs([value])[0].dtype.hasobject else self._origin.gpu)
         block, whole = buffer.block, buffer.is_dense and buffer.spec.nbytes == buffer.block.nbytes
-        if not block.gpu and (
-            not whole
-            or block in taken
-            or self.is_constant(buffer)
-            or block.array is not None
-            or block.table is not None
-        ):
+        is_fixed = self.is_constant(buffer) or block.array is not None or block.table is not None
+        if not whole or (not block.gpu and (block in taken or is_fixed)):
             buffer = self._dense_copy(buffer)
         taken.add(buffer.block)
         return buffer
 
     def _dense_copy(self, source: Buffer) -> Buffer:
-        step, self._gpu = self._helper(Copy(), source), None
-        (target,) = step.outputs
-        if (engine := self._selector.cpu) and engine.copy and source.size and source.dtype == FLOAT32:
+        step, self._gpu = self._helper(Copy(), source), source.block.gpu
+        (target,), engine = step.outputs, self._selector.engine(self._gpu)
+        if engine and engine.copy and (self._gpu or (source.size and source.dtype == FLOAT32)):
             ctx = LoweringContext(self, [source], [target.spec], [True], lambda order: target)
             engine.copy(ctx, source, target)
-            step.mode, step.kernel, step.launches = Mode.COMPILED, f"{engine.name} copy", ctx.launches
+            step.mode, step.kernel, step.launches = self._mode, f"{engine.name} copy", ctx.launches
+            step.gpu = target.block.gpu = self._gpu
         return target
+
+    @property
+    def _mode(self) -> Mode:
+        return Mode.GPU if self._gpu else Mode.COMPILED
 
     def _helper(self, op: Operator, source: Buffer, dtype: DType | None = None) -> Step:
         """Add a step that makes a dense copy, and charge it to the operator in hand."""
@@ -275,7 +275,7 @@ def _on_boxes(graph: Graph) -> set[Value]:
     return values
 
 
-def _placed(step: Step) -> Step:
+def placed(step: Step) -> Step:
     """Everything that a GPU's kernel touches is on that GPU."""
     for block in step.blocks() if step.gpu else ():
         block.gpu = step.gpu

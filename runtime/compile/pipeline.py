@@ -19,6 +19,7 @@ from recaffe.runtime.compile.weight_cache import WeightCache
 from recaffe.runtime.graph.inference import infer_node
 from recaffe.runtime.graph.ir import Graph, Node, Value, specs
 from recaffe.runtime.graph.passes import prepare_for_kernels, remove_dead_operators
+from recaffe.runtime.graph.passes.collectives import spread_collectives
 from recaffe.runtime.graph.passes.loops import expand_composite, split_loops
 from recaffe.runtime.graph.tensor import Key, Tensor
 
@@ -73,13 +74,14 @@ def compile_partition(
     try:
         stop = tracer.take_nodes(start)
         remove_dead_operators(graph)
+        spread_collectives(graph, {x: values[tracer.numbers[x]].gpu for x in graph.inputs})
         if graph.sweep(expand_composite):
             remove_dead_operators(graph)
         for node in (node for node in graph.nodes if not node.origin.gpu):
             with node.origin.error_context():
                 require_memory(specs(node.outputs))
         selector = Selector(graph, settings.least_work)
-        split_loops(graph, hoists=bool(selector.cpu))
+        split_loops(graph, hoists=bool(selector.cpu or selector.gpu))
         if selector.cpu or selector.gpu:
             prepare_for_kernels(graph)
         if selector.cpu:
@@ -109,8 +111,8 @@ class _Tracer:
     def take_nodes(self, start: int) -> int:
         """Gives the position of the first that has to be interpreted, or the end."""
         graph, nodes, stop = self.graph, self._source.nodes, start
-        # An update in place has to see its tables as tensors.
-        while stop < len(nodes) and not isinstance(nodes[stop].op, RowUpdate):
+        # On the CPU, an update in place has to see its tables as tensors.
+        while stop < len(nodes) and (nodes[stop].origin.gpu or not isinstance(nodes[stop].op, RowUpdate)):
             old = nodes[stop]
             node = graph.add(
                 old.op, list(map(self._read, old.inputs)), list(map(self._twin, old.outputs)), old.origin

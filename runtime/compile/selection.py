@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from recaffe.operators.backend.device import Device
 from recaffe.operators.backend.expression import fusible_inputs
 from recaffe.operators.backend.kernel import Engine, KernelDef
 from recaffe.runtime.graph.ir import Graph, Node, specs
@@ -36,6 +37,9 @@ class Selector:
             from recaffe.operators import cuda
 
             self.gpu = cuda.CUDA
+
+    def engine(self, gpu: Device | None) -> Engine | None:
+        return self.gpu if gpu else self.cpu
 
     def candidates(self, node: Node) -> list[KernelDef]:
         """The kernels that may take a node, best first."""

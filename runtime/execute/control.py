@@ -15,9 +15,10 @@ from recaffe.operators import Spec, require
 from recaffe.operators.sparse.row_updates import RowUpdate
 from recaffe.runtime.blob import Journal, store_all
 from recaffe.runtime.compile.pipeline import Settings
-from recaffe.runtime.compile.steps import Observer, Step
+from recaffe.runtime.compile.steps import Mode, Observer, Step
 from recaffe.runtime.execute.atomics import atomically, early_ones_first, runs_alone
 from recaffe.runtime.execute.cache import require_fed
+from recaffe.runtime.execute.gpu_updates import GpuUpdate
 from recaffe.runtime.execute.interpreter import as_step, interpret
 from recaffe.runtime.execute.segment import Context, Segment, SegmentCode
 from recaffe.runtime.execute.tracing import Traced
@@ -35,6 +36,7 @@ _VERDICTS_KEPT = 256
 class NodeCode(NamedTuple):
     node: Node
     bodies: dict[str, "list[SegmentCode | NodeCode]"]
+    settings: Settings
     repeat: "_RepeatCode | None" = None
 
 
@@ -72,14 +74,14 @@ def split_up(graph: Graph, wanted: Collection[Value], settings: Settings) -> lis
 
 def _node_code(node: Node, wanted: Collection[Value], settings: Settings) -> NodeCode:
     if not isinstance(node.op, ControlFlow):
-        return NodeCode(node, {})
+        return NodeCode(node, {}, settings)
     names = {y.name for y in node.outputs if y.uses or y in wanted} | {x.name for x in node.inputs}
     bodies = {}
     for key, body in node.bodies.items():
         own = {*node.op.saved_blobs, *(x for x, y in body.shared(body.written).items() if y in names)}
         bodies[key] = split_up(body, [y for name, y in body.written.items() if name in own], settings)
     repeat = as_repeat(node)
-    return NodeCode(node, bodies, _RepeatCode(repeat, names, settings) if repeat else None)
+    return NodeCode(node, bodies, settings, _RepeatCode(repeat, names, settings) if repeat else None)
 
 
 class Parts:
@@ -112,6 +114,8 @@ class _HostPart:
         # An If is traced as the layers that it runs, and any other operator as one.
         if context.trace is not None and code.node.op.type_name != "If":
             self._trace, context = context.trace, Context(context.defers)
+        is_gpu_update = isinstance(code.node.op, RowUpdate) and code.node.origin.gpu
+        self._on_gpu, self._used_gpu = GpuUpdate(code.node, code.settings) if is_gpu_update else None, False
         self.repeat = Segment(code.repeat.segment, store, context) if code.repeat else None
         self.bodies: dict[str, Parts] = {}
         for key, codes in code.bodies.items():
@@ -142,7 +146,10 @@ class _HostPart:
             for timed in inner:
                 observe(*timed)
             blobs = map(self._store.create, node.origin.outputs)
-            observe(as_step(node, inputs, [blob.spec() for blob in blobs]), seconds)
+            step = as_step(node, inputs, [blob.spec() for blob in blobs])
+            if self._used_gpu:
+                step.mode, step.kernel, step.gpu = Mode.GPU, "CUDA rows in place", node.origin.gpu
+            observe(step, seconds)
 
     def _read(self, name: str) -> Tensor:
         return blob.read() if (blob := self._store.find(name)) else UNWRITTEN
@@ -211,8 +218,11 @@ class _HostPart:
         node, names = self._node, self._node.origin.outputs
         inputs = list(map(self._read, node.origin.inputs))
         require_fed(dict(zip(node.inputs, inputs)), [node])
-        outputs = interpret(node, inputs, owner=self._store.create(names[0]))
-        gpu = node.origin.gpu
+        owner, gpu = self._store.create(names[0]), node.origin.gpu
+        self._used_gpu = bool(self._on_gpu and self._on_gpu.takes(inputs))
+        if self._on_gpu and self._used_gpu:
+            return dict(zip(names, self._on_gpu(inputs, owner)))
+        outputs = interpret(node, inputs, owner)
         return {name: placed(tensor.array, gpu) if gpu else tensor for name, tensor in zip(names, outputs)}
 
     def _perform(self, op: HostOperator, journal: Journal) -> None:

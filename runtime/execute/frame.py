@@ -17,6 +17,7 @@ from recaffe.runtime.compile.steps import Mode, Observer, Step
 from recaffe.runtime.execute.executable import Executable, Sizes, Stretch
 from recaffe.runtime.execute.interpreter import by_reference
 from recaffe.runtime.graph.buffer_pool import BufferPool
+from recaffe.runtime.graph.tables import DeviceTable
 from recaffe.runtime.graph.tensor import DeviceTensor, Key, Tensor
 
 if TYPE_CHECKING:
@@ -333,7 +334,9 @@ class Frame:
             self._buffers[number] = buffer.sized(self._size_of)
         if gpu := (buffer := self._buffers[number]).block.gpu:
             array = self._on_gpus[gpu].array(arrays, buffer)
-            return DeviceTensor(gpu.copy(array) if copy else array)
+            holder = self.executable.holders.get(self.executable.slots[buffer.block])
+            will_change = holder is not None and isinstance(arrays.tensors[holder], DeviceTable)
+            return DeviceTensor(gpu.copy(array) if copy or will_change else array)
         if copy:
             return Tensor(self._view(arrays, buffer).copy())
         return Tensor(arrays[self.executable.slots[buffer.block]].reshape(buffer.shape))

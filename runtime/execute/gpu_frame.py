@@ -64,7 +64,7 @@ class GpuFrame:
             executable.gpus[gpu],
         )
         self._flag, self._raised = gpu.new_flag()
-        self._is_running = False
+        self._raised[0], self._is_running = 0, False
         self._bindings: OrderedDict[Hashable, _Bound] = OrderedDict()
         self._bound = _Bound()
         self._steady: dict[Block, weakref.ref[DeviceArray]] = {}

@@ -68,9 +68,8 @@ def _update_rows(op: RowUpdate, tensors: list[Tensor], owner: object) -> list[Te
     names = [port.name for port in op.signature.inputs]
     indices = dict(zip(names, tensors)).get("indices")
     for k in op.tables:
-        # An update may overwrite its gradient too, whose rows are not those at the indices.
         table = tensors[k]
-        by_rows = names[k] != "grad" and table.spec.ndim
+        by_rows = k in op.indexed_tables and table.spec.ndim
         if indices is not None and by_rows and isinstance(table, Table) and table.owner() is owner:
             tensors[k] = table.successor(indices.array)
         else:

@@ -6,14 +6,16 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, NoReturn, Self
 
 from recaffe.operators import Array, Emitter, NeedsData, Operator, Spec
+from recaffe.operators.base import Rng, SelfChecking
 from recaffe.operators.math.binary import Sum
+from recaffe.operators.sequence.seeding import Seeded
 from recaffe.operators.tensor.shapes import Concat, ExpandDims, ResizeLike, ZerosLike
 from recaffe.operators.tensor.slicing import Slice
 from recaffe.proto import DeviceOption, NetDef, OperatorError
 from recaffe.runtime.graph.host import ControlFlow, HostOperator
 from recaffe.runtime.graph.inference import infer_node
 from recaffe.runtime.graph.ir import Graph, Node, Origin, Value, specs
-from recaffe.runtime.graph.scan import Hosted, Rng, Role, Scan, Seeded, SelfChecking, evaluate
+from recaffe.runtime.graph.scan import Hosted, Role, Scan, evaluate
 from recaffe.runtime.graph.tensor import Tensor
 
 

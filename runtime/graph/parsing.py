@@ -139,10 +139,10 @@ class Parser:
                 for name, body in op.nets().items():
                     bodies[name] = self.parse(body, origin, name, depth + 1)
                     bodies[name].bindings = op.bindings(*names)
-            elif isinstance(op, Nested):  # whose steps run on the CPU
-                on_cpu = replace(self, device="cpu")
+            elif isinstance(op, Nested):  # whose steps all run on its device
+                inner = replace(self, device=f"cuda:{origin.gpu.index}" if origin.gpu else "cpu")
                 bodies = {
-                    name: on_cpu.parse(body, origin, name, depth + 1) for name, body in op.nets().items()
+                    name: inner.parse(body, origin, name, depth + 1) for name, body in op.nets().items()
                 }
                 op = op.bound(origin, bodies)
             if self.editing and isinstance(op, HostOperator) and op.sees_workspace:

@@ -2,21 +2,19 @@
 
 import enum
 import itertools
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import field
 from typing import Any
 
 import numpy as np
 
-from recaffe.operators import Array, NeedsData, Operator, Spec, require
-from recaffe.operators.spec import INT64
+from recaffe.operators import Array, NeedsData, Spec, require
+from recaffe.operators.base import Rng, SelfChecking
 from recaffe.operators.symbolic import hint
 from recaffe.runtime.graph.host import ControlFlow, HostCall, HostOperator, truth
 from recaffe.runtime.graph.ir import Graph, Node, Value, specs
 from recaffe.runtime.graph.tensor import UNWRITTEN, Tensor
 
-Rng = np.random.RandomState | None
 # For choosing an engine: what calling an operator from Python is worth, and the steps of an uncounted loop.
 _CALL_WORK, _ASSUMED_STEPS = 2_000, 10_000
 
@@ -29,20 +27,6 @@ class Role(enum.Enum):
     SHARED = enum.auto()  # the same for all steps
     LAST = enum.auto()  # a state after all the steps, or any other value in the last of them
     STACK = enum.auto()  # a value of every step, in the order of the rows
-
-
-class SelfChecking(Operator):
-    """It runs other operators, which check and convert their own inputs."""
-
-    types, ports = "any", "inputs:any?* -> outputs?*"
-
-    def __call__(self, *inputs: Array, rng: Rng = None) -> tuple[Array, ...]:
-        raise NotImplementedError
-
-    def compute(self, inputs: Sequence[Array], specs: Sequence[Spec], rng: Rng = None) -> tuple[Array, ...]:
-        if specs and all(spec.data is not None for spec in specs):
-            return tuple(spec.array() for spec in specs)
-        return tuple(y.astype(s.dtype, copy=False).reshape(s.shape) for y, s in zip(self(*inputs), specs))
 
 
 class Scan(SelfChecking):
@@ -158,39 +142,3 @@ class Hosted(SelfChecking):
             blobs |= {
                 name: Tensor(known[body.written[own]]) for own, name in body.shared(body.written).items()
             }
-
-
-class DrawSeed(Operator):
-    """All that is random in a run of a loop follows from this, so its gradient can run it again."""
-
-    type_name, ports = "DrawSeed", "-> seed"
-
-    @property
-    def random(self) -> bool:
-        return True
-
-    def infer(self) -> Spec:
-        return Spec((2,), INT64)
-
-    def reference(self, rng: np.random.RandomState) -> Array:
-        return rng.randint(0, 2**62, 2, INT64)
-
-
-class Seeded(SelfChecking):
-    """A random operator as a function of a seed and the step's number, which are its first inputs."""
-
-    type_name = "Seeded"
-
-    op: Operator
-    stream: int
-
-    def infer(self, seed: Spec, step: Spec, *inputs: Spec) -> tuple[Spec, ...]:
-        return self.op.output_specs(inputs)
-
-    def flops(self, inputs: Sequence[Spec], outputs: Sequence[Spec]) -> int:
-        return math.prod(outputs[0].shape)
-
-    def __call__(self, *inputs: Array, rng: Rng = None) -> tuple[Array, ...]:
-        seed, step, *given = inputs
-        bits = np.random.SFC64([*seed.tolist(), step.item(), self.stream])
-        return self.op(*given, rng=np.random.RandomState(bits))

@@ -7,7 +7,8 @@ from typing import Any, Self
 import numpy as np
 
 from recaffe.operators import Array, Backward, Operator, Spec, operator, require
-from recaffe.operators.base import Handle
+from recaffe.operators.base import Handle, Rng, SelfChecking
+from recaffe.operators.sequence.seeding import DrawSeed
 from recaffe.operators.signature import Signature
 from recaffe.operators.spec import INT64
 from recaffe.operators.tensor.shapes import Copy
@@ -15,7 +16,7 @@ from recaffe.proto import NetDef
 from recaffe.runtime.graph.building import Builder
 from recaffe.runtime.graph.host import HostCall, HostOperator, Resource
 from recaffe.runtime.graph.ir import Graph, Value
-from recaffe.runtime.graph.scan import DrawSeed, Rng, SelfChecking, evaluate
+from recaffe.runtime.graph.scan import evaluate
 from recaffe.runtime.graph.tensor import Tensor, holding
 from recaffe.runtime.host_ops.step_loops import BackwardLoop, ForwardLoop
 from recaffe.runtime.host_ops.step_nets import Recurrent

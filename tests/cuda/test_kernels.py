@@ -14,7 +14,7 @@ from recaffe.runtime import Workspace
 
 FULL, EMPTY = samples(3), samples(0)
 # What runs on the CPU although its type has a kernel.
-EXCEPTIONS = ("RoIAlign", "RoiAlign", "Conv", "MaxPool", "AveragePool", "ConstantFill")
+EXCEPTIONS = ("RoIAlign", "RoiAlign", "Conv", "MaxPool", "AveragePool")
 
 
 def on_gpu(definition, feeds):
@@ -39,9 +39,14 @@ def is_left_to_the_cpu(sample):
     arguments = {argument.name: argument for argument in sample.definition.arg}
     three_axes = any(x.ndim == 5 for x in sample.feeds.values())
     other_mode = "mode" in arguments and arguments["mode"].s == b"max"
-    return sample.definition.type in EXCEPTIONS and (
-        three_axes or other_mode or "input_as_shape" in arguments
+    kind, count = sample.definition.type, len(sample.feeds)
+    data_gives_shape = (
+        "input_as_shape" in arguments
+        or ("UnsortedSegment" in kind and "num_segments" not in arguments)
+        or (kind == "SparseToDense" and count == 2 and "output_first_dim" not in arguments)
     )
+    strings = any(x.dtype == object for x in sample.feeds.values())
+    return strings or data_gives_shape or (kind in EXCEPTIONS and (three_axes or other_mode))
 
 
 for each in FULL + EMPTY:

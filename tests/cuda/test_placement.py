@@ -34,7 +34,7 @@ def test_blobs_live_where_their_operators_run_and_are_copied_when_they_do_not(gp
         model.CopyCPUToGPU("host", "moved").Add(["fed"], "sum").Mul(["host"], "product").CopyGPUToCPU(
             [], "back"
         )
-        model.Abs("sum", "no_kernel").EnsureCPUOutput([], "ensured")
+        model.Cbrt("sum", "no_kernel").EnsureCPUOutput([], "ensured")
     model.Relu("product", "on_cpu")
     workspace.FeedBlob("host", X)
     workspace.RunNetOnce(model)
@@ -43,7 +43,7 @@ def test_blobs_live_where_their_operators_run_and_are_copied_when_they_do_not(gp
     for name, expected in {
         "back": 2 * X * X,
         "on_cpu": 2 * X * X,
-        "ensured": abs(2 * X),
+        "ensured": np.cbrt(2 * X),
         "sum": 2 * X,
     }.items():
         assert_close(workspace.FetchBlob(name), expected)
@@ -107,9 +107,9 @@ def test_a_predictor_matches_the_cpu_and_its_report_names_the_device(gpu):
 def test_the_report_shows_what_fell_back(capsys):
     ws = Workspace(device="cuda")
     ws.feed_blob("x", X)
-    ws.create_net(net(op("Relu", "x", "a"), op("Abs", "a", "b"), op("Tanh", "b", "c")))
+    ws.create_net(net(op("Relu", "x", "a"), op("Cbrt", "a", "b"), op("Tanh", "b", "c")))
     ws.benchmark_net("net", 1, 1, True)
-    assert "Ran on the CPU: #1 Abs\nDevice: " in capsys.readouterr().out
+    assert "Ran on the CPU: #1 Cbrt\nDevice: " in capsys.readouterr().out
 
 
 def test_empty_work_launches_and_copies_nothing(emulator):
@@ -170,8 +170,7 @@ def test_a_training_step_stays_on_the_device_and_follows_the_cpu(emulator):
 def test_the_test_kit_compares_the_gpu_with_the_cpu(monkeypatch):
     check = device_checker.DeviceChecker(1e-4, [CPU, GPU]).CheckSimple
     assert check(op("Tanh", "x", "y"), [X], [0])
-    sigmoid = elementwise._mapping("Sigmoid")
-    monkeypatch.setattr(elementwise, "_mapping", lambda name: sigmoid)
+    monkeypatch.setattr(elementwise, "formulas", lambda op, inputs, outputs: [np.sin(inputs[0])])
     assert not check(op("Tanh", "x", "y"), [X], [0])
 
 

@@ -4,12 +4,13 @@ import gc
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
+import gpu_checks
 import numpy as np
 import pytest
-from helpers import assert_close, net, normal, op, workspace_on
+from gpu_checks import outputs
+from helpers import assert_close, normal, op
 
 from recaffe.operators.cuda.queue import Queue
-from recaffe.runtime import Workspace
 
 WEIGHTS = {"w": normal(4, 4, 3, 3) / 6, "b": normal(4)}
 
@@ -21,21 +22,7 @@ def layers(count):
 
 
 def pair(*operators, **feeds):
-    """The same net on the GPU and on the reference."""
-    both = Workspace(device="cuda"), workspace_on("REFERENCE")
-    for workspace in both:
-        for name, value in (WEIGHTS | feeds).items():
-            workspace.feed_blob(name, value)
-        workspace.create_net(net(*operators))
-    return both
-
-
-def outputs(both, name, **feeds):
-    for workspace in both:
-        for blob, value in feeds.items():
-            workspace.feed_blob(blob, value)
-        workspace.run_net("net")
-        yield workspace.fetch_blob(name)
+    return gpu_checks.pair(*operators, **WEIGHTS | feeds)
 
 
 def test_a_replayed_run_follows_its_inputs_its_weights_and_its_sizes():

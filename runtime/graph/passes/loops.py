@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 
 from recaffe.operators.math.matrix import FC
 from recaffe.operators.sequence.stepping import InitialState, LSTMStep, Timesteps, Windows
@@ -19,11 +18,10 @@ _MOST_HOISTED_BYTES = 16 << 20
 
 
 def expand_composite(graph: Graph, node: Node) -> bool:
-    """Loops run on the CPU. Their results are then copied to the operator's own device."""
     if not isinstance(node.op, Composite):
         return False
     start = len(graph.nodes)
-    outputs = node.op.expand(Builder(graph, replace(node.origin, gpu=None)), node.inputs)
+    outputs = node.op.expand(Builder(graph, node.origin), node.inputs)
     if not is_inferred(graph.nodes[start:]):
         for added in graph.nodes[start:]:
             graph.remove(added)
