@@ -46,7 +46,9 @@ class SavedBlobs:
 
     def __init__(self, arrays: Mapping[str, Any]) -> None:
         self._arrays = {str(key): np.asarray(value) for key, value in arrays.items()}
-        self._numbered = {found[1] for key in self._arrays if (found := re.fullmatch(r"(.*)#\d+", key, re.S))}
+        numbered = filter(None, (re.fullmatch(r"(.*)#(\d+)", key, re.S) for key in self._arrays))
+        # For each blob that has numbered values, the key of the last.
+        self._numbered = {key[1]: key[0] for key in sorted(numbered, key=lambda key: int(key[2]))}
 
     def _find(self, key: str) -> Array | None:
         """`recaffe run` percent-encodes a name that looks like a path."""
@@ -63,6 +65,8 @@ class SavedBlobs:
         found |= {x: self._before(name, trace.inspection) for name, x in trace.sources.items()}
         last = {f"{y.name}#{layer.outermost}": y for layer in trace.layers for y in layer.outputs.values()}
         last |= {name: y for name, y in trace.latest.items() if y.layer and name not in self._numbered}
+        # A converted model numbers its operators otherwise, but ends with the same values.
+        last |= {self._numbered[y.name]: y for y in trace.outputs if y.layer and y.name in self._numbered}
         found |= {y: array for key, y in last.items() if (array := self._find(key)) is not None}
         # Caffe2 gives a line of text for a blob that holds no tensor.
         return {

@@ -260,6 +260,12 @@ def test_the_model_may_come_after_the_other_side(recaffe, against, name):
     assert f"3 of 3 layers agree with {name}" in recaffe(f"compare --input x.npy --against {against} {MODEL}")
 
 
+def test_an_output_is_compared_with_its_last_saved_value_however_that_is_numbered():
+    saved = {"data": X, "y#10": -X, "y#9": X}
+    assert compare(model([op("Negative", "data", "y")]), saved).agrees
+    assert not compare(model([op("Copy", "data", "y")]), saved).agrees
+
+
 def test_the_function_refuses_a_model_that_touches_files():
     with pytest.raises(RecaffeError, match="allow_files"):
         compare(model([op("Save", "w", [], db="out", db_type="minidb")]))
