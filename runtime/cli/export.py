@@ -215,7 +215,7 @@ def _check(
     errors = {name: _error(got, want, shape[:1] == ["?"]) for (name, want), got, shape in found}
     note = f"ONNX Runtime differs from recaffe by {max(errors.values()):.1g} of the largest value."
     if empty := [name for name, want in expected.items() if not want.size]:
-        note += f"\nThis input leaves {', '.join(map(repr, empty))} empty; one from --input would check more."
+        note += f"\nThis input leaves {', '.join(map(repr, empty))} empty; another --input could check more."
     return errors, note
 
 

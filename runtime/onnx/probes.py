@@ -16,13 +16,14 @@ from recaffe.runtime.graph.constants import array_of
 from recaffe.runtime.graph.inference import infer_node
 from recaffe.runtime.graph.ir import Graph, Node, Value, specs
 from recaffe.runtime.graph.tensor import Tensor
-from recaffe.runtime.onnx.writer import Sizes
+from recaffe.runtime.onnx.writer import RULES, Sizes
 
 # The probes in which an unknown size is a round number, a large one of its own, 1 and 0.
 ROUND, DISTINCT, ONE, ZERO = range(4)
 FIRST_VARIATION = 4
 _ROUND_SIZE, _LARGE_SIZE = 192, 4099
 _SHAPE_SIZE = 256  # no larger tensor is taken to be a shape
+_MOST_GROWTH = 2**16  # in values
 
 # The size of one axis in each probe.
 Axis = tuple[int, ...]
@@ -124,9 +125,15 @@ def _evaluate(node: Node) -> None:
     arrays = [given.data for given in specs(node.inputs) if given.data is not None]
     if not node.is_pure or len(arrays) < len(node.inputs):
         return
-    is_constant = all(value.constant is not None for value in node.inputs)
-    is_constant &= not node.op.type_name.endswith("Dequantize")  # so that the weights stay in 8 bits
+    is_constant = all(value.constant is not None for value in node.inputs) and not _swells(node)
     if is_constant or all(output.size <= _SHAPE_SIZE for output in specs(node.outputs)):
         with node.origin.error_context():
             for value, array in zip(node.outputs, node.op(*arrays)):
                 value.spec, value.constant = Spec.of(array), Tensor(array) if is_constant else None
+
+
+def _swells(node: Node) -> bool:
+    """Whether the file is better off with the operator, as for 8-bit weights or a large mask of ones."""
+    before, after = (sum(spec.size for spec in specs(side)) for side in (node.inputs, node.outputs))
+    kind = node.op.type_name
+    return kind.endswith("Dequantize") or (kind in RULES and 0 < before < after - _MOST_GROWTH)

@@ -247,6 +247,12 @@ def test_transposes_between_nhwc_layers_cancel():
     assert all(inner[name][1:3] == [5, 6] for name in inner.keys() & set("abc"))  # or it is not that blob
 
 
+def test_a_large_constant_is_computed_and_not_stored():
+    predict = net(op("Expand", "w shape", "mask"), op("Add", "x mask", "y"), outputs=["y"])
+    model = check(fills(w=normal(1), shape=np.int64([300, 300])), predict, {"x": normal(1, 1, 1)})
+    assert model.ByteSize() < 1000
+
+
 def test_weights_that_are_fed_keep_their_size():
     feeds = {"x": normal(2, 3, 4), "w": normal(5, 4)}
     model = check(
