@@ -20,7 +20,7 @@ _Rewrite = Callable[[Step, _Makers], Iterator[Step]]
 
 
 def tidied(main: Body) -> Body:
-    for rewrite in (_fold_into_weights, _sink_transposes, _requantize):
+    for rewrite in (_fold_into_weights, _sink_transposes, _requantize, _fold_into_norm):
         main = _rewritten(main, rewrite, {})
     return main
 
@@ -109,4 +109,18 @@ def _requantize(step: Step, makers: _Makers) -> Iterator[Step]:
         yield Step("QuantizeLinear", [moved, *source.inputs[1:]], [integers], {})
         yield Step("DequantizeLinear", [integers, *source.inputs[1:]], [reals], {})
         step = step._replace(inputs=[reals, *step.inputs[1:]])
+    yield step
+
+
+def _fold_into_norm(step: Step, makers: _Makers) -> Iterator[Step]:
+    """A LayerNormalization that neither scales nor shifts takes over the Mul and the Add after it."""
+    if step.kind in ("Mul", "Add") and _kind(step.inputs[0], makers) == "LayerNormalization":
+        norm, weights = makers[step.inputs[0]], step.inputs[1]
+        arrays = [stored(x) for x in (*norm.inputs[1:], weights) if x and x.constant is not None]
+        is_plain = len(arrays) == len(norm.inputs) == 2 and len(norm.outputs) == 1
+        if is_plain and arrays[0].shape == arrays[1].shape:
+            if step.kind == "Add":
+                step = norm._replace(inputs=[*norm.inputs, weights], outputs=step.outputs)
+            elif (arrays[0] == 1).all():
+                step = norm._replace(inputs=[norm.inputs[0], weights], outputs=step.outputs)
     yield step

@@ -247,6 +247,24 @@ def test_transposes_between_nhwc_layers_cancel():
     assert all(inner[name][1:3] == [5, 6] for name in inner.keys() & set("abc"))  # or it is not that blob
 
 
+@pytest.mark.parametrize(
+    ("steps", "left"),
+    [
+        ("Mul Add", []),
+        ("Add Mul", ["Mul"]),
+        ("Mul Mul", ["Mul"]),
+        ("Add Add", ["Add"]),
+        ("Mul Add Mul", ["Mul"]),
+    ],
+)
+def test_a_layer_norm_takes_over_one_scale_and_then_one_shift(steps, left):
+    predict = net(
+        op("LayerNorm", "x", "y mean std"), *(op(kind, "y w", "y") for kind in steps.split()), outputs=["y"]
+    )
+    model = check(fills(w=normal(4)), predict, {"x": normal(2, 4)})
+    assert [node.op_type for node in model.graph.node] == ["LayerNormalization", *left]
+
+
 def test_a_large_constant_is_computed_and_not_stored():
     predict = net(op("Expand", "w shape", "mask"), op("Add", "x mask", "y"), outputs=["y"])
     model = check(fills(w=normal(1), shape=np.int64([300, 300])), predict, {"x": normal(1, 1, 1)})
