@@ -26,7 +26,7 @@ test-narrow: $(VENV)/.installed-dev
 
 # Compiles and assembles every GPU kernel. It needs no GPU.
 test-cuda: $(VENV)/.installed-dev $(VENV)/.installed-cuda
-	$(BIN)/pytest -q -m toolchain
+	$(BIN)/pytest -q -m toolchain -n auto --maxprocesses 4
 
 # Draws with Graphviz, and opens the benchmark page in Chromium.
 test-programs: $(VENV)/.installed-dev

@@ -19,6 +19,7 @@ OPTIMIZERS = {
     "adadelta": optimizer.build_adadelta,
     "lars": functools.partial(optimizer.build_sgd, momentum=0.9, lars=0.5),
 }
+SPARSE_OPTIMIZERS = ["sgd", "nesterov", "adam", "adagrad", "adadelta"]
 
 
 def trainers(build, method, rate=0.02, **options):
@@ -61,6 +62,10 @@ def segmenter(order, model):
     x = brew.conv(model, x, "scores", 6, 4, kernel=1, order=order)
     x = x if order == "NCHW" else model.net.NHWC2NCHW(x)
     return model.net.SpatialSoftmaxWithLoss([x, "labels"], ["chances", "loss"])[1]
+
+
+def pixels(count):
+    return {"images": normal(count, 3, 3, 3), "labels": classes(5, (count, 3, 3), count) - 1}
 
 
 def language_model(cell, model, **options):

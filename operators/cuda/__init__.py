@@ -4,7 +4,6 @@ from recaffe.operators.cuda import (  # noqa: F401
     convolution,
     dropout,
     instance_norm,
-    layer_norms,
     losses,
     lrn,
     movement,

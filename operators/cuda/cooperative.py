@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 from recaffe.operators.backend.buffer import Buffer
 from recaffe.operators.backend.kernel import LoweringContext
-from recaffe.operators.cuda.launch import Launch, fill
+from recaffe.operators.cuda.launch import Launch
+from recaffe.operators.cuda.movement import zeros
 from recaffe.operators.cuda.scalars import Divisor, Pointer, device_function, divide, narrow, split, unrolled
 from recaffe.operators.cuda.templates import THREADS, Body, Grid, Kernel
 from recaffe.operators.cuda.tiles import (
@@ -236,7 +237,7 @@ def resident(
     tiles, y = tiles_of(inputs[0].shape, kernel.capacity, to_keep=True), Buffer.new(inputs[0].shape)
     counters, summaries = Buffer.new((1,), INT32), Buffer.new((1,))
     if tiles.parts > 1:
-        counters = fill(ctx, Buffer.new((tiles.stacks,), INT32), 0)
+        counters = zeros(ctx, (tiles.stacks,), INT32)
         summaries = Buffer.new((tiles.stacks, len(kernel.summary.empty), tiles.parts + 1, tiles.columns.size))
     given = tiles, Exchange(counters, summaries), tuple(inputs), (other or y, bool(other)), y, arguments
     ctx.launches.append(Launch(kernel, tiles.stacks * tiles.parts, THREADS, given))

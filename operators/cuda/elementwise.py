@@ -90,8 +90,7 @@ def _reduce(
     source.define("finish", y.shape, [range(y.ndim)], stores=stores, takes_tuple=True)
     length, inner = math.prod(shape[axis] for axis in axes), math.prod(shape[max(axes, default=-1) + 1 :])
     kernel = reducing_kernel(source.text, len(terms), maximum)
-    # The template passes its `y` as floats, though with nothing to emit it never uses it.
-    per_group(ctx, kernel, Groups(y.size, length, inner), Buffer.new((1,)), *source.arguments)
+    per_group(ctx, kernel, Groups(y.size, length, inner), *source.arguments)
 
 
 def _ready(ctx: LoweringContext, values: Sequence[Expression]) -> list[Expression]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from recaffe.operators.cuda.scalars import Pointer, device_function, narrow
 from recaffe.operators.cuda.source import ON_ARRAYS, ON_SCALARS, compiled
-from recaffe.operators.cuda.templates import MERGE, THREADS, Grid, Kernel, PerGroup, batched
+from recaffe.operators.cuda.templates import THREADS, Grid, Kernel, PerGroup, batched
 
 
 def digest(*key: object) -> str:
@@ -52,16 +52,14 @@ class Reducing(PerGroup):
 
     def __init__(self, text: str, width: int, maximum: bool) -> None:
         self._text, self._maximum, functions = text, maximum, compiled(text, ON_SCALARS)
-        finish = device_function(functions["finish"])
-        super().__init__(
-            functions["terms"], digest(text, maximum), finish=finish, width=width, maximum=maximum
-        )
+        terms, finish = functions["terms"], functions["finish"]
+        super().__init__(terms, digest(text, maximum), finish=finish, width=width, maximum=maximum)
 
     def on_arrays(self, block_count: int, given: tuple[Any, ...]) -> None:
-        (stages, tiling, partials, _, arguments), width = given, self.shared_floats
+        (merges, tiling, partials, arguments), width = given, self.shared_floats
         functions, shape = compiled(self._text, ON_ARRAYS), (tiling.groups, tiling.length)
         group, k = (np.arange(count, dtype=np.int32) for count in shape)
-        if stages == MERGE:
+        if merges:
             terms = [partials[(group[:, None] * tiling.length + k) * width + s] for s in range(width)]
         else:
             terms = [np.broadcast_to(x, shape) for x in functions["terms"](group[:, None], k, *arguments)]

@@ -18,18 +18,13 @@ from recaffe.operators.cuda.scalars import (
     UNROLL,
     Divisor,
     Pointer,
-    Real,
     device_function,
     narrow,
 )
 from recaffe.operators.cuda.templates import (
-    EMIT,
-    MERGE,
     MOST_THREADS,
-    REDUCE,
     THREADS,
     Kernel,
-    Map,
     PerElement,
     PerGroup,
     Tiling,
@@ -114,13 +109,6 @@ def per_element(ctx: LoweringContext, kernel: PerElement, count: int, *arguments
         ctx.launches.append(Launch(kernel, -(-count // THREADS), THREADS, (count, arguments)))
 
 
-def mapped(ctx: LoweringContext, kernel: Map, y: Buffer, *arguments: Any) -> Buffer:
-    """Write all of y."""
-    if y.size:
-        ctx.launches.append(Launch(kernel, -(-y.size // (THREADS * UNROLL)), THREADS, (y.size, y, arguments)))
-    return y
-
-
 class Groups(NamedTuple):
     """`inner` groups in a row are neighbours in memory. Where that is 1, a group's own values are."""
 
@@ -129,16 +117,13 @@ class Groups(NamedTuple):
     inner: int = 1
 
 
-def tiling(groups: Groups, twice: bool = False, one_part: bool = False) -> Tiling:
-    """A warp reads neighbours, and a few long groups are still spread over the whole GPU.
-
-    Groups that are read `twice` get large blocks, so that few are in hand at a time and stay in the cache.
-    """
+def tiling(groups: Groups, one_part: bool = False) -> Tiling:
+    """A warp reads neighbours, and a few long groups are still spread over the whole GPU."""
     number, length, inner = groups
     wanted = greatest(length // _PER_THREAD, WARP if inner == 1 else 1, ENOUGH_THREADS // number)
     lanes, side_by_side = power_of_two(least(wanted, -(-length // UNROLL))), least(inner, WARP)
     is_short = length <= _SHORT * MOST_THREADS // side_by_side
-    most = MOST_THREADS if twice or one_part else select(is_short, MOST_THREADS, THREADS)
+    most = MOST_THREADS if one_part else select(is_short, MOST_THREADS, THREADS)
     threads = least(greatest(power_of_two(lanes * side_by_side), THREADS), most)
     lanes = least(lanes, threads // side_by_side)
     slots, parts = threads // lanes, 1
@@ -149,33 +134,14 @@ def tiling(groups: Groups, twice: bool = False, one_part: bool = False) -> Tilin
     return Tiling(number, length, threads, slots, lanes, parts, Divisor.of(tiles), inner == 1, minor, half)
 
 
-def per_group(ctx: LoweringContext, kernel: PerGroup, groups: Groups, y: Buffer, *arguments: Any) -> None:
-    """Reduce each group. `y` is where the kernel emits, if it does."""
-    tiles, emit = tiling(groups, twice=bool(kernel.emit)), EMIT * bool(kernel.emit)
-    partials, stages = y, [(REDUCE | emit, tiles)]
-    if tiles.parts > 1:
-        partials = Buffer.new((groups.number, tiles.parts, kernel.shared_floats))
-        merging = tiling(Groups(groups.number, tiles.parts), one_part=True)
-        stages = [(REDUCE, tiles), (MERGE, merging), (emit, tiles)][: 2 + bool(emit)]
-    ctx.launches += (_stage(kernel, *stage, partials, y, arguments) for stage in stages)
-
-
-def emit_only(ctx: LoweringContext, kernel: PerGroup, groups: Groups, y: Buffer, *arguments: Any) -> None:
-    """For when what the kernel's `finish` would store is already there."""
-    ctx.launches.append(_stage(kernel, EMIT, tiling(groups), y, y, arguments))
-
-
-def _stage(kernel: PerGroup, stages: int, tiles: Tiling, *others: Any) -> Launch:
-    return Launch(kernel, tiles.tiles.size * tiles.parts, tiles.threads, (stages, tiles, *others))
-
-
-@Map
-def _fill(i: int, value: Real) -> tuple[int, Real]:
-    return i, value
-
-
-def fill(ctx: LoweringContext, y: Buffer, value: float) -> Buffer:
-    return mapped(ctx, _fill, y, value)
+def per_group(ctx: LoweringContext, kernel: PerGroup, groups: Groups, *arguments: Any) -> None:
+    stages = [first := tiling(groups)]
+    partials = Buffer.new((groups.number, first.parts, kernel.shared_floats))
+    if first.parts > 1:
+        stages.append(tiling(Groups(groups.number, first.parts), one_part=True))
+    for merges, tiles in enumerate(stages):
+        given = merges, tiles, partials, arguments
+        ctx.launches.append(Launch(kernel, tiles.tiles.size * tiles.parts, tiles.threads, given))
 
 
 class OptionalTensor(NamedTuple):

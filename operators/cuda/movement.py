@@ -16,7 +16,7 @@ from recaffe.operators.cuda.launch import CUDA
 from recaffe.operators.layout import Ordered
 from recaffe.operators.mobile.int8 import Int8
 from recaffe.operators.registry import load_families, operator_type, types_derived_from
-from recaffe.operators.spec import FLOAT32, INT64, Shape
+from recaffe.operators.spec import FLOAT32, INT64, DType, Shape
 from recaffe.operators.tensor.permutations import Permutation
 from recaffe.operators.tensor.shapes import Concat, Split, View
 from recaffe.operators.tensor.slicing import Tiling
@@ -133,8 +133,8 @@ def channel_shuffle(op: Any, ctx: LoweringContext) -> Sequence[Buffer]:
     return [y]
 
 
-def zeros(ctx: LoweringContext, shape: Shape) -> Buffer:
-    return evaluate(ctx, Buffer.new(shape), number(0))
+def zeros(ctx: LoweringContext, shape: Shape, dtype: DType = FLOAT32) -> Buffer:
+    return evaluate(ctx, Buffer.new(shape, dtype), number(0, dtype))
 
 
 @CUDA.kernel("ConstantFill", "ZerosLike", any_type=True, takes_empty=True)

@@ -1,8 +1,4 @@
-"""SpatialBN, with its gradient, in either order.
-
-It takes statistics for each group, which is all of a channel's planes.
-Where there are enough groups, one kernel does that and then writes the output from the cache.
-"""
+"""SpatialBN, LayerNorm and GroupNorm, with their gradients: a pass that measures, and one that writes."""
 
 import math
 from collections.abc import Sequence
@@ -10,203 +6,125 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from recaffe.operators import arrays
+from recaffe.operators.arrays import sum_to
 from recaffe.operators.backend.buffer import Buffer
 from recaffe.operators.backend.expression import tensor
-from recaffe.operators.backend.kernel import ADDED_THEN_RELU, LoweringContext
-from recaffe.operators.cuda.elementwise import stored, write_outputs
-from recaffe.operators.cuda.launch import (
-    CUDA,
-    Groups,
-    OptionalTensor,
-    emit_only,
-    optional,
-    per_element,
-    per_group,
-    read,
-)
-from recaffe.operators.cuda.reductions import sum_to
-from recaffe.operators.cuda.scalars import (
-    ONE,
-    ZERO,
-    Divisor,
-    Pointer,
-    Real,
-    at_least,
-    device_function,
-    divide,
-    f32,
-    narrow,
-)
-from recaffe.operators.cuda.templates import PerElement, PerGroup
-from recaffe.operators.nn.normalization import InstanceNorm, SpatialBN
-from recaffe.operators.spec import Shape
+from recaffe.operators.backend.kernel import LoweringContext
+from recaffe.operators.cuda.elementwise import reduced, stored, with_epilogue, write_outputs
+from recaffe.operators.cuda.launch import CUDA
+from recaffe.operators.nn.normalization import GroupNorm, LayerNorm, SpatialBN
+from recaffe.operators.nn.standardizing import standardize_backward
+from recaffe.operators.spec import Shape, as_matrix
+from recaffe.operators.symbolic import greatest
+
+Norm = SpatialBN | LayerNorm | GroupNorm
 
 
-class Planes(NamedTuple):
-    values: Pointer
-    channels: Divisor
-    pixels: Divisor
-    strides: Shape  # between images, channels and pixels
-    length: int  # of a group
+class _Layout(NamedTuple):
+    """The shapes in which to see x and its parameters, and the axes that are normalized."""
+
+    shape: Shape
+    parameters: Shape
+    axes: Shape
+
+    @property
+    def length(self) -> int:
+        return math.prod(self.shape[axis] for axis in self.axes)
+
+    def like_x(self, x: Buffer) -> Any:
+        return tensor(x.reshaped(*self.shape))
+
+    def like_parameters(self, *buffers: Buffer) -> list[Any]:
+        return [tensor(x.reshaped(*self.parameters)) for x in buffers]
 
 
-class Statistics(NamedTuple):
-    """Each has a value for each group."""
-
-    epsilon: Real
-    mean: Pointer
-    residue: Pointer  # what the mean lost by being rounded to float32
-    variance: Pointer
-    rstd: Pointer
-
-
-class Affine(NamedTuple):
-    scale: Pointer
-    bias: Pointer
-    extra: OptionalTensor
-    floor: Real
-
-
-class Backward(NamedTuple):
-    dy: Pointer
-    scale: Pointer
-    dscale: Pointer  # each group's share
-    dbias: Pointer
-
-
-@device_function
-def _place(x: Planes, group: int, k: int) -> int:
-    """Either the group or k says which image it is, and the other gives 0 for that."""
-    (image, channel), (later, pixel) = divide(group, x.channels), divide(k, x.pixels)
-    return narrow((image + later) * x.strides[0] + channel * x.strides[1] + pixel * x.strides[2])
-
-
-@device_function
-def _centre(x: Planes, group: int) -> Real:
-    """The median of three values. Distances from it can be squared without a large mean cancelling."""
-    a, b = x.values[_place(x, group, x.length >> 2)], x.values[_place(x, group, x.length >> 1)]
-    return max(min(a, b), min(max(a, b), x.values[_place(x, group, 3 * x.length >> 2)]))
-
-
-@device_function
-def _settle(group: int, totals: Any, x: Planes, statistics: Statistics, _: Any) -> None:
-    centre, drift = _centre(x, group), totals[0] / f32(x.length)
-    statistics.mean[group] = mean = centre + drift
-    statistics.residue[group] = drift - (mean - centre)
-    statistics.variance[group] = variance = abs(totals[1] / f32(x.length) - drift * drift)
-    statistics.rstd[group] = ONE / math.sqrt(variance + statistics.epsilon)
-
-
-@device_function
-def _unit(value: Real, group: int, statistics: Statistics) -> Real:
-    return (value - statistics.mean[group] - statistics.residue[group]) * statistics.rstd[group]
-
-
-def _forward(group: int, k: int, x: Planes, statistics: Statistics, affine: Affine) -> tuple[Real, Real]:
-    distance = x.values[_place(x, group, k)] - _centre(x, group)
-    return distance, distance * distance
-
-
-@device_function
-def _output(group: int, k: int, x: Planes, statistics: Statistics, affine: Affine) -> tuple[int, Real]:
-    at, channel = _place(x, group, k), divide(group, x.channels)[1]
-    value = _unit(x.values[at], group, statistics) * affine.scale[channel] + affine.bias[channel]
-    return at, at_least(value + read(affine.extra, at), affine.floor)
-
-
-def _backward(group: int, k: int, x: Planes, statistics: Statistics, given: Backward) -> tuple[Real, ...]:
-    at = _place(x, group, k)
-    distance, dy = x.values[at] - _centre(x, group), given.dy[at]
-    return distance, distance * distance, dy, dy * distance
-
-
-@device_function
-def _settle_gradients(group: int, totals: Any, x: Planes, statistics: Statistics, given: Backward) -> None:
-    _settle(group, totals, x, statistics, given)
-    given.dbias[group] = totals[2]
-    given.dscale[group] = (totals[3] - totals[0] / f32(x.length) * totals[2]) * statistics.rstd[group]
-
-
-@device_function
-def _input_gradient(
-    group: int, k: int, x: Planes, statistics: Statistics, given: Backward
-) -> tuple[int, Real]:
-    at, gain = _place(x, group, k), statistics.rstd[group] * given.scale[divide(group, x.channels)[1]]
-    drift = given.dbias[group] + _unit(x.values[at], group, statistics) * given.dscale[group]
-    return at, (given.dy[at] - drift * (ONE / f32(x.length))) * gain
-
-
-_normalize = PerGroup(_forward, finish=_settle, emit=_output, width=2)
-_differentiate = PerGroup(_backward, finish=_settle_gradients, emit=_input_gradient, width=4)
-
-
-@PerElement
-def _follow(i: int, statistics: Statistics, unbiasing: Real, shares: Any, old: Any, new: Any) -> None:
-    """The running mean and variance. `shares` are those of the old value and of the batch's."""
-    new[0][i] = old[0][i] * shares[0] + statistics.mean[i] * shares[1]
-    new[1][i] = old[1][i] * shares[0] + statistics.variance[i] * unbiasing * shares[1]
-
-
-def _grouped(op: InstanceNorm | SpatialBN, x: Buffer) -> tuple[Groups, Planes, Statistics]:
+def _layout(op: Norm, x: Buffer) -> _Layout:
+    if isinstance(op, LayerNorm):
+        outer, inner = as_matrix(x.shape, op.axis)
+        return _Layout((outer, inner), (inner,), (1,))
     batch, channels, space = op.split(x.spec)
-    pixels, images = math.prod(space), batch if isinstance(op, SpatialBN) else 1
-    strides = (channels * pixels, pixels, 1) if op.order == "NCHW" else (channels * pixels, 1, channels)
-    groups = Groups(batch * channels // images, images * pixels, channels if strides[1] == 1 else 1)
-    planes = Planes(x, Divisor.of(channels), Divisor.of(pixels), strides, groups.length)
-    return groups, planes, Statistics(op.epsilon, *(Buffer.new((groups.number,)) for _ in range(4)))
-
-
-def _rstd(op: SpatialBN, ctx: LoweringContext, variance: Buffer) -> Buffer:
-    return stored(ctx, 1 / np.sqrt(tensor(variance) + op.epsilon))
-
-
-@CUDA.kernel("SpatialBN", after=ADDED_THEN_RELU)
-def norm(op: InstanceNorm | SpatialBN, ctx: LoweringContext) -> Sequence[Buffer] | None:
-    if isinstance(op, SpatialBN) and op.is_multi_batch:
-        return None
-    x, scale, bias, *running = ctx.inputs
-    (groups, planes, statistics), y = _grouped(op, x), Buffer.new(x.shape)
-    affine = Affine(scale, bias, optional(ctx, ctx.added, ZERO), ctx.floor(ctx.after))
-    if isinstance(op, SpatialBN) and op.is_test:
-        exact, rstd = ctx.compiler.table(np.zeros, groups.number, np.float32), _rstd(op, ctx, running[1])
-        emit_only(ctx, _normalize, groups, y, planes, Statistics(0.0, running[0], exact, exact, rstd), affine)
-        return [y]
-    per_group(ctx, _normalize, groups, y, planes, statistics, affine)
-    sides = [statistics.mean, statistics.rstd]
+    pixels, is_planar = math.prod(space), op.order == "NCHW"
     if isinstance(op, SpatialBN):
-        new, shares = tuple(Buffer.new(old.shape) for old in running), (op.momentum, 1 - op.momentum)
-        unbiasing = groups.length / max(groups.length - 1, 1)
-        per_element(ctx, _follow, groups.number, statistics, unbiasing, shares, tuple(running), new)
-        sides = [*new, *sides]
-    return [y, *(side.reshaped(*spec.shape) for side, spec in zip(sides, ctx.outputs[1:]))]
+        shape = (batch, channels, pixels) if is_planar else (batch * pixels, channels, 1)
+        return _Layout(shape, (channels, 1), (0, 2))
+    groups = op.group, channels // op.group
+    if is_planar:
+        return _Layout((batch, *groups, pixels), (*groups, 1), (2, 3))
+    return _Layout((batch, pixels, *groups), groups, (1, 3))
+
+
+def _centre(x: Buffer, axes: Shape) -> Any:
+    """The median of three values. Distances from it can be squared without a large mean cancelling."""
+
+    def at_quarter(k: int) -> Any:
+        one = {axis: slice(start := x.shape[axis] * k // 4, start + 1) for axis in axes}
+        return tensor(x[tuple(one.get(axis, slice(None)) for axis in range(x.ndim))])
+
+    a, b, c = map(at_quarter, (1, 2, 3))
+    return np.maximum(np.minimum(a, b), np.minimum(np.maximum(a, b), c))
+
+
+def _standardize(op: Norm, ctx: LoweringContext, layout: _Layout, x: Buffer) -> Sequence[Any]:
+    """x with zero mean and unit variance, the mean, the rstd and the variance, after one pass over x."""
+    values, centre = layout.like_x(x), _centre(x.reshaped(*layout.shape), layout.axes)
+
+    def statistics(total: Any, squares: Any) -> tuple[Any, ...]:
+        drift = total / layout.length
+        mean, variance = centre + drift, abs(squares / layout.length - drift * drift)
+        residue = drift - (mean - centre)  # what rounding took from the mean
+        return residue, mean, 1 / np.sqrt(variance + op.epsilon), variance
+
+    distance = values - centre
+    residue, mean, rstd, variance = reduced(ctx, [distance, distance * distance], layout.axes, statistics)
+    return (values - mean - residue) * rstd, mean, rstd, variance
+
+
+@CUDA.kernel("LayerNorm", "GroupNorm", epilogue=True)
+def norm(op: LayerNorm | GroupNorm, ctx: LoweringContext) -> Sequence[Buffer]:
+    (x, *affine), layout = ctx.inputs, _layout(op, ctx.inputs[0])
+    y, mean, rstd, variance = _standardize(op, ctx, layout, x)
+    if affine:
+        scale, bias = layout.like_parameters(*affine)
+        y = y * scale + bias
+    spread = np.sqrt(variance + op.epsilon) if isinstance(op, LayerNorm) else rstd
+    return write_outputs(ctx, [with_epilogue(ctx, y), mean, spread])
+
+
+@CUDA.kernel("LayerNormGradient", "GroupNormGradient")
+def norm_gradient(op: Any, ctx: LoweringContext) -> Sequence[Buffer]:
+    given = op.named(ctx.inputs)
+    layout = _layout(op.forward, given["x"])
+    (unit, _, rstd, _), dy = _standardize(op.forward, ctx, layout, given["x"]), layout.like_x(given["dy"])
+    dunit = dy * layout.like_parameters(given["scale"])[0] if "scale" in given else dy
+    dx = standardize_backward(unit, rstd, dunit, layout.axes)
+    return write_outputs(ctx, [dx, *(sum_to(terms, layout.parameters) for terms in (dy * unit, dy))])
+
+
+@CUDA.kernel("SpatialBN", epilogue=True)
+def batch_norm(op: SpatialBN, ctx: LoweringContext) -> Sequence[Buffer] | None:
+    if op.is_multi_batch:
+        return None
+    x, layout = ctx.inputs[0], _layout(op, ctx.inputs[0])
+    scale, bias, old_mean, old_variance = layout.like_parameters(*ctx.inputs[1:])
+    if op.is_test:
+        gain = tensor(stored(ctx, scale / np.sqrt(old_variance + op.epsilon)))
+        return write_outputs(ctx, [with_epilogue(ctx, (layout.like_x(x) - old_mean) * gain + bias)])
+    unit, mean, rstd, variance = _standardize(op, ctx, layout, x)
+    unbiased = variance * layout.length / greatest(layout.length - 1, 1)
+    pairs = (old_mean, mean), (old_variance, unbiased)
+    running = [old * op.momentum + new * (1 - op.momentum) for old, new in pairs]
+    return write_outputs(ctx, [with_epilogue(ctx, unit * scale + bias), *running, mean, rstd])
 
 
 @CUDA.kernel("SpatialBNGradient")
-def norm_gradient(op: Any, ctx: LoweringContext) -> Sequence[Buffer] | None:
-    given = op.named(ctx.inputs)
-    if "scale_sums" in given:
+def batch_norm_gradient(op: Any, ctx: LoweringContext) -> Sequence[Buffer] | None:
+    if op.forward.is_multi_batch:
         return None
-    grads = (_fixed_gradients if "var" in given else _gradients)(op.forward, ctx, given)
-    return [grad.reshaped(*spec.shape) for grad, spec in zip(grads, ctx.outputs)]
-
-
-def _gradients(op: Any, ctx: LoweringContext, given: dict[str, Buffer]) -> list[Buffer]:
-    (groups, planes, statistics), dx = _grouped(op, given["x"]), Buffer.new(given["x"].shape)
-    channels = planes.channels.size
-    shares = [Buffer.new((groups.number // channels, channels)) for _ in range(2)]
-    per_group(
-        ctx, _differentiate, groups, dx, planes, statistics, Backward(given["dy"], given["scale"], *shares)
-    )
-    return [dx, *(sum_to(ctx, share, (channels,)) for share in shares)]
-
-
-def _fixed_gradients(op: SpatialBN, ctx: LoweringContext, given: dict[str, Buffer]) -> list[Buffer]:
-    """For statistics that were given, and so do not depend on x."""
-    x, dy = tensor(given["x"]), tensor(given["dy"])
-    shape = op.channel_shape(given["mean"].size, x.ndim)
-    mean, variance, scale = (tensor(given[name].reshaped(*shape)) for name in ("mean", "var", "scale"))
-    rstd = 1 / np.sqrt(variance + op.epsilon)
-    return write_outputs(
-        ctx, [dy * scale * rstd, arrays.sum_to(dy * (x - mean) * rstd, shape), arrays.sum_to(dy, shape)]
-    )
+    (x, gains, slopes, *statistics), is_test = ctx.inputs, op.forward.is_test
+    layout = _layout(op.forward, x)
+    (scale, mean, spread), dy = layout.like_parameters(gains, *statistics), layout.like_x(slopes)
+    rstd = 1 / np.sqrt(spread + op.forward.epsilon) if is_test else spread
+    unit = (layout.like_x(x) - mean) * rstd
+    dscale, dbias = (terms.sum(layout.axes, keepdims=True) for terms in (dy * unit, dy))
+    dunit = dy if is_test else dy - (dbias + unit * dscale) * (1 / layout.length)
+    return write_outputs(ctx, [dunit * (scale * rstd), dscale, dbias])

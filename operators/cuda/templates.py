@@ -1,4 +1,4 @@
-"""The three templates. Every kernel is a small body inside one of them.
+"""What a kernel is, and the two templates that most of them are a small body inside.
 
 They are written against a `Grid`, so the GPU and the emulator run the same source: on the GPU the loops
 over blocks and threads have one turn each, and in the emulator a barrier is the end of such a loop.
@@ -18,7 +18,6 @@ from recaffe.operators.cuda.scalars import (
     divide,
     larger,
     narrow,
-    split,
     unrolled,
 )
 
@@ -80,33 +79,6 @@ def batched(body: Body, count: int = UNROLL) -> Callable[[Any], Any]:
     return unrolled(one, count)
 
 
-@device_function
-def _store(y: Pointer, outputs: Any, first: int, step: int, last: int) -> None:
-    for j in range(UNROLL):
-        if narrow(first + j * step) <= narrow(last):
-            y[narrow(outputs[j][0])] = outputs[j][1]
-
-
-class Map(Kernel):
-    """For each i, `body(i, *arguments)` gives a place in the output and its value. For cheap bodies.
-
-    A body writes nothing itself, so a thread can load for several i before it waits for any.
-    """
-
-    def build(self, grid: Grid) -> Callable[..., None]:
-        outputs, (blocks, threads, *_) = batched(self.body), grid
-
-        def map_(block_count: int, given: tuple[int, Pointer, tuple[Any, ...]], shared: Pointer) -> None:
-            count, y, arguments = given
-            for block in blocks(block_count):
-                for thread in threads(THREADS):
-                    first, last = narrow(block * THREADS * UNROLL + thread), narrow(count - 1)
-                    if first < count:
-                        _store(y, outputs((first, THREADS, last, (), arguments)), first, THREADS, last)
-
-        return map_
-
-
 class Tiling(NamedTuple):
     """How threads cover groups of `length` values. A block has `lanes` for each of `slots` groups."""
 
@@ -120,10 +92,6 @@ class Tiling(NamedTuple):
     lanes_adjoin: bool  # neighbouring threads are lanes of one group, rather than of neighbouring groups
     minor: Divisor  # whichever of `lanes` and `slots` that makes the faster-moving
     half: int  # the largest power of two below `lanes`
-
-
-# What a launch of a PerGroup kernel does. Where blocks share a group, each stage is a launch of its own.
-REDUCE, MERGE, EMIT = 1, 2, 4
 
 
 @device_function
@@ -158,52 +126,36 @@ def _keep_larger(running: tuple[Real, Real], term: Real) -> tuple[Real, Real]:
 
 
 class PerGroup(Kernel):
-    """Reduces each group, and may then go over it again while it is still in the cache.
+    """Reduces each group. Where blocks share one, a second launch merges their totals.
 
     `body(group, k, *arguments)` gives a tuple of `width` terms, which are summed over k, or with `maximum`
-    compared. `finish(group, totals, *arguments)` stores what follows from them, and after that
-    `emit(group, k, *arguments)` gives a place in the output and its value, as for a Map.
+    compared. `finish(group, totals, *arguments)` stores what follows from them.
     """
 
     most_threads = MOST_THREADS
 
-    def __init__(
-        self,
-        body: Body,
-        *variant: object,
-        finish: Body,
-        emit: Body | None = None,
-        width: int = 1,
-        maximum: bool = False,
-    ) -> None:
+    def __init__(self, body: Body, *variant: object, finish: Body, width: int, maximum: bool) -> None:
         super().__init__(body, *variant)
-        self.finish, self.emit, self.shared_floats = finish, emit, width
+        self.finish, self.shared_floats = device_function(finish), width
         self._nothing = -INFINITY if maximum else ZERO
         self._combine, self._accumulate = (larger, _keep_larger) if maximum else (_add, add_compensated)
 
     def build(self, grid: Grid) -> Callable[..., None]:
-        (blocks, threads, barrier, _), (hand_on, from_partials) = grid, self._handing_on()
+        (blocks, threads, *_), (hand_on, from_partials) = grid, self._handing_on()
         reduce, merge = self._reducing(self.body), self._reducing(from_partials)
-        across_lanes, emit = self._across_lanes(grid), self._emitting()
+        across_lanes = self._across_lanes(grid)
 
         def per_group(block_count: int, given: tuple[Any, ...], shared: Pointer) -> None:
-            stages, tiling, partials, y, arguments = given
-            for turn in blocks(block_count):
-                # What an earlier launch read last is still in the cache.
-                block = narrow(block_count - 1 - turn if stages == EMIT else turn)
-                if stages != EMIT:
-                    for thread in threads(tiling.threads):
-                        if stages == MERGE:
-                            merge(tiling, block, thread, shared, (partials, tiling.length))
-                        else:
-                            reduce(tiling, block, thread, shared, arguments)
-                    across_lanes(tiling, block, shared)
-                    for thread in threads(tiling.threads):
-                        hand_on(tiling, block, thread, shared, partials, arguments)
-                if stages & EMIT:
-                    barrier()
-                    for thread in threads(tiling.threads):
-                        emit(tiling, block, thread, y, arguments)
+            merges, tiling, partials, arguments = given
+            for block in blocks(block_count):
+                for thread in threads(tiling.threads):
+                    if merges:
+                        merge(tiling, block, thread, shared, (partials, tiling.length))
+                    else:
+                        reduce(tiling, block, thread, shared, arguments)
+                across_lanes(tiling, block, shared)
+                for thread in threads(tiling.threads):
+                    hand_on(tiling, block, thread, shared, partials, arguments)
 
         return per_group
 
@@ -283,23 +235,3 @@ class PerGroup(Kernel):
             return gather((partials, (group * parts + k) * width, 1))
 
         return device_function(hand_on), device_function(from_partials)
-
-    def _emitting(self) -> Callable[..., None]:
-        """A function that writes one thread's outputs, starting with those whose inputs it read last."""
-        if self.emit is None:
-            return device_function(lambda tiling, block, thread, y, arguments: None)
-        outputs = batched(self.emit)
-
-        def emit(tiling: Tiling, block: int, thread: int, y: Pointer, arguments: Any) -> None:
-            (group, part, lane), lanes, last = (
-                _position(tiling, block, thread),
-                tiling.lanes,
-                narrow(tiling.length - 1),
-            )
-            first, step = narrow(part * lanes * UNROLL + lane), narrow(tiling.parts * lanes * UNROLL)
-            k = narrow(first + split(last - first, step)[0] * step if lane < lanes and first <= last else -1)
-            while k >= 0:
-                _store(y, outputs((k, lanes, last, (group,), arguments)), k, lanes, last)
-                k = narrow(k - step)
-
-        return device_function(emit)

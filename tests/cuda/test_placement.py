@@ -11,7 +11,8 @@ from helpers import assert_close, net, normal, op, workspace_on
 from caffe2.proto import caffe2_pb2
 from caffe2.python import core, device_checker, workspace
 from recaffe.operators.backend.device import Address
-from recaffe.operators.cuda import elementwise, launch
+from recaffe.operators.cuda import elementwise
+from recaffe.operators.cuda.templates import PerElement
 from recaffe.operators.spec import FLOAT32
 from recaffe.proto import DeviceError, DeviceOption
 from recaffe.runtime import Predictor, Workspace
@@ -192,6 +193,10 @@ assert not {"cupy", "numba.cuda", "recaffe.operators.cuda"} & set(sys.modules)
 
 
 def test_the_emulator_refuses_what_a_gpu_would_get_wrong(emulator):
+    @PerElement
+    def fill(i, y):
+        y[i] = 1
+
     small, other = (find_gpu(each).empty((4,), FLOAT32) for each in (GPU, SECOND_GPU))
     for array, blocks, count, error in (
         (small, 1, 5, IndexError),
@@ -199,5 +204,5 @@ def test_the_emulator_refuses_what_a_gpu_would_get_wrong(emulator):
         (other, 1, 4, DeviceError),
     ):
         with pytest.raises(error):
-            arguments = count, Address(array, 0, FLOAT32), (np.float32(1),)
-            emulator.submit([emulator.pack_launch(launch._fill, blocks, 256, arguments)], ())
+            arguments = count, (Address(array, 0, FLOAT32),)
+            emulator.submit([emulator.pack_launch(fill, blocks, 256, arguments)], ())

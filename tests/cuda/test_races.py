@@ -8,6 +8,7 @@ import collections
 
 import numpy as np
 import pytest
+from gpu_checks import GPU
 from helpers import assert_close, net, normal, op, workspace_on
 
 from recaffe.operators.backend.device import map_leaves
@@ -16,6 +17,7 @@ from recaffe.operators.cuda import emulator as emulation
 from recaffe.operators.cuda.cooperative import Teamwork
 from recaffe.operators.cuda.templates import Grid
 from recaffe.runtime import Workspace
+from recaffe.runtime.graph import devices
 
 
 class Interpreter:
@@ -69,6 +71,7 @@ def interpret(monkeypatch, operator, feeds, has_barriers=True):
         return lambda blocks, arguments, _: Interpreter(has_barriers).run(kernel, blocks, arguments)
 
     monkeypatch.setattr(emulation, "_compiled", interpreted)
+    monkeypatch.setattr(devices.find_gpu(GPU), "uses_numpy", False)
     on_gpu, plain = Workspace(device="cuda"), workspace_on("REFERENCE", **feeds)
     for name, value in feeds.items():
         on_gpu.feed_blob(name, value)
@@ -87,6 +90,7 @@ CASES = {
         1,
     ),
     "sum": (op("ReduceFrontSum", "x", "y"), {"x": (1500, 3)}, 1),
+    "moments": (op("LayerNorm", "x", "y mean std"), {"x": (3, 700)}, 1),
     "spread": (op("ReduceBackMeanGradient", "dy x", "y"), {"x": (9, 50), "dy": (9,)}, 1),
     "boxes": (op("RoIAlign", "x rois", "y", pooled_h=2, pooled_w=2), {"x": (1, 8, 2, 600)}, 1),
     "pixels": (

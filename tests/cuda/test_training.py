@@ -6,17 +6,17 @@ import pytest
 from gpu_checks import COUNTERS_AND_RATES, GPU, fell_back
 from gpu_models import (
     OPTIMIZERS,
-    classes,
+    SPARSE_OPTIMIZERS,
     clicks,
     images,
     language_model,
+    pixels,
     recommender,
     segmenter,
     text,
     trainers,
     vision_transformer,
 )
-from helpers import normal
 
 from caffe2.python import gru_cell, rnn_cell
 
@@ -61,9 +61,7 @@ def test_changing_and_empty_batches():
 @pytest.mark.parametrize("order", ["NCHW", "NHWC"])
 def test_group_norm_and_a_loss_for_each_pixel(order, emulator):
     both = trainers(functools.partial(segmenter, order), "nesterov")
-    both.follow_each_other(
-        {"images": normal(n, 3, 3, 3), "labels": classes(5, (n, 3, 3), n) - 1} for n in (2, 4, 3)
-    )
+    both.follow_each_other(map(pixels, (2, 4, 3)))
     both.have_the_same_parameters()
     assert both.calls_in_a_step(emulator) == one_wait("nesterov")
 
@@ -92,7 +90,7 @@ def test_one_step_and_an_empty_batch_through_an_lstm():
     both.have_the_same_parameters()
 
 
-@pytest.mark.parametrize("method", ["sgd", "nesterov", "adam", "adagrad", "adadelta"])
+@pytest.mark.parametrize("method", SPARSE_OPTIMIZERS)
 def test_a_recommender(method, emulator):
     both = trainers(recommender, method)
     both.follow_each_other([clicks(9, 0), clicks(12, 1), clicks(4, 2, most=1), clicks(0, 3), clicks(10, 4)])
