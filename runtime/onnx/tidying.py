@@ -1,6 +1,8 @@
 """Rewrites of the nodes that the rules wrote one operator at a time, into the forms that runtimes fuse."""
 
-from collections.abc import Callable, Iterator
+import functools
+import hashlib
+from collections.abc import Callable, Hashable, Iterator
 
 import numpy as np
 
@@ -11,6 +13,7 @@ from recaffe.runtime.onnx.writer import constant
 # A Transpose may as well come after these as before.
 _IN_ANY_ORDER = "Add Clip Concat DequantizeLinear LeakyRelu Mul QuantizeLinear Relu Sigmoid Sub Tanh"
 _MOVES = ("Transpose", "Flatten", "Reshape")
+_SMALL = 256  # such a constant is best left in the subgraph that reads it
 _PRODUCTS = ("Conv", "ConvTranspose", "Gemm")
 
 # The step that gives each value.
@@ -20,7 +23,7 @@ _Rewrite = Callable[[Step, _Makers], Iterator[Step]]
 
 
 def tidied(main: Body) -> Body:
-    for rewrite in (_fold_into_weights, _sink_transposes, _requantize, _fold_into_norm):
+    for rewrite in (_fold_into_weights, _sink_transposes, _requantize, _fold_into_norm, _sharing()):
         main = _rewritten(main, rewrite, {})
     return main
 
@@ -124,3 +127,17 @@ def _fold_into_norm(step: Step, makers: _Makers) -> Iterator[Step]:
             elif (arrays[0] == 1).all():
                 step = norm._replace(inputs=[norm.inputs[0], weights], outputs=step.outputs)
     yield step
+
+
+def _sharing() -> _Rewrite:
+    """Each layer that reads a shared weight has transposed or cast a copy. The file needs only one."""
+    firsts: dict[Hashable, Value] = {}
+
+    @functools.cache
+    def first(x: Value | None) -> Value | None:
+        if x is None or x.constant is None or (array := stored(x)).size <= _SMALL or array.dtype.hasobject:
+            return x
+        digest = hashlib.sha256(np.ascontiguousarray(array).data).digest()
+        return firsts.setdefault((array.dtype, array.shape, digest), x)
+
+    return lambda step, _: iter([step._replace(inputs=list(map(first, step.inputs)))])

@@ -265,6 +265,13 @@ def test_a_layer_norm_takes_over_one_scale_and_then_one_shift(steps, left):
     assert [node.op_type for node in model.graph.node] == ["LayerNormalization", *left]
 
 
+def test_a_shared_weight_is_stored_once():
+    layers = (op("FC", f"x {w}", "x", axis=2) for w in "wvw")
+    predict = net(*layers, op("Relu", "x", "y"), outputs=["y"])
+    model = check(fills(w=normal(20, 20), v=normal(20, 20, seed=1)), predict, {"x": normal(2, 3, 20)})
+    assert len(model.graph.initializer) == 2
+
+
 def test_a_large_constant_is_computed_and_not_stored():
     predict = net(op("Expand", "w shape", "mask"), op("Add", "x mask", "y"), outputs=["y"])
     model = check(fills(w=normal(1), shape=np.int64([300, 300])), predict, {"x": normal(1, 1, 1)})
