@@ -1,4 +1,4 @@
-"""Time the headline operators, their gradients and whole nets on a GPU, beside PyTorch with cuDNN.
+"""Time single operators, their gradients and whole nets on a GPU, beside PyTorch with cuDNN.
 
     python benchmarks/gpu.py operators nets --kernels
 

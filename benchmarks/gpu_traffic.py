@@ -1,4 +1,4 @@
-"""Count the bytes that the headline operators move in a GPU's memory, over the least possible.
+"""Count the bytes that InstanceNorm, ReduceFrontSum and RoIAlign move on a GPU, over the least possible.
 
     python benchmarks/gpu_traffic.py [NAME ...]
 

@@ -17,7 +17,7 @@ from numba.cuda import dispatcher
 from numba.cuda.np.numpy_support import carray
 
 from recaffe.operators.backend.device import Address
-from recaffe.operators.cuda.cooperative import Teamwork
+from recaffe.operators.cuda.cooperative import BLOCKS_AT_ONCE, Teamwork
 from recaffe.operators.cuda.scalars import Pointer, device_function, narrow
 from recaffe.operators.cuda.templates import Grid, Kernel
 
@@ -106,7 +106,8 @@ def compile_ptx(kernel: Kernel, arguments: tuple[Any, ...], capability: Capabili
 
     with _compiling_for(capability):
         signature = types.int32, type_of(arguments)
-        ptx, _ = cuda.compile_ptx(function, signature, cc=capability, launch_bounds=kernel.most_threads)
+        bounds = (kernel.most_threads, BLOCKS_AT_ONCE) if kernel.cooperative else kernel.most_threads
+        ptx, _ = cuda.compile_ptx(function, signature, cc=capability, launch_bounds=bounds)
     (entry,) = re.findall(r"\.entry\s+([\w$]+)", ptx)
     return re.sub(re.escape(entry) + r"(?=\b|_param_)", kernel.name, ptx)
 

@@ -34,6 +34,8 @@ from recaffe.operators.spec import INT32
 
 # The values that a block holds. With its summaries, that is within the 48 KB that every GPU allows.
 CAPACITY = 4 * BATCH
+# The compiler leaves registers for this many blocks on a multiprocessor, since only those hold values.
+BLOCKS_AT_ONCE = 3
 # With more summaries than this in a team, one member combines each group's, and passes the result on.
 _FEW = THREADS // 2
 

@@ -20,7 +20,7 @@ from numpy.lib.stride_tricks import as_strided
 from recaffe.operators.backend.buffer import aligned_empty
 from recaffe.operators.backend.device import Address, Command, Device, DeviceArray, Matrices, map_leaves
 from recaffe.operators.cuda.checked_pointers import CheckedPointer, all_threads, nth_part
-from recaffe.operators.cuda.cooperative import Teamwork
+from recaffe.operators.cuda.cooperative import BLOCKS_AT_ONCE, Teamwork
 from recaffe.operators.cuda.scalars import Pointer, device_function
 from recaffe.operators.cuda.templates import Grid, Kernel
 from recaffe.operators.cuda.traffic import Traffic, recording
@@ -74,7 +74,7 @@ class Emulator(Device):
         self.index, self.name = index, f"emulated cuda:{index}"
         self.capacity, self.used = 8 << 30, 0
         self.allocations = self.launches = self.uploaded = self.downloaded = 0
-        self.resident_blocks = 108 * 3  # of a cooperative kernel, as on an A100
+        self.resident_blocks = 108 * BLOCKS_AT_ONCE  # of a cooperative kernel, as on an A100
         self.uses_numpy = True  # for generated kernels, which are too many to compile
         self._traffic: list[Traffic] | None = None
 
