@@ -72,7 +72,7 @@ def _output_specs(graph: Graph, node: Node, specs: list[Spec]) -> tuple[Spec, ..
     except NeedsData:
         if graph.withheld.keys().isdisjoint(node.inputs):
             raise
-    _work_out_withheld(graph)
+    _work_out_withheld(graph, node)
     specs[:] = [spec if spec.data is not None else x.spec or spec for x, spec in zip(node.inputs, specs)]
     return node.op.output_specs(specs)
 
@@ -81,14 +81,19 @@ def _is_small(spec: Spec) -> bool:
     return bool(math.prod(hint(spec.shape)) <= _SETTING_SIZE)
 
 
-def _work_out_withheld(graph: Graph) -> None:
-    producers = dict.fromkeys(value.producer for value in graph.withheld)
-    graph.withheld.clear()
-    for node in filter(None, producers):
+def _work_out_withheld(graph: Graph, reader: Node) -> None:
+    """Only what the reader's inputs follow from, since this pins sizes."""
+    needed, producers = set(reader.inputs), {}
+    for value in reversed(list(graph.withheld)):
+        if value in needed and value.producer:
+            needed.update(value.producer.inputs)
+            producers[value.producer] = None
+    for node in reversed(producers):
         given = _with_data(graph, node, [spec for spec in map(graph.spec_of, node.inputs) if spec])
         node.inferred = _on_numbers(node.op, given, node.inferred)
         for value, spec in zip(node.outputs, node.inferred):
             value.spec = spec
+            graph.withheld.pop(value, None)
 
 
 def _with_values(graph: Graph, node: Node, specs: list[Spec], outputs: tuple[Spec, ...]) -> tuple[Spec, ...]:
@@ -96,6 +101,8 @@ def _with_values(graph: Graph, node: Node, specs: list[Spec], outputs: tuple[Spe
     waits = not graph.withheld.keys().isdisjoint(node.inputs)
     unknown = [x for x, spec in zip(node.inputs, specs) if spec.data is None and x not in graph.withheld]
     from_shapes = waits or any(x.producer and spec.data is not None for x, spec in zip(node.inputs, specs))
+    if all(y.data is not None for y in outputs):  # a shape, which needs none of the values
+        return outputs
     if not (from_shapes and node.is_pure and all(map(_is_small, (*specs, *outputs)))):
         return outputs
     if any(graph.constant(x) is None for x in unknown):
