@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from onnx import AttributeProto, FunctionProto, NodeProto, TypeProto, defs
+from onnx import AttributeProto, FunctionProto, NodeProto, TypeProto, defs, helper
 
 from recaffe.runtime.onnx.rules import registering
 
@@ -12,6 +12,35 @@ STANDARD = ("", "ai.onnx")
 # For operators that ONNX gives no definition, by `kind_of`: a function that writes one for a node.
 DEFINITIONS: dict[str, Callable[[NodeProto], FunctionProto]] = {}
 definition = registering(DEFINITIONS)
+
+
+class Body:
+    """A definition under construction. An input that the node leaves out has no name."""
+
+    def __init__(self, node: NodeProto, count: int = 0, opset: int = 21) -> None:
+        """The operator has up to `count` inputs, or else as many as the node."""
+        names = [f"input_{k}" for k in range(count or len(node.input))]
+        self.inputs = [name if any(node.input[k : k + 1]) else "" for k, name in enumerate(names)]
+        self.attributes = {entry.name: helper.get_attribute_value(entry) for entry in node.attribute}
+        self.function = FunctionProto(input=names, opset_import=[helper.make_opsetid("", opset)])
+
+    def __call__(self, kind: str, *inputs: str, **attributes: Any) -> str:
+        return self.several(kind, 1, *inputs, **attributes)[0]
+
+    def several(self, kind: str, count: int, *inputs: str, **attributes: Any) -> list[str]:
+        outputs = [f"{kind}_{len(self.function.node)}_{k}" for k in range(count)]
+        self.function.node.append(helper.make_node(kind, inputs, outputs, **attributes))
+        return outputs
+
+    def plus(self, x: str, optional: str) -> str:
+        return self("Add", x, optional) if optional else x
+
+    def times(self, x: str, factor: float) -> str:
+        return x if factor == 1 else self("Mul", x, self("CastLike", self("Constant", value_float=factor), x))
+
+    def giving(self, *outputs: str) -> FunctionProto:
+        self.function.output.extend(outputs)
+        return self.function
 
 
 def kind_of(node: NodeProto) -> str:

@@ -156,18 +156,16 @@ def _fourier(
 
 @rule("STFT")
 def _short_time_fourier(
-    g: Reader,
-    x: Known,
-    step: Known,
-    window: Known | None = None,
-    length: Known | None = None,
-    *,
+    g: Reader, x: Known, step: Known, window: Known | None = None, length: Known | None = None, *,
     onesided: int,
-) -> Known:
+) -> Known:  # fmt: skip
     whole = g.size(x, 1)
     length = g.cast(length, np.int64) if length else g.size(window, 0) if window else whole
     starts = g("Range", ints(0), g("Add", g("Sub", whole, length), ints(1)), g.cast(step, np.int64))
     samples = g("Reshape", x, shape=[0, 0, -1], allowzero=False)  # exporters leave out the last axis
     frames = g("Gather", samples, g("Add", g("ExpandDims", starts, dims=[1]), g("Range", length)), axis=1)
     frames = g("Mul", frames, g("ExpandDims", window, dims=[1])) if window else frames
-    return g("OnnxDFT", frames, ints(2), onesided=onesided)
+    y = g("OnnxDFT", frames, ints(2), onesided=onesided)
+    if y.array is None:
+        y.dtype, y.sizes = x.dtype, (x.size(0), None, None, 2)
+    return y

@@ -9,17 +9,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from onnx import FunctionProto, NodeProto, helper
+from onnx import FunctionProto, NodeProto, TensorProto
 
 from recaffe.operators import require
 from recaffe.operators.quantized import UINT8
 from recaffe.operators.spec import FLOAT32, DType
 from recaffe.runtime.onnx.files import numpy_type
-from recaffe.runtime.onnx.functions import DEFINITIONS, definition
+from recaffe.runtime.onnx.functions import DEFINITIONS, Body, definition
 from recaffe.runtime.onnx.import_layers import sliding_arguments
 from recaffe.runtime.onnx.reader import RULES, Known, Reader, constant, rule
-
-_OPSET = 21  # of the definitions here
 
 RULES["DynamicQuantizeLinear"] = lambda g, x: g.several("OnnxDynamicQuantize", 3, x)
 
@@ -77,21 +75,7 @@ def _integer_convolution(
     return g("OnnxConvInteger", x, w, *zeros, **settings)
 
 
-class _Body:
-    """A definition under construction. It calls the node's inputs by their positions."""
-
-    def __init__(self, node: NodeProto, count: int = 0) -> None:
-        """Unless `count` is 0, the operator has that many inputs, of which the last may be left out."""
-        names = [f"input_{k}" for k in range(count or len(node.input))]
-        self.inputs = [name if any(node.input[k : k + 1]) else "" for k, name in enumerate(names)]
-        self.attributes = {entry.name: helper.get_attribute_value(entry) for entry in node.attribute}
-        self.function = FunctionProto(input=names, opset_import=[helper.make_opsetid("", _OPSET)])
-
-    def __call__(self, kind: str, *inputs: str, **attributes: Any) -> str:
-        self.function.output[:] = [f"{kind}_{len(self.function.node)}"]
-        self.function.node.append(helper.make_node(kind, inputs, self.function.output, **attributes))
-        return self.function.output[0]
-
+class _Body(Body):
     def real(self, first: int, axis: int = 1) -> str:
         """The tensor at this position, by the scale and zero point after it."""
         return self("DequantizeLinear", *self.inputs[first : first + 3], axis=axis)
@@ -105,9 +89,8 @@ class _Body:
 
     def quantized(self, y: str, first: int) -> FunctionProto:
         """The definition. It quantizes y by the scale and zero point at `first`, if there are any."""
-        if self.inputs[first]:
-            self("QuantizeLinear", y, *self.inputs[first : first + 2])
-        return self.function
+        settings = self.inputs[first : first + 2]
+        return self.giving(self("QuantizeLinear", y, *settings) if settings[0] else y)
 
 
 @definition("QLinearConv")
@@ -138,10 +121,47 @@ def _linear_concat(node: NodeProto) -> FunctionProto:
     return f.quantized(f("Concat", *map(f.real, range(2, len(f.inputs), 3)), **f.attributes), 0)
 
 
+def _rescaled(f: Body, a: str, b: str, *settings: str) -> FunctionProto:
+    a_scale, b_scale, a_zero, b_zero, bias = settings
+    sums = f("Cast", f("MatMulInteger", a, b, a_zero, b_zero), to=TensorProto.FLOAT)
+    return f.giving(f.plus(f("Mul", sums, f("Mul", a_scale, b_scale)), bias))
+
+
+@definition("com.microsoft.MatMulIntegerToFloat")
+def _product_to_float(node: NodeProto) -> FunctionProto:
+    f = Body(node, 7)
+    return _rescaled(f, *f.inputs)
+
+
+@definition("com.microsoft.DynamicQuantizeMatMul")
+def _dynamic_product(node: NodeProto) -> FunctionProto:
+    f = Body(node, 5)
+    x, b, b_scale, b_zero, bias = f.inputs
+    a, a_scale, a_zero = f.several("DynamicQuantizeLinear", 3, x)
+    return _rescaled(f, a, b, a_scale, b_scale, a_zero, b_zero, bias)
+
+
+@definition("com.microsoft.DynamicQuantizeLSTM")
+def _dynamic_lstm(node: NodeProto) -> FunctionProto:
+    """Only the weights have been rounded. ONNX Runtime rounds the input and each state too."""
+    f = Body(node, 12)
+
+    def weights(integers: str, scale: str, zero: str) -> str:
+        real = f("Cast", f("Transpose", integers, perm=[0, 2, 1]), to=TensorProto.FLOAT)
+        shape = f("Constant", value_ints=[0, -1, 1])
+        scale, zero = (f("Reshape", f("CastLike", each, real), shape) for each in (scale, zero))
+        return f("Mul", f("Sub", real, zero), scale)
+
+    x, w, r, *rest = f.inputs
+    inputs = x, weights(w, *rest[5:7]), weights(r, *rest[7:]), *rest[:5]
+    return f.giving(*f.several("LSTM", 3, *inputs, **f.attributes))
+
+
 def _linear(kind: str, operands: int, node: NodeProto) -> FunctionProto:
     f = _Body(node, 3 * operands + 2)
     require(not f.attributes.pop("channels_last", 0), "channels_last is not translated")
-    f.function.opset_import[0].version = _OPSET if f.attributes.pop("opset", _OPSET) >= 13 else 12
+    if f.attributes.pop("opset", 13) < 13:  # whose Softmax flattens
+        f.function.opset_import[0].version = 12
     reals = [f("DequantizeLinear", *f.inputs[k : k + 3]) for k in range(0, 3 * operands, 3)]
     return f.quantized(f(kind, *reals, **f.attributes), 3 * operands)
 

@@ -32,6 +32,7 @@ from recaffe.runtime.graph.writing import exact_fills, write_operators
 from recaffe.runtime.onnx import (  # noqa: F401  (they fill RULES)
     import_control,
     import_einsum,
+    import_fused,
     import_indexing,
     import_layers,
     import_quantized,
@@ -239,7 +240,7 @@ class _Translation:
     def _expand(self, node: NodeProto) -> Sequence[Known]:
         """An operator that has no rule, but a definition. What stops that is reported as its own fault."""
         inputs, obstacles = self._inputs(node), Obstacles()
-        is_standard = node.domain in STANDARD
+        is_standard = defs.has(kind_of(node))
         types = self._infer(defs.get_schema(node.op_type, self._opset), node, inputs) if is_standard else {}
         function = standard_function(
             node, self._opset, lambda: [_type(x) if x else TypeProto() for x in inputs]
@@ -325,7 +326,8 @@ class _Translation:
             )
         onnx.checker.check_node(node, self._context)
         given = {name: x for name, x in zip(node.input, inputs) if x}
-        if any(x.dtype is None for x in given.values()):
+        # PyTorch leaves out the last axis of STFT's signal, which onnx's inference refuses.
+        if node.op_type == "STFT" or any(x.dtype is None for x in given.values()):
             return {}
         types = {name: _type(x) for name, x in given.items()}
         small = {
