@@ -47,6 +47,8 @@ class Model:
         self._weights.run_net_once(init)
         graph = Parser(editing=True).parse(self._definition)
         self._needed = input_names(self._definition, graph, set(self._weights.blobs()))
+        if files.onnx is not None:  # none of its weights stands in for an input
+            self._needed = [name for name in self._needed if name in files.inputs]
         self._accepted = {*self._definition.external_input, *(value.name for value in graph.inputs)}
         self._input_names = list(dict.fromkeys([*files.inputs, *self._needed]))
         own = self._definition.external_output or [value.name for value in unread_outputs(graph)]

@@ -84,6 +84,8 @@ class OnnxResize(Operator):
                 scales = [(min if self.keep_aspect_ratio_policy == "not_larger" else max)(scales)] * len(axes)
                 outputs = [int(n * scale + 0.5) for n, scale in zip(sizes, scales)]
         require(all(n or not output for n, output in zip(sizes, outputs)), "cannot enlarge an empty axis")
+        if not self.crops and outputs == sizes:  # a copy, as in PyTorch and ONNX Runtime
+            scales = [1.0] * len(axes)
         crop = roi.values() if roi and self.crops else [0.0] * len(axes) + [1.0] * len(axes)
         require(
             len(crop) == 2 * len(axes) and np.isfinite(crop).all(),

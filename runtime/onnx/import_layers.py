@@ -378,7 +378,9 @@ def _resizing(g: Reader, x: Known, amounts: Known, roi: Known | None, settings: 
         scaling, whole = dict(zip(("height_scale", "width_scale"), factors)), all(f % 1 == 0 for f in factors)
         method = coordinates, settings["nearest_mode"]
         centred = "half_pixel" in method and method[1].startswith("round")
-        repeats = settings["mode"] == "nearest" and (method == ("asymmetric", "floor") or (whole and centred))
+        may_keep_shape = not whole and min(factors) >= 1 and max(factors) < 2  # which makes it a copy
+        floors = method == ("asymmetric", "floor") and not may_keep_shape
+        repeats = settings["mode"] == "nearest" and (floors or (whole and centred))
         if repeats or (settings["mode"] == "linear" and coordinates == "align_corners" and whole):
             source = x if amounts.is_float else g.checked(x, range(4))
             return g("ResizeNearest" if repeats else "UpsampleBilinear", source, **scaling)

@@ -201,6 +201,18 @@ def test_a_shape_that_comes_through_floats_is_still_known_when_compiling(compile
     assert len(compiled) == 3  # and no second partition
 
 
+@pytest.mark.parametrize("source", ["counted", "ones"])
+def test_a_size_is_pinned_only_by_values_that_a_shape_needs(compiled, source):
+    """Both tensors follow from x's length. The Expand reads only the shape of one, or a constant."""
+    counting = [*LENGTH, op("Range", "n", "counted"), op("Shape", "w", "two"), op("Range", "two", "ones")]
+    spread = [op("Shape", source, "shape"), op("Expand", "one shape", "y")]
+    workspace = created(net(*counting, *spread, outputs=["y", "counted"]), one=np.ones(1, "f4"), w=normal(2))
+    for n in (9, 12, 15):
+        y, counted = results(workspace, ["y", "counted"], x=normal(n, 4))
+        assert y.tolist() == [1] * (n if source == "counted" else 2) and counted.tolist() == list(range(n))
+    assert len(compiled) == 1
+
+
 def test_the_length_of_an_onnx_slice_is_pythons():
     ends = [-(2**63), -7, -5, -1, 0, 2, 5, 7, 2**63 - 1]
     for size, start, end, step in itertools.product((0, 1, 5), ends, ends, (-3, -1, 1, 2)):

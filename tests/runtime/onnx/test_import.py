@@ -36,6 +36,7 @@ def operators(source):
 
 
 TWICE, FIXED = np.float32([1, 1, 2, 2]), "float[2, 4, 7, 9]"
+SLIGHTLY = np.float32([1, 1, 1.1, 1.1])  # which leaves 7 x 9 as it is
 VIEW = "s = Shape(x); n = Gather(s, zero); {} t = Concat<axis=0>(m, rest); r = Reshape(x, t);"
 VIEW += "y = Softmax<axis=1>(r)"
 FORMS = [
@@ -76,6 +77,10 @@ FORMS = [
      "FC Softmax"),
     (model("y = Resize(x, s)", 10, s=np.float32([1, 1, 0.6, 0.7])), "OnnxResize"),
     (model("y = Resize(x, s)", 10, s=np.float32([1, 1, 1.5, 0.4])), "OnnxResize"),
+    (model('y = Resize<mode="linear">(x, , s)', s=SLIGHTLY), "OnnxResize"),
+    (model('y = Resize<mode="cubic">(x, , s)', s=SLIGHTLY), "OnnxResize"),
+    (model("y = Upsample(x, s)", 9, s=SLIGHTLY), "OnnxResize"),
+    (model('y = Resize<mode="linear">(x, , s)', s=SLIGHTLY * np.float32([1, 1, 1, 2])), "OnnxResize"),
     (model("y = BatchNormalization<spatial=0>(x, a, b, b, a)", 7,
            a=positive(4, 7, 9), b=normal(4, 7, 9)), None),
     (model("y = ReduceMean<axes=[2, 3], keepdims=0>(x)"), "ReduceMean"),
@@ -226,6 +231,9 @@ OLD = [
     (1, "y = Pad<paddings=[0, 0, 1, 1, 0, 0, 1, 1]>(x)", np.pad(X, [(0, 0), (0, 0), (1, 1), (1, 1)])),
     (1, "y = GlobalLpPool<p=1.0>(x)", abs(X).sum((2, 3), keepdims=True)),
     (1, "a, y = Split<axis=0>(x)", X[1:]),
+    (1, 's = Constant<value=float[2] {1, 2}>(); a, y = Split<axis=2>(x, s)', X[:, :, 1:]),
+    (1, 'n = Constant<value=float {2}>(); a = Constant<value=float {1}>(); y = Tile(x, n, a)',
+     np.tile(X, (1, 2, 1, 1))),
     (6, "y = AveragePool<kernel_shape=[3, 3]>(x)", X.mean((2, 3), keepdims=True)),
     (6, "y = Upsample<height_scale=2.0, width_scale=3.0>(x)", X.repeat(2, 2).repeat(3, 3)),
     (1, 'r = Relu(x); y = MaxPool<auto_pad="SAME_LOWER", kernel_shape=[1, 1], strides=[2, 2]>(r)',
@@ -245,13 +253,33 @@ def test_old_forms(opset, body, want):
     assert_close(y, want)
 
 
-def test_local_functions_are_written_out():
-    source = onnx.parser.parse_model("""
-        <ir_version: 8, opset_import: ["": 17, "mine": 1]>
-        g (float[N] x) => (float[N] y) { y = mine.Twice(x) }
-        <domain: "mine", opset_import: ["": 17]> Twice (a) => (b) { b = Add(a, a) }
+def with_functions(call):
+    return onnx.parser.parse_model(f"""
+        <ir_version: 9, opset_import: ["": 17, "mine": 1]>
+        g (float[N] x) => (float[N] y) {{ y = mine.{call} }}
+        <domain: "mine", opset_import: ["": 17]> Leak <slope: float = 0.5> (a, top) => (b)
+        {{ c = LeakyRelu<alpha: float = @slope>(a) b = Clip(c, , top) }}
+        <domain: "mine", opset_import: ["": 17, "mine": 1]> Both <k> (a) => (b)
+        {{ c = mine.Leak<slope: float = @k>(a) d = mine.Leak(a) b = Add(c, d) }}
+        <domain: "mine", opset_import: ["mine": 1]> Forever (a) => (b) {{ b = mine.Forever(a) }}
+        <domain: "mine", opset_import: ["": 17]> Odd (a) => (b) {{ b = Det(a) }}
     """)
-    assert backend.run_model(source, np.float32([1, 2])).y.tolist() == [2, 4]
+
+
+@pytest.mark.parametrize(
+    ("call", "want"), [("Leak(x)", [-2, 2]), ("Leak(x, x)", [-4, 2]), ("Both<k=2.0>(x)", [-10, 4])]
+)
+def test_a_models_functions_are_written_out(call, want):
+    assert backend.run_model(with_functions(call), np.float32([-4, 2])).y.tolist() == want
+
+
+@pytest.mark.parametrize(
+    ("call", "fault"),
+    [("Forever(x)", "call themselves"), ("Odd(x)", "no translation for Det"), ("Odd(x, x)", "has 1 inputs")],
+)
+def test_a_fault_in_a_function_is_explained(call, fault):
+    with pytest.raises(UntranslatableError, match=fault):
+        from_onnx(with_functions(call))
 
 
 @pytest.mark.parametrize("dtype", ["f2", "f4", "f8", "i1", "u1", "i2", "u2", "i4", "i8", "?"])
