@@ -178,8 +178,11 @@ def _chosen(item: Any, size: int) -> tuple[int, int, int]:
     if not isinstance(item, slice):
         return item + size if item < 0 else item, 1, 1
     if (step := item.step or 1) < 0:
-        backwards = range(size)[item]
-        return backwards.start, len(backwards), step
+        start, stop = (
+            default if end is None else greatest(end + size, -1) if end < 0 else least(end, size - 1)
+            for end, default in ((item.start, size - 1), (item.stop, -1))
+        )
+        return start, greatest(-((start - stop) // step), 0), step
     start, stop = (
         default if end is None else greatest(end + size, 0) if end < 0 else least(end, size)
         for end, default in ((item.start, 0), (item.stop, size))

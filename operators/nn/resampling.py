@@ -1,5 +1,6 @@
 """Operators that pad or resize an image, one axis at a time."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
 
@@ -10,7 +11,7 @@ from recaffe.operators.checks import require_positive
 from recaffe.operators.layout import Ordered, Padded
 from recaffe.operators.registry import operator
 from recaffe.operators.spec import FLOAT64, Array, Shape, Spec, require, specs_of
-from recaffe.operators.symbolic import arange, greatest
+from recaffe.operators.symbolic import arange, greatest, power_of_two, select
 
 # Along one axis: where each output reads, and with what weight. Several such terms are added.
 Terms = list[tuple[Array, Array | None]]
@@ -129,9 +130,15 @@ class Scaling(Resampling):
 
 
 def scaled(size: int, factor: Any) -> int:
-    """Rounded down from float32. Where that holds the product exactly, integers keep the size symbolic."""
-    above, below = float(np.float32(factor)).as_integer_ratio()
-    return size * above // below if size * above < 2**24 else int(np.float32(size) * np.float32(factor))
+    """Their product in float32, rounded down, in steps that keep the size symbolic."""
+    above, below = (factor := float(np.float32(factor))).as_integer_ratio()
+    if size * above < 2**24:  # float32 holds it exactly
+        return size * above // below
+    if size * max(factor, 1) >= 2**23:
+        return int(np.float32(size) * np.float32(factor))
+    whole = math.floor(size * factor)
+    # Within half a last bit of the next whole number, float32 rounds up to it.
+    return select(whole + 1 - size * factor <= power_of_two(whole + 1) / 2**25, whole + 1, whole)  # type: ignore[no-any-return]
 
 
 @operator("x scales:float? -> y", gradient="dy x scales:float? -> dx")

@@ -50,7 +50,11 @@ class Program:
         self.inputs = {numbers[value]: value for value in reads if numbers[value] not in self.written}
         state, data = {value.name for value in results}, data_inputs(nodes, results)
         own = {number for number, value in self.inputs.items() if value.name in state}
-        data |= {value for value in self.inputs.values() if value.name in (settings.inputs or ())}
+        fed = {value for value in self.inputs.values() if value.name in (settings.inputs or ())}
+        # Only their place says that these are data. One that is a whole number may be a setting too, like the
+        # 0 that starts a Range, and shapes may follow from it.
+        self._presumed = {numbers[x] for x in data - fed if not x.producer} - own
+        data |= fed
         flowing = {number for number, value in self.inputs.items() if value in data or value.producer}
         self.varying = {*self.written, *own, *flowing}  # values that are never built in
         self._free = self.varying - own | set(map(numbers.__getitem__, data))
@@ -58,6 +62,11 @@ class Program:
         # By input: the changes that it has left, and as of which run.
         self._credit: dict[int, tuple[float, int]] = {}
         self.executables: dict[int, tuple[Executable, ...]] = {}  # by the position of their first node
+
+    def let_vary(self, numbers: Collection[int]) -> None:
+        """Never build in the values of these inputs."""
+        self.varying.update(numbers)
+        self._presumed.difference_update(numbers)
 
     def compile(
         self, start: int, values: list[Any], tried: Container[Executable], general: bool = True
@@ -92,7 +101,10 @@ class Program:
     def _compile(self, start: int, values: list[Any], general: bool) -> Executable:
         if not start:
             require_fed({self.inputs[k]: values[k] for k in self.inputs}, self.source.nodes)
-            self._free.update(k for k in self.inputs if values[k].key[1].kind in "iub")  # indices and masks
+            whole = {k for k in self.inputs if values[k].key[1].kind in "iub"}  # indices and masks
+            self._free |= whole
+            self.varying -= {k for k in whole & self._presumed if not values[k].key[0]}
+            self._presumed = set()
         for free in (self._free, ()) if general else ((),):
             try:
                 assumptions = Assumptions(self.varying, free)

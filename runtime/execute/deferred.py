@@ -79,7 +79,7 @@ class Recovery:
 
         def start() -> Session:
             program = Program(self._program.source.name, nodes, self._numbers, wanted, self._settings)
-            program.varying |= self._program.varying
+            program.let_vary(self._program.varying)
             return Session(program, self._arena, owner=self._arena)  # which has no tables to change
 
         session, computed = (

@@ -23,7 +23,7 @@ class _Call:
         inputs, outputs = ([Value(f"{side}{k}") for k in range(n)] for side, n in zip("xy", counts))
         node, numbers = Graph("").add(op, inputs, outputs, like.origin), range(sum(counts))
         program = Program(like.origin.net, [node], dict(zip(inputs + outputs, numbers)), outputs, settings)
-        program.varying.update(numbers)
+        program.let_vary(numbers)
         self._session, self._blanks = Session(program, Arena(), None), [None] * len(outputs)
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:

@@ -39,7 +39,7 @@ class SegmentCode:
         self.numbers, self.settings = {value: number for number, value in enumerate(every)}, settings
         self.program = Program(name, nodes, self.numbers, results, settings)
         state = {value.name for value in wanted}  # a later part may overwrite a weight on every run
-        self.program.varying.update(k for k, value in self.program.inputs.items() if value.name in state)
+        self.program.let_vary([k for k, value in self.program.inputs.items() if value.name in state])
         last = {value.name: value for value in outputs}
         self.results = {name: self.numbers[value] for name, value in last.items() if value in results}
         self.deferred = {name: value for name, value in last.items() if value not in results}

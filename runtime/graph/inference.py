@@ -14,7 +14,7 @@ from recaffe.operators.spec import BOOL, INT32, INT64
 from recaffe.operators.symbolic import hint, is_symbolic, pinned
 from recaffe.proto import OperatorError, RecaffeError
 from recaffe.runtime.graph.host import ControlFlow, HostOperator
-from recaffe.runtime.graph.ir import Graph, Node
+from recaffe.runtime.graph.ir import Graph, Node, Value
 
 # Only a tensor this small can be a shape, a size or a scale that a shape rule reads.
 _SETTING_SIZE = 256
@@ -67,13 +67,12 @@ def _output_specs(graph: Graph, node: Node, specs: list[Spec]) -> tuple[Spec, ..
         for k, value in enumerate(node.inputs):
             if _is_small(specs[k]) and (constant := graph.constant(value)) is not None:
                 specs[k] = Spec.of(graph.read(constant))
-    try:
-        return node.op.output_specs(specs)
-    except NeedsData:
-        if graph.withheld.keys().isdisjoint(node.inputs):
-            raise
-    _work_out_withheld(graph, node)
-    specs[:] = [spec if spec.data is not None else x.spec or spec for x, spec in zip(node.inputs, specs)]
+    # Settings come last, and working out any more than they need would pin sizes for nothing.
+    for value in filter(graph.withheld.__contains__, reversed(node.inputs)):
+        with contextlib.suppress(NeedsData):
+            return node.op.output_specs(specs)
+        _work_out_withheld(graph, value)
+        specs[:] = [spec if spec.data is not None else x.spec or spec for x, spec in zip(node.inputs, specs)]
     return node.op.output_specs(specs)
 
 
@@ -81,9 +80,8 @@ def _is_small(spec: Spec) -> bool:
     return bool(math.prod(hint(spec.shape)) <= _SETTING_SIZE)
 
 
-def _work_out_withheld(graph: Graph, reader: Node) -> None:
-    """Only what the reader's inputs follow from, since this pins sizes."""
-    needed, producers = set(reader.inputs), {}
+def _work_out_withheld(graph: Graph, wanted: Value) -> None:
+    needed, producers = {wanted}, dict[Node, None]()
     for value in reversed(list(graph.withheld)):
         if value in needed and value.producer:
             needed.update(value.producer.inputs)
@@ -108,6 +106,8 @@ def _with_values(graph: Graph, node: Node, specs: list[Spec], outputs: tuple[Spe
     if any(graph.constant(x) is None for x in unknown):
         return outputs
     given = [] if waits else _with_data(graph, node, specs)
+    if given and any(is_symbolic(n) for y in outputs for n in y.shape):
+        outputs = node.op.output_specs(given)  # the sizes of a constant were symbols until it was read
     has_symbols = any(x.is_symbolic for x in given) or any(is_symbolic(n) for y in outputs for n in y.shape)
     if not waits and not has_symbols:
         return _on_numbers(node.op, given, outputs)

@@ -11,11 +11,13 @@ from samples import samples, with_gradients
 from caffe2.python import core
 from recaffe.operators import Operator, checks
 from recaffe.operators.backend.buffer import Buffer
+from recaffe.operators.nn.resampling import scaled
 from recaffe.operators.onnx.forms import OnnxSlice
 from recaffe.operators.spec import specs_of
 from recaffe.operators.symbolic import Tape
 from recaffe.runtime import Workspace
 from recaffe.runtime.execute import cache
+from recaffe.runtime.graph.parsing import parse_operator
 
 
 def created(definition, **feeds):
@@ -213,11 +215,52 @@ def test_a_size_is_pinned_only_by_values_that_a_shape_needs(compiled, source):
     assert len(compiled) == 1
 
 
+def test_a_shape_can_be_rearranged_by_a_list_of_axes(compiled):
+    turned = [op("Gather", "dims axes", "new"), op("Reshape", "x new", "y old")]
+    workspace = created(net(LENGTH[0], *turned, outputs=["y"]), axes=np.int64([1, 0]))
+    assert [results(workspace, "y", x=normal(n, 4))[0].shape for n in (9, 11)] == [(4, 9), (4, 11)]
+    assert len(compiled) == 1
+
+
+def test_a_whole_number_that_comes_first_may_still_be_a_setting(compiled):
+    counting = [op("Gather", "dims zero", "n"), op("Range", "zero n", "y")]
+    workspace = created(net(LENGTH[0], *counting, outputs=["y"]), zero=np.array(0))
+    for n in (9, 12, 15):
+        assert results(workspace, "y", x=normal(n, 4))[0].tolist() == list(range(n))
+    assert {partition.stop for partition in compiled} == {3}  # none ends at the Range
+    for axis in (1, 0, 1, 0, 1):
+        y = results(workspace, "y", zero=np.array(axis))[0]
+        assert y.tolist() == list(range(axis, (15, 4)[axis]))
+
+
+@pytest.mark.parametrize(
+    ("layer", "settings"),
+    [
+        (op("OnnxSlice", "x a b c d", "y"), dict(zip("abcd", np.int64([[-2], [-99], [0], [-2]])))),
+        (op("OnnxResize", "x a", "y", mode="linear"), dict(a=np.float32([0.7, 1]))),
+    ],
+    ids=["backwards", "a scale of 0.7"],
+)
+def test_these_settings_do_not_pin_a_size(layer, settings, compiled, no_second_attempts):
+    workspace, inputs = created(net(layer), **settings), [normal(n, 4) for n in range(17, 31)]
+    outputs = [results(workspace, "y", x=x)[0] for x in inputs]
+    assert len(compiled) == 1
+    for x, y in zip(inputs, outputs):
+        assert_close(y, *parse_operator(layer)(x, *settings.values()))
+
+
+def test_a_scaled_size_is_rounded_as_in_float32():
+    for factor, size in itertools.product(np.float32([0.7, 1 / 300, 1 / 3, 1.1, 2.3]), range(0, 3001, 5)):
+        assert scaled(size, factor) == int(np.float32(size) * factor)
+
+
 def test_the_length_of_an_onnx_slice_is_pythons():
     ends = [-(2**63), -7, -5, -1, 0, 2, 5, 7, 2**63 - 1]
     for size, start, end, step in itertools.product((0, 1, 5), ends, ends, (-3, -1, 1, 2)):
         given = np.arange(size), *np.int64([[start], [end], [0], [step]])
         assert OnnxSlice().infer(*specs_of(*given)).shape == OnnxSlice().reference(*given).shape
+        part = slice(start, end, step)
+        assert Buffer.holding(given[0])[part].within(given[0]).tolist() == given[0][part].tolist()
 
 
 def test_a_table_of_symbols_as_objects_is_refused():
