@@ -108,6 +108,13 @@ def _linear_product(node: NodeProto) -> FunctionProto:
 # The rest are ONNX Runtime's own, which its quantizer writes.
 
 
+@definition("com.microsoft.QuantizeLinear", "com.microsoft.DequantizeLinear")
+def _standard(node: NodeProto) -> FunctionProto:
+    """They took 16 bits before ONNX's own did."""
+    f = Body(node, 3)
+    return f.giving(f(node.op_type, *f.inputs, **f.attributes))
+
+
 @definition("com.microsoft.QGemm")
 def _linear_gemm(node: NodeProto) -> FunctionProto:
     f = _Body(node, 9)

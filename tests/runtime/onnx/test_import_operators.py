@@ -234,3 +234,24 @@ def test_static_quantization_stays_in_eight_bits(layers, kind, zero):
     (want,) = in_onnx_runtime(source, feeds)
     for engine in ("REFERENCE", "NUMBA"):
         np.testing.assert_array_equal(loaded(init, predict, feeds, engine).fetch_blob("y"), want)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        "QGemm<transB=1, alpha=0.5>(q, step, zero, w, scales, none, bias, step, zero)",
+        "QLinearConcat<axis=1>(step, zero, q, step, zero, q, unit, zero)",
+        "QLinearMul(q, step, zero, q, step, zero, step, zero)",
+        "QLinearLeakyRelu<alpha=0.25>(q, step, zero, step, zero)",
+        "QLinearSigmoid(q, step, zero, step, zero)",
+        "QLinearSoftmax<axis=0, opset=11>(q, step, zero, unit, lowest)",
+        "QLinearSoftmax<axis=0, opset=13>(q, step, zero, unit, lowest)",
+    ],
+)
+def test_onnx_runtimes_quantized_layers_are_within_a_step(layer):
+    constants = dict(step=STEP, unit=np.float32(2**-8), zero=np.uint8(120), lowest=np.uint8(0), scales=SCALES)
+    constants |= dict(w=small(4, 6), none=np.zeros(4, "i1"), bias=whole(-999, 999, 4, dtype="i4"))
+    feeds = dict(x=normal(3, 6))
+    source = model(f"q = ms.QuantizeLinear(x, step, zero); y = ms.{layer}", feeds, **constants)
+    (got,), (want,) = results(*from_onnx(source), feeds), in_onnx_runtime(source, feeds)
+    assert (got.shape, got.dtype) == (want.shape, want.dtype) and abs(got.astype(int) - want).max() <= 1
