@@ -164,8 +164,11 @@ def _short_time_fourier(
     starts = g("Range", ints(0), g("Add", g("Sub", whole, length), ints(1)), g.cast(step, np.int64))
     samples = g("Reshape", x, shape=[0, 0, -1], allowzero=False)  # exporters leave out the last axis
     frames = g("Gather", samples, g("Add", g("ExpandDims", starts, dims=[1]), g("Range", length)), axis=1)
-    frames = g("Mul", frames, g("ExpandDims", window, dims=[1])) if window else frames
+    if window:
+        # Rounded products would cancel to exactly 0 in a quiet bin, whose phase a vocoder takes as 0 / 0.
+        frames = g("Mul", g.cast(frames, np.float64), g("ExpandDims", g.cast(window, np.float64), dims=[1]))
     y = g("OnnxDFT", frames, ints(2), onesided=onesided)
+    y = g.cast(y, x.element) if window else y
     if y.array is None:
         y.dtype, y.sizes = x.dtype, (x.size(0), None, None, 2)
     return y

@@ -92,6 +92,13 @@ def test_a_signal_may_lack_its_last_axis():
     check("y = STFT(x, step, window)", dict(x=normal(2, 30)), step=np.int64(5), window=positive(8))
 
 
+def test_the_quiet_bins_of_a_spectrum_keep_their_digits():
+    feeds, window = dict(x=np.repeat(normal(50, 1), 8, 1)), 1 + normal(8) / 2**20
+    source = model("y = STFT(x, step, window)", feeds, step=np.int64(8), window=window)
+    (y,), want = results(*from_onnx(source), feeds), np.fft.rfft(feeds["x"].astype(float) * window)
+    np.testing.assert_allclose(y[:, 0, :, 0] + 1j * y[:, 0, :, 1], want, 1e-6)
+
+
 @pytest.mark.parametrize(
     ("body", "indices"),
     [
