@@ -8,6 +8,7 @@ from recaffe.operators.cuda import (  # noqa: F401
     lrn,
     movement,
     normalization,
+    pieces,
     pixels,
     pooling,
     products,

@@ -36,7 +36,10 @@ def evaluate(ctx: LoweringContext, y: Buffer, value: Expression) -> Buffer:
 
 def evaluate_all(ctx: LoweringContext, stores: Sequence[tuple[Target, Expression]]) -> None:
     """In one pass. The buffers have one shape, and all values are broadcast to that."""
-    targets, values = [y for y, _ in stores], _ready(ctx, [value for _, value in stores])
+    _launch(ctx, [y for y, _ in stores], _ready(ctx, [value for _, value in stores]))
+
+
+def _launch(ctx: LoweringContext, targets: Sequence[Target], values: Sequence[Expression]) -> None:
     first = next((y for y in targets if isinstance(y, Buffer)), Buffer.new(values[0].shape))
     if not first.size:
         return
@@ -101,7 +104,12 @@ def _ready(ctx: LoweringContext, values: Sequence[Expression]) -> list[Expressio
         ]
         terms, axes, totals = zip(*alike[:_MOST_SUMS])
         _reduce(ctx, terms, axes[0], list(zip(totals, placeholders([FLOAT32] * len(terms)))))
-    return shortened(values, _MOST_TENSORS, lambda x: evaluate(ctx, Buffer.new(x.shape, x.dtype), x))
+
+    def store(part: Expression) -> Buffer:
+        _launch(ctx, [y := Buffer.new(part.shape, part.dtype)], [part])
+        return y
+
+    return shortened(values, _MOST_TENSORS, store)
 
 
 def _innermost_sums(ctx: LoweringContext, values: Sequence[Expression]) -> list[Sum]:

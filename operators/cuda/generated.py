@@ -21,7 +21,7 @@ class Elementwise(Kernel):
     """`store(i, values(i))` for each i. A thread takes `unroll` of them, and loads all before it stores."""
 
     def __init__(self, text: str, unroll: int) -> None:
-        self._text, self.unroll, self._functions = text, unroll, compiled(text, ON_SCALARS)
+        self.text, self.unroll, self._functions = text, unroll, compiled(text, ON_SCALARS)
         super().__init__(self._functions["values"], digest(text, unroll))
 
     def build(self, grid: Grid) -> Callable[..., None]:
@@ -42,7 +42,7 @@ class Elementwise(Kernel):
         return elementwise
 
     def on_arrays(self, block_count: int, given: tuple[Any, ...]) -> None:
-        (count, arguments), functions = given, compiled(self._text, ON_ARRAYS)
+        (count, arguments), functions = given, compiled(self.text, ON_ARRAYS)
         i = np.arange(min(count, block_count * THREADS * self.unroll), dtype=np.int32)
         functions["store"](i, functions["values"](i, *arguments), *arguments)
 
@@ -51,13 +51,13 @@ class Reducing(PerGroup):
     """`finish(group, totals)`, for the sums or the maxima of `terms(group, k)`."""
 
     def __init__(self, text: str, width: int, maximum: bool) -> None:
-        self._text, self._maximum, functions = text, maximum, compiled(text, ON_SCALARS)
+        self.text, self._maximum, functions = text, maximum, compiled(text, ON_SCALARS)
         terms, finish = functions["terms"], functions["finish"]
         super().__init__(terms, digest(text, maximum), finish=finish, width=width, maximum=maximum)
 
     def on_arrays(self, block_count: int, given: tuple[Any, ...]) -> None:
         (merges, tiling, partials, arguments), width = given, self.shared_floats
-        functions, shape = compiled(self._text, ON_ARRAYS), (tiling.groups, tiling.length)
+        functions, shape = compiled(self.text, ON_ARRAYS), (tiling.groups, tiling.length)
         group, k = (np.arange(count, dtype=np.int32) for count in shape)
         if merges:
             terms = [partials[(group[:, None] * tiling.length + k) * width + s] for s in range(width)]

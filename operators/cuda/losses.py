@@ -69,6 +69,16 @@ def margin_ranking(op: Any, ctx: LoweringContext) -> Sequence[Buffer]:
     return write_outputs(ctx, [-db, db])
 
 
+@CUDA.kernel("SmoothL1Loss", "SmoothL1LossGradient")
+def smooth_l1(op: Any, ctx: LoweringContext) -> Sequence[Buffer]:
+    loss, (x, targets, inside, outside, *dy) = forward_of(op), (tensor(x).ravel() for x in ctx.inputs)
+    error, weight = inside * (x - targets), outside * (loss.scale / ctx.inputs[0].shape[0])
+    if dy:
+        return write_outputs(ctx, [dy[0] * weight * inside * (error / loss.beta).clip(-1, 1)])
+    curved = np.minimum(abs(error), loss.beta)
+    return write_outputs(ctx, [(weight * (curved * curved / (2 * loss.beta) + abs(error) - curved)).sum()])
+
+
 @CUDA.kernel("AveragedLoss", prologue=True)
 def averaged_loss(op: Any, ctx: LoweringContext) -> Sequence[Buffer]:
     x = ctx.expression(ctx.inputs[0])

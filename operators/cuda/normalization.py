@@ -12,6 +12,8 @@ from recaffe.operators.backend.expression import tensor
 from recaffe.operators.backend.kernel import LoweringContext
 from recaffe.operators.cuda.elementwise import reduced, stored, with_epilogue, write_outputs
 from recaffe.operators.cuda.launch import CUDA
+from recaffe.operators.layout import Ordered
+from recaffe.operators.nn.batch_statistics import ChannelBackpropStats, ChannelStats
 from recaffe.operators.nn.normalization import GroupNorm, LayerNorm, SpatialBN
 from recaffe.operators.nn.standardizing import standardize_backward
 from recaffe.operators.spec import Shape, as_matrix
@@ -38,17 +40,20 @@ class _Layout(NamedTuple):
         return [tensor(x.reshaped(*self.parameters)) for x in buffers]
 
 
-def _layout(op: Norm, x: Buffer) -> _Layout:
+def _by_channel(op: Ordered, x: Buffer) -> _Layout:
+    batch, channels, space = op.split(x.spec)
+    pixels = math.prod(space)
+    shape = (batch, channels, pixels) if op.order == "NCHW" else (batch * pixels, channels, 1)
+    return _Layout(shape, (channels, 1), (0, 2))
+
+
+def _layout(op: LayerNorm | GroupNorm, x: Buffer) -> _Layout:
     if isinstance(op, LayerNorm):
         outer, inner = as_matrix(x.shape, op.axis)
         return _Layout((outer, inner), (inner,), (1,))
     batch, channels, space = op.split(x.spec)
-    pixels, is_planar = math.prod(space), op.order == "NCHW"
-    if isinstance(op, SpatialBN):
-        shape = (batch, channels, pixels) if is_planar else (batch * pixels, channels, 1)
-        return _Layout(shape, (channels, 1), (0, 2))
-    groups = op.group, channels // op.group
-    if is_planar:
+    pixels, groups = math.prod(space), (op.group, channels // op.group)
+    if op.order == "NCHW":
         return _Layout((batch, *groups, pixels), (*groups, 1), (2, 3))
     return _Layout((batch, pixels, *groups), groups, (1, 3))
 
@@ -100,31 +105,53 @@ def norm_gradient(op: Any, ctx: LoweringContext) -> Sequence[Buffer]:
     return write_outputs(ctx, [dx, *(sum_to(terms, layout.parameters) for terms in (dy * unit, dy))])
 
 
+@CUDA.kernel("ChannelStats")
+def channel_sums(op: ChannelStats, ctx: LoweringContext) -> Sequence[Buffer]:
+    layout = _by_channel(op, ctx.inputs[0])
+    x = layout.like_x(ctx.inputs[0])
+    return write_outputs(ctx, reduced(ctx, [x, x * x], layout.axes))
+
+
+def _standardize_by_sums(op: SpatialBN, layout: _Layout, x: Buffer, *sums: Buffer) -> Sequence[Any]:
+    mean, mean_square = (total / (layout.length * op.num_batches) for total in layout.like_parameters(*sums))
+    variance = np.maximum(mean_square - mean * mean, 0)
+    rstd = 1 / np.sqrt(variance + op.epsilon)
+    return (layout.like_x(x) - mean) * rstd, mean, rstd, variance
+
+
 @CUDA.kernel("SpatialBN", epilogue=True)
-def batch_norm(op: SpatialBN, ctx: LoweringContext) -> Sequence[Buffer] | None:
-    if op.is_multi_batch:
-        return None
-    x, layout = ctx.inputs[0], _layout(op, ctx.inputs[0])
-    scale, bias, old_mean, old_variance = layout.like_parameters(*ctx.inputs[1:])
+def batch_norm(op: SpatialBN, ctx: LoweringContext) -> Sequence[Buffer]:
+    x, sums, layout = ctx.inputs[0], ctx.inputs[5:], _by_channel(op, ctx.inputs[0])
+    scale, bias, old_mean, old_variance = layout.like_parameters(*ctx.inputs[1:5])
     if op.is_test:
         gain = tensor(stored(ctx, scale / np.sqrt(old_variance + op.epsilon)))
         return write_outputs(ctx, [with_epilogue(ctx, (layout.like_x(x) - old_mean) * gain + bias)])
-    unit, mean, rstd, variance = _standardize(op, ctx, layout, x)
-    unbiased = variance * layout.length / greatest(layout.length - 1, 1)
-    pairs = (old_mean, mean), (old_variance, unbiased)
+    measured = _standardize_by_sums(op, layout, x, *sums) if sums else _standardize(op, ctx, layout, x)
+    (unit, mean, rstd, variance), count = measured, layout.length * op.num_batches
+    pairs = (old_mean, mean), (old_variance, variance * count / greatest(count - 1, 1))
     running = [old * op.momentum + new * (1 - op.momentum) for old, new in pairs]
     return write_outputs(ctx, [with_epilogue(ctx, unit * scale + bias), *running, mean, rstd])
 
 
-@CUDA.kernel("SpatialBNGradient")
-def batch_norm_gradient(op: Any, ctx: LoweringContext) -> Sequence[Buffer] | None:
-    if op.forward.is_multi_batch:
-        return None
-    (x, gains, slopes, *statistics), is_test = ctx.inputs, op.forward.is_test
-    layout = _layout(op.forward, x)
-    (scale, mean, spread), dy = layout.like_parameters(gains, *statistics), layout.like_x(slopes)
-    rstd = 1 / np.sqrt(spread + op.forward.epsilon) if is_test else spread
+def _parameter_gradients(layout: _Layout, unit: Any, dy: Any) -> list[Any]:
+    return [terms.sum(layout.axes, keepdims=True) for terms in (dy * unit, dy)]
+
+
+@CUDA.kernel("ChannelBackpropStats")
+def channel_gradients(op: ChannelBackpropStats, ctx: LoweringContext) -> Sequence[Buffer]:
+    (x, *statistics, dy), layout = ctx.inputs, _by_channel(op, ctx.inputs[0])
+    mean, rstd = layout.like_parameters(*statistics)
     unit = (layout.like_x(x) - mean) * rstd
-    dscale, dbias = (terms.sum(layout.axes, keepdims=True) for terms in (dy * unit, dy))
-    dunit = dy if is_test else dy - (dbias + unit * dscale) * (1 / layout.length)
+    return write_outputs(ctx, _parameter_gradients(layout, unit, layout.like_x(dy)))
+
+
+@CUDA.kernel("SpatialBNGradient")
+def batch_norm_gradient(op: Any, ctx: LoweringContext) -> Sequence[Buffer]:
+    (x, gains, slopes, *statistics), layer = ctx.inputs, op.forward
+    layout = _by_channel(layer, x)
+    (scale, mean, spread, *sums), dy = layout.like_parameters(gains, *statistics), layout.like_x(slopes)
+    rstd = 1 / np.sqrt(spread + layer.epsilon) if layer.is_test else spread
+    unit = (layout.like_x(x) - mean) * rstd
+    dscale, dbias = [total / layer.num_batches for total in sums] or _parameter_gradients(layout, unit, dy)
+    dunit = dy if layer.is_test else dy - (dbias + unit * dscale) * (1 / layout.length)
     return write_outputs(ctx, [dunit * (scale * rstd), dscale, dbias])

@@ -62,6 +62,12 @@ def _rounding(to_integer: Callable[[Real], Any]) -> Callable[[Real], Real]:
 
 
 @device_function
+def _nearest(x: Real) -> Real:
+    """The addition rounds, and ties go to even. numba's `round` would go through float64."""
+    return math.copysign(abs(x) + _WHOLE - _WHOLE, x)
+
+
+@device_function
 def _signal(flag: Pointer, is_wrong: bool) -> None:
     if is_wrong:
         flag[0] = 1
@@ -80,7 +86,7 @@ ON_SCALARS: Functions = _COMMON | {
     **{name: getattr(math, name.removesuffix("er")) for name in (*TRANSCENDENTAL, "sqrt")},
     "floor": _rounding(math.floor),
     "ceil": _rounding(math.ceil),
-    "rint": _rounding(round),
+    "rint": _rounding(_nearest),
     "where": device_function(lambda condition, a, b: a if condition else b),
     "maximum": larger,
     "minimum": device_function(lambda a, b: b if (b < a) | (b != b) else a),

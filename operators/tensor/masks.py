@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -119,12 +119,12 @@ class SequenceMask(Operator):
         row, column = np.arange(x.shape[1])[:, None], np.arange(x.shape[2])
         if settings is not None and self.mode in ("sequence", "window"):
             row = settings.ravel()[row]
-        return np.where(self._is_blank(column - row)[..., None], 0 if self.grad else self.fill_val, x)
+        return np.where(self.is_blank(column - row)[..., None], 0 if self.grad else self.fill_val, x)
 
-    def _is_blank(self, offset: Array) -> Array:
+    def is_blank(self, offset: Array) -> Any:
         """`offset` is how far a place lies to the right of its row's diagonal, end or centre."""
         if self.mode == "window":
-            return np.asarray(abs(offset) > self.radius)
+            return abs(offset) > self.radius
         if self.mode in ("lower", "lowerdiag"):
             return offset < 0 if self.mode == "lower" else offset <= 0
         return offset > 0 if self.mode == "upper" else offset >= 0

@@ -13,7 +13,7 @@ from recaffe.operators.backend.device import Device
 from recaffe.operators.symbolic import fingerprint, pinned
 from recaffe.runtime.graph.constants import Constant, array_of, sources
 from recaffe.runtime.graph.tables import Table
-from recaffe.runtime.graph.tensor import Tensor
+from recaffe.runtime.graph.tensor import DeviceTensor, Tensor
 
 # Packed, folded and uploaded weights by description. An entry lasts for as long as an executable has it.
 WeightCache = weakref.WeakValueDictionary[Hashable, Any]
@@ -58,6 +58,8 @@ class Constants:
         self._assumed.update(sources(constant))
         if (found := self._cache.get(key)) is not None:
             return found
+        if gpu and isinstance(constant, DeviceTensor):  # from another GPU, and not by way of the host
+            return self._cache.setdefault(key, gpu.copy(constant.storage))
         array = make()
         # A Table's memory will change, so a view of it would not do.
         lent = any(isinstance(source, Table) for source in sources(constant))

@@ -34,6 +34,7 @@ pytestmark = pytest.mark.toolchain
 
 CAPABILITIES = [(7, 5), (8, 0), (9, 0)]
 GENERATED = {"generated_values", "generated_terms", "row_updates_update"}  # and then a digest
+FOR_LARGE_ANGLES = {"cvt.rn.f64.s64", "mul.f64", "cvt.rn.f32.f64"}  # in CUDA's own sinf and cosf
 PARTS = 8  # so that processes can share the generated kernels
 
 
@@ -71,6 +72,17 @@ def run_training_steps():
         both.gpu.run_net(both.name)
 
 
+def run_long_chains():
+    """These need the most registers: as many broadcast tensors as are fused, alone and under a sum."""
+    workspace, chain = Workspace(device="cuda"), []
+    for k in range(13):
+        workspace.feed_blob(f"v{k}", normal(*[(4, 5, 6), (4, 1, 6), (5, 1)][k % 3]))
+        chain += [op("Mul", f"x v{k}", "x"), op("Tanh", "x", "x")]
+    chain[0].input[0] = "v0"
+    for last in (op("Relu", "x", "y"), op("AveragedLoss", "x", "y"), op("Sum", ["v0", "v3"] * 30, "y")):
+        workspace.run_net_once(net(*chain[:-2], last))
+
+
 @pytest.fixture(scope="module")
 def launches(compiler):
     """One launch of each kernel, for each set of argument types that it is given."""
@@ -85,6 +97,7 @@ def launches(compiler):
         patch.setattr(emulator.Emulator, "pack_launch", record)
         run_samples()
         run_training_steps()
+        run_long_chains()
     return [seen[key] for key in sorted(seen, key=str)]
 
 
@@ -107,7 +120,8 @@ def assembles_cleanly(compiler, kernel, arguments, ptx, capability):
     code, report = compiler.assemble(ptx, capability)
     assert code.startswith(b"\x7fELF"), kernel.name
     assert set(re.findall(r"(\d+) bytes spill", report)) == {"0"}, f"{kernel.name} spills:\n{report}"
-    assert ".f64" not in ptx, f"{kernel.name} uses float64"
+    allowed = FOR_LARGE_ANGLES if re.search(r"\b(sin|cos)\(", getattr(kernel, "text", "")) else set()
+    assert set(re.findall(r"\w[\w.]*\.f64[\w.]*", ptx)) <= allowed, f"{kernel.name} uses float64"
     assert ".extern .func" not in ptx, f"{kernel.name} has unresolved symbols"
     # The launch passes the block count and then these, so their sizes must be what the code expects.
     sizes = [

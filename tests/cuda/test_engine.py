@@ -11,38 +11,40 @@ from recaffe.runtime import Workspace
 # Written out, so that a kernel cannot go missing together with its test.
 KERNELS = """
     Accuracy Adam Alias AliasWithName AveragePool AveragePoolGradient AveragedLoss AveragedLossGradient
-    BatchGather BatchGatherGradient BatchMatMul BatchMatMulGradient ChannelShuffle ChannelShuffleGradient
-    ColwiseMax ColwiseMaxGradient Concat ConstantFill Conv ConvGradient ConvTranspose ConvTransposeGradient
-    Copy CrossEntropy CrossEntropyGradient Dropout EnsureDense Expand ExpandDims FC FCGradient FCTransposed
-    FCTransposedGradient Flatten FlattenToVec GRUUnit GRUUnitGradient Gather GroupNorm GroupNormGradient
-    InstanceNorm InstanceNormGradient LRN LRNGradient LSTMUnit LSTMUnitGradient LabelCrossEntropy
-    LabelCrossEntropyGradient Lars LayerNorm LayerNormGradient LengthsIndicesInGradientMeanGradient
-    LengthsIndicesInGradientSumGradient LengthsMax LengthsMaxWithMainInputAndForwardOutputGradient LengthsMean
-    LengthsMeanGradient LengthsSum LengthsSumGradient LengthsWeightedSum LengthsWeightedSumGradient
-    LengthsWeightedSumWithMainInputGradient LpNorm LpNormGradient MarginRankingCriterion
-    MarginRankingCriterionGradient MatMul MaxPool MaxPoolGradient MergeDim NCHW2NHWC NHWC2NCHW NegateGradient
-    NumpyTile NumpyTileGradient OnnxCheckShape OnnxLogSoftmax OnnxSlice OnnxSqueeze OnnxUnsqueeze PadImage
-    PadImageGradient PrependDim ReduceBackMax ReduceBackMaxGradient ReduceBackMean ReduceBackMeanGradient
-    ReduceBackSum ReduceBackSumGradient ReduceFrontMax ReduceFrontMaxGradient ReduceFrontMean
-    ReduceFrontMeanGradient ReduceFrontSum ReduceFrontSumGradient ReduceL1 ReduceL1Gradient ReduceL2
-    ReduceL2Gradient ReduceMax ReduceMaxGradient ReduceMean ReduceMeanGradient ReduceMin ReduceMinGradient
-    ReduceSum ReduceSumGradient Reshape ResizeLike ResizeNearest ResizeNearestGradient RoIAlign
-    RoIAlignGradient RoiAlign RowWiseSparseAdagrad RowWiseSparseAdam RowwiseMax RowwiseMaxGradient
-    ScatterAssign ScatterWeightedSum SigmoidCrossEntropyWithLogits SigmoidCrossEntropyWithLogitsGradient Slice
-    SliceGradient Softmax SoftmaxWithLoss SoftmaxWithLossGradient SparseAdadelta SparseAdagrad SparseAdam
-    SparseLengthsIndicesInGradientMeanGradient SparseLengthsIndicesInGradientSumGradient
+    BatchGather BatchGatherGradient BatchMatMul BatchMatMulGradient ChannelBackpropStats ChannelShuffle
+    ChannelShuffleGradient ChannelStats ColwiseMax ColwiseMaxGradient Concat ConstantFill Conv ConvGradient
+    ConvTranspose ConvTransposeGradient Copy CrossEntropy CrossEntropyGradient Dropout EnsureDense Expand
+    ExpandDims ExpandGradient FC FCGradient FCTransposed FCTransposedGradient Flatten FlattenToVec GRUUnit
+    GRUUnitGradient Gather Glu GluGradient GroupNorm GroupNormGradient InstanceNorm InstanceNormGradient LRN
+    LRNGradient LSTMUnit LSTMUnitGradient LabelCrossEntropy LabelCrossEntropyGradient Lars LayerNorm
+    LayerNormGradient LengthsIndicesInGradientMeanGradient LengthsIndicesInGradientSumGradient LengthsMax
+    LengthsMaxWithMainInputAndForwardOutputGradient LengthsMean LengthsMeanGradient LengthsSum
+    LengthsSumGradient LengthsWeightedSum LengthsWeightedSumGradient LengthsWeightedSumWithMainInputGradient
+    LpNorm LpNormGradient MakeTwoClass MakeTwoClassGradient MarginRankingCriterion
+    MarginRankingCriterionGradient MatMul MaxPool MaxPoolGradient MeanGradient MergeDim NCHW2NHWC NHWC2NCHW
+    NegateGradient NumpyTile NumpyTileGradient OneHot OnnxCheckShape OnnxLogSoftmax OnnxSlice OnnxSqueeze
+    OnnxUnsqueeze PadImage PadImageGradient PrependDim ReduceBackMax ReduceBackMaxGradient ReduceBackMean
+    ReduceBackMeanGradient ReduceBackSum ReduceBackSumGradient ReduceFrontMax ReduceFrontMaxGradient
+    ReduceFrontMean ReduceFrontMeanGradient ReduceFrontSum ReduceFrontSumGradient ReduceL1 ReduceL1Gradient
+    ReduceL2 ReduceL2Gradient ReduceMax ReduceMaxGradient ReduceMean ReduceMeanGradient ReduceMin
+    ReduceMinGradient ReduceSum ReduceSumGradient ReduceTailSum ReduceTailSumGradient Reshape ResizeLike
+    ResizeNearest ResizeNearestGradient RoIAlign RoIAlignGradient RoiAlign RowMul RowWiseSparseAdagrad
+    RowWiseSparseAdam RowwiseMax RowwiseMaxGradient ScatterAssign ScatterWeightedSum SequenceMask
+    SigmoidCrossEntropyWithLogits SigmoidCrossEntropyWithLogitsGradient Slice SliceGradient SmoothL1Loss
+    SmoothL1LossGradient Softmax SoftmaxWithLoss SoftmaxWithLossGradient SparseAdadelta SparseAdagrad
+    SparseAdam SparseLengthsIndicesInGradientMeanGradient SparseLengthsIndicesInGradientSumGradient
     SparseLengthsIndicesInGradientWeightedSumGradient
     SparseLengthsIndicesInGradientWeightedSumWithMainInputGradient SparseLengthsMax SparseLengthsMean
     SparseLengthsMeanGradient SparseLengthsSum SparseLengthsSumGradient SparseLengthsWeightedSum
     SparseLengthsWeightedSumGradient SparseLengthsWeightedSumWithMainInputGradient SparseMomentumSGDUpdate
     SparseToDense SparseUnsortedSegmentMean SparseUnsortedSegmentMeanGradient SparseUnsortedSegmentSum
     SparseUnsortedSegmentSumGradient SparseUnsortedSegmentWeightedSum SparseUnsortedSegmentWeightedSumGradient
-    SpatialBN SpatialBNGradient SpatialSoftmaxWithLoss SpatialSoftmaxWithLossGradient Split Squeeze
-    StopGradient SumElements SumElementsGradient SumReduceLike SumSqrElements SumSqrElementsGradient Tile
-    TileGradient Transpose UnsortedSegmentMean UnsortedSegmentMeanGradient UnsortedSegmentSum
+    SpatialBN SpatialBNGradient SpatialSoftmaxWithLoss SpatialSoftmaxWithLossGradient Split SquareRootDivide
+    Squeeze StopGradient SumElements SumElementsGradient SumReduceLike SumSqrElements SumSqrElementsGradient
+    Tile TileGradient Transpose UnsortedSegmentMean UnsortedSegmentMeanGradient UnsortedSegmentSum
     UnsortedSegmentSumGradient UnsortedSegmentWeightedSum UnsortedSegmentWeightedSumGradient UpsampleNearest
     UpsampleNearestGradient WeightedSigmoidCrossEntropyWithLogits
-    WeightedSigmoidCrossEntropyWithLogitsGradient ZerosLike
+    WeightedSigmoidCrossEntropyWithLogitsGradient WeightedSumGradient ZerosLike
 """.split()  # noqa: SIM905
 
 

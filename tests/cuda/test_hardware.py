@@ -130,8 +130,9 @@ vars(np).pop("row_stack", None)  # as in NumPy 2.5
 from numba.cuda import dispatcher
 before, asks = dict(vars(np)), dispatcher.get_current_device
 from recaffe.operators.backend.device import Address
-from recaffe.operators.cuda import compiler, launch
-compiler.compile_ptx(launch._fill, (np.int32(1), Address(0, 0, np.dtype("f4")), (np.float32(1),)), (9, 0))
+from recaffe.operators.cuda import compiler, indices
+one, pointer = np.int32(1), Address(0, 0, np.dtype("i4"))
+compiler.compile_ptx(indices._search, (one, (pointer, one, one, pointer)), (9, 0))
 added = {name for name, value in vars(np).items() if before.get(name) is not value}
 assert all(isinstance(getattr(np, name), type(np)) for name in added), added  # submodules that were imported
 assert dispatcher.get_current_device is asks

@@ -20,6 +20,8 @@ def samples(n):
         for prefix, segments in (("Lengths", lengths), ("SortedSegment", ids), ("UnsortedSegment", shuffled)):
             yield sample(prefix + kind, x, *weighted, segments)
             yield sample(f"Sparse{prefix}{kind}", table, *weighted, indices, segments)
+        yield sample(f"UnsortedSegment{kind}", weights, *weighted, shuffled, num_segments=5)
+        yield sample(f"SparseUnsortedSegment{kind}", table, *weighted, indices, shuffled, num_segments=5)
         yield sample(f"SparseLengths{kind}Gradient", *weighted, normal(n, 2), lengths, differentiable=False)
         for order in ("Sorted", "Unsorted"):
             yield sample(
@@ -33,7 +35,6 @@ def samples(n):
     )
     given = weights, normal(n, 2, 3), lengths, table, indices
     yield sample("SparseLengthsWeightedSumWithMainInputGradient", *given, outputs=2, differentiable=False)
-    yield sample("UnsortedSegmentMean", weights, shuffled, num_segments=5)
     yield sample("LengthsMax", x, lengths)
     yield sample("SparseLengthsMax", table, indices, lengths, differentiable=False)
     for kind in ("Sum", "Mean", "Max", "LogSumExp", "LogMeanExp"):
