@@ -16,7 +16,7 @@ from recaffe.operators.layout import Ordered
 from recaffe.operators.nn.batch_statistics import ChannelBackpropStats, ChannelStats
 from recaffe.operators.nn.normalization import GroupNorm, LayerNorm, SpatialBN
 from recaffe.operators.nn.standardizing import standardize_backward
-from recaffe.operators.spec import Shape, as_matrix
+from recaffe.operators.spec import Shape
 from recaffe.operators.symbolic import greatest
 
 Norm = SpatialBN | LayerNorm | GroupNorm
@@ -41,21 +41,20 @@ class _Layout(NamedTuple):
 
 
 def _by_channel(op: Ordered, x: Buffer) -> _Layout:
-    batch, channels, space = op.split(x.spec)
-    pixels = math.prod(space)
-    shape = (batch, channels, pixels) if op.order == "NCHW" else (batch * pixels, channels, 1)
-    return _Layout(shape, (channels, 1), (0, 2))
+    channel = 1 if op.order == "NCHW" else x.ndim - 1
+    others = tuple(axis for axis in range(x.ndim) if axis != channel)
+    return _Layout(x.shape, op.channel_shape(x.shape[channel], x.ndim), others)
 
 
 def _layout(op: LayerNorm | GroupNorm, x: Buffer) -> _Layout:
+    """It joins no axes, as a tensor that an epilogue broadcasts could not follow that."""
     if isinstance(op, LayerNorm):
-        outer, inner = as_matrix(x.shape, op.axis)
-        return _Layout((outer, inner), (inner,), (1,))
+        return _Layout(x.shape, x.shape[op.axis :], tuple(range(op.axis % x.ndim, x.ndim)))
     batch, channels, space = op.split(x.spec)
-    pixels, groups = math.prod(space), (op.group, channels // op.group)
+    groups = op.group, channels // op.group
     if op.order == "NCHW":
-        return _Layout((batch, *groups, pixels), (*groups, 1), (2, 3))
-    return _Layout((batch, pixels, *groups), groups, (1, 3))
+        return _Layout((batch, *groups, *space), (*groups, *[1] * len(space)), tuple(range(2, x.ndim + 1)))
+    return _Layout((batch, *space, *groups), groups, (*range(1, x.ndim - 1), x.ndim))
 
 
 def _centre(x: Buffer, axes: Shape) -> Any:

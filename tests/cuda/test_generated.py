@@ -9,7 +9,7 @@ from helpers import normal, op, positive
 from recaffe.operators.cuda.source import ON_SCALARS
 
 RINT = ON_SCALARS["rint"]
-X, W, B = normal(5, 7), normal(6, 7), normal(6)
+X, W, B, IMAGES = normal(5, 7), normal(6, 7), normal(6), normal(2, 4, 3, 5)
 
 
 def launches_of(emulator, *operators, **feeds):
@@ -35,7 +35,9 @@ def test_a_chain_is_one_launch(emulator):
             (1, 6, 3, 3),
             2,
         ),
-        (op("LayerNorm", "x", "a mean std"), {"x": X}, (5, 7), 2),
+        (op("LayerNorm", "x", "a mean std", axis=2), {"x": IMAGES}, (4, 1, 5), 2),
+        (op("GroupNorm", "x v v", "a mean rstd", group=2), {"x": IMAGES, "v": normal(4)}, (3, 1), 2),
+        (op("SpatialBN", "x v v v v", "a m s mean rstd"), {"x": IMAGES, "v": positive(4)}, (5,), 2),
         (op("Softmax", "x", "a"), {"x": X}, (5, 7), 3),
     ],
     ids=lambda each: getattr(each, "type", ""),
