@@ -11,6 +11,7 @@ import numpy as np
 from recaffe.operators import Array
 from recaffe.operators.backend.buffer import ALIGNMENT, Block, Buffer, address_of, round_up
 from recaffe.operators.backend.device import GPU_ALIGNMENT
+from recaffe.operators.checks import has_memory_for, require_bytes
 from recaffe.operators.symbolic import Symbol, greatest, hint, is_symbolic
 from recaffe.runtime.compile.memory_plan import assign_offsets, lifetimes_of
 from recaffe.runtime.compile.pipeline import Partition
@@ -123,10 +124,14 @@ class Executable:
             gpu: assign_offsets({b: s for b, s in self.inner.items() if b.gpu is gpu}, GPU_ALIGNMENT)
             for gpu in dict.fromkeys(block.gpu for block in self.slots if block.gpu)
         }
+        on_host = [block for block in own if not block.gpu]
+        if not has_memory_for(largest := max((hint(block.nbytes) for block in on_host), default=0)):
+            with self.hungriest(on_host).error_context():  # such as a GPU's operator that falls back
+                require_bytes(largest, "one of its tensors")
         # What a frame has to know of the sizes in hand: these, then the most tasks in a launch.
         self.measures: list[Any] = [
             *(size for number in self.fresh for size in self.results[number].shape),
-            greatest(0, *(block.nbytes for block in own if not block.gpu)),
+            greatest(0, *(block.nbytes for block in on_host)),
             scratch_start,
             round_up(greatest(0, *(step.scratch_bytes for step in self.steps)), 2 * ALIGNMENT),
         ]

@@ -97,6 +97,12 @@ def test_a_bad_id_and_lack_of_memory_leave_the_workspace_usable(gpu, monkeypatch
     assert (workspace.FetchBlob("y") == np.maximum(X, 0)).all()
 
 
+def test_a_tensor_too_large_for_a_kernel_and_for_the_host_is_an_error():
+    ws = Workspace(device="cuda")
+    with pytest.raises(RuntimeError, match=r"ConstantFill .* of memory is available"):
+        ws.run_net_once(net(op("ConstantFill", [], "y", shape=[10**7] * 2)))
+
+
 def test_a_predictor_matches_the_cpu_and_its_report_names_the_device(gpu):
     on_gpu, inputs = Predictor(*detector_head(), device="cuda"), detector_inputs(1)
     assert_close(*on_gpu.run(inputs), *Predictor(*detector_head()).run(inputs), 1e-4)
