@@ -29,7 +29,7 @@ def public_modules():
 
 
 def describe(name, thing):
-    if inspect.isroutine(thing) and is_ours(thing):
+    if inspect.isroutine(thing) and callable(thing) and is_ours(thing):  # not a cached_property
         yield f"{name}{signature(thing)}"
     elif not inspect.isclass(thing) or issubclass(thing, Message) or not is_ours(thing):
         yield name
