@@ -57,3 +57,7 @@ def last_positions(known: Array, queries: Array, missing: int = -1) -> Array:
     order = np.argsort(known, kind="stable")
     found = order[np.searchsorted(known[order], queries, "right") - 1]
     return np.where(known[found] == queries, found, missing)
+
+
+def count_not_finite(array: Array) -> int:
+    return int(np.count_nonzero(~np.isfinite(array))) if array.dtype.kind == "f" else 0

@@ -11,7 +11,7 @@ from recaffe.operators.base import Operator
 from recaffe.operators.cuda.elementwise import decline_where, evaluate_all, stored
 from recaffe.operators.cuda.indices import along
 from recaffe.operators.cuda.launch import CUDA
-from recaffe.operators.cuda.movement import dense, view
+from recaffe.operators.cuda.movement import dense, expand, view
 from recaffe.operators.cuda.products import matrix, product
 from recaffe.operators.math.moments import SumReduceLike
 from recaffe.operators.sequence.stepping import (
@@ -67,17 +67,13 @@ def _product(ctx: LoweringContext, given: dict[str, Buffer]) -> list[Buffer]:
 
 
 CUDA.kernel(EndToEnd, any_type=True)(view)
+CUDA.kernel(InitialState, any_type=True)(expand)
 
 
 @CUDA.kernel(Timesteps, Trips, any_type=True)
 def timesteps(op: Operator, ctx: LoweringContext) -> Sequence[Buffer]:
     (spec,) = ctx.outputs
     return [stored(ctx, along(spec.shape, 0).astype(spec.dtype))]
-
-
-@CUDA.kernel(InitialState, any_type=True)
-def initial_state(op: Operator, ctx: LoweringContext) -> Sequence[Buffer]:
-    return [dense(ctx, ctx.inputs[0].broadcast_to(ctx.outputs[0].shape))]
 
 
 @CUDA.kernel("SumReduceLike")

@@ -29,7 +29,7 @@ def relative_error(got: Array, want: Array, least_scale: float = 0.0) -> float:
     finite = np.isfinite(want) & np.isfinite(got)
     if not np.array_equal(got[~finite], want[~finite], equal_nan=True):
         return np.inf
-    return _largest(got[finite] - want[finite]) / max(_largest(want[finite]), least_scale, 1e-30)
+    return largest_finite(got[finite] - want[finite]) / max(largest_finite(want[finite]), least_scale, 1e-30)
 
 
 def output_error(
@@ -76,11 +76,11 @@ def _norm_if_linear(output: Callable[[Array], Array], x: Array) -> float:
         gap = first + second - offset - whole
         if (np.isfinite(whole) & ~np.isfinite(gap)).any():
             return 0.0
-        squares, misfit = squares + (first - offset) ** 2, max(misfit, _largest(gap))
-    norm = math.sqrt(_largest(squares) / _TRIALS)
+        squares, misfit = squares + (first - offset) ** 2, max(misfit, largest_finite(gap))
+    norm = math.sqrt(largest_finite(squares) / _TRIALS)
     return norm if misfit <= _LINEARITY * norm else 0.0
 
 
-def _largest(x: Array) -> float:
+def largest_finite(x: Array) -> float:
     """Of the finite magnitudes."""
     return float(np.abs(x).max(initial=0, where=np.isfinite(x)))

@@ -185,13 +185,13 @@ def _is_inexact(graph: Any) -> bool:
 
 def _example(inspection: Inspection, inputs: Mapping[str, Spec]) -> dict[str, Array]:
     """The given values, and made-up ones for the rest. A detector is told the size of its image."""
-    from recaffe.runtime.onnx.exporting import image_infos
+    from recaffe.runtime.onnx.exporting import image_axes, image_infos
 
     made_up = seeded({name: spec for name, spec in inputs.items() if spec.data is None})
     image = next((spec.shape for spec in inputs.values() if spec.ndim == 4), None)
     for name in image_infos(inspection.graph):
         if image and name in made_up:
-            made_up[name][:] = (*(image[1:3] if image[3] <= 4 < image[1] else image[2:]), 1)
+            made_up[name][:] = (*(image[axis] for axis in image_axes(image)), 1)
     return {name: made_up[name] if spec.data is None else spec.data for name, spec in inputs.items()}
 
 

@@ -5,7 +5,7 @@ import numpy as np
 from recaffe.operators import Array
 from recaffe.operators.quantized import dequantize, integers, quantization_of
 from recaffe.operators.spec import FLOAT16
-from recaffe.runtime.cases.comparison import relative_error
+from recaffe.runtime.cases.comparison import largest_finite, relative_error
 
 # For float32, and for what has passed through float16 or 8 bits, where a last bit can become a whole step.
 TOLERANCE, COARSE_TOLERANCE = 1e-4, 1e-2
@@ -26,7 +26,8 @@ def error_of(got: Array, want: Array) -> float:
     if not {got.dtype.kind, want.dtype.kind} <= set("fiub"):
         got, want = _as_bytes(got), _as_bytes(want)
     elif least_scale or "f" in (got.dtype.kind, want.dtype.kind):
-        return relative_error(got, want, max(least_scale, _largest(got)))
+        own_scale = largest_finite(got) if got.dtype.kind == "f" else 0.0
+        return relative_error(got, want, max(least_scale, own_scale))
     return np.count_nonzero(got != want) / max(got.size, 1)
 
 
@@ -39,10 +40,6 @@ def _range(array: Array) -> float:
     if array.dtype.itemsize > 1 or array.dtype.kind not in "iuV":
         return 0.0
     return _STEPS * (found.scale if (found := quantization_of(array.dtype)) else 1.0)
-
-
-def _largest(array: Array) -> float:
-    return float(np.abs(array).max(initial=0, where=np.isfinite(array))) if array.dtype.kind == "f" else 0.0
 
 
 def _as_bytes(array: Array) -> Array:

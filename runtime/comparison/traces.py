@@ -3,8 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from recaffe.operators import Array, Operator
 from recaffe.proto import NetDef
 from recaffe.runtime.execute.tracing import Traced
@@ -101,7 +99,3 @@ def _seeded(net: NetDef) -> NetDef:
     copy.CopyFrom(net)
     copy.device_option.random_seed = 0
     return copy
-
-
-def count_not_finite(array: Array) -> int:
-    return int(np.count_nonzero(~np.isfinite(array))) if array.dtype.kind == "f" else 0

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from recaffe.operators import Array
+from recaffe.operators.arrays import count_not_finite
 from recaffe.operators.quantized import quantization_of, quantize
 from recaffe.proto import RecaffeError
 from recaffe.runtime.comparison.errors import COARSE_TOLERANCE, TOLERANCE, error_of, is_coarse
 from recaffe.runtime.comparison.matching import Pairs, twin_of
-from recaffe.runtime.comparison.traces import Layer, Trace, Write, count_not_finite
+from recaffe.runtime.comparison.traces import Layer, Trace, Write
 from recaffe.runtime.tools.text import shape_text
 
 _LISTED = 4

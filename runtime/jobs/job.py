@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from recaffe.operators import Array
+from recaffe.operators.arrays import count_not_finite
 from recaffe.proto import FormatError, RecaffeError, WorkspaceError
 from recaffe.proto.files import read_file
 from recaffe.runtime.jobs.inputs import ImageSettings, decode
@@ -96,7 +97,7 @@ class Job:
 
     def _describe(self, outputs: Sequence[Any]) -> Record:
         arrays = dict(zip(self.predictor.outputs, map(np.asarray, outputs)))
-        faulty = [name for name, y in arrays.items() if y.dtype.kind == "f" and not np.isfinite(y).all()]
+        faulty = [name for name, y in arrays.items() if count_not_finite(y)]
         remarks = {"not_finite": faulty} if faulty else {}
         if not self.top:
             return {"outputs": {name: _plain(y) for name, y in arrays.items()}} | remarks

@@ -193,11 +193,16 @@ def _candidates(graph: Graph, fed: Mapping[Value, Spec]) -> Iterator[tuple[_Grou
     sides = [
         (value, axis, f"{value.name}_{side}" if k else side)
         for k, value in enumerate(images)
-        for axis, side in enumerate(("height", "width"), 2 - (fed[value].shape[3] <= 4 < fed[value].shape[1]))
+        for axis, side in zip(image_axes(fed[value].shape), ("height", "width"))
     ]
     for side_count in dict.fromkeys([len(sides), 0]):
         for batch_count in dict.fromkeys([len(batches), 1, 0]):
             yield batches[:batch_count], sides[:side_count]
+
+
+def image_axes(shape: Sequence[int]) -> tuple[int, int]:
+    """Those of its height and width. It has its channels last if only that axis is short enough."""
+    return (1, 2) if shape[3] <= 4 < shape[1] else (2, 3)
 
 
 def _is_told_its_size(graph: Graph) -> bool:

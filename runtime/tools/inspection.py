@@ -7,9 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
-
 from recaffe.operators import Operator, Spec
+from recaffe.operators.arrays import count_not_finite
 from recaffe.operators.spec import DType
 from recaffe.operators.tensor.permutations import Permutation
 from recaffe.operators.tensor.shapes import Joint, View
@@ -125,7 +124,7 @@ class Inspection:
         for name in (value.name for value in self.weights):
             if (constant := self._constant(name)) is not None and self.filled[name].dtype.kind == "f":
                 with contextlib.suppress(RecaffeError):  # one that is too large for the memory
-                    counts[name] = int(np.count_nonzero(~np.isfinite(array_of(constant))))
+                    counts[name] = count_not_finite(array_of(constant))
         return {name: count for name, count in counts.items() if count}
 
     def summary(self, given: Mapping[str, Spec]) -> ModelSummary:

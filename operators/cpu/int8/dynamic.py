@@ -22,6 +22,7 @@ from recaffe.operators.cpu.int8.vector import BYTES, STEP, Raw, as_bytes, store_
 from recaffe.operators.cpu.int8.weights import centred_weights
 from recaffe.operators.cpu.jit.compiler import Microkernel
 from recaffe.operators.cpu.jit.declarations import VectorType
+from recaffe.operators.cpu.jit.target import LINE
 from recaffe.operators.cpu.jit.vector import (
     WIDE,
     Floats,
@@ -41,7 +42,6 @@ from recaffe.operators.quantized import UINT8, quantized_type
 from recaffe.operators.spec import INT32, INT64, Array
 from recaffe.operators.symbolic import arange
 
-_LINE = 16  # floats in a cache line, of which each task has one for its extremes
 _BYTES_AS_THEY_ARE = quantized_type(UINT8, 1, 0)
 
 
@@ -65,7 +65,7 @@ def _quantized(simd: Simd, x: Any, index: Any, count: Any, scale: Any, zero: Any
 def _quantize(count: int, x: Floats, parts: int, found: Floats, y: Raw, scales: Floats, zeros: Raw) -> bool:
     """Every task works out the same scale and zero point. It declines a scale that float32 cannot hold."""
     below = above = np.float32(0)
-    for at in range(0, parts * _LINE, _LINE):
+    for at in range(0, parts * LINE, LINE):
         below, above = max(below, found[at]), max(above, found[at + 1])
     scale = (above + below) / np.float32(255) if above + below else np.float32(1)
     if not 1e-37 < scale < math.inf:
@@ -86,8 +86,9 @@ def quantize(op: Any, ctx: LoweringContext) -> Sequence[Buffer] | None:
     order = last_axis_order(x.ndim, 1) if x.ndim > 2 and x.order[-1] == 1 else range(x.ndim)
     x, y = dense(ctx, x.transpose(order)), Buffer.new(x.shape, UINT8, order)
     first, count = split_range(x.size, task_count(ctx, x.size), BYTES)
-    found, scale, zero = Buffer.new((first.size, _LINE)), Buffer.new(()), Buffer.new((), UINT8)
-    launch(ctx, _extremes(count, Pointer(x, first), Pointer(found, arange(first.size) * _LINE)))
+    # Each task has a cache line for its extremes.
+    found, scale, zero = Buffer.new((first.size, LINE)), Buffer.new(()), Buffer.new((), UINT8)
+    launch(ctx, _extremes(count, Pointer(x, first), Pointer(found, arange(first.size) * LINE)))
     launch(ctx, _quantize(count, Pointer(x, first), first.size, found, Pointer(y, first), scale, zero))
     return [y, scale, zero]
 
